@@ -1,0 +1,1 @@
+"""The model: text in and out, scheduling, graphs and back ends."""

@@ -1,0 +1,32 @@
+"""Mirrors kernels/abi.h, field for field."""
+
+from ctypes import Structure, c_float, c_int32, c_void_p
+from typing import Any
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Layout(Structure):
+    _fields_ = _fields(c_int32, "lanes panel tile_rows strip operand_bytes max_head_dim")
+
+
+class Step(Structure):
+    _fields_ = (
+        *_fields(c_int32, "chunk_count token_count sampled_count"),
+        *_fields(c_int32, "tokens_stride block_tables_stride"),
+        *_fields(c_void_p, "chunks sampled_rows tokens block_tables sampling abandoned"),
+    )
+
+
+class Heads(Structure):
+    _fields_ = (*_fields(c_int32, "heads kv_heads head_dim"), ("rope_table", c_void_p))
+
+
+class Op(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "kernel step rows input output weights bias heads"),
+        *_fields(c_int32, "input_width output_width"),
+        ("scale", c_float),
+    )

@@ -1,0 +1,72 @@
+"""Runs the decoder on the C kernels: one call an op, or one call a captured graph."""
+
+import torch
+
+from llm.backends.cpu.abi import Op
+from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.ops import KernelOps
+from llm.backends.cpu.packing import Floats, PanelStore
+from llm.backends.cpu.sampler import Sampler
+from llm.backends.cpu.state import SharedState, layer_block_bytes
+from llm.backends.cpu.workspace import Workspace
+from llm.engine.rows import Chunk, Rows
+from llm.errors import LoadError
+from llm.models.checkpoint import Checkpoint
+from llm.models.decoder import forward
+from llm.models.spec import ModelSpec
+from llm.models.weights import load_weights
+
+
+class CpuGraph:
+    """A recorded list of ops, and the buffers that they point into."""
+
+    def __init__(self, ops: list[Op], workspace: Workspace, team: Team, state: SharedState) -> None:
+        self.nbytes = workspace.nbytes
+        self._ops = (Op * len(ops))(*ops)
+        self._workspace = workspace
+        self._team = team
+        self._state = state
+
+    def replay(self, chunks: list[Chunk]) -> Floats:
+        self._state.stage(chunks)
+        self._team.run(self._ops, len(self._ops))
+        return self._state.logits
+
+
+class CpuBackend:
+    captures_graphs = True
+
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, kernels: Kernels, threads: int
+    ) -> None:
+        widest = kernels.layout.max_head_dim
+        if spec.head_dim > widest or any(n % 2 for n in (spec.hidden, spec.intermediate)):
+            raise LoadError(
+                f"the cpu back end needs even widths and heads of at most {widest}; "
+                "use --backend torch"
+            )
+        torch.set_num_threads(threads)
+        self.description = f"cpu, {kernels.name} kernels, {threads} threads"
+        self.block_bytes = spec.layers * layer_block_bytes(spec, kernels.layout)
+        self._spec = spec
+        self._kernels = kernels
+        self._team = Team(kernels, threads)
+        self._weights = load_weights(checkpoint, spec, PanelStore(kernels.layout))
+
+    def allocate(self, rows: Rows, blocks: int) -> None:
+        self._state = SharedState(self._spec, self._kernels.layout, rows, blocks)
+        self._sampler = Sampler(self._kernels, self._team, self._state)
+
+    def run_eager(self, chunks: list[Chunk]) -> Floats:
+        self._state.stage(chunks)
+        ops = KernelOps(self._kernels, self._state, self._state.step.token_count, self._team.run)
+        return forward(ops, self._spec, self._weights)
+
+    def capture(self, bucket: int) -> CpuGraph:
+        recorded: list[Op] = []
+        ops = KernelOps(self._kernels, self._state, bucket, recorded.append)
+        forward(ops, self._spec, self._weights)
+        return CpuGraph(recorded, ops.workspace, self._team, self._state)
+
+    def sample(self, logits: Floats, rows: list[int]) -> list[int]:
+        return self._sampler.sample(rows)

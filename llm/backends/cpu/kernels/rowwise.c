@@ -1,0 +1,48 @@
+// The ops that treat each row alone. A task is one row.
+#include <math.h>
+
+#include "step.h"
+
+static int count_rows(const Op *op) { return *op->rows; }
+
+// The table is a packed matrix, so that a tied output head needs no second copy.
+static void run_embed(const Op *op, int token, int thread) {
+    const Step *step = op->step;
+    Place place = locate_token(step, token);
+    int id = step->tokens[(size_t)place.row * step->tokens_stride + place.position];
+    int width = op->output_width;
+    const Bf16 *table = op->weights;
+    float *out = float_row(op->output, token, width);
+    for (int at = 0; at < round_up(width, PANEL); at++)
+        out[at] = at < width ? bf16_to_float(table[panel_index(id, at, width)]) * op->scale : 0;
+}
+
+static void run_rms_norm(const Op *op, int row, int thread) {
+    int width = op->input_width;
+    const float *in = float_row(op->input, row, width), *weights = op->weights;
+    Vec squares = vec_splat(0);
+    for (int at = 0; at < width; at += LANES) {
+        Vec x = vec_load_some(in + at, width - at, 0);
+        squares = vec_fma(x, x, squares);
+    }
+    float factor = 1 / sqrtf(vec_sum(squares) / width + op->scale);
+    for (int at = 0; at < width; at += LANES) {
+        Vec normed = vec_load(in + at) * factor * vec_load_some(weights + at, width - at, 0);
+        store_operands(op->output, width, row, at, normed, LANES);
+    }
+}
+
+static void run_sampled_rows(const Op *op, int row, int thread) {
+    int end = 0, width = op->input_width;
+    const Chunk *chunk = op->step->chunks;
+    for (int found = 0; found <= row; chunk++) {
+        end += chunk->length;
+        found += chunk->samples;
+    }
+    memcpy(float_row(op->output, row, width), float_row(op->input, end - 1, width),
+           round_up(width, PANEL) * sizeof(float));
+}
+
+EXPORT const Kernel embed = {count_rows, run_embed};
+EXPORT const Kernel rms_norm = {count_rows, run_rms_norm};
+EXPORT const Kernel sampled_rows = {count_rows, run_sampled_rows};

@@ -1,0 +1,130 @@
+// Picks a token from each row of logits, without sorting. A task is one row.
+//
+// Each filter is a cut-off on the weights exp((logit - largest) / temperature), found by
+// bisection. `op->weights` is scratch memory: two rows of floats for each thread.
+#include <math.h>
+
+#include "step.h"
+
+typedef struct {
+    float *values;
+    int count;
+} Weights;
+
+static int count_rows(const Op *op) { return *op->rows; }
+
+INLINE Vec weights_at(Weights weights, int at) {
+    return vec_load_some(weights.values + at, weights.count - at, 0);
+}
+
+// The mass of the weights at or above a positive cut-off, or else their number.
+static double measure(Weights weights, float cut_off, bool mass) {
+    enum { RUN = 64 * LANES };  // Short runs keep the rounding of float sums small.
+    double total = 0;
+    for (int run = 0; run < weights.count; run += RUN) {
+        Vec sum = vec_splat(0);
+        for (int at = run; at < min_int(run + RUN, weights.count); at += LANES) {
+            Vec values = weights_at(weights, at);
+            sum += vec_keep(mass ? values : vec_splat(1), (Bits)(values >= cut_off));
+        }
+        total += vec_sum(sum);
+    }
+    return total;
+}
+
+// Copies the weights at or above the cut-off. `to` may be where they already lie.
+static Weights gather(Weights weights, float cut_off, float *to) {
+    int count = 0;
+    for (int at = 0; at < weights.count; at += LANES) {
+        Vec values = weights_at(weights, at);
+        if (vec_largest(values) < cut_off) continue;
+        for (int lane = 0; lane < LANES; lane++) {
+            to[count] = values[lane];
+            count += values[lane] >= cut_off;
+        }
+    }
+    return (Weights){to, count};
+}
+
+// The highest cut-off, from `lowest` to 1, whose measure reaches the target.
+static float find_cut_off(Weights weights, float lowest, bool mass, double target, float *scratch) {
+    // Positive floats are ordered like their bits.
+    union { float value; int32_t bits; } low = {lowest}, high = {nextafterf(1, 2)}, middle;
+    while (high.bits - low.bits > 1) {
+        middle.bits = low.bits + (high.bits - low.bits) / 2;
+        if (measure(weights, middle.value, mass) < target) {
+            high = middle;
+            continue;
+        }
+        low = middle;
+        // Nothing below can matter now. Copying pays only when it drops most of the weights.
+        if (measure(weights, low.value, false) < weights.count / 8)
+            weights = gather(weights, low.value, scratch);
+    }
+    return low.value;
+}
+
+static int draw_token(Weights weights, float cut_off, double draw) {
+    enum { RUN = 16 * LANES };
+    double remaining = draw * measure(weights, cut_off, true);
+    int last_kept = NO_TOKEN, from = 0;
+    // Skip whole runs, stopping at the last that holds any mass: rounding may overshoot.
+    double passed = 0;
+    for (int run = 0; run < weights.count && passed <= remaining; run += RUN) {
+        Weights part = {weights.values + run, min_int(RUN, weights.count - run)};
+        double mass = measure(part, cut_off, true);
+        if (mass > 0) {
+            remaining -= passed;
+            passed = mass;
+            from = run;
+        }
+    }
+    for (int at = from; at < min_int(from + RUN, weights.count) && remaining >= 0; at++)
+        if (weights.values[at] >= cut_off) {
+            remaining -= weights.values[at];
+            last_kept = at;
+        }
+    return last_kept;
+}
+
+static int sample_row(const float *logits, int vocab, const Sampling *settings, float *scratch) {
+    Vec lane_largest = vec_splat(logits[0]), zero_if_finite = vec_splat(0);
+    for (int at = 0; at < vocab; at += LANES) {
+        Vec values = vec_load_some(logits + at, vocab - at, logits[0]);
+        lane_largest = vec_max(lane_largest, values);
+        zero_if_finite += values * 0;
+    }
+    if (vec_sum(zero_if_finite) != 0) return NO_TOKEN;
+    float largest = vec_largest(lane_largest);
+    if (settings->temperature == 0) {
+        int at = 0;
+        while (vec_largest(vec_load_some(logits + at, vocab - at, logits[0])) < largest) at += LANES;
+        while (logits[at] < largest) at++;
+        return at;
+    }
+
+    Weights weights = {scratch, vocab};
+    scratch += round_up(vocab, PANEL);
+    for (int at = 0; at < vocab; at += LANES) {
+        Vec below_largest = vec_load(logits + at) - largest;
+        vec_store(weights.values + at, vec_exp2(below_largest * (LOG2_E / settings->temperature)));
+    }
+    float cut_off = 0x1p-64f;  // Too rare ever to be drawn.
+    if (settings->top_k < vocab)
+        cut_off = find_cut_off(weights, cut_off, false, settings->top_k, scratch);
+    if (settings->top_p < 1) {
+        double target = settings->top_p * measure(weights, cut_off, true);
+        cut_off = find_cut_off(weights, cut_off, true, target, scratch);
+    }
+    return draw_token(weights, fmaxf(cut_off, settings->min_p), settings->draw);
+}
+
+static void run_sample(const Op *op, int row, int thread) {
+    const Step *step = op->step;
+    int vocab = op->input_width;
+    ((int32_t *)op->output)[row] =
+        sample_row(float_row(op->input, row, vocab), vocab, step->sampling + step->sampled_rows[row],
+                   float_row(op->weights, 2 * thread, vocab));
+}
+
+EXPORT const Kernel sample = {count_rows, run_sample};

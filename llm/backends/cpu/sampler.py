@@ -1,0 +1,37 @@
+"""Samples from the shared logits, in C."""
+
+from ctypes import addressof
+
+import numpy as np
+
+from llm.backends.cpu.abi import Op
+from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.memory import reserve
+from llm.backends.cpu.state import SharedState
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, team: Team, state: SharedState) -> None:
+        self._team = team
+        self._state = state
+        self._tokens = np.zeros(state.rows.count, np.int32)
+        self._scratch = reserve(2 * team.size * state.logits.strides[0])
+        self._op = Op(
+            kernel=kernels.address("sample"),
+            step=addressof(state.step),
+            rows=state.sampled_count_address,
+            input=state.logits.ctypes.data,
+            output=self._tokens.ctypes.data,
+            weights=self._scratch.ctypes.data,
+            input_width=state.logits.shape[1],
+        )
+
+    def sample(self, rows: list[int]) -> list[int]:
+        state = self._state
+        for index, row in enumerate(rows):
+            if bias := state.rows.logit_bias[row]:
+                state.logits[index, bias.tokens] += bias.values
+        state.sampled_rows[: len(rows)] = rows
+        self._team.run(self._op)
+        tokens: list[int] = self._tokens[: len(rows)].tolist()
+        return tokens

@@ -1,0 +1,1 @@
+"""The `torch` back end: plain tensor code that the others are checked against."""

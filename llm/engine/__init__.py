@@ -1,0 +1,1 @@
+"""The continuous-batching loop and its bookkeeping."""

@@ -1,0 +1,47 @@
+"""One row's tokens, and how far the model has got through them."""
+
+import hashlib
+
+from llm.engine.rows import BLOCK_TOKENS, Rows, Tokens
+
+
+class Sequence:
+    def __init__(self, rows: Rows, row: int) -> None:
+        self.row = row
+        self._tokens: Tokens = rows.tokens[row]
+        self._block_table: Tokens = rows.block_tables[row]
+        self.prompt_length = self.length = self.computed = 0
+        self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
+        self.blocks: list[int] = []
+        self._digests: list[bytes] = []
+
+    def reset(self, prompt: Tokens) -> None:
+        self._tokens[: len(prompt)] = prompt
+        self.prompt_length = self.length = len(prompt)
+        self.computed = 0
+        self.cached_tokens = None
+        self._digests.clear()
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.prompt_length
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed + 1 == self.length > self.prompt_length
+
+    def append(self, token: int) -> None:
+        self._tokens[self.length] = token
+        self.length += 1
+
+    def add_blocks(self, blocks: list[int]) -> None:
+        self._block_table[len(self.blocks) : len(self.blocks) + len(blocks)] = blocks
+        self.blocks += blocks
+
+    def digest(self, index: int) -> bytes:
+        """Names a full block by every token up to its end. Cryptographic: a hit is a match."""
+        while (known := len(self._digests)) <= index:
+            parent = self._digests[-1] if known else b""
+            tokens = self._tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
+            self._digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return self._digests[index]

@@ -1,0 +1,18 @@
+"""A snapshot of the engine's state and counters."""
+
+from msgspec import Struct
+
+
+class EngineStats(Struct, frozen=True, kw_only=True):
+    alive: bool
+    running: int
+    waiting: int
+    blocks: int
+    blocks_used: int
+    prompt_tokens: int
+    generation_tokens: int
+    prefix_cache_queries: int
+    prefix_cache_hits: int
+    preemptions: int
+    graph_bytes: int
+    steps: dict[str, dict[str, int]]  # by phase, then by path

@@ -1,0 +1,27 @@
+"""The ways a load or a request is refused. Each message is written for the user."""
+
+
+class LoadError(Exception):
+    """The server cannot start as configured."""
+
+
+class RequestError(Exception):
+    """The request is at fault, and would be refused again."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class OverloadedError(Exception):
+    """The waiting line is full."""
+
+
+class UnavailableError(Exception):
+    """The engine has stopped."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to fit in a one-line message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

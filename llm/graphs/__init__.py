@@ -1,0 +1,1 @@
+"""Which graph a step replays, or whether it runs eagerly."""

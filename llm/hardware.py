@@ -1,0 +1,60 @@
+"""How much of the machine this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ASSUMED_THREADS = 16
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """Hardware threads, within the affinity mask and any cgroup quota."""
+    if hasattr(os, "sched_getaffinity"):
+        threads = len(os.sched_getaffinity(0))
+    else:
+        threads = os.cpu_count() or ASSUMED_THREADS
+    for group in _cgroups(root, "cpu"):
+        quota = _words(group / "cpu.max") or (
+            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        )
+        if quota and quota[0].isdigit():
+            threads = min(threads, math.ceil(int(quota[0]) / int(quota[1])))
+    return threads
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be used, within any cgroup limit."""
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if kibibytes := _figure(root / "proc/meminfo", "MemAvailable:"):
+        free = kibibytes * 1024
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # Page cache counts towards the limit too, but gives way.
+            stat = group / "memory.stat"
+            free = min(free, int(limit[0]) - (_figure(stat, "anon") or _figure(stat, "total_rss")))
+    return free
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, whose limits bind it too (v1 and v2)."""
+    for membership in _words(root / "proc/self/cgroup"):
+        _, _, rest = membership.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:
+        return []
+
+
+def _figure(file: Path, label: str) -> int:
+    words = _words(file)
+    return int(words[words.index(label) + 1]) if label in words else 0

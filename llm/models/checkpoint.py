@@ -1,0 +1,98 @@
+"""Finds a model's files, on disk or on the hub, and reads its tensors."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
+
+from llm.errors import LoadError, first_line
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as a bare word, or as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+class Checkpoint:
+    """Fetches the small files at once, and the weights only on request: they may be refused."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self.folder = Path(model).expanduser()
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            if self.folder.exists():
+                raise LoadError(f"{model} is a file; give the folder that holds config.json")
+            self.folder = self._download(_SMALL_FILES)
+        self._file_of: dict[str, Path] = {}
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            text = (self.folder / name).read_text(encoding="utf-8-sig")
+            return msgspec.convert(json.loads(text, object_hook=_special_float), dict[str, Any])
+        except FileNotFoundError:
+            raise LoadError(f"{self._model} has no {name}") from None
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise LoadError(f"cannot read {name} of {self._model}: {first_line(error)}") from error
+
+    def has_file(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def fetch_weights(self) -> None:
+        names = [_SINGLE_FILE]
+        if self.has_file(_SHARD_INDEX):
+            names = sorted(set(self.read_json(_SHARD_INDEX).get("weight_map", {}).values()))
+        if self._on_hub:
+            self.folder = self._download(_SMALL_FILES + names)
+        for name in names:
+            if not self.has_file(name):
+                raise LoadError(f"{self._model} has no {name}; only safetensors weights load")
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    self._file_of |= dict.fromkeys(file.keys(), self.folder / name)
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"cannot read {name} of {self._model}: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        """The file is mapped anew each time, so its pages go when the tensor does."""
+        if name not in self:
+            raise LoadError(f"the weights of {self._model} lack {name}")
+        with safe_open(self._file_of[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise LoadError(
+                f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise LoadError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
+        return tensor
+
+    def _download(self, patterns: list[str]) -> Path:
+        model = self._model
+        try:
+            return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        except GatedRepoError:
+            raise LoadError(
+                f"{model} is gated: accept its terms at huggingface.co/{model} and set HF_TOKEN"
+            ) from None
+        except (RepositoryNotFoundError, HFValidationError):
+            raise LoadError(
+                f"{model} is neither a folder nor a model on huggingface.co "
+                "(a private one needs HF_TOKEN)"
+            ) from None
+        except Exception as error:
+            raise LoadError(
+                f"{model} is not a folder, and downloading it failed: {first_line(error)}"
+            ) from error

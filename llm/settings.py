@@ -1,0 +1,67 @@
+"""The settings of one model's engine. The pool and the server extend them with their own."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Bytes = Annotated[int, Meta(ge=1)]
+Name = Annotated[str, Meta(min_length=1)]
+InstructionSet = Literal["avx512_bf16", "avx512", "avx2", "portable"]
+
+
+def about(description: str, *other_names: str) -> Meta:
+    return Meta(description=description, extra={"other_names": other_names})
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    model: Annotated[Name, about("A Hugging Face model id, or a folder.")] = (
+        "ibm-granite/granite-4.0-350m"
+    )
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "hpu"], about("Where to run. Only the CPU is supported.")
+    ] = "auto"
+    backend: Annotated[
+        Literal["auto", "cpu", "torch"],
+        about("`cpu` is the C kernels, which `auto` picks; `torch` is the slow reference."),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float32"],
+        about("Type of the weights and the KV cache. `auto` is bfloat16; float32 needs `torch`."),
+    ] = "auto"
+    instruction_set: Annotated[
+        InstructionSet | None,
+        about("Which build of the C kernels to use. Default: the best that the CPU has."),
+    ] = None
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        about("Compute threads. Default: one for each usable hardware thread."),
+    ] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
+        about("Context length in tokens. Default: the model's, or what the KV cache holds."),
+    ] = None
+    max_num_seqs: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        about("Most requests in a batch. Default: 16 a usable hardware thread, at most 256."),
+    ] = None
+    max_num_batched_tokens: Annotated[Positive, about("Most tokens in one step.")] = 2048
+    kv_cache_memory_bytes: Annotated[
+        Bytes | None,
+        about(
+            "Size of the KV cache. Default: 2,048 tokens for each slot, or one "
+            "whole context if that is more, within half of the free memory."
+        ),
+    ] = None
+    max_graph_capture_tokens: Annotated[
+        Count | None,
+        about(
+            "A step with prompt tokens bypasses the graphs when its padded new tokens plus its "
+            "prompts' padded context exceed this. LightLLM's flag counts new tokens only; here "
+            "context counts too. Default: `max-num-batched-tokens`.",
+            "max-cudagraph-capture-size",
+            "prefill_cudagraph_max_handle_token",
+        ),
+    ] = None
+    enforce_eager: Annotated[bool, about("Capture no graphs.")] = False

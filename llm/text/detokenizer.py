@@ -1,0 +1,31 @@
+"""Turns tokens into text, whole characters only."""
+
+import re
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+# The first bytes of a character decode to one U+FFFD, or to one for each byte.
+_CUT_CHARACTER = re.compile("\ufffd{1,3}\\Z")
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.reset()
+
+    def reset(self) -> None:
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._pending: list[int] = []
+
+    def feed(self, token: int) -> str:
+        text: str | None = self._stream.step(self._tokenizer, token)
+        if text is None:
+            self._pending.append(token)
+            return ""
+        self._pending.clear()
+        return text
+
+    def flush(self) -> str:
+        """The text still held, without a character that the last token cut."""
+        return _CUT_CHARACTER.sub("", self._tokenizer.decode(self._pending))
