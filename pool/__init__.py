@@ -1,0 +1,1 @@
+"""The graph queue: slots, leases and the waiting line."""

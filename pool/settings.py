@@ -1,0 +1,19 @@
+"""The settings of one served model: its engine's, and its graph queue's."""
+
+from typing import Annotated
+
+from llm.settings import Count, EngineSettings, about
+
+
+class ModelSettings(EngineSettings, frozen=True, kw_only=True):
+    graph_queue_size: Annotated[
+        int | str | None,
+        about(
+            "Slots in the graph queue: a number, AUTO (`max-num-seqs`), or 0 or -1 for a fresh "
+            "context for each request. Default: AUTO, or off if OVMS_GRAPH_QUEUE_OFF=1."
+        ),
+    ] = None
+    max_waiting: Annotated[Count, about("Most requests that may wait for a slot.")] = 1024
+    trust_request_chat_template: Annotated[
+        bool, about("Let a request bring its own `chat_template`. Needs the graph queue off.")
+    ] = False

@@ -1,0 +1,43 @@
+"""How many slots the graph queue has, and why."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from llm.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    """`slots` requests run at once. When not `pooled`, each gets a fresh context."""
+
+    slots: int
+    pooled: bool
+    reason: str
+
+    def __str__(self) -> str:
+        if self.pooled:
+            return f"{self.slots} slots ({self.reason})"
+        return f"off ({self.reason}); up to {self.slots} fresh contexts at once"
+
+
+def size_pool(explicit: int | str | None, ceiling: int, environment: Mapping[str, str]) -> PoolSize:
+    """The first rule that matches wins: an explicit value, the environment's switch, AUTO."""
+    if explicit is None:
+        if environment.get("OVMS_GRAPH_QUEUE_OFF") == "1":
+            return PoolSize(ceiling, False, "OVMS_GRAPH_QUEUE_OFF=1")
+        return PoolSize(ceiling, True, "AUTO")
+    value = str(explicit).strip()
+    reason = f"graph-queue-size {value}"
+    if value.upper() == "AUTO":
+        return PoolSize(ceiling, True, reason)
+    if not re.fullmatch(r"-1|[0-9]{1,18}", value):
+        raise LoadError(f"graph-queue-size must be AUTO, -1, 0 or more, not {explicit!r}")
+    if int(value) <= 0:
+        return PoolSize(ceiling, False, reason)
+    if int(value) > ceiling:
+        log.warning("graph-queue-size %s is above max-num-seqs; using %d", value, ceiling)
+    return PoolSize(min(int(value), ceiling), True, reason)
