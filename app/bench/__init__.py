@@ -1,0 +1,1 @@
+"""`hotslot bench`: load for any OpenAI-compatible server."""

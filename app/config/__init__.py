@@ -1,0 +1,1 @@
+"""The settings, and the flags, variables and file that follow from them."""

@@ -1,0 +1,1 @@
+"""Routes, errors, server-sent events and metrics."""

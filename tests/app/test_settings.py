@@ -1,0 +1,125 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from app.cli import build_parser
+from app.config.settings import OPTIONS, Settings
+from app.config.sources import read_settings, with_dashed_flags
+from llm.errors import LoadError
+
+ROOT = Path(__file__).parents[2]
+
+
+def read(*arguments, **environment):
+    flags = build_parser().parse_args(with_dashed_flags(["serve", *map(str, arguments)]))
+    return read_settings(flags, environment)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        path = tmp_path / "hotslot.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+def test_the_defaults():
+    settings = read()
+    assert settings == Settings()
+    assert (settings.model, settings.host, settings.port) == (
+        "ibm-granite/granite-4.0-350m",
+        "127.0.0.1",
+        8000,
+    )
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(config):
+    file = config('port = 1\nhost = "file"\nmax_num_seqs = 3\nenforce_eager = true')
+    settings = read(
+        "--config", file, "--port=3", "--no-enforce-eager", HOTSLOT_PORT="2", HOTSLOT_HOST="env"
+    )
+    assert settings == Settings(port=3, host="env", max_num_seqs=3)
+    assert read(HOTSLOT_CONFIG=str(file)).enforce_eager
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--max-graph-capture-tokens",
+        "--max_graph_capture_tokens",
+        "--max-cudagraph-capture-size",
+        "--prefill_cudagraph_max_handle_token",
+    ],
+)
+def test_every_name_of_the_capture_limit(flag):
+    assert read(flag, 512).max_graph_capture_tokens == 512
+
+
+def test_values_as_people_type_them():
+    assert read("my_org/my_model", "--served-model-name=a_b").served_model_name == "a_b"
+    assert read("--served-model-name", "null").served_model_name == "null"
+    assert read("--graph-queue-size", "-1").graph_queue_size == "-1"
+    assert read("--max-model-len", "4K").max_model_len == 4096
+    assert read("--kv-cache-memory-bytes", "1.5g").kv_cache_memory_bytes == 1_500_000_000
+    assert read(HOTSLOT_DEVICE="CPU", HOTSLOT_ENFORCE_EAGER="Yes", HOTSLOT_PORT="") == Settings(
+        device="cpu", enforce_eager=True
+    )
+
+
+def test_what_kubernetes_sets_is_not_taken_for_settings():
+    links = {"HOTSLOT_PORT": "tcp://127.0.0.1:80", "HOTSLOT_PORT_80_TCP_PROTO": "tcp"}
+    assert read(**links, HOTSLOT_API_SERVICE_HOST="127.0.0.1") == Settings()
+
+
+def test_a_file_as_windows_saves_it(config):
+    file = config(b"\xef\xbb\xbf\r\nPort = '9'\r\n\r\nMAX-NUM-SEQS = 2\r\nbackend = 'Torch'\r\n")
+    assert read("--config", file) == Settings(port=9, max_num_seqs=2, backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("max_num_seq = 2", "'max_num_seq' is not a setting; did you mean max-num-seqs"),
+        ("[server]\nport = 1", "'server' is not a setting"),
+        ("port = 70000", "'port' cannot be 70000"),
+        ("port = true", "'port' cannot be True"),
+        ("device = 'tpu'", "use one of auto, cpu, cuda, hpu"),
+        ("port = 1\nPORT = 2", "sets port a second time"),
+        ("port = 1\nhost = here", "line 2"),
+        ("port = 1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_names_itself_and_the_cause(config, content, cause):
+    with pytest.raises(LoadError, match=rf"hotslot\.toml.*{cause}"):
+        read("--config", config(content))
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(LoadError, match="HOTSLOT_PROT is not a setting"):
+        read(HOTSLOT_PROT="1")
+    with pytest.raises(LoadError, match="HOTSLOT_THREADS cannot be '0'"):
+        read(HOTSLOT_THREADS="0")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
+def test_the_example_configurations_load(path):
+    assert read("--config", path) != Settings()
+
+
+def test_the_help_and_the_manual_list_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        read("--help")
+    help_text, manual = capsys.readouterr().out, (ROOT / "docs/settings.md").read_text()
+    for option in OPTIONS:
+        flag = "--" + option.name.replace("_", "-")
+        assert flag in help_text
+        assert f"`{flag}`" in manual
+
+
+def test_the_command_line_loads_without_torch():
+    code = "import sys, app.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

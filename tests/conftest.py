@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+from transformers import AutoTokenizer
+
+from tests.support.models import SMOL, folder_of, make_checkpoint
+
+pytest.register_assert_rewrite("tests.support.server")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(folder_of(SMOL))

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.support.models import SMOL, make_checkpoint
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with Server(SMOL, "--max-body-bytes", "4M") as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tmp_path_factory):
+    """Random weights: fast, where the answer does not matter."""
+    folder = make_checkpoint(tmp_path_factory.mktemp("fast"), max_position_embeddings=4096)
+    with Server(folder) as server:
+        yield server

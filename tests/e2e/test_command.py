@@ -1,0 +1,55 @@
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.models import GRANITE
+from tests.support.server import DEADLINE, HOTSLOT, Server, user
+
+
+def last_words(*arguments):
+    result = subprocess.run(
+        [HOTSLOT, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert result.returncode != 0
+    [line] = (line for line in result.stderr.splitlines() if " INFO " not in line)
+    assert line.startswith("hotslot: ")
+    return line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--no-such-flag"], "--no-such-flag"),
+        (["--port", "eighty"], "'eighty'"),
+        (["--config", "absent.toml"], "absent.toml"),
+        (["--port", 0, "--graph-queue-size", "-2"], "'-2'"),
+        (["--port", 0, "./no/such/folder"], "./no/such/folder is neither a folder"),
+    ],
+)
+def test_a_bad_start_is_one_line(arguments, cause):
+    assert cause in last_words("serve", *arguments)
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in last_words("serve", "--port", port)
+
+
+def test_bench_with_no_server_is_one_line():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "cannot reach" in last_words("bench", f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_the_default_model_answers_and_sigterm_ends_cleanly():
+    with Server(GRANITE) as server:
+        assert "Loading weights" in server.log
+        reply = server.chat(messages=user("What is the capital of France?"), max_tokens=30)
+        assert "Paris" in reply.content
+        assert reply.json["choices"][0]["finish_reason"] == "stop"
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(DEADLINE) == 0
+        assert "Traceback" not in server.log

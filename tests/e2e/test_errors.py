@@ -1,0 +1,94 @@
+import re
+
+import openai
+import pytest
+
+from tests.support.server import CHAT, user
+
+
+def test_e1_aiohttps_own_errors(smol):
+    smol.request("/v1/nothing").error(404)
+    wrong_method = smol.request(CHAT)
+    wrong_method.error(405)
+    assert wrong_method.headers["Allow"] == "POST"
+
+
+def test_e2_a_prompt_over_the_context_names_both_counts(smol, stream):
+    error = smol.chat(messages=user(" word" * 9000), stream=stream).error(400)
+    assert error["code"] == "context_length_exceeded"
+    assert re.findall(r"\d+", error["message"]) == ["8192", "9030"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"null",
+        b'{"messages": [{"role": "user", "content": "\xff"}]}',
+        b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+        b'{"messages": [{"role": "user", "content": "a"}], "temperature": NaN}',
+        b'{"messages": [{"role": "user", "content": "a"}], "top_p": 1e999}',
+        pytest.param(b'{"x": ' + b"[" * 100_000, id="deep"),
+    ],
+)
+def test_e3_broken_json(smol, body):
+    smol.request(CHAT, body).error(400)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": user(5)}, "messages[0].content"),
+        ({"messages": user([{"type": "text"}])}, "messages[0].content[0]"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"top_k": -2}, "top_k"),
+        ({"min_p": 2}, "min_p"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"seed": 1.5}, "seed"),
+        ({"stop": ["a", ""]}, "stop[1]"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"logits_processors": ["os:system"]}, "logits_processors"),
+    ],
+)
+def test_e3_a_bad_field_is_named(smol, stream, fields, param):
+    assert smol.chat(stream=stream, **fields).error(400)["param"] == param
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 2},
+        {"logprobs": True},
+        {"frequency_penalty": 0.5},
+        {"repetition_penalty": 1.1},
+        {"min_tokens": 3},
+        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"tool_choice": "required"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_what_is_not_built_is_refused(smol, fields):
+    assert [smol.chat(**fields).error(400)["param"]] == list(fields)
+
+
+def test_e4_models(smol):
+    [listed] = smol.client.models.list()
+    assert smol.chat(model=listed.id).json["model"] == listed.id
+    with pytest.raises(openai.NotFoundError) as raised:
+        smol.client.chat.completions.create(model="gpt-4", messages=user("Hi"), stream=True)
+    assert raised.value.code == "model_not_found"

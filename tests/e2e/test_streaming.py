@@ -1,0 +1,87 @@
+import pytest
+
+from tests.support.server import text_of, user, wait_until
+
+COUNT = user("Count from one to ten in words.")
+
+
+def finish_reasons(chunks):
+    return [c["finish_reason"] for chunk in chunks for c in chunk["choices"] if c["finish_reason"]]
+
+
+def both_ways(server, **fields):
+    """The text and finish reason, checked to be the same streamed and not."""
+    whole = server.chat(**fields)
+    chunks = server.chat(stream=True, stream_options={"include_usage": True}, **fields).chunks
+    reason = whole.json["choices"][0]["finish_reason"]
+    assert (text_of(chunks), finish_reasons(chunks)) == (whole.content, [reason])
+    for count in ("prompt_tokens", "completion_tokens", "total_tokens"):
+        assert chunks[-1]["usage"][count] == whole.json["usage"][count]
+    return whole.content, reason
+
+
+def test_the_openai_sdk_gets_a_real_answer(smol):
+    fields = {"model": smol.name, "messages": user("What is the capital of France?")}
+    whole = smol.client.chat.completions.create(**fields, temperature=0)
+    with smol.client.chat.completions.stream(**fields, temperature=0) as stream:
+        streamed = stream.get_final_completion()
+    assert "Paris" in whole.choices[0].message.content
+    assert streamed.choices[0].message.content == whole.choices[0].message.content
+    assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason == "stop"
+
+
+def test_s1_role_first_one_finish_one_id_then_done(smol):
+    chunks = smol.chat(stream=True).chunks
+    first, *rest = (chunk["choices"][0]["delta"] for chunk in chunks)
+    assert first["role"] == "assistant"
+    assert not any("role" in delta for delta in rest)
+    assert finish_reasons(chunks) == finish_reasons(chunks[-1:]) == ["length"]
+    assert len({chunk["id"] for chunk in chunks}) == 1
+
+
+def test_s2_usage_only_when_asked_for(smol):
+    *chunks, last = smol.chat(stream=True, stream_options={"include_usage": True}).chunks
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 8)
+    assert all(chunk["usage"] is None and chunk["choices"] for chunk in chunks)
+    for options in (None, {"include_usage": False}):
+        chunks = smol.chat(stream=True, stream_options=options).chunks
+        assert all("usage" not in chunk and chunk["choices"] for chunk in chunks)
+
+
+def test_s3_a_stop_string_across_tokens_is_never_sent(smol):
+    text = smol.chat(messages=COUNT, max_tokens=16).content
+    stop = text[7:19]
+    expected = (text[: text.index(stop)], "stop")
+    assert both_ways(smol, messages=COUNT, max_tokens=16, stop=stop) == expected
+    assert both_ways(smol, messages=COUNT, max_tokens=16, stop=["@@", stop]) == expected
+
+
+def test_s3_a_held_prefix_is_flushed(smol):
+    text = smol.chat(messages=COUNT).content
+    stops = [text[2:9] + "@", text[-6:] + "@"]
+    assert both_ways(smol, messages=COUNT, stop=stops) == (text, "length")
+
+
+def test_s4_characters_split_over_tokens(smol, tokenizer):
+    messages = [*user("😀😀😀"), {"role": "assistant", "content": "😀😀😀"}] * 4 + user("😀😀😀")
+    assert len(tokenizer.encode("😀")) == 3
+    bias = dict.fromkeys(tokenizer.encode("😀"), 30)
+    texts = [both_ways(smol, messages=messages, logit_bias=bias, max_tokens=n)[0] for n in (5, 6)]
+    assert texts == ["😀", "😀😀"]
+
+
+def test_s8_headers_and_each_event_is_flushed(smol):
+    with smol.connect(stream=True, max_tokens=8000, ignore_eos=True) as connection:
+        received = b""
+        while received.count(b"data: ") < 3:
+            received += connection.recv(4096)
+        assert smol.metric("num_requests_running") == 1
+    assert b"X-Accel-Buffering: no\r\n" in received
+    assert b"Content-Type: text/event-stream" in received
+    wait_until(smol.is_idle)
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_the_end_token_stops_a_reply_unless_ignored(smol, ignore_eos):
+    result = both_ways(smol, logit_bias={2: 100}, ignore_eos=ignore_eos)
+    assert result == ("", "length" if ignore_eos else "stop")

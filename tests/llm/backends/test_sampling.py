@@ -1,0 +1,91 @@
+"""The C sampler against the torch one, and that one against transformers' filters."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from llm.backends.base import NO_TOKEN
+from llm.backends.reference.sampling import sample_row
+from llm.engine.context import random_draw
+from llm.engine.rows import Chunk, LogitBias, Rows
+from tests.support.kernels import BUILDS
+from tests.support.logits import open_backend
+from tests.support.models import ODD_SHAPE
+
+VOCAB = ODD_SHAPE["vocab_size"]
+FILTERS = [  # temperature, top_p, min_p, top_k
+    (0, 1, 0, VOCAB),
+    (1, 1, 0, VOCAB),
+    (0.7, 0.9, 0, VOCAB),
+    (2, 0.999, 0, VOCAB),
+    (1, 1, 0, 40),
+    (1.5, 0.8, 0, 20),
+    (1, 1, 0.05, VOCAB),
+    (1, 1e-9, 1, 2),
+    (1e-5, 1, 0, 9000),
+]
+
+
+@pytest.fixture(scope="module", params=[*BUILDS, torch.float32], ids=str)
+def sample(request, tiny):
+    rows = Rows(1, 32)
+    backend = open_backend(tiny, request.param, rows, blocks=1)
+    logits = backend.run_eager([Chunk(0, 0, 1, True, True)])
+
+    def sample(values, filters, draw, bias=None):
+        np.asarray(logits)[0] = values
+        rows.sampling[0] = (*filters, draw)
+        rows.logit_bias[0] = bias
+        return backend.sample(logits, [0])[0]
+
+    return sample
+
+
+def probabilities(values, temperature, top_p, min_p, top_k):
+    scores = torch.tensor(values, dtype=torch.float64)[None] / max(temperature, 1e-9)
+    for warper in (TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        scores = warper(None, scores)
+    return scores[0].softmax(0).numpy()
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_a_draw_picks_its_place_in_the_filtered_distribution(sample, filters):
+    rng = np.random.default_rng(0)
+    for spread in (0.5, 3, 8):
+        values = (spread * rng.standard_normal(VOCAB)).astype(np.float32)
+        mass = probabilities(values, *filters)
+        ends = mass.cumsum()
+        for draw in (0, *rng.random(6), 1 - 2**-53):
+            token = sample(values, filters, draw)
+            assert mass[token] > 0
+            assert ends[token] - mass[token] - 1e-4 <= draw <= ends[token] + 1e-4
+
+
+def test_ties_and_the_last_token(sample):
+    values = np.full(VOCAB, -50, np.float32)
+    values[[9, VOCAB - 1]] = -1
+    assert sample(values, FILTERS[0], 0.9) == 9
+    assert [sample(values, (1, 0.1, 0, VOCAB), draw) for draw in (0.4, 0.6)] == [9, VOCAB - 1]
+
+
+def test_bias_comes_before_the_filters(sample):
+    bias = LogitBias(np.array([3, 4], np.int32), np.array([-100, 2], np.float32))
+    values = np.zeros(VOCAB, np.float32)
+    values[3] = 50
+    assert sample(values, (1, 1, 0.5, VOCAB), 0.01, bias) == 4
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("at", [0, 77, VOCAB - 1])
+def test_logits_that_are_not_finite_give_no_token(sample, bad, at):
+    values = np.zeros(VOCAB, np.float32)
+    values[at] = bad
+    assert {sample(values, filters, 0.5) for filters in FILTERS[:3]} == {NO_TOKEN}
+
+
+def test_draws_are_uniform_and_depend_on_all_three_inputs():
+    logits = torch.tensor([0.1, 0.2, 0.7]).log()
+    tokens = [sample_row(logits, 1, 1, 0, 3, random_draw(-5, 0, at)) for at in range(3000)]
+    np.testing.assert_allclose(np.bincount(tokens) / 3000, [0.1, 0.2, 0.7], atol=0.025)
+    assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4

@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm.backends.cpu.backend import CpuBackend
+from llm.engine.rows import Chunk
+from llm.graphs.policy import GraphPolicy
+from tests.support.engine import Harness, job, random_prompt
+
+
+@pytest.mark.parametrize(
+    ("is_prompt", "rows", "query", "context_blocks", "replays"),
+    [
+        (True, 1, 2048, 0, True),
+        (True, 1, 1024, 8, True),
+        (True, 1, 1024, 9, False),
+        (True, 1, 128, 16, False),
+        (True, 2, 512, 8, True),
+        (False, 64, 1, 4096, True),
+    ],
+)
+def test_the_rule_of_vllm_gaudi(is_prompt, rows, query, context_blocks, replays):
+    policy = GraphPolicy(2048, max_rows=64, max_capture_tokens=2048, block_tokens=128)
+    start = context_blocks // rows * 128
+    chunks = [Chunk(row, start, query, True, is_prompt) for row in range(rows)]
+    assert policy.choose(chunks) == (rows * query if replays else None)
+
+
+def test_padding_counts_and_the_context_of_decoding_rows_does_not():
+    policy = GraphPolicy(2048, max_rows=8, max_capture_tokens=256)
+    assert policy.choose([Chunk(0, 128, 128, True, True)]) == 128
+    assert policy.choose([Chunk(0, 129, 65, True, True)]) is None
+    assert policy.choose([Chunk(0, 5000, 1, True, False), Chunk(1, 128, 127, True, True)]) == 128
+
+
+@given(st.integers(1, 5000), st.integers(1, 300), st.integers(0, 9000), st.data())
+def test_warm_up_covers_every_bucket_that_is_chosen(budget, rows, limit, data):
+    policy = GraphPolicy(budget, rows, limit)
+    decoding = data.draw(st.integers(1, min(rows, budget)))
+    prompt = data.draw(st.integers(1, budget))
+    decode_bucket = policy.choose([Chunk(row, 99, 1, True, False) for row in range(decoding)])
+    assert decode_bucket in policy.reachable_buckets()
+    assert decode_bucket >= decoding
+    if (bucket := policy.choose([Chunk(0, 0, prompt, True, True)])) is not None:
+        assert bucket in policy.reachable_buckets()
+        assert prompt <= bucket <= limit
+
+
+def test_a_short_chunk_on_a_long_cached_context_bypasses(tiny):
+    prompt = random_prompt(256)
+    with Harness(tiny, max_graph_capture_tokens=256) as harness:
+        graph_bytes = harness.engine.stats().graph_bytes
+        harness.run(job(prompt))
+        assert harness.steps("prefill") == {"replay": 1, "bypass": 0, "eager": 0}
+        [result] = harness.run(job([*prompt, 7, 8, 9]))
+        assert result.usage.cached_tokens == 256
+        assert harness.steps("prefill") == {"replay": 1, "bypass": 1, "eager": 0}
+        harness.run(job([7, 8, 9]))
+        assert harness.steps("prefill") == {"replay": 2, "bypass": 1, "eager": 0}
+        assert harness.steps("decode") == {"replay": 21, "bypass": 0, "eager": 0}
+        assert harness.engine.stats().graph_bytes == graph_bytes
+    with Harness(tiny) as unlimited:
+        assert unlimited.engine.stats().graph_bytes > 4 * graph_bytes
+
+
+def test_a_replay_is_one_call_and_runs_no_decoder_code(tiny, monkeypatch):
+    with Harness(tiny) as harness:
+        team, counts = harness.backend._team, []
+        run_ops = team._run_ops
+        monkeypatch.setattr(team, "_run_ops", lambda *a: (counts.append(a[2]), run_ops(*a)))
+        monkeypatch.setattr("llm.backends.cpu.backend.forward", None)
+        harness.run(job([5, 6], max_tokens=3))
+    graph, sampler = counts[0], 1
+    assert graph > 10
+    assert counts == [graph, sampler] * 3
+
+
+def test_a_failed_capture_runs_eagerly(tiny, monkeypatch, caplog):
+    capture = CpuBackend.capture
+
+    def capture_small(self, bucket):
+        if bucket == 64:
+            raise MemoryError("no room")
+        return capture(self, bucket)
+
+    monkeypatch.setattr(CpuBackend, "capture", capture_small)
+    with Harness(tiny) as harness:
+        [result] = harness.run(job(random_prompt(60)))
+        assert harness.steps("prefill") == {"replay": 0, "bypass": 0, "eager": 1}
+        assert harness.steps("decode")["replay"] == len(result.tokens) - 1
+    assert "No graph for 64 tokens" in caplog.text

@@ -1,0 +1,89 @@
+import json
+import shutil
+
+import httpx2
+import pytest
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from llm.errors import LoadError
+from llm.loading import load_model
+from llm.request import Message, Request, Sampling
+from llm.settings import EngineSettings
+from tests.support.models import edit_json
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def load(model, **settings):
+    return load_model(EngineSettings(model=str(model), **settings), row_count=1)
+
+
+def refusal(model, **settings):
+    with pytest.raises(LoadError) as raised:
+        load(model, **settings)
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"intermediate_size": 92}, "config.json implies [92, 70]"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"num_key_value_heads": 2}, "cannot share"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 10}, "Mamba"),
+    ],
+)
+def test_a_config_that_cannot_run_names_its_cause(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_cut_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:200])
+    assert name.split(".")[0] in refusal(folder)
+    (folder / name).unlink()
+    assert name.split(".")[0] in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "neither a folder")]
+)
+def test_the_hubs_refusals(kind, cause, monkeypatch):
+    def refuse(*_, **__):
+        raise kind("no", response=httpx2.Response(401, request=httpx2.Request("GET", "/")))
+
+    monkeypatch.setattr("llm.models.checkpoint.snapshot_download", refuse)
+    assert cause in refusal("someone/model")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"device": "hpu"}, "hpu"),
+        ({"dtype": "float32"}, "--backend torch"),
+        ({"backend": "torch", "instruction_set": "portable"}, "cpu back end only"),
+    ],
+)
+def test_settings_that_a_back_end_lacks(tiny, settings, cause):
+    assert cause in refusal(tiny, **settings)
+
+
+def test_the_generation_config_gives_defaults_and_end_tokens(folder):
+    config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": None, "eos_token_id": [5, 6]}
+    (folder / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    jobs, messages = load(folder).jobs, (Message("user", "Hi"),)
+    job = jobs.prepare(Request(messages=messages))
+    assert (job.temperature, job.top_p, job.top_k, job.min_p) == (0.6, 0.9, 20, 0)
+    assert job.end_tokens == {2, 5, 6}
+    job = jobs.prepare(Request(messages=messages, sampling=Sampling(top_p=1, top_k=-1)))
+    assert (job.temperature, job.top_p, job.top_k) == (0.6, 1, jobs.vocab_size)

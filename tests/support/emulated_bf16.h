@@ -1,0 +1,18 @@
+// A stand-in for the two AVX-512 BF16 instructions, after Intel's description of them, so that
+// that build's code can be checked on a processor with plain AVX-512.
+#include <immintrin.h>
+
+#define __AVX512BF16__ 1
+#define _mm512_dpbf16_ps emulated_dot_product
+#define _mm512_cvtneps_pbh emulated_rounding
+
+static inline __m512 emulated_dot_product(__m512 sums, __m512bh a, __m512bh b) {
+    __v16su x = (__v16su)a, y = (__v16su)b;
+    sums = _mm512_fmadd_ps((__m512)(x & 0xffff0000), (__m512)(y & 0xffff0000), sums);
+    return _mm512_fmadd_ps((__m512)(x << 16), (__m512)(y << 16), sums);
+}
+
+static inline __m256bh emulated_rounding(__m512 values) {
+    __v16su bits = (__v16su)values;
+    return (__m256bh)_mm512_cvtepi32_epi16((__m512i)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+}

@@ -1,0 +1,90 @@
+"""Drives a real engine with token ids, and keeps the logits behind every token."""
+
+import queue
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+
+from llm import loading
+from llm.events import ends_stream
+from llm.job import Job
+from llm.settings import EngineSettings
+from tests.support.kernels import kernels_for
+
+DEADLINE = 300
+
+
+def job(prompt, max_tokens=8, **changes):
+    fields = {"temperature": 0, "top_p": 1, "top_k": 2**30, "min_p": 0, "seed": 0, "stop": ()}
+    fields |= {"logit_bias": None, "end_tokens": frozenset()}
+    return Job(prompt=np.array(prompt, np.int32), max_tokens=max_tokens, **fields | changes)
+
+
+def random_prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(100, 40000, length).tolist()
+
+
+@dataclass
+class Result:
+    events: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+    tokens: list = field(default_factory=list)
+
+    @property
+    def usage(self):
+        return self.events[-1].usage
+
+    def same_as(self, other):
+        return self.tokens == other.tokens and np.array_equal(self.logits, other.logits)
+
+
+class Harness:
+    def __init__(self, folder, build=None, rows=8, **settings):
+        with mock.patch.object(loading, "load_kernels", return_value=kernels_for(build)):
+            self.model = loading.load_model(EngineSettings(model=str(folder), **settings), rows)
+        self.engine = self.model.engine
+        self.backend = self.engine._backend
+        self.contexts = [self.model.build_context(row) for row in range(rows)]
+        self._results = defaultdict(Result)
+        self._sample, self.backend.sample = self.backend.sample, self._record
+
+    def __enter__(self):
+        self.engine.start(lambda deliver: deliver())
+        return self
+
+    def __exit__(self, *_):
+        self.engine.stop()
+
+    def run(self, *jobs):
+        """Each job joins when the one before has its first token, so steps mix both phases."""
+        self._results.clear()
+        done = queue.SimpleQueue()
+
+        def submit(row):
+            def observe(events):
+                result = self._results[row]
+                if not result.events and row + 1 < len(jobs):
+                    submit(row + 1)
+                result.events += events
+                if ends_stream(events):
+                    done.put(row)
+
+            self.engine.submit(self.contexts[row], jobs[row], observe)
+
+        submit(0)
+        for _ in jobs:
+            done.get(timeout=DEADLINE)
+        return [self._results[row] for row in range(len(jobs))]
+
+    def steps(self, phase):
+        return self.engine.stats().steps[phase]
+
+    def _record(self, logits, rows):
+        for index, row in enumerate(rows):
+            self._results[row].logits.append(np.asarray(logits[index]).copy())
+        tokens = self._sample(logits, rows)
+        for row, token in zip(rows, tokens, strict=True):
+            self._results[row].tokens.append(token)
+        return tokens

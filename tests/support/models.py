@@ -1,0 +1,60 @@
+"""The real models, and small random checkpoints for the shapes that they lack."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from llm.models.checkpoint import Checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOL_VOCAB = 49152
+
+# No width is a multiple of a panel, a strip or a vector.
+ODD_SHAPE = {
+    "hidden_size": 70,
+    "intermediate_size": 90,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 1,
+    "head_dim": 14,
+    "vocab_size": SMOL_VOCAB + 3,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "eos_token_id": 2,
+}
+
+
+@cache
+def folder_of(model):
+    checkpoint = Checkpoint(model)
+    checkpoint.fetch_weights()
+    return checkpoint.folder
+
+
+def copy_tokenizer(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(folder_of(SMOL) / name, folder / name)
+
+
+def make_checkpoint(folder, model_type="llama", *, shard_size="1GB", edit=None, **config):
+    """Random bf16 weights, with SmolLM2's tokenizer."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **ODD_SHAPE | config))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Norms start as ones and biases as zeros, which hides faults.
+                parameter += 0.3 * torch.randn_like(parameter)
+        if edit:
+            edit(model)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    copy_tokenizer(Path(folder))
+    return Path(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,153 @@
+"""The real `hotslot serve` command, on a real port."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import NamedTuple
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
+DEADLINE = 300
+CHAT = "/v1/chat/completions"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def chat_body(**fields):
+    return {"messages": user("Hi"), "max_tokens": 8, "temperature": 0} | fields
+
+
+def text_of(chunks):
+    return "".join(c["delta"].get("content", "") for chunk in chunks for c in chunk["choices"])
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: object
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def payloads(self):
+        frames = self.text.split("\n\n")
+        assert frames.pop() == ""
+        return [frame.removeprefix("data: ") for frame in frames if not frame.startswith(":")]
+
+    @property
+    def chunks(self):
+        *payloads, last = self.payloads
+        assert last == "[DONE]"
+        return [json.loads(payload) for payload in payloads]
+
+    @property
+    def content(self):
+        assert self.status == 200, self.text
+        return self.json["choices"][0]["message"]["content"]
+
+    def error(self, status):
+        """Checks the shape that every error has."""
+        assert self.status == status, self.text
+        assert self.headers["Content-Type"].startswith("application/json")
+        error = self.json["error"]
+        assert set(error) == {"message", "type", "param", "code"}
+        assert error["code"] is None or isinstance(error["code"], str)
+        assert error["message"]
+        assert "Traceback" not in self.text
+        return error
+
+
+class Server:
+    def __init__(self, model, *flags, environment=None):
+        self.name = str(model)
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [HOTSLOT, "serve", self.name, "--port", "0", *map(str, flags)],
+            stderr=self._log,
+            env=os.environ | (environment or {}),
+        )
+
+    def __enter__(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r" on (http://.*:(\d+))", self.log)
+
+        try:
+            self.url, self.port = wait_until(announced).groups()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def request(self, path, body=None, method=None, headers=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
+        try:
+            response = urllib.request.urlopen(request, timeout=DEADLINE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return Reply(response.status, response.headers, response.read().decode())
+
+    def chat(self, **fields):
+        return self.request(CHAT, chat_body(**fields))
+
+    def prompt_tokens(self, messages, **fields):
+        reply = self.chat(messages=messages, max_tokens=1, **fields)
+        assert reply.status == 200, reply.text
+        return reply.json["usage"]["prompt_tokens"]
+
+    def connect(self, **fields):
+        """Sends a request and returns its socket, for a client that may leave."""
+        body = json.dumps(chat_body(**fields)).encode()
+        connection = socket.create_connection(("127.0.0.1", int(self.port)), timeout=DEADLINE)
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.request("/metrics").text)
+        values = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"hotslot_{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"no metric {name}"
+        return sum(values)
+
+    def is_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        return not any(map(self.metric, gauges)) and not self.metric("slots", state="busy")
