@@ -1,0 +1,86 @@
+"""Starts real servers, measures contenders in turn, and prints tables."""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    ready_s: float
+
+    def bench(self, workloads: str, *flags: str) -> Figures:
+        """The figures of `hotslot bench`, named `workload.figure`."""
+        command = [HOTSLOT, "bench", self.url, "--json", "--only", workloads, *flags]
+        results = json.loads(output_of(command))
+        return {f"{name}.{key}": value for name in results for key, value in results[name].items()}
+
+    def peak_resident_mb(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+@contextmanager
+def serving(model: str, *flags: str) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile("r") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen([HOTSLOT, "serve", model, "--port", "0", *flags], stderr=log)
+        try:
+            while not (url := re.search(r" on (http://\S+)", Path(log.name).read_text())):
+                if process.poll() is not None:
+                    sys.exit(Path(log.name).read_text())
+                time.sleep(0.02)
+            yield Server(url[1], process.pid, time.perf_counter() - started)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def output_of(command: Iterable[object]) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.args} failed:\n{result.stderr[-4000:]}")
+    return result.stdout
+
+
+def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:
+    """Medians. Taking turns spreads a machine's changing mood over all contenders."""
+    samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
+    for number in range(1, rounds + 1):
+        for name, measure in contenders.items():
+            figures = measure()
+            print(f"Round {number}, {name}: {json.dumps(figures)}", file=sys.stderr)
+            for key, value in figures.items():
+                samples[name][key].append(value)
+    return {
+        name: {key: statistics.median(values) for key, values in figures.items()}
+        for name, figures in samples.items()
+    }
+
+
+def markdown(results: Mapping[str, Figures], columns: Mapping[str, str]) -> str:
+    """`columns` maps each figure to its heading."""
+    lines = [["", *columns.values()], ["---", *["---:"] * len(columns)]]
+    for name, figures in results.items():
+        lines.append([name, *(_number(figures[key]) if key in figures else "" for key in columns)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

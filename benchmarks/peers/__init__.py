@@ -1,0 +1,1 @@
+"""hotslot beside other CPU engines: python -m benchmarks.peers"""
