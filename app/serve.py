@@ -63,7 +63,7 @@ async def listening(
 ) -> AsyncIterator[str]:
     """Serves the API inside the block. Yields its URL."""
     runner = web.AppRunner(
-        build_app(model, settings.served_model_name or settings.model, settings.max_body_bytes),
+        build_app(model, settings),
         handler_cancellation=True,  # A client that leaves must give its slot back.
         keepalive_timeout=KEEP_ALIVE_SECONDS,
         shutdown_timeout=SHUTDOWN_GRACE_SECONDS / 2,  # aiohttp waits twice.

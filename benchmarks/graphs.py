@@ -7,7 +7,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks.harness import SMOL, Figures, alternate, markdown, serving
-from llm.request import Message, Request
+from llm.request import Chat, Message, Request
 from pool.local_model import LocalModel
 from pool.settings import ModelSettings
 
@@ -28,7 +28,7 @@ def with_pool(size: int) -> Figures:
     """Without HTTP, whose noise would hide the difference."""
 
     async def measure() -> Figures:
-        request = Request(messages=(Message("user", "Hi"),), max_tokens=1)
+        request = Request(prompts=(Chat((Message("user", "Hi"),)),), max_tokens=1)
         lease_times, request_times = [], []
         async with LocalModel.load(ModelSettings(model=SMOL, graph_queue_size=size)) as model:
             for _ in range(REQUESTS):

@@ -14,6 +14,10 @@ class RequestError(Exception):
         self.code = code
 
 
+class GenerationError(Exception):
+    """A request failed after it had begun. Others go on."""
+
+
 class OverloadedError(Exception):
     """The waiting line is full."""
 

@@ -1,6 +1,7 @@
 """The one stream of events that every wire format renders.
 
-A stream is `Started`, then a `Text` for each token, then `Finished` or `Failed`.
+A stream opens with `Started`. Then each choice has an `Echo` if one was asked for, a `Token` for
+each token, and `Finished`. `Failed` ends the whole stream.
 """
 
 from collections.abc import Callable
@@ -8,26 +9,80 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Text(Struct, frozen=True, tag=True):
+    text: str
+
+
+class Reasoning(Struct, frozen=True, tag=True):
+    text: str
+
+
+class CallStart(Struct, frozen=True, tag=True):
+    index: int
+    name: str
+
+
+class CallArguments(Struct, frozen=True, tag=True):
+    index: int
+    text: str
+
+
+Piece = Text | Reasoning | CallStart | CallArguments
+
+
+class Candidate(Struct, frozen=True):
+    token: int
+    data: bytes
+    logprob: float
+    rank: int
+
+
+class Logprobs(Struct, frozen=True):
+    """Of one position, under the model's own distribution."""
+
+    chosen: Candidate
+    likeliest: tuple[Candidate, ...]
+    is_end: bool = False
 
 
 class Started(Struct, frozen=True, tag=True):
     """The request holds a slot."""
 
 
-class Text(Struct, frozen=True, tag=True):
-    """What one token added. Empty inside a character or a possible stop string."""
+class Echo(Struct, frozen=True, tag=True):
+    """The prompt. Nothing predicts its first token, whose logprob is given as 0."""
 
+    choice: int
     text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...] = ()
+
+
+class Token(Struct, frozen=True, tag=True):
+    """What one token released: nothing inside a character, a marker or a possible stop string."""
+
+    choice: int
+    pieces: list[Piece]
+    logprobs: tuple[Logprobs, ...] = ()
 
 
 class Usage(Struct, frozen=True):
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(getattr(self, n) + getattr(other, n) for n in self.__struct_fields__))
 
 
 class Finished(Struct, frozen=True, tag=True):
+    """A prompt is counted in the usage of its first choice only."""
+
+    choice: int
     reason: FinishReason
     usage: Usage
 
@@ -36,9 +91,9 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-Event = Started | Text | Finished | Failed
+Event = Started | Echo | Token | Finished | Failed
 Observer = Callable[[list[Event]], None]
 
 
-def ends_stream(events: list[Event]) -> bool:
+def ends_choice(events: list[Event]) -> bool:
     return isinstance(events[-1], Finished | Failed)

@@ -1,90 +1,54 @@
-"""A request made ready for the engine: tokenized, checked, and with every default filled in."""
+"""One choice of a request, ready for the engine: tokenized, checked, with every default filled."""
 
-import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from llm.engine.rows import LogitBias, Tokens
-from llm.errors import RequestError
-from llm.models.generation import GenerationDefaults
-from llm.request import Request
-from llm.text.prompt import PromptEncoder
-
-# Below this, dividing by the temperature loses the logits' precision.
-_GREEDY_BELOW = 1e-5
+from llm.engine.rows import Tokens
+from llm.events import Echo, Event, Finished, Usage
+from llm.grammar.compiler import Grammar
+from llm.text.formats import ReplySyntax
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     prompt: Tokens
     max_tokens: int
-    temperature: float  # 0 is greedy
-    top_p: float
-    top_k: int
-    min_p: float
-    seed: int
-    logit_bias: LogitBias | None
-    stop: tuple[str, ...]
-    end_tokens: frozenset[int]
+    choice: int = 0  # Its number in the reply.
+    sibling: int = 0  # Its number among the choices for its prompt.
+    min_tokens: int = 0
 
+    temperature: float = 0  # 0 is greedy.
+    top_p: float = 1
+    top_k: int = 2**31 - 1
+    min_p: float = 0
+    seed: int = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
 
-@dataclass(frozen=True)
-class JobFactory:
-    encoder: PromptEncoder
-    defaults: GenerationDefaults
-    vocab_size: int
-    max_model_len: int
+    stop: tuple[str, ...] = ()
+    end_tokens: frozenset[int] = frozenset()
+    continues_text: bool = False  # The reply goes on from the prompt's last word.
+    syntax: ReplySyntax = field(default_factory=ReplySyntax)
+    grammar: Grammar | None = None
+    reasoning_budget: int | None = None
 
-    def prepare(self, request: Request) -> Job:
-        """Raises `RequestError` for everything that can be refused. Slow: use a worker thread."""
-        asked, defaults = request.sampling, self.defaults
-        logit_bias = self._logit_bias(asked.logit_bias)
-        prompt = self._prompt(request)
-        room = self.max_model_len - len(prompt)
-        temperature = defaults.temperature if asked.temperature is None else asked.temperature
-        top_p = defaults.top_p if asked.top_p is None else asked.top_p
-        top_k = defaults.top_k if asked.top_k is None else asked.top_k
-        greedy = temperature < _GREEDY_BELOW or top_p == 0 or top_k == 1
-        return Job(
-            prompt=prompt,
-            max_tokens=min(request.max_tokens or room, room),
-            temperature=0 if greedy else temperature,
-            top_p=top_p,
-            top_k=top_k if 0 < top_k < self.vocab_size else self.vocab_size,
-            min_p=defaults.min_p if asked.min_p is None else asked.min_p,
-            seed=secrets.randbits(64) if asked.seed is None else asked.seed,
-            logit_bias=logit_bias,
-            stop=request.stop,
-            end_tokens=frozenset() if request.ignore_eos else defaults.end_tokens,
-        )
+    echo: str | None = None  # The prompt's text, if it is to be sent back.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
-    def _prompt(self, request: Request) -> Tokens:
-        if (fewest := self.encoder.fewest_tokens(request)) >= self.max_model_len:
-            raise self._too_long(f"at least {fewest}")
-        prompt = np.array(self.encoder.encode(request), dtype=np.int32)
-        if len(prompt) >= self.max_model_len:
-            raise self._too_long(str(len(prompt)))
-        if (highest := int(prompt.max())) >= self.vocab_size:
-            token = self.encoder.tokenizer.id_to_token(highest)
-            raise RequestError(f"The model has no embedding for the token {token}.", "messages")
-        return prompt
+    @property
+    def needs_model(self) -> bool:
+        return self.max_tokens > 0 or self.prompt_logprobs is not None
 
-    def _too_long(self, count: str) -> RequestError:
-        return RequestError(
-            f"This model's maximum context length is {self.max_model_len} tokens, including the "
-            f"reply. However, your messages resulted in {count} tokens.",
-            "messages",
-            "context_length_exceeded",
-        )
+    def as_choices(self, prompt_index: int, n: int) -> list["Job"]:
+        return [replace(self, choice=prompt_index * n + each, sibling=each) for each in range(n)]
 
-    def _logit_bias(self, bias: dict[int, float]) -> LogitBias | None:
-        for token in bias:
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"logit_bias names token {token}; ids run from 0 to {self.vocab_size - 1}.",
-                    "logit_bias",
-                )
-        if not bias:
-            return None
-        return LogitBias(np.array(list(bias), np.int32), np.array(list(bias.values()), np.float32))
+    def usage(self, cached: int = 0, generated: int = 0, reasoning: int = 0) -> Usage:
+        if self.sibling:
+            return Usage(0, 0, generated, reasoning)
+        return Usage(len(self.prompt), cached, generated, reasoning)
+
+    def events_without_model(self) -> list[Event]:
+        echo = Echo(self.choice, self.echo or "", tuple(self.prompt.tolist()))
+        return [echo, Finished(self.choice, "length", self.usage())]

@@ -1,8 +1,10 @@
 """The one request that every wire format decodes into."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+TOOL_NAME = "[A-Za-z0-9_.:/-]{1,256}"
 
 
 class ToolCall(Struct, frozen=True):
@@ -17,6 +19,46 @@ class Message(Struct, frozen=True):
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Chat(Struct, frozen=True, tag=True):
+    """A prompt that the model's template renders."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    ending: Literal["new_reply", "continue", "none"] = "new_reply"
+    template_variables: dict[str, Any] = {}
+    template: str | None = None
+
+
+class RawPrompt(Struct, frozen=True, tag=True):
+    """Text or token ids that reach the model as they are, control tokens included."""
+
+    content: str | tuple[int, ...]
+    add_special_tokens: bool = True
+    param: str = "prompt"
+
+
+class Constraint(Struct, frozen=True):
+    """What the answer must match. `param` is the field that asked for it."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    param: str
+
+
+class ToolUse(Struct, frozen=True):
+    mode: Literal["none", "auto", "required"] = "auto"
+    only: tuple[str, ...] | None = None  # None allows every tool of the chat.
+    parallel: bool = True
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -26,15 +68,28 @@ class Sampling(Struct, frozen=True, kw_only=True):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
     seed: int | None = None
     logit_bias: dict[int, float] = {}
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    messages: tuple[Message, ...]
+    """Asks for `n` choices for each prompt, numbered prompt after prompt."""
+
+    prompts: tuple[Chat | RawPrompt, ...]
+    n: int = 1
     sampling: Sampling = Sampling()
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0, without prompt logprobs, only tokenizes.
+    min_tokens: int = 0
     stop: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
     ignore_eos: bool = False
-    template_variables: dict[str, Any] = {}
-    chat_template: str | None = None
+    constraint: Constraint | None = None
+    tool_use: ToolUse = ToolUse()
+    reasoning_budget: int | None = None  # In tokens; 0 turns thinking off.
+    echo: bool = False
+    # How many of the likeliest tokens to list beside each token's own logprob.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None

@@ -23,12 +23,18 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "cpu", "cuda", "hpu"], about("Where to run. Only the CPU is supported.")
     ] = "auto"
     backend: Annotated[
-        Literal["auto", "cpu", "torch"],
-        about("`cpu` is the C kernels, which `auto` picks; `torch` is the slow reference."),
+        Literal["auto", "cpu", "torch", "transformers"],
+        about(
+            "`cpu` is the C kernels, `torch` the slow reference, and `transformers` runs that "
+            "library's own model classes. `auto` is `cpu` for the families that it knows."
+        ),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
-        about("Type of the weights and the KV cache. `auto` is bfloat16; float32 needs `torch`."),
+        about(
+            "Type of the weights and the KV cache. The `cpu` back end has bfloat16 only. `auto` is "
+            "bfloat16, or on `transformers` float32 if the checkpoint is."
+        ),
     ] = "auto"
     instruction_set: Annotated[
         InstructionSet | None,
@@ -65,3 +71,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     enforce_eager: Annotated[bool, about("Capture no graphs.")] = False
+    chat_template: Annotated[
+        Name | None, about("A Jinja file, or its text. Default: the model's own template.")
+    ] = None
+    logits_processor: Annotated[
+        Name | None, about("A Python hook that edits every token's logits, as `module:factory`.")
+    ] = None

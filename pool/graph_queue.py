@@ -11,11 +11,12 @@ from pool.slot import Context, Slot
 
 
 class Ticket:
-    """One request's place in the line, and then its hold on a row."""
+    """One request's place in the line, and its hold on rows."""
 
     def __init__(self) -> None:
-        self.ready = False
-        self.row: int | None = None
+        self.wanted = 0
+        self.rows: set[int] = set()
+        self.newest_rows: list[int] = []
         self.granted = asyncio.Event()
 
 
@@ -43,7 +44,7 @@ class GraphQueue(Generic[Context]):
 
     @contextmanager
     def enter(self) -> Iterator[Ticket]:
-        """Takes a place in the line. Leaving the block gives up the place or the slot."""
+        """Takes a place in the line. Leaving the block gives up the place and every slot."""
         if self.waiting >= self._max_waiting + self.free:
             raise OverloadedError("The server is at capacity and its waiting line is full.")
         ticket = Ticket()
@@ -51,34 +52,43 @@ class GraphQueue(Generic[Context]):
         try:
             yield ticket
         finally:
-            if ticket.row is None:
-                del self._line[ticket]
-            else:
-                self._release(ticket.row)
+            self._line.pop(ticket, None)
+            self.release(ticket, *ticket.rows)
 
-    async def lease(self, ticket: Ticket) -> Slot[Context]:
-        """Waits for a slot. Until this call a ticket keeps its place, but holds nobody up."""
-        ticket.ready = True
+    async def lease(self, ticket: Ticket, count: int = 1) -> list[Slot[Context]]:
+        """Waits for `count` slots, all at once, so that two requests cannot deadlock.
+
+        Until this call a ticket keeps its place, but holds nobody up. A ticket that leases again
+        goes to the back of the line.
+        """
+        ticket.wanted = count
+        ticket.granted.clear()
+        self._line[ticket] = None
         self._grant()
         await ticket.granted.wait()
-        assert ticket.row is not None
-        return self._slots.get(ticket.row) or self._build(ticket.row)
+        return [self._slots.get(row) or self._build(row) for row in ticket.newest_rows]
+
+    def release(self, ticket: Ticket, *rows: int) -> None:
+        for row in rows:
+            ticket.rows.remove(row)
+            if slot := self._slots.get(row):
+                slot.clear()
+                if slot.failed or not self.size.pooled:
+                    del self._slots[row]
+            self._free_rows.append(row)
+        self._grant()
 
     def _build(self, row: int) -> Slot[Context]:
         slot = self._slots[row] = Slot(self._build_context(row))
         self.slots_built += 1
         return slot
 
-    def _release(self, row: int) -> None:
-        if slot := self._slots.get(row):
-            slot.clear()
-            if slot.failed or not self.size.pooled:
-                del self._slots[row]
-        self._free_rows.append(row)
-        self._grant()
-
     def _grant(self) -> None:
-        while self._free_rows and (ticket := next((t for t in self._line if t.ready), None)):
+        # Nobody overtakes the first that is ready, or a request for many slots could starve.
+        while ticket := next((ticket for ticket in self._line if ticket.wanted), None):
+            if ticket.wanted > self.free:
+                return
             del self._line[ticket]
-            ticket.row = self._free_rows.pop()
+            ticket.newest_rows = [self._free_rows.pop() for _ in range(ticket.wanted)]
+            ticket.rows.update(ticket.newest_rows)
             ticket.granted.set()

@@ -5,14 +5,18 @@ import logging
 import os
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from typing import Self
 
 from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, RequestError
-from llm.events import Event, Started, ends_stream
+from llm.events import Event, Started
 from llm.hardware import usable_threads
+from llm.job import Job
 from llm.loading import Model, load_model
-from llm.request import Request
+from llm.request import Chat, Request
+from llm.sampling.hook import is_reusable, load_factory
+from pool.choices import Choices
 from pool.graph_queue import GraphQueue
 from pool.service import Stats
 from pool.settings import ModelSettings
@@ -22,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # More than one, so that a huge prompt holds nobody up; few, since the kernels need the cores.
 TOKENIZER_THREADS = 4
+# Apart from those, so that slow grammars never delay a request that has none.
+GRAMMAR_THREADS = 4
 
 
 class LocalModel:
@@ -32,44 +38,43 @@ class LocalModel:
         self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
         self._trusts_templates = settings.trust_request_chat_template
         self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+        self._compilers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
         ceiling = row_ceiling(settings, usable_threads())
-        size = size_pool(settings.graph_queue_size, ceiling, os.environ)
+        hook = load_factory(settings.logits_processor) if settings.logits_processor else None
+        has_single_use_hook = hook is not None and not is_reusable(hook)
+        size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
         if size.pooled and settings.trust_request_chat_template:
             raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
-        served = cls(load_model(settings, size.slots), size, settings)
+        served = cls(load_model(settings, size.slots, hook), size, settings)
         log.info("Graph queue: %s", size)
         return served
 
     async def __aenter__(self) -> Self:
         self._model.engine.start(asyncio.get_running_loop().call_soon_threadsafe)
+        self._compilers.submit(self._model.jobs.vocabulary.trie)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._tokenizers.shutdown(wait=False, cancel_futures=True)
+        for workers in (self._tokenizers, self._compilers):
+            workers.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._model.engine.stop)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        self._refuse_load_time_settings(request)
-        engine, loop = self._model.engine, asyncio.get_running_loop()
+        self._refuse_what_no_slot_can_serve(request)
         with self.queue.enter() as ticket:
-            job = await loop.run_in_executor(self._tokenizers, self._model.jobs.prepare, request)
-            slot = await self.queue.lease(ticket)
-            inbox: asyncio.Queue[list[Event]] = asyncio.Queue()
-            engine.submit(slot.context, job, slot.observe(inbox.put_nowait))
-            try:
-                events: list[Event] = [Started()]
-                while not ends_stream(events):
+            jobs = await self._prepare(request)
+            groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
+            if not jobs[0].needs_model:
+                choices = (job for group in groups for job in group)
+                yield [Started(), *(event for c in choices for event in c.events_without_model())]
+                return
+            running = Choices(self.queue, ticket, self._model.engine).run(groups)
+            async with aclosing(running):
+                async for events in running:
                     yield events
-                    events = await inbox.get()
-                    while not inbox.empty():
-                        events += inbox.get_nowait()
-            finally:
-                engine.withdraw(slot.context)
-        # After the lease: a client that is slow to take its last events holds no slot.
-        yield events
 
     def stats(self) -> Stats:
         queue = self.queue
@@ -82,8 +87,20 @@ class LocalModel:
             waiting_for_slot=queue.waiting,
         )
 
-    def _refuse_load_time_settings(self, request: Request) -> None:
-        if request.chat_template is not None and not self._trusts_templates:
+    async def _prepare(self, request: Request) -> list[Job]:
+        factory, run = self._model.jobs, asyncio.get_running_loop().run_in_executor
+        return [
+            await run(self._compilers, factory.compile, draft)
+            if draft.grammar_source
+            else draft.job
+            for draft in await run(self._tokenizers, factory.tokenize, request)
+        ]
+
+    def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
+        if request.n > (slots := self.queue.size.slots):
+            raise RequestError(f"n can be at most {slots}, the number of this model's slots.", "n")
+        has_template = any(isinstance(p, Chat) and p.template is not None for p in request.prompts)
+        if has_template and not self._trusts_templates:
             raise RequestError(
                 "A request cannot bring its own chat_template, unless the server runs with "
                 "--graph-queue-size 0 and --trust-request-chat-template.",

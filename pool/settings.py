@@ -10,7 +10,8 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
         int | str | None,
         about(
             "Slots in the graph queue: a number, AUTO (`max-num-seqs`), or 0 or -1 for a fresh "
-            "context for each request. Default: AUTO, or off if OVMS_GRAPH_QUEUE_OFF=1."
+            "context for each request. Default: AUTO, or off if OVMS_GRAPH_QUEUE_OFF=1 or the "
+            "logits processor is not reusable."
         ),
     ] = None
     max_waiting: Annotated[Count, about("Most requests that may wait for a slot.")] = 1024

@@ -24,11 +24,18 @@ class PoolSize:
         return f"off ({self.reason}); up to {self.slots} fresh contexts at once"
 
 
-def size_pool(explicit: int | str | None, ceiling: int, environment: Mapping[str, str]) -> PoolSize:
-    """The first rule that matches wins: an explicit value, the environment's switch, AUTO."""
+def size_pool(
+    explicit: int | str | None,
+    ceiling: int,
+    environment: Mapping[str, str],
+    has_single_use_hook: bool = False,
+) -> PoolSize:
+    """The first rule that matches wins: an explicit value, the environment, the hook, AUTO."""
     if explicit is None:
         if environment.get("OVMS_GRAPH_QUEUE_OFF") == "1":
             return PoolSize(ceiling, False, "OVMS_GRAPH_QUEUE_OFF=1")
+        if has_single_use_hook:
+            return PoolSize(ceiling, False, "the logits processor is not declared reusable")
         return PoolSize(ceiling, True, "AUTO")
     value = str(explicit).strip()
     reason = f"graph-queue-size {value}"

@@ -4,7 +4,7 @@ from transformers import AutoTokenizer
 
 from tests.support.models import SMOL, folder_of, make_checkpoint
 
-pytest.register_assert_rewrite("tests.support.server")
+pytest.register_assert_rewrite("tests.support.server", "tests.support.protocol")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 import msgspec
 from msgspec import Meta
 
-from llm.settings import Bytes, Name, about
+from llm.settings import Bytes, Count, Name, about
 from pool.settings import ModelSettings
 
 
@@ -19,6 +19,9 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         Name | None, about("The model's name in the API. Default: MODEL as given.")
     ] = None
     max_body_bytes: Annotated[Bytes, about("The largest request body.")] = 32 << 20
+    sse_keep_alive_seconds: Annotated[
+        Count, about("A stream that is silent for this long gets a comment. 0 sends none.")
+    ] = 15
 
 
 @dataclass(frozen=True)

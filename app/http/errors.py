@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from llm.errors import OverloadedError, RequestError, UnavailableError
+from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,8 @@ def as_api_error(error: Exception, request: web.Request) -> ApiError:
             return error
         case RequestError():
             return ApiError(400, str(error), error.param, error.code)
+        case GenerationError():
+            return ApiError(500, str(error))
         case OverloadedError():
             return ApiError(429, str(error), code="server_overloaded")
         case UnavailableError():

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessColle
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llm.events import Event, Finished, Text
+from llm.events import Event, Finished, Token
 from pool.service import ModelService
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 4, 7)]
@@ -29,15 +29,17 @@ class Metrics(Collector):
         self, batches: AsyncGenerator[list[Event], None]
     ) -> AsyncGenerator[list[Event], None]:
         """Passes a request's events on, timing them."""
-        arrived = previous = time.perf_counter()
-        histogram = self._first_token
+        arrived = time.perf_counter()
+        latest: dict[int, float] = {}
         async with aclosing(batches):
             async for events in batches:
                 now = time.perf_counter()
                 for event in events:
-                    if isinstance(event, Text):
-                        histogram.observe(now - previous)
-                        histogram, previous = self._between_tokens, now
+                    if isinstance(event, Token):
+                        is_first = event.choice not in latest
+                        histogram = self._first_token if is_first else self._between_tokens
+                        histogram.observe(now - latest.get(event.choice, arrived))
+                        latest[event.choice] = now
                     elif isinstance(event, Finished):
                         self._whole_request.observe(now - arrived)
                 yield events

@@ -1,6 +1,8 @@
 """Streams JSON as server-sent events."""
 
+import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -15,6 +17,7 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_KEEP_ALIVE = ServerSentEvent(comment="keep-alive", sep="\n").encode()
 # JSON allows these raw, but some clients split lines on them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -27,19 +30,43 @@ def frame(payload: Any) -> bytes:
     return ServerSentEvent(text, sep="\n").encode()
 
 
-async def stream(request: web.Request, batches: AsyncIterator[list[Any]]) -> web.StreamResponse:
-    """Sends each batch in one write. An error before the first is still a plain HTTP error."""
-    first = await anext(batches)
-    response = web.StreamResponse(headers=_HEADERS)
+async def stream(
+    request: web.Request, batches: AsyncIterator[list[Any]], keep_alive_seconds: float
+) -> web.StreamResponse:
+    """Sends each batch in one write. An error before any byte is still a plain HTTP error."""
+    writer = _Writer(request)
+    keep_alive = asyncio.create_task(writer.keep_alive(keep_alive_seconds))
     with contextlib.suppress(ConnectionError):  # The client has left.
-        await response.prepare(request)
-        await response.write(b"".join(map(frame, first)))
         try:
             async for batch in batches:
                 if batch:
-                    await response.write(b"".join(map(frame, batch)))
-        except ConnectionError:
-            raise
+                    await writer.write(b"".join(map(frame, batch)))
         except Exception as error:
-            await response.write(frame(as_api_error(error, request).body))
-    return response
+            if isinstance(error, ConnectionError) or not writer.response.prepared:
+                raise
+            await writer.write(frame(as_api_error(error, request).body))
+        finally:
+            keep_alive.cancel()
+    return writer.response
+
+
+class _Writer:
+    def __init__(self, request: web.Request) -> None:
+        self._request = request
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self._last_write = time.monotonic()
+        self._lock = asyncio.Lock()
+
+    async def write(self, data: bytes) -> None:
+        async with self._lock:
+            await self.response.prepare(self._request)
+            await self.response.write(data)
+            self._last_write = time.monotonic()
+
+    async def keep_alive(self, seconds: float) -> None:
+        with contextlib.suppress(ConnectionError):
+            while seconds:
+                if (remaining := self._last_write + seconds - time.monotonic()) > 0:
+                    await asyncio.sleep(remaining)
+                else:
+                    await self.write(_KEEP_ALIVE)

@@ -1,71 +1,107 @@
 """Renders events as a chat completion, or as its chunks."""
 
-import time
-import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable
 
-from app.http.errors import ApiError
-from llm.events import Event, Failed, Finished, Started, Text, Usage
+from app.wire.reply import ChoiceEvent, Json, Reply, finish_reason
+from llm.events import (
+    CallArguments,
+    CallStart,
+    Candidate,
+    Finished,
+    Logprobs,
+    Piece,
+    Reasoning,
+    Started,
+    Text,
+    Token,
+)
+from llm.request import Request
 
-Json = dict[str, Any]
 
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-class ChatReply:
-    def __init__(self, model: str, include_usage: bool) -> None:
-        self._head = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
+    def __init__(self, model: str, request: Request, include_usage: bool) -> None:
+        super().__init__(model, request, include_usage)
+        self._has_logprobs = request.logprobs is not None
+
+    def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:
+        tokens = [event for event in events if isinstance(event, Token)]
+        fields = _merge(piece for token in tokens for piece in token.pieces)
+        calls = fields.get("tool_calls", [])
+        for call in calls:
+            del call["index"]
+        empty = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        logprobs = _logprobs(each for token in tokens for each in token.logprobs)
+        return {
+            "index": index,
+            "message": empty | fields,
+            "logprobs": logprobs if self._has_logprobs else None,
+            "finish_reason": finish_reason(events),
         }
-        self._include_usage = include_usage
 
-    async def whole(self, batches: AsyncIterator[list[Event]]) -> Json:
-        events = [event async for batch in batches for event in batch]
-        last = events[-1]
-        if isinstance(last, Failed):
-            raise ApiError(500, last.message)
-        assert isinstance(last, Finished)
-        content = "".join(event.text for event in events if isinstance(event, Text))
-        message = {"role": "assistant", "content": content, "refusal": None}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": last.reason}
-        return self._head | {
-            "object": "chat.completion",
-            "choices": [choice],
-            "usage": _usage(last.usage),
-        }
-
-    async def chunks(
-        self, batches: AsyncIterator[list[Event]]
-    ) -> AsyncGenerator[list[Json | str], None]:
-        async for events in batches:
-            yield [chunk for event in events for chunk in self._render(event)]
-
-    def _render(self, event: Event) -> list[Json | str]:
+    def _deltas(self, event: Started | ChoiceEvent) -> list[Json]:
         match event:
-            case Text(text):
-                return [self._delta({"content": text})] if text else []
+            case Token(choice, pieces, logprobs) if pieces or logprobs:
+                return [_delta(choice, _merge(pieces), _logprobs(logprobs) if logprobs else None)]
             case Started():
-                return [self._delta({"role": "assistant", "content": ""})]
-            case Finished(reason, usage):
-                last = [self._chunk([], _usage(usage))] if self._include_usage else []
-                return [self._delta({}, reason), *last, "[DONE]"]
-            case Failed(message):
-                return [ApiError(500, message).body]
-
-    def _delta(self, delta: Json, finish_reason: str | None = None) -> Json:
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-        return self._chunk([choice], None)
-
-    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
-        return chunk | {"usage": usage} if self._include_usage else chunk
+                opening = {"role": "assistant", "content": ""}
+                return [_delta(choice, opening) for choice in range(self._choices)]
+            case Finished(choice, reason):
+                return [_delta(choice, {}, reason=reason)]
+        return []
 
 
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def _delta(
+    index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
+) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _merge(pieces: Iterable[Piece]) -> Json:
+    """The fields of a message, or of a delta, that these pieces make."""
+    texts: defaultdict[str, list[str]] = defaultdict(list)
+    names: dict[int, str] = {}
+    arguments: defaultdict[int, list[str]] = defaultdict(list)
+    for piece in pieces:
+        match piece:
+            case Text(text):
+                texts["content"].append(text)
+            case Reasoning(text):
+                # vLLM's field, and the older name that it shares with DeepSeek and llama.cpp.
+                texts["reasoning"].append(text)
+                texts["reasoning_content"].append(text)
+            case CallStart(index, name):
+                names[index], arguments[index] = name, []
+            case CallArguments(index, text):
+                arguments[index].append(text)
+    fields: Json = {field: "".join(parts) for field, parts in texts.items()}
+    if arguments:
+        fields["tool_calls"] = [_call(i, names.get(i), "".join(a)) for i, a in arguments.items()]
+    return fields
+
+
+def _call(index: int, name: str | None, arguments: str) -> Json:
+    if name is None:
+        return {"index": index, "function": {"arguments": arguments}}
+    function = {"name": name, "arguments": arguments}
+    call_id = f"call_{secrets.token_hex(12)}"
+    return {"index": index, "id": call_id, "type": "function", "function": function}
+
+
+def _logprobs(positions: Iterable[Logprobs]) -> Json:
+    content = [
+        _candidate(position.chosen) | {"top_logprobs": list(map(_candidate, position.likeliest))}
+        for position in positions
+        if not position.is_end
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _candidate(candidate: Candidate) -> Json:
+    token = candidate.data.decode(errors="backslashreplace")
+    return {"token": token, "logprob": candidate.logprob, "bytes": list(candidate.data)}

@@ -8,46 +8,21 @@ from app.wire.decoding import decode_body
 from llm.errors import RequestError
 
 # Each field, with the values (beside null) that ask for nothing and so are accepted.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    # OpenAI's
-    "audio": (),
-    "frequency_penalty": (0,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "logprobs": (False,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "n": (1,),
-    "presence_penalty": (0,),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
+_Fields = dict[str, tuple[Any, ...]]
+
+_EVERYWHERE: _Fields = {
     # vLLM's
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "best_of": (1,),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "echo": (False,),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
+    "guided_whitespace_pattern": (),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": (),
-    "min_tokens": (0,),
-    "prompt_logprobs": (),
-    "repetition_penalty": (1,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
+    "structural_tag": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     # llama.cpp's
@@ -57,14 +32,38 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "repeat_penalty": (1,),
     "typical_p": (1,),
 }
+_IN_ANY_CHAT: _Fields = {"add_special_tokens": (False,), "documents": ([],), "functions": ([],)}
+_IN_CHAT: _Fields = {
+    "audio": (),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "moderation": (),
+    "prompt_logprobs": (),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+_IN_COMPLETIONS: _Fields = {"prompt_embeds": (), "suffix": ("",)}
+_IN_TOKENIZE: _Fields = {"return_token_strs": (False,)}
 
-_Unsupported = msgspec.defstruct("Unsupported", [(name, Any, None) for name in _NEUTRAL_VALUES])
+
+class Unsupported:
+    def __init__(self, fields: _Fields) -> None:
+        self._fields = fields
+        self._body = msgspec.defstruct("Unsupported", [(name, Any, None) for name in fields])
+
+    def refuse(self, data: bytes) -> None:
+        body = decode_body(data, self._body)
+        for name, neutral in self._fields.items():
+            if (value := getattr(body, name)) is not None and value not in neutral:
+                values = (msgspec.json.encode(each).decode() for each in neutral)
+                allowed = "".join(f" or set it to {each}" for each in values)
+                message = f"{name} is not supported: leave it out{allowed}."
+                raise RequestError(message, name, "unsupported_parameter")
 
 
-def refuse_unsupported(data: bytes) -> None:
-    body = decode_body(data, _Unsupported)
-    for name, neutral in _NEUTRAL_VALUES.items():
-        if (value := getattr(body, name)) is not None and value not in neutral:
-            allowed = "".join(f" or set it to {msgspec.json.encode(v).decode()}" for v in neutral)
-            message = f"{name} is not supported: leave it out{allowed}."
-            raise RequestError(message, name, "unsupported_parameter")
+CHAT = Unsupported(_EVERYWHERE | _IN_ANY_CHAT | _IN_CHAT)
+COMPLETIONS = Unsupported(_EVERYWHERE | _IN_COMPLETIONS)
+TOKENIZE_CHAT = Unsupported(_IN_ANY_CHAT | _IN_TOKENIZE)
+TOKENIZE_TEXT = Unsupported(_IN_TOKENIZE)

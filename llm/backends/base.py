@@ -2,7 +2,7 @@
 
 from typing import Protocol, TypeVar
 
-from llm.engine.rows import Chunk, Rows
+from llm.engine.rows import Chunk, Floats, Pick, Rows
 
 # Sampled in place of a token from logits that are not finite.
 NO_TOKEN = -1
@@ -18,11 +18,12 @@ class Graph(Protocol[Logits_co]):
 
 
 class Backend(Protocol[Logits]):
-    """Holds the weights. Logits have a row for each chunk that samples, and last one step."""
+    """Holds the weights. Logits have the rows that the chunks ask for, and last one step."""
 
     description: str
     captures_graphs: bool
     block_bytes: int
+    attention_break_even: float  # Tokens of context that double the cost of a token.
 
     def allocate(self, rows: Rows, blocks: int) -> None:
         """Makes the KV cache, once the memory that the weights leave is known."""
@@ -32,8 +33,11 @@ class Backend(Protocol[Logits]):
     def capture(self, bucket: int) -> Graph[Logits]:
         """A graph for any step of up to `bucket` tokens."""
 
-    def sample(self, logits: Logits, rows: list[int]) -> list[int]:
-        """Applies each row's bias, temperature, top-k, top-p and min-p, in that order.
+    def view(self, logits: Logits, index: int) -> Floats:
+        """One row of the logits. What is written to it counts in `sample`."""
+
+    def sample(self, logits: Logits, picks: list[Pick]) -> list[int]:
+        """Applies each row's mask, temperature, top-k, top-p and min-p, in that order.
 
         Tokens tied at a cut-off are all kept. The row's draw then picks along the kept
         tokens in the order of their ids.

@@ -1,15 +1,23 @@
-"""The execution context: all that one request needs for itself. Built once, then reused."""
+"""The execution context: all that one choice needs for itself. Built once, then reused."""
 
 import hashlib
 
-from tokenizers import Tokenizer
+import numpy as np
 
-from llm.engine.rows import Rows
+from llm.engine.rows import Floats, Rows
 from llm.engine.sequence import Sequence
-from llm.events import Event, Finished, FinishReason, Text, Usage
+from llm.events import Candidate, Echo, Event, Finished, FinishReason, Logprobs, Token
+from llm.grammar.guide import Guide
 from llm.job import Job
-from llm.text.detokenizer import Detokenizer
-from llm.text.stop import StopMatcher
+from llm.sampling.hook import Hook
+from llm.sampling.logprobs import read_logprobs
+from llm.sampling.steering import Steering
+from llm.text.reply_writer import ReplyWriter
+from llm.text.vocabulary import Vocabulary
+
+_IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
+# Enough of the prompt for the detokenizer to see a whole character.
+_TOKENS_BEFORE = 6
 
 
 def random_draw(seed: int, choice: int, position: int) -> float:
@@ -19,47 +27,142 @@ def random_draw(seed: int, choice: int, position: int) -> float:
 
 
 class ExecutionContext:
-    """Any thread may build one; only the engine's thread calls its methods."""
+    """Any thread may build one; only the engine's thread calls its methods.
 
-    def __init__(self, rows: Rows, row: int, tokenizer: Tokenizer) -> None:
+    For each token the engine calls `steer` if `reads_logits`, samples, and calls `accept`.
+    """
+
+    def __init__(self, rows: Rows, row: int, vocabulary: Vocabulary, hook: Hook | None) -> None:
         self.row = row
         self.sequence = Sequence(rows, row)
         self._rows = rows
         self._draws = rows.sampling["draw"]
-        self._detokenizer = Detokenizer(tokenizer)
-        self._stops = StopMatcher()
-        self._job: Job | None = None
-
-    def begin(self, job: Job) -> None:
-        self._job = job
-        self.sequence.reset(job.prompt)
-        self._stops.reset(job.stop)
-        self._rows.sampling[self.row] = (job.temperature, job.top_p, job.min_p, job.top_k, 0)
-        self._rows.logit_bias[self.row] = job.logit_bias
-        self._rows.abandoned[self.row] = False
-        self._draw_next(job)
+        self._vocabulary = vocabulary
+        self._writer = ReplyWriter(vocabulary)
+        self._hook = hook
+        self.clear()
 
     def clear(self) -> None:
-        self._job = None
-        self._rows.logit_bias[self.row] = None
-        self._detokenizer.reset()
-        self._stops.reset(())
+        self.job = job = _IDLE
+        self.guide: Guide | None = None
+        self._steering: Steering | None = None
+        self._raw_logits: Floats | None = None
+        self._prompt_logprobs: list[Logprobs] = []
+        self._forced: list[int] | None = None  # The rest of a closer that the budget calls for.
+        self._writer.reset(job.syntax, job.stop, None)
+        if self._hook:
+            self._hook.reset()
+
+    def begin(self, job: Job) -> None:
+        self.job = job
+        self.sequence.reset(job.prompt, scores_prompt=job.prompt_logprobs is not None)
+        self._rows.sampling[self.row] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
+        self._rows.abandoned[self.row] = False
+        before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None
+        self._writer.reset(job.syntax, job.stop, before)
+        self.guide = Guide(job.grammar) if job.grammar else None
+        self._steering = Steering(job, self._vocabulary.size) if Steering.is_needed(job) else None
+        self.reads_logits = bool(self._steering or self._hook or job.logprobs is not None)
+        self._masks = bool(self.guide) or job.reasoning_budget is not None
+        self._prepare_draw()
+
+    def score(self, logits: Floats) -> None:
+        """Takes the logits that predict the next unscored token of the prompt."""
+        sequence = self.sequence
+        sequence.logits_from += 1
+        token, count = int(self.job.prompt[sequence.logits_from]), self.job.prompt_logprobs or 0
+        self._prompt_logprobs.append(read_logprobs(logits, token, count, self._vocabulary))
+
+    def steer(self, logits: Floats) -> None:
+        if self.job.logprobs is not None:
+            self._raw_logits = logits.copy()
+        if self._steering:
+            self._steering.apply(logits)
+        if self._hook:
+            self._hook.apply(*self.sequence.prompt_and_reply(), logits)
 
     def accept(self, token: int) -> list[Event]:
-        job, sequence = self._job, self.sequence
-        assert job is not None
+        job, sequence, writer = self.job, self.sequence, self._writer
+        events = [] if sequence.generated or job.echo is None else [self._echo(job.echo)]
+        if not job.max_tokens:
+            return [*events, self._finished("length")]
         sequence.append(token)
-        is_end = token in job.end_tokens
-        text = "" if is_end else self._stops.feed(self._detokenizer.feed(token))
-        if not self._stops.stopped:
-            if not is_end and sequence.generated < job.max_tokens:
-                self._draw_next(job)
-                return [Text(text)]
-            text += self._stops.feed(self._detokenizer.flush()) + self._stops.flush()
-        reason: FinishReason = "stop" if is_end or self._stops.stopped else "length"
-        usage = Usage(sequence.prompt_length, sequence.cached_tokens or 0, sequence.generated)
-        return [Text(text), Finished(reason, usage)]
+        # A grammar allows the model's end tokens only where the reply is whole.
+        is_end = token in job.end_tokens or bool(
+            self.guide and token in self._vocabulary.end_tokens
+        )
+        pieces = [] if is_end else writer.feed(token)
+        is_whole = is_end or bool(self.guide and self.guide.consume(token, writer.parser.calls > 0))
+        is_over = is_whole or writer.stops.stopped or sequence.generated >= job.max_tokens
+        if is_over:
+            pieces += writer.flush()
+        events.append(Token(job.choice, pieces, self._logprobs(token, is_end)))
+        if not is_over:
+            if self._steering:
+                self._steering.observe(token)
+            self._prepare_draw()
+        elif is_whole and writer.parser.has_whole_calls:
+            events.append(self._finished("tool_calls"))
+        else:
+            events.append(self._finished("stop" if is_whole or writer.stops.stopped else "length"))
+        return events
 
-    def _draw_next(self, job: Job) -> None:
-        if job.temperature:
-            self._draws[self.row] = random_draw(job.seed, 0, self.sequence.length)
+    def resume(self) -> None:
+        """Goes on once a slow guide's mask has been computed elsewhere."""
+        self.sequence.paused = False
+        self._prepare_mask()
+
+    def _prepare_draw(self) -> None:
+        if self.job.temperature:
+            self._draws[self.row] = random_draw(
+                self.job.seed, self.job.sibling, self.sequence.length
+            )
+        if self._masks:
+            self._prepare_mask()
+
+    def _prepare_mask(self) -> None:
+        guide = self.guide
+        if (forced := self._token_that_ends_reasoning()) is not None:
+            self._rows.allow_only(self.row, forced)
+        elif not guide:
+            self._rows.set_mask(self.row, None)
+        elif guide.mask is None and guide.is_slow:
+            self.sequence.paused = True
+        else:
+            if guide.mask is None:
+                guide.compute_mask()
+            guide.check()
+            self._rows.set_mask(self.row, guide.mask)
+
+    def _token_that_ends_reasoning(self) -> int | None:
+        writer, budget, reasoning = (
+            self._writer,
+            self.job.reasoning_budget,
+            self.job.syntax.reasoning,
+        )
+        if budget is None or not reasoning or not writer.parser.is_thinking:
+            return None
+        if self._forced is None:
+            if writer.reasoning_tokens < budget or writer.detokenizer.is_inside_character:
+                return None
+            self._forced = self._vocabulary.encode(reasoning.closer)
+        return self._forced.pop(0) if self._forced else None
+
+    def _logprobs(self, token: int, is_end: bool) -> tuple[Logprobs, ...]:
+        if self._raw_logits is None:
+            return ()
+        count = self.job.logprobs or 0
+        newest = read_logprobs(self._raw_logits, token, count, self._vocabulary, is_end)
+        return self._writer.release_logprobs(newest)
+
+    def _echo(self, text: str) -> Event:
+        tokens = tuple(self.job.prompt.tolist())
+        if self.job.prompt_logprobs is None:
+            return Echo(self.job.choice, text, tokens)
+        first = Logprobs(Candidate(tokens[0], self._vocabulary.token_bytes(tokens[0]), 0, 1), ())
+        return Echo(self.job.choice, text, tokens, (first, *self._prompt_logprobs))
+
+    def _finished(self, reason: FinishReason) -> Finished:
+        sequence, reasoning = self.sequence, self._writer.reasoning_tokens
+        usage = self.job.usage(sequence.cached_tokens or 0, sequence.generated, reasoning)
+        return Finished(self.job.choice, reason, usage)

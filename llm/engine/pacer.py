@@ -1,6 +1,7 @@
 """Sizes prompt chunks by their measured cost, so that running streams keep moving."""
 
 import math
+import sys
 
 from llm.engine.rows import Chunk
 
@@ -23,7 +24,7 @@ class Pacer:
         """The inverse of `work`."""
         base = self._break_even + start
         length = math.sqrt(base * base + 2 * self._break_even * allowance) - base
-        return max(MIN_CHUNK_TOKENS, int(length))
+        return max(MIN_CHUNK_TOKENS, int(min(length, sys.maxsize)))
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
         if sum(chunk.length for chunk in chunks if chunk.is_prompt) >= MIN_CHUNK_TOKENS:

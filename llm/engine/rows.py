@@ -6,18 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_TOKENS = 32
+# A step has logits for every row, and this many more for prompt logprobs and drafts.
+SPARE_LOGITS = 96
+# A logit that loses to every other, yet is finite and still beats one that a mask forbids.
+NEVER = -1e30
 
 Tokens = NDArray[np.int32]
+Floats = NDArray[np.float32]
 
 # Matches `Sampling` in the CPU kernels. `draw` is the next token's uniform random number.
 SAMPLING = np.dtype(
-    [("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4"), ("draw", "f8")]
+    [
+        *((name, "f4") for name in ("temperature", "top_p", "min_p")),
+        *[("top_k", "i4"), ("draw", "f8"), ("is_masked", "i8")],
+    ]
 )
-
-
-class LogitBias(NamedTuple):
-    tokens: Tokens
-    values: NDArray[np.float32]
 
 
 class Chunk(NamedTuple):
@@ -26,8 +29,15 @@ class Chunk(NamedTuple):
     row: int
     start: int
     length: int
-    samples: bool  # It ends at the row's last token, so its logits are wanted.
+    logits: int  # How many of its last tokens need their logits.
     is_prompt: bool
+
+
+class Pick(NamedTuple):
+    """Asks for a token from one of a step's logits, with a row's sampling settings."""
+
+    logits_index: int
+    row: int
 
 
 def blocks_for(tokens: int, block_tokens: int = BLOCK_TOKENS) -> int:
@@ -35,11 +45,22 @@ def blocks_for(tokens: int, block_tokens: int = BLOCK_TOKENS) -> int:
 
 
 class Rows:
-    def __init__(self, count: int, max_model_len: int) -> None:
+    def __init__(self, count: int, max_model_len: int, vocab_size: int) -> None:
         self.count = count
+        self.max_logits = count + SPARE_LOGITS
         self.tokens = np.zeros((count, max_model_len), np.int32)
         self.block_tables = np.zeros((count, blocks_for(max_model_len)), np.int32)
         self.sampling = np.zeros(count, SAMPLING)
-        self.logit_bias: list[LogitBias | None] = [None] * count
+        # A bit for each token that may be drawn, the lowest first, in whole 32-bit words.
+        self.masks = np.zeros((count, 4 * blocks_for(vocab_size, 32)), np.uint8)
+        self._is_masked = self.sampling["is_masked"]
         # Set from outside the engine's thread, so that a step nobody waits for can end early.
         self.abandoned = np.zeros(count, np.int32)
+
+    def set_mask(self, row: int, mask: bytes | None) -> None:
+        self._is_masked[row] = mask is not None
+        if mask is not None:
+            self.masks[row] = np.frombuffer(mask, np.uint8, self.masks.shape[1])
+
+    def allow_only(self, row: int, token: int) -> None:
+        self.set_mask(row, (1 << token).to_bytes(self.masks.shape[1], "little"))

@@ -1,10 +1,11 @@
 """Decides which tokens each step computes. Integers only; no tensors."""
 
+import math
 from collections import deque
 
 from llm.engine.blocks import BlockPool
 from llm.engine.pacer import Pacer
-from llm.engine.rows import BLOCK_TOKENS, Chunk, blocks_for
+from llm.engine.rows import BLOCK_TOKENS, SPARE_LOGITS, Chunk, blocks_for
 from llm.engine.sequence import Sequence
 
 
@@ -33,26 +34,40 @@ class Scheduler:
         self._release_blocks(sequence)
 
     def schedule(self) -> list[Chunk]:
-        preempted = self._make_room()
-        streaming = any(sequence.is_decoding for sequence in self.running)
-        chunks: list[Chunk] = []
-        budget, allowance = self._token_budget, self.pacer.allowance
+        """Empty if every sequence is paused."""
+        may_admit = not self._make_room()
+        chunks = [
+            Chunk(sequence.row, sequence.computed, 1, 1, False)
+            for sequence in self.running
+            if sequence.is_decoding and not sequence.paused
+        ][: self._token_budget]
+        budget, spare_logits = self._token_budget - len(chunks), SPARE_LOGITS
+        allowance = self.pacer.allowance if chunks else math.inf
+        sequence = next((s for s in self.running[-1:] if not s.is_decoding), None)
+        being_filled: set[bytes] = set()
         while budget > 0:
-            if len(chunks) == len(self.running):
-                out_of_time = streaming and allowance <= 0
-                if preempted or out_of_time or not self._admit():
-                    break
-            sequence = self.running[len(chunks)]
-            start, is_prompt = sequence.computed, not sequence.is_decoding
-            length = min(sequence.length - start, budget)
-            if is_prompt and streaming:
-                length = min(length, self.pacer.longest_chunk(start, allowance))
-                allowance -= self.pacer.work(start, length)
-            budget -= length
-            samples = start + length == sequence.length
-            chunks.append(Chunk(sequence.row, start, length, samples, is_prompt))
-            if not samples:
+            if not sequence and may_admit and allowance > 0:
+                sequence = self._admit(being_filled)
+            if not sequence:
                 break
+            start = sequence.computed
+            longest = min(budget, self.pacer.longest_chunk(start, allowance))
+            end = min(
+                sequence.length,
+                start + longest,
+                max(start, sequence.logits_from) + spare_logits + 1,
+            )
+            logits = max(0, end - max(start, sequence.logits_from))
+            chunks.append(Chunk(sequence.row, start, end - start, logits, True))
+            if end < sequence.length:
+                break
+            budget -= end - start
+            spare_logits -= logits - 1
+            allowance -= self.pacer.work(start, end - start)
+            being_filled.update(
+                map(sequence.digest, range(start // BLOCK_TOKENS, end // BLOCK_TOKENS))
+            )
+            sequence = None
         return chunks
 
     def advance(self, sequence: Sequence, length: int) -> None:
@@ -79,15 +94,17 @@ class Scheduler:
                 self.preemptions += 1
         return self.preemptions > before
 
-    def _admit(self) -> bool:
+    def _admit(self, being_filled: set[bytes]) -> Sequence | None:
         """Starts the first waiting sequence, if there are blocks for all its tokens."""
-        if not self.waiting:
-            return False
-        sequence = self.waiting[0]
+        if not self.waiting or (sequence := self.waiting[0]).paused:
+            return None
         cached = self._cached_prefix(sequence)
+        # One step later it can share those blocks. So do the choices for one prompt.
+        if len(cached) < sequence.reusable_blocks and sequence.digest(len(cached)) in being_filled:
+            return None
         blocks = self.blocks.take(cached, blocks_for(sequence.length) - len(cached))
         if blocks is None:
-            return False
+            return None
         sequence.add_blocks(blocks)
         sequence.computed = len(cached) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
@@ -95,12 +112,11 @@ class Scheduler:
             self.prefix_queries += sequence.length
             self.prefix_hits += sequence.computed
         self.running.append(self.waiting.popleft())
-        return True
+        return sequence
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         cached: list[int] = []
-        # The last token is always computed, for its logits.
-        for index in range((sequence.length - 1) // BLOCK_TOKENS):
+        for index in range(sequence.reusable_blocks):
             if (block := self.blocks.find(sequence.digest(index))) is None:
                 break
             cached.append(block)

@@ -11,14 +11,18 @@ class Sequence:
         self._tokens: Tokens = rows.tokens[row]
         self._block_table: Tokens = rows.block_tables[row]
         self.prompt_length = self.length = self.computed = 0
+        self.logits_from = 0  # The first position whose logits are still needed.
+        self.paused = False  # It cannot sample yet, so it sits steps out.
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
         self.blocks: list[int] = []
         self._digests: list[bytes] = []
 
-    def reset(self, prompt: Tokens) -> None:
+    def reset(self, prompt: Tokens, scores_prompt: bool = False) -> None:
         self._tokens[: len(prompt)] = prompt
         self.prompt_length = self.length = len(prompt)
         self.computed = 0
+        self.logits_from = 0 if scores_prompt else self.length - 1
+        self.paused = False
         self.cached_tokens = None
         self._digests.clear()
 
@@ -30,9 +34,20 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.computed + 1 == self.length > self.prompt_length
 
+    @property
+    def reusable_blocks(self) -> int:
+        """How many may come from the prefix cache, which holds no logits."""
+        return self.logits_from // BLOCK_TOKENS
+
     def append(self, token: int) -> None:
         self._tokens[self.length] = token
+        self.logits_from = self.length
         self.length += 1
+
+    def prompt_and_reply(self) -> tuple[Tokens, Tokens]:
+        tokens = self._tokens[: self.length]
+        tokens.flags.writeable = False
+        return tokens[: self.prompt_length], tokens[self.prompt_length :]
 
     def add_blocks(self, blocks: list[int]) -> None:
         self._block_table[len(self.blocks) : len(self.blocks) + len(blocks)] = blocks

@@ -35,7 +35,7 @@ class GraphDispatcher:
                 self.graph_bytes += graph.nbytes
 
     def run(self, chunks: list[Chunk]) -> Any:
-        """The logits of the chunks that sample, in order."""
+        """The logits that the chunks ask for, in order."""
         steps = self.steps["prefill" if any(chunk.is_prompt for chunk in chunks) else "decode"]
         bucket = self._policy.choose(chunks) if self._policy else None
         if bucket in self._graphs:

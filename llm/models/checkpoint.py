@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from llm.errors import LoadError, first_line
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
@@ -61,6 +61,14 @@ class Checkpoint:
                     self._file_of |= dict.fromkeys(file.keys(), self.folder / name)
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"cannot read {name} of {self._model}: {error}") from error
+
+    def is_float32(self) -> bool:
+        """Whether all its tensors are."""
+        for path in set(self._file_of.values()):
+            with safe_open(path, "pt") as file:
+                if any(file.get_slice(name).get_dtype() != "F32" for name in file.offset_keys()):
+                    return False
+        return True
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of

@@ -1,6 +1,5 @@
 """A model's own sampling defaults and end tokens."""
 
-import logging
 from typing import Annotated
 
 import msgspec
@@ -8,8 +7,6 @@ from msgspec import Meta, Struct
 
 from llm.errors import LoadError
 from llm.models.checkpoint import Checkpoint
-
-log = logging.getLogger(__name__)
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
@@ -19,7 +16,7 @@ class GenerationDefaults(Struct, frozen=True, kw_only=True):
     top_p: float
     top_k: int
     min_p: float
-    end_tokens: frozenset[int]
+    repetition_penalty: float
 
 
 class _GenerationConfig(Struct):
@@ -28,13 +25,13 @@ class _GenerationConfig(Struct):
     top_p: Fraction = 1.0
     top_k: int = 0
     min_p: Fraction = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
     eos_token_id: int | list[int] = []
 
 
-def read_generation_defaults(
+def read_generation_config(
     checkpoint: Checkpoint, tokenizer_end: int | None
-) -> GenerationDefaults:
+) -> tuple[GenerationDefaults, frozenset[int]]:
     name = "generation_config.json"
     if not checkpoint.has_file(name):
         name = "config.json"
@@ -43,13 +40,12 @@ def read_generation_defaults(
         config = msgspec.convert(given, _GenerationConfig)
     except msgspec.ValidationError as error:
         raise LoadError(f"{name}: {error}") from error
-    if config.repetition_penalty != 1:
-        log.warning("%s sets repetition_penalty, which is not supported and not applied", name)
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return GenerationDefaults(
+    defaults = GenerationDefaults(
         temperature=config.temperature if config.do_sample else 0,
         top_p=config.top_p,
         top_k=config.top_k,
         min_p=config.min_p,
-        end_tokens=frozenset(token for token in (*ends, tokenizer_end) if token is not None),
+        repetition_penalty=config.repetition_penalty,
     )
+    return defaults, frozenset(token for token in (*ends, tokenizer_end) if token is not None)

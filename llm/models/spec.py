@@ -1,38 +1,62 @@
 """A model's shape and constants, as the decoder and the back ends need them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-import torch
+from torch import Tensor
 
 from llm.models.rope import Rope
 
+Activation = Literal["silu", "gelu_tanh"]
 
-@dataclass(frozen=True)
-class MlpNames:
-    """Where a layer's MLP lies in the checkpoint. One `gate_up` name holds both, gate first."""
 
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    """Where an MLP lies in a checkpoint's layer. One `gate_up` name holds both, gate first."""
+
+    width: int
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """Each expert's names have `{}` for its number, unless one tensor stacks them all."""
+
+    count: int
+    active: int
+    mlp: MlpSpec
+    router: str
+    normalized: bool = True  # The active experts' weights sum to 1.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    rope: Rope
+    window: int | None = None  # How many tokens each one sees, itself included.
+    mlp: MlpSpec | None
+    experts: ExpertsSpec | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    layers: int
+    layers: tuple[LayerSpec, ...]
     hidden: int
-    intermediate: int
     heads: int
     kv_heads: int
     head_dim: int
     vocab_size: int
-    max_positions: int
     norm_epsilon: float
-    rope: Rope
     tied_embeddings: bool
+    activation: Activation
     attention_scale: float
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    mlp_names: MlpNames = MlpNames()
+    fused_qkv: bool = False
+    has_head_norms: bool = False  # On each query and key head, before RoPE.
+    has_output_norms: bool = False  # On the attention's and the MLP's output.
+    norm_offset: float = 0.0  # Added to every norm's stored weights.
 
     @property
     def query_width(self) -> int:
@@ -42,11 +66,19 @@ class ModelSpec:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    def rope_tables(self, positions: int) -> dict[Rope, Tensor]:
+        return {rope: rope.table(positions) for rope in {layer.rope for layer in self.layers}}
+
+    @property
+    def mlp_widths(self) -> set[int]:
+        mlps = [layer.mlp for layer in self.layers if layer.mlp]
+        mlps += [layer.experts.mlp for layer in self.layers if layer.experts]
+        return {mlp.width for mlp in mlps}
+
     @property
     def attention_break_even(self) -> float:
         """The context length at which a token's attention costs as much as its matmuls."""
-        matmuls = self.hidden * (2 * (self.query_width + self.kv_width) + 3 * self.intermediate)
+        mlp, experts = self.layers[-1].mlp, self.layers[-1].experts
+        width = (mlp.width if mlp else 0) + (experts.active * experts.mlp.width if experts else 0)
+        matmuls = self.hidden * (2 * (self.query_width + self.kv_width) + 3 * width)
         return matmuls / (2 * self.query_width)
-
-    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
-        return self.layers * 2 * self.kv_width * dtype.itemsize

@@ -1,5 +1,6 @@
 """Reads a checkpoint into the form that a back end keeps its weights in."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -7,10 +8,13 @@ import torch
 from tqdm import tqdm
 
 from llm.models.checkpoint import Checkpoint
-from llm.models.spec import ModelSpec
+from llm.models.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 
 Matrix = TypeVar("Matrix", covariant=True)
 Vector = TypeVar("Vector", covariant=True)
+
+# A model that also sees images keeps its text model under another name.
+_ROOTS = ("model.", "language_model.model.", "model.language_model.")
 
 
 class Linear(NamedTuple):
@@ -21,21 +25,36 @@ class Linear(NamedTuple):
 class WeightStore(Protocol[Matrix, Vector]):
     """Copies what it is given, so that the checkpoint's mapping can be released."""
 
-    def matrix(self, linear: Linear) -> Matrix: ...
-
-    def gated_matrix(self, gate_then_up: Linear) -> Matrix: ...
+    def matrix(self, linears: Iterable[Linear], count: int = 1, gated: bool = False) -> Matrix:
+        """Stacks `count` linears of one shape. A gated one has its gates, then its ups."""
 
     def vector(self, values: torch.Tensor) -> Vector: ...
 
 
 @dataclass(frozen=True)
+class Mlp(Generic[Matrix]):
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    spec: ExpertsSpec
+    router: Matrix
+    stack: Mlp[Matrix]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer(Generic[Matrix, Vector]):
     attention_norm: Vector
     qkv: Matrix
+    head_norms: Vector | None  # The queries', then the keys'.
     attention_output: Matrix
+    attention_output_norm: Vector | None
     mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+    mlp: Mlp[Matrix] | None
+    experts: Experts[Matrix] | None
+    mlp_output_norm: Vector | None
 
 
 @dataclass(frozen=True)
@@ -46,14 +65,79 @@ class Weights(Generic[Matrix, Vector]):
     head: Matrix
 
 
-def load_weights(
-    checkpoint: Checkpoint, spec: ModelSpec, store: WeightStore[Matrix, Vector]
-) -> Weights[Matrix, Vector]:
-    def norm(name: str) -> Vector:
-        return store.vector(checkpoint.tensor(f"{name}.weight", spec.hidden))
+class WeightReader(Generic[Matrix, Vector]):
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, store: WeightStore[Matrix, Vector]
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._spec = spec
+        self._store = store
 
-    def linear(prefix: str, outputs: dict[str, int], inputs: int = spec.hidden) -> Linear:
-        """The named projections, stacked into one."""
+    def read(self) -> Weights[Matrix, Vector]:
+        spec = self._spec
+        root = next((r for r in _ROOTS if f"{r}norm.weight" in self._checkpoint), _ROOTS[0])
+        embedding = head = self._matrix(root, {"embed_tokens": spec.vocab_size}, spec.hidden)
+        with tqdm(spec.layers, desc="Loading weights", unit="layer", mininterval=0.5) as specs:
+            layers = [self._layer(f"{root}layers.{i}.", layer) for i, layer in enumerate(specs)]
+        if not spec.tied_embeddings:
+            outside = root.removesuffix("model.") if root.endswith(".model.") else ""
+            head = self._matrix(outside, {"lm_head": spec.vocab_size}, spec.hidden)
+        return Weights(embedding, layers, self._norm(f"{root}norm"), head)
+
+    def _layer(self, prefix: str, layer: LayerSpec) -> Layer[Matrix, Vector]:
+        spec, attention = self._spec, f"{prefix}self_attn."
+        qkv = {"q_proj": spec.query_width, "k_proj": spec.kv_width, "v_proj": spec.kv_width}
+        if spec.fused_qkv:
+            qkv = {"qkv_proj": sum(qkv.values())}
+        head_norms = attention_output_norm = mlp_output_norm = None
+        if spec.has_head_norms:
+            head_norms = self._norm(f"{attention}q_norm", f"{attention}k_norm", width=spec.head_dim)
+        mlp_norm = self._norm(f"{prefix}post_attention_layernorm")
+        if spec.has_output_norms:
+            attention_output_norm = mlp_norm
+            mlp_norm = self._norm(f"{prefix}pre_feedforward_layernorm")
+            mlp_output_norm = self._norm(f"{prefix}post_feedforward_layernorm")
+        return Layer(
+            attention_norm=self._norm(f"{prefix}input_layernorm"),
+            qkv=self._matrix(attention, qkv, spec.hidden),
+            head_norms=head_norms,
+            attention_output=self._matrix(attention, {"o_proj": spec.hidden}, spec.query_width),
+            attention_output_norm=attention_output_norm,
+            mlp_norm=mlp_norm,
+            mlp=self._mlp(prefix, layer.mlp) if layer.mlp else None,
+            experts=self._experts(prefix, layer.experts) if layer.experts else None,
+            mlp_output_norm=mlp_output_norm,
+        )
+
+    def _experts(self, prefix: str, experts: ExpertsSpec) -> Experts[Matrix]:
+        router = self._matrix(prefix, {experts.router: experts.count}, self._spec.hidden)
+        return Experts(experts, router, self._mlp(prefix, experts.mlp, experts.count))
+
+    def _mlp(self, prefix: str, mlp: MlpSpec, experts: int = 0) -> Mlp[Matrix]:
+        hidden, count = self._spec.hidden, max(1, experts)
+        gate_up = dict.fromkeys(mlp.gate_up, 2 * mlp.width // len(mlp.gate_up))
+        return Mlp(
+            self._store.matrix(self._stack(prefix, gate_up, hidden, experts), count, gated=True),
+            self._store.matrix(self._stack(prefix, {mlp.down: hidden}, mlp.width, experts), count),
+        )
+
+    def _stack(
+        self, prefix: str, outputs: dict[str, int], inputs: int, experts: int
+    ) -> Iterator[Linear]:
+        name, width = next(iter(outputs.items()))
+        if experts and "{}" not in name:
+            stacked = self._checkpoint.tensor(f"{prefix}{name}.weight", experts, width, inputs)
+            yield from map(Linear, stacked)
+            return
+        for expert in range(max(1, experts)):
+            yield self._linear(prefix, {n.format(expert): w for n, w in outputs.items()}, inputs)
+
+    def _matrix(self, prefix: str, outputs: dict[str, int], inputs: int) -> Matrix:
+        return self._store.matrix([self._linear(prefix, outputs, inputs)])
+
+    def _linear(self, prefix: str, outputs: dict[str, int], inputs: int) -> Linear:
+        """The named projections, joined into one."""
+        checkpoint = self._checkpoint
         names = {prefix + name: count for name, count in outputs.items()}
         weights = [checkpoint.tensor(f"{name}.weight", n, inputs) for name, n in names.items()]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
@@ -62,23 +146,6 @@ def load_weights(
         biases = [checkpoint.tensor(f"{name}.bias", n) for name, n in names.items()]
         return Linear(weight, torch.cat(biases))
 
-    def layer(index: int) -> Layer[Matrix, Vector]:
-        prefix, mlp = f"model.layers.{index}.", spec.mlp_names
-        attention = f"{prefix}self_attn."
-        qkv = {"q_proj": spec.query_width, "k_proj": spec.kv_width, "v_proj": spec.kv_width}
-        gate_up = dict.fromkeys(mlp.gate_up, 2 * spec.intermediate // len(mlp.gate_up))
-        return Layer(
-            norm(f"{prefix}input_layernorm"),
-            store.matrix(linear(attention, qkv)),
-            store.matrix(linear(attention, {"o_proj": spec.hidden}, spec.query_width)),
-            norm(f"{prefix}post_attention_layernorm"),
-            store.gated_matrix(linear(prefix, gate_up)),
-            store.matrix(linear(prefix, {mlp.down: spec.hidden}, spec.intermediate)),
-        )
-
-    embedding = head = store.matrix(linear("model.", {"embed_tokens": spec.vocab_size}))
-    with tqdm(range(spec.layers), desc="Loading weights", unit="layer", mininterval=0.5) as indexes:
-        layers = [layer(index) for index in indexes]
-    if not spec.tied_embeddings:
-        head = store.matrix(linear("", {"lm_head": spec.vocab_size}))
-    return Weights(embedding, layers, norm("model.norm"), head)
+    def _norm(self, *names: str, width: int | None = None) -> Vector:
+        stored = [self._checkpoint.tensor(f"{n}.weight", width or self._spec.hidden) for n in names]
+        return self._store.vector(torch.cat(stored).float() + self._spec.norm_offset)

@@ -14,9 +14,14 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self.reset()
 
-    def reset(self) -> None:
-        self._stream = DecodeStream(skip_special_tokens=True)
+    def reset(self, before: list[int] | None = None) -> None:
+        """Some tokenizers drop a text's first space, unless they know the tokens `before` it."""
+        self._stream = DecodeStream(before, skip_special_tokens=True)
         self._pending: list[int] = []
+
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._pending) and self._tokenizer.decode(self._pending).endswith("\ufffd")
 
     def feed(self, token: int) -> str:
         text: str | None = self._stream.step(self._tokenizer, token)

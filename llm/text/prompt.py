@@ -1,125 +1,105 @@
-"""Renders messages with the model's chat template, and tokenizes them."""
+"""Renders a chat with the model's template, and tokenizes it."""
 
 import inspect
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from jinja2 import TemplateSyntaxError
 
 from llm.errors import LoadError, RequestError, first_line
-from llm.request import Message, Request, ToolCall
-
-MAX_NESTING = 64
+from llm.nesting import json_keys
+from llm.request import Chat, Message
+from llm.text.template import ChatTemplate
+from llm.text.turns import tool_definition, turn, with_tools_as_text
 
 # What the renderer passes to the template or its helpers, beside its own arguments.
 _RENDERER_NAMES = {"self", "messages", "conversations"}
 
 
-class PromptEncoder:
-    """Safe to share between threads: nothing changes the tokenizer once it is loaded."""
+class ChatEncoder:
+    """`renderer` is transformers' tokenizer. `source` replaces the model's own template."""
 
-    def __init__(self, folder: Path) -> None:
-        try:
-            self._renderer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer: Tokenizer = self._renderer.backend_tokenizer
-        except Exception as error:
-            raise LoadError(f"cannot load the tokenizer: {first_line(error)}") from error
-        # Without its files, transformers builds a tokenizer of the special tokens alone.
-        if self.tokenizer.get_vocab_size() <= len(self._renderer.added_tokens_decoder):
-            raise LoadError("the tokenizer has no vocabulary: tokenizer.json is missing")
-        # Otherwise the first request does this, while other threads may be encoding.
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.end_token: int | None = self._renderer.eos_token_id
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
-        added = [token.content for token in self._renderer.added_tokens_decoder.values()]
+    def __init__(self, renderer: Any, source: str | None = None) -> None:
+        self._renderer = renderer
+        added = [token.content for token in renderer.added_tokens_decoder.values()]
         self._added_token = re.compile("|".join(re.escape(t) for t in added if t.strip()) or "(?!)")
-        arguments = inspect.signature(self._renderer.apply_chat_template).parameters
-        self._reserved = _RENDERER_NAMES | set(arguments) | set(self._renderer.special_tokens_map)
+        arguments = inspect.signature(renderer.apply_chat_template).parameters
+        self._reserved = _RENDERER_NAMES | set(arguments) | set(renderer.special_tokens_map)
+        self.template = self._read(source) if source or renderer.chat_template else None
 
-    def fewest_tokens(self, request: Request) -> int:
-        """A lower bound that costs nothing, to refuse a huge prompt without tokenizing it."""
-        characters = sum(
-            len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
-            for message in request.messages
-        )
-        return characters // self._longest_token
+    def template_for(self, chat: Chat) -> ChatTemplate:
+        if chat.template is not None:
+            return self._read(chat.template)
+        if self.template is None:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or start the server with "
+                "--chat-template.",
+                "model",
+            )
+        return self.template
 
-    def encode(self, request: Request) -> list[int]:
-        template = self._template(request)
-        if reserved := sorted(self._reserved & request.template_variables.keys()):
+    def encode(self, chat: Chat, template: ChatTemplate) -> list[int]:
+        if reserved := sorted(self._reserved & chat.template_variables.keys()):
             raise RequestError(
                 f"'{reserved[0]}' is not a template variable: it belongs to the renderer.",
                 "chat_template_kwargs",
             )
-        knows_developer = re.search("""['"]developer['"]""", template) is not None
-        turns = [_turn(message, knows_developer) for message in request.messages]
+        messages = [m if template.knows_developer else _as_system(m) for m in chat.messages]
+        tools = [tool_definition(tool) for tool in chat.tools]
+        self._check_keys(tools, "tools")
+        if template.tool_format:
+            turns = [turn(message, template.tool_format.id_length) for message in messages]
+        else:
+            turns, tools = list(map(turn, with_tools_as_text(messages, chat.tools))), []
         self._check_keys(turns, "messages")
-        self._check_keys(request.template_variables, "chat_template_kwargs")
+        self._check_keys(chat.template_variables, "chat_template_kwargs")
         try:
             tokens: list[int] = self._renderer.apply_chat_template(
                 turns,
-                chat_template=template,
-                add_generation_prompt=True,
+                tools=tools or None,
+                chat_template=template.with_tools if tools else template.source,
+                add_generation_prompt=chat.ending == "new_reply",
+                continue_final_message=chat.ending == "continue",
                 sanitize_control_tokens=True,
                 return_dict=False,
-                **request.template_variables,
+                **chat.template_variables,
             )
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(
                 f"The chat template refused the messages: {first_line(error)}", "messages"
             ) from error
-        if not tokens:
-            raise RequestError("The chat template made an empty prompt.", "messages")
         return tokens
 
-    def _template(self, request: Request) -> str:
-        if request.chat_template is None and self._renderer.chat_template is None:
-            raise RequestError("This model has no chat template.", "model")
-        template: str = self._renderer.get_chat_template(request.chat_template)
-        return template
+    def _read(self, source: str | None) -> ChatTemplate:
+        find = self._renderer.get_chat_template
+        return ChatTemplate(self._renderer, find(source), find(source, tools=[{}]))
 
     def _check_keys(self, value: Any, param: str) -> None:
         """The renderer keeps control tokens in values as text, but not those in keys."""
-        for key in _keys(value, param):
+        for key in json_keys(value, param):
             if token := self._added_token.search(key):
                 raise RequestError(f"A JSON key holds the control token {token[0]}.", param)
 
 
-def _keys(value: Any, param: str, depth: int = 0) -> Iterator[str]:
-    if depth > MAX_NESTING:
-        raise RequestError(f"JSON is nested more than {MAX_NESTING} levels deep.", param)
-    if isinstance(value, dict):
-        yield from value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _keys(item, param, depth + 1)
-
-
-def _turn(message: Message, knows_developer: bool) -> dict[str, Any]:
-    role = "system" if message.role == "developer" and not knows_developer else message.role
-    optional = {
-        "name": message.name,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": [_call(call) for call in message.tool_calls],
-    }
-    return {"role": role, "content": message.content} | {k: v for k, v in optional.items() if v}
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    """Templates expect arguments as an object; what is not one stays as it was sent."""
-    arguments: dict[str, Any] | str
+def read_template(setting: str, renderer: Any) -> str:
+    """The operator's template: a file, or the template itself."""
     try:
-        arguments = msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        arguments = call.arguments
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }
+        source = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise LoadError(f"cannot read the chat-template: {first_line(error)}") from error
+    if "{" not in source:
+        raise LoadError(f"the chat-template {setting} holds no Jinja")
+    try:
+        renderer.apply_chat_template([turn(Message("user", "Hi"))], chat_template=source)
+    except TemplateSyntaxError as error:
+        raise LoadError(f"chat-template, line {error.lineno}: {error.message}") from error
+    except Exception:  # It may want other messages than these.
+        pass
+    return source
+
+
+def _as_system(message: Message) -> Message:
+    is_developer = message.role == "developer"
+    return msgspec.structs.replace(message, role="system") if is_developer else message

@@ -12,6 +12,10 @@ class StopMatcher:
         self._held = ""
         self.stopped = False
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def feed(self, piece: str) -> str:
         """The text that is now safe to send."""
         if not self._stops:
@@ -23,7 +27,7 @@ class StopMatcher:
             self.stopped = True
             self._held = ""
             return text[: min(found)[1]]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -32,7 +36,8 @@ class StopMatcher:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` begins."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -1,12 +1,19 @@
 import pytest
 
-from tests.support.models import SMOL, make_checkpoint
+from tests.support.models import GRANITE, SMOL, make_checkpoint
 from tests.support.server import Server
 
 
 @pytest.fixture(scope="session")
 def smol():
     with Server(SMOL, "--max-body-bytes", "4M") as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def granite():
+    with Server(GRANITE) as server:
         yield server
         assert "Traceback" not in server.log
 

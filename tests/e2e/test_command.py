@@ -26,6 +26,7 @@ def last_words(*arguments):
         (["--config", "absent.toml"], "absent.toml"),
         (["--port", 0, "--graph-queue-size", "-2"], "'-2'"),
         (["--port", 0, "./no/such/folder"], "./no/such/folder is neither a folder"),
+        (["--port", 0, "--logits-processor", "absent:hook"], "absent:hook"),
     ],
 )
 def test_a_bad_start_is_one_line(arguments, cause):

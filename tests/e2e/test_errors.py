@@ -60,25 +60,31 @@ def test_e3_broken_json(smol, body):
         ({"logit_bias": {"-1": 1}}, "logit_bias"),
         ({"logit_bias": {"x": 1}}, "logit_bias"),
         ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"n": 0}, "n"),
+        ({"n": 5000}, "n"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"min_tokens": 9}, "min_tokens"),
+        ({"stop_token_ids": [49152]}, "stop_token_ids"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
+        ({"continue_final_message": True}, "continue_final_message"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"logits_processors": ["os:system"]}, "logits_processors"),
     ],
 )
-def test_e3_a_bad_field_is_named(smol, stream, fields, param):
+def test_e3_p5_a_bad_field_is_named(smol, stream, fields, param):
     assert smol.chat(stream=stream, **fields).error(400)["param"] == param
 
 
 @pytest.mark.parametrize(
     "fields",
     [
-        {"n": 2},
-        {"logprobs": True},
-        {"frequency_penalty": 0.5},
-        {"repetition_penalty": 1.1},
-        {"min_tokens": 3},
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"tool_choice": "required"},
+        {"audio": {"voice": "alloy", "format": "wav"}},
+        {"functions": [{"name": "f"}]},
+        {"use_beam_search": True},
+        {"web_search_options": {}},
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -89,6 +95,9 @@ def test_what_is_not_built_is_refused(smol, fields):
 def test_e4_models(smol):
     [listed] = smol.client.models.list()
     assert smol.chat(model=listed.id).json["model"] == listed.id
+    assert smol.client.models.retrieve(listed.id) == listed
+    assert smol.request(f"/v1/models/{listed.id}").json["max_model_len"] == 8192
+    assert smol.request("/v1/models/gpt-4").error(404)["code"] == "model_not_found"
     with pytest.raises(openai.NotFoundError) as raised:
         smol.client.chat.completions.create(model="gpt-4", messages=user("Hi"), stream=True)
     assert raised.value.code == "model_not_found"

@@ -12,7 +12,9 @@ ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def one_slot():
-    with Server(SMOL, "--graph-queue-size", 1, "--max-waiting", 1) as server:
+    with Server(
+        SMOL, "--graph-queue-size", 1, "--max-waiting", 1, "--sse-keep-alive-seconds", 1
+    ) as server:
         yield server
 
 
@@ -37,10 +39,31 @@ def test_l1_a_client_that_leaves_the_line_gives_up_its_place(one_slot, stream):
     wait_until(one_slot.is_idle)
 
 
+def test_s6_a_stream_in_the_line_gets_comments(one_slot):
+    with one_slot.connect(stream=True, **ENDLESS) as busy:
+        received = busy.recv(4096)
+        with one_slot.connect(stream=True) as waiting, waiting.makefile("rb") as lines:
+            assert next(lines).startswith(b"HTTP/1.1 200")
+            comments = (line for line in lines if line.startswith((b":", b"data:")))
+            assert [next(comments), next(comments)] == [b": keep-alive\n"] * 2
+            busy.close()
+            assert b"data: [DONE]\n" in lines
+    assert b"keep-alive" not in received
+    wait_until(one_slot.is_idle)
+
+
+def test_a_list_of_prompts_takes_turns_on_one_slot(one_slot):
+    body = {"prompt": ["One", "Two", "One"], "max_tokens": 3, "temperature": 0}
+    first, second, third = one_slot.request("/v1/completions", body).json["choices"]
+    assert first["text"] == third["text"] != second["text"]
+    assert one_slot.chat(n=2).error(400)["param"] == "n"
+
+
 def test_nothing_of_one_request_reaches_the_next(one_slot):
     plain = one_slot.chat().content
     # It leaves with half a character and half a stop string held, amid a step.
     messy = {"logit_bias": {10813: 100}, "stop": plain[:3], "temperature": 2, "top_k": 5}
+    messy |= {"guided_regex": "😀+", "logprobs": True, "frequency_penalty": -2}
     for _ in range(5):
         with one_slot.connect(stream=True, **messy, **ENDLESS) as connection:
             connection.recv(1)

@@ -1,13 +1,11 @@
 import json
-from pathlib import Path
 
-import jsonschema
 import pytest
 
 from app.wire.chat_request import ChatBody
+from tests.support.protocol import SPEC, validate
 from tests.support.server import CHAT, chat_body, user
 
-SPEC = Path(__file__).parents[3] / "shared/spec/openai.json"
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 
 
@@ -23,7 +21,7 @@ def test_r1_an_assistant_turn_without_content(smol, turn):
     def count(turn):
         return smol.prompt_tokens([*user("Hi"), {"role": "assistant", **turn}, *user("Hi")])
 
-    assert count(turn) == count({"content": ""}) > smol.prompt_tokens(user("Hi") * 2)
+    assert count(turn) == count(turn | {"content": ""}) > smol.prompt_tokens(user("Hi") * 2)
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
@@ -59,7 +57,7 @@ def test_r6_max_completion_tokens_wins(smol):
 
 
 def test_r8_null_is_absent(smol):
-    optional = [*ChatBody.__struct_fields__, "n", "tools", "logprobs", "response_format", "user"]
+    optional = [*ChatBody.__struct_fields__, "audio", "user"]
     assert smol.request(CHAT, dict.fromkeys(optional) | chat_body()).content == smol.chat().content
 
 
@@ -86,10 +84,6 @@ def test_r11_a_reply_has_every_field(smol):
 
 @pytest.mark.skipif(not SPEC.exists(), reason="OpenAI's schemas are not beside the project")
 def test_r11_replies_follow_openais_schemas(smol):
-    def validate(instance, name):
-        schema = json.loads(SPEC.read_text()) | {"$ref": f"#/$defs/{name}"}
-        jsonschema.Draft202012Validator(schema).validate(instance)
-
     validate(smol.chat().json, "CreateChatCompletionResponse")
     for chunk in smol.chat(
         stream=True, stream_options={"include_usage": True}, max_tokens=1
@@ -105,6 +99,7 @@ def test_r11_replies_follow_openais_schemas(smol):
 def test_r12_only_template_variables_pass(smol, name):
     error = smol.chat(chat_template_kwargs={name: False}).error(400)
     assert (error["param"], name in error["message"]) == ("chat_template_kwargs", True)
+    assert smol.request("/tokenize", chat_body(chat_template_kwargs={name: 0})).error(400) == error
     assert smol.chat(chat_template_kwargs={"enable_thinking": False}, max_tokens=1).status == 200
 
 
@@ -115,24 +110,3 @@ def test_cached_tokens(smol):
     assert cold.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert usage["prompt_tokens"] - 32 <= usage["prompt_tokens_details"]["cached_tokens"]
     assert warm.content == cold.content
-
-
-def test_a_seed_repeats_and_no_seed_does_not(smol):
-    def answers(*seeds):
-        return {smol.chat(temperature=2, seed=seed, ignore_eos=True).content for seed in seeds}
-
-    assert len(answers(-7, -7)) == 1
-    assert len(answers(1, 2)) == len(answers(None, None)) == 2
-
-
-@pytest.mark.parametrize(
-    "fields", [{"temperature": 1e-6}, {"top_p": 0}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}]
-)
-def test_the_narrowest_filters_are_greedy(smol, fields):
-    wide = {"temperature": 2, "top_k": 10**20}
-    assert smol.chat(**wide | fields).content == smol.chat().content
-
-
-def test_logit_bias_forces_a_token(smol, tokenizer):
-    [token] = tokenizer.encode(" cat")
-    assert smol.chat(logit_bias={token: 100}, temperature=1, max_tokens=3).content == " cat" * 3

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.server import text_of, user, wait_until
+from tests.support.server import user, wait_until
 
 COUNT = user("Count from one to ten in words.")
 
@@ -10,14 +10,8 @@ def finish_reasons(chunks):
 
 
 def both_ways(server, **fields):
-    """The text and finish reason, checked to be the same streamed and not."""
-    whole = server.chat(**fields)
-    chunks = server.chat(stream=True, stream_options={"include_usage": True}, **fields).chunks
-    reason = whole.json["choices"][0]["finish_reason"]
-    assert (text_of(chunks), finish_reasons(chunks)) == (whole.content, [reason])
-    for count in ("prompt_tokens", "completion_tokens", "total_tokens"):
-        assert chunks[-1]["usage"][count] == whole.json["usage"][count]
-    return whole.content, reason
+    choice = server.both_ways(**fields)
+    return choice.content, choice.finish_reason
 
 
 def test_the_openai_sdk_gets_a_real_answer(smol):

@@ -7,7 +7,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from llm.errors import LoadError
 from llm.loading import load_model
-from llm.request import Message, Request, Sampling
+from llm.request import Chat, Message, Request, Sampling
 from llm.settings import EngineSettings
 from tests.support.models import edit_json
 
@@ -31,9 +31,10 @@ def refusal(model, **settings):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": "mamba"}, "'mamba'"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"hidden_act": "relu"}, "relu"),
+        ({"model_type": "made_up"}, "does not know the architecture 'made_up'"),
+        ({"model_type": "t5"}, "encoder-decoder"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"intermediate_size": 92}, "config.json implies [92, 70]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
@@ -81,9 +82,27 @@ def test_settings_that_a_back_end_lacks(tiny, settings, cause):
 def test_the_generation_config_gives_defaults_and_end_tokens(folder):
     config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": None, "eos_token_id": [5, 6]}
     (folder / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    jobs, messages = load(folder).jobs, (Message("user", "Hi"),)
-    job = jobs.prepare(Request(messages=messages))
+    jobs, prompts = load(folder).jobs, (Chat((Message("user", "Hi"),)),)
+    job = jobs.tokenize(Request(prompts=prompts))[0].job
     assert (job.temperature, job.top_p, job.top_k, job.min_p) == (0.6, 0.9, 20, 0)
     assert job.end_tokens == {2, 5, 6}
-    job = jobs.prepare(Request(messages=messages, sampling=Sampling(top_p=1, top_k=-1)))
-    assert (job.temperature, job.top_p, job.top_k) == (0.6, 1, jobs.vocab_size)
+    job = jobs.tokenize(Request(prompts=prompts, sampling=Sampling(top_p=1, top_k=-1)))[0].job
+    assert (job.temperature, job.top_p, job.top_k) == (0.6, 1, jobs.vocabulary.size)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [("absent.jinja", "absent.jinja"), ("{% if", "line 1"), (__file__ + "/x", "cannot read")],
+)
+def test_a_chat_template_that_cannot_work(tiny, template, cause):
+    assert cause in refusal(tiny, chat_template=template)
+
+
+def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
+    def prompt(content):
+        (tmp_path / "chat.jinja").write_bytes(content)
+        jobs = load(tiny, chat_template=str(tmp_path / "chat.jinja")).jobs
+        request = Request(prompts=(Chat((Message("user", "Hi"),)),), echo=True)
+        return jobs.tokenize(request)[0].job.echo
+
+    assert prompt(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n") == "Q:\nHi"

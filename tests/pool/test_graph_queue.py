@@ -1,11 +1,12 @@
 import asyncio
+from itertools import accumulate
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.errors import OverloadedError
-from llm.events import Failed, Text
+from llm.events import Failed, Text, Token
 from pool.graph_queue import GraphQueue
 from pool.sizing import PoolSize
 from pool.slot import Slot
@@ -15,14 +16,18 @@ def queue_of(slots, pooled=True, max_waiting=100):
     return GraphQueue(PoolSize(slots, pooled, ""), max_waiting, lambda row: [row])
 
 
+def said(text):
+    return Token(0, [Text(text)])
+
+
 async def settle():
     for _ in range(5):
         await asyncio.sleep(0)
 
 
 class Client:
-    def __init__(self, queue, ready=True):
-        self.slot = None
+    def __init__(self, queue, ready=True, wanted=1):
+        self.wanted, self.slots = wanted, []
         self.ready, self.leave = asyncio.Event(), asyncio.Event()
         if ready:
             self.ready.set()
@@ -31,7 +36,7 @@ class Client:
     async def _run(self, queue):
         with queue.enter() as ticket:
             await self.ready.wait()
-            self.slot = await queue.lease(ticket)
+            self.slots = await queue.lease(ticket, self.wanted)
             await self.leave.wait()
 
 
@@ -48,22 +53,24 @@ def test_nothing_leaks_and_slots_go_in_order_of_arrival(slots, pooled, actions):
         queue, clients = queue_of(slots, pooled), []
         for action, index, pause in actions:
             if action == "arrive":
-                clients.append(Client(queue))
+                clients.append(Client(queue, wanted=1 + index % slots))
             elif index < len(clients):
                 client = clients.pop(index)
-                if action == "fail" and client.slot:
-                    client.slot.observe(lambda _: None)([Failed("")])
-                if action == "finish" and client.slot:
+                if action == "fail" and client.slots:
+                    client.slots[0].observe(lambda _: None)([Failed("")])
+                if action == "finish" and client.slots:
                     client.leave.set()
                 else:
                     client.task.cancel()
             if pause:  # Otherwise the next action races with this one.
                 await settle()
-                holders = [client for client in clients if client.slot]
-                assert holders == clients[:slots]
-                assert len({holder.slot.context[0] for holder in holders}) == len(holders)
-                assert not any(holder.slot.failed for holder in holders)
-                assert queue.free == slots - len(holders)
+                holders = [client for client in clients if client.slots]
+                totals = accumulate(client.wanted for client in clients)
+                assert holders == clients[: sum(total <= slots for total in totals)]
+                held = [slot for holder in holders for slot in holder.slots]
+                assert len({slot.context[0] for slot in held}) == sum(h.wanted for h in holders)
+                assert not any(slot.failed for slot in held)
+                assert queue.free == slots - len(held)
                 assert queue.waiting == len(clients) - len(holders)
         for client in clients:
             client.leave.set()
@@ -76,7 +83,7 @@ def test_nothing_leaks_and_slots_go_in_order_of_arrival(slots, pooled, actions):
 
 async def lease_once(queue, events=None):
     with queue.enter() as ticket:
-        slot = await queue.lease(ticket)
+        [slot] = await queue.lease(ticket)
         if events:
             slot.observe(lambda _: None)(events)
         return slot.context
@@ -98,7 +105,7 @@ async def test_a_pool_that_is_off_builds_a_context_for_each_request():
 
 async def test_a_slot_that_failed_is_rebuilt_before_reuse():
     queue = queue_of(1)
-    assert await lease_once(queue, [Text("a"), Failed("")]) is not await lease_once(queue)
+    assert await lease_once(queue, [said("a"), Failed("")]) is not await lease_once(queue)
     assert queue.slots_built == 2
 
 
@@ -106,16 +113,33 @@ async def test_a_request_still_tokenizing_keeps_its_place_and_holds_nobody_up():
     queue = queue_of(1)
     slow, quick, late = Client(queue, ready=False), Client(queue), Client(queue)
     await settle()
-    assert quick.slot
+    assert quick.slots
     slow.ready.set()
     await settle()
     quick.leave.set()
     await settle()
-    assert slow.slot
-    assert not late.slot
+    assert slow.slots
+    assert not late.slots
     slow.leave.set()
     late.leave.set()
     await late.task
+
+
+async def test_a_ticket_that_leases_again_goes_to_the_back():
+    queue = queue_of(1)
+    with queue.enter() as ticket:
+        await queue.lease(ticket)
+        other = Client(queue)
+        await settle()
+        again = asyncio.create_task(queue.lease(ticket))
+        await settle()
+        queue.release(ticket, 0)
+        await settle()
+        assert other.slots
+        assert not again.done()
+        other.leave.set()
+        await again
+    assert (queue.free, queue.waiting) == (1, 0)
 
 
 def test_free_slots_add_to_the_lines_room():
@@ -128,11 +152,11 @@ def test_free_slots_add_to_the_lines_room():
 def test_a_late_event_does_not_reach_the_next_request(caplog):
     slot, first, second = Slot(None), [], []
     old_inlet = slot.observe(first.extend)
-    old_inlet([Text("mine")])
+    old_inlet([said("mine")])
     slot.clear()
-    slot.observe(second.extend)([Text("yours")])
+    slot.observe(second.extend)([said("yours")])
     old_inlet([Failed("late")])
-    assert (first, second) == ([Text("mine")], [Text("yours")])
+    assert (first, second) == ([said("mine")], [said("yours")])
     assert not slot.failed
     assert caplog.text == ""
 
@@ -141,6 +165,6 @@ def test_the_null_observer_reports_a_stray_event_without_its_text(caplog):
     slot = Slot(None)
     slot.observe(pytest.fail)
     slot.clear()
-    slot.deliver(slot.timestamp, [Text("secret")])
+    slot.deliver(slot.timestamp, [said("secret")])
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "secret" not in caplog.text

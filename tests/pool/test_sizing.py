@@ -25,6 +25,11 @@ def test_the_first_matching_rule_wins(explicit, environment, slots, pooled, capl
     assert (size.slots, size.pooled, caplog.text) == (slots, pooled, "")
 
 
+def test_a_single_use_hook_turns_the_pool_off_unless_a_size_is_given():
+    assert "not declared reusable" in str(size_pool(None, 32, {}, has_single_use_hook=True))
+    assert size_pool(4, 32, {}, has_single_use_hook=True).pooled
+
+
 def test_a_size_above_the_ceiling_warns_and_is_clamped(caplog):
     assert size_pool(33, 32, {}).slots == 32
     assert "33" in caplog.text

@@ -8,7 +8,8 @@ from unittest import mock
 import numpy as np
 
 from llm import loading
-from llm.events import ends_stream
+from llm.backends import choice
+from llm.events import ends_choice
 from llm.job import Job
 from llm.settings import EngineSettings
 from tests.support.kernels import kernels_for
@@ -17,9 +18,7 @@ DEADLINE = 300
 
 
 def job(prompt, max_tokens=8, **changes):
-    fields = {"temperature": 0, "top_p": 1, "top_k": 2**30, "min_p": 0, "seed": 0, "stop": ()}
-    fields |= {"logit_bias": None, "end_tokens": frozenset()}
-    return Job(prompt=np.array(prompt, np.int32), max_tokens=max_tokens, **fields | changes)
+    return Job(prompt=np.array(prompt, np.int32), max_tokens=max_tokens, **changes)
 
 
 def random_prompt(length, seed=0):
@@ -42,10 +41,10 @@ class Result:
 
 class Harness:
     def __init__(self, folder, build=None, rows=8, **settings):
-        with mock.patch.object(loading, "load_kernels", return_value=kernels_for(build)):
+        with mock.patch.object(choice, "load_kernels", return_value=kernels_for(build)):
             self.model = loading.load_model(EngineSettings(model=str(folder), **settings), rows)
         self.engine = self.model.engine
-        self.backend = self.engine._backend
+        self.backend = self.engine.batch.backend
         self.contexts = [self.model.build_context(row) for row in range(rows)]
         self._results = defaultdict(Result)
         self._sample, self.backend.sample = self.backend.sample, self._record
@@ -68,7 +67,7 @@ class Harness:
                 if not result.events and row + 1 < len(jobs):
                     submit(row + 1)
                 result.events += events
-                if ends_stream(events):
+                if ends_choice(events):
                     done.put(row)
 
             self.engine.submit(self.contexts[row], jobs[row], observe)
@@ -81,10 +80,10 @@ class Harness:
     def steps(self, phase):
         return self.engine.stats().steps[phase]
 
-    def _record(self, logits, rows):
-        for index, row in enumerate(rows):
-            self._results[row].logits.append(np.asarray(logits[index]).copy())
-        tokens = self._sample(logits, rows)
-        for row, token in zip(rows, tokens, strict=True):
+    def _record(self, logits, picks):
+        for index, row in picks:
+            self._results[row].logits.append(self.backend.view(logits, index).copy())
+        tokens = self._sample(logits, picks)
+        for (_, row), token in zip(picks, tokens, strict=True):
             self._results[row].tokens.append(token)
         return tokens

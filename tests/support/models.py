@@ -12,6 +12,8 @@ from llm.models.checkpoint import Checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GPT2 = "openai-community/gpt2"
 SMOL_VOCAB = 49152
 
 # No width is a multiple of a panel, a strip or a vector.

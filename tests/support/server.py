@@ -16,6 +16,8 @@ from typing import NamedTuple
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.protocol import read_stream, read_whole
+
 HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
 DEADLINE = 300
 CHAT = "/v1/chat/completions"
@@ -86,6 +88,7 @@ class Server:
         self.process = subprocess.Popen(
             [HOTSLOT, "serve", self.name, "--port", "0", *map(str, flags)],
             stderr=self._log,
+            cwd=Path(__file__).parents[2],
             env=os.environ | (environment or {}),
         )
 
@@ -123,6 +126,19 @@ class Server:
 
     def chat(self, **fields):
         return self.request(CHAT, chat_body(**fields))
+
+    def ask(self, stream, **fields):
+        reply = self.chat(stream=stream, stream_options={"include_usage": True}, **fields)
+        assert reply.status == 200, reply.text
+        return read_stream(reply.chunks) if stream else read_whole(reply.json)
+
+    def both_ways(self, **fields):
+        """The only choice, checked to be the same streamed and not."""
+        whole, streamed = (self.ask(stream, **fields) for stream in (False, True))
+        for answer in (whole, streamed):
+            del answer.usage["prompt_tokens_details"]
+        assert streamed == whole
+        return whole.only
 
     def prompt_tokens(self, messages, **fields):
         reply = self.chat(messages=messages, max_tokens=1, **fields)

@@ -14,19 +14,29 @@ class Layout(Structure):
 
 class Step(Structure):
     _fields_ = (
-        *_fields(c_int32, "chunk_count token_count sampled_count"),
-        *_fields(c_int32, "tokens_stride block_tables_stride"),
-        *_fields(c_void_p, "chunks sampled_rows tokens block_tables sampling abandoned"),
+        *_fields(c_int32, "chunk_count token_count logit_count pick_count"),
+        *_fields(c_int32, "tokens_stride block_tables_stride masks_stride"),
+        *_fields(c_void_p, "chunks picks tokens block_tables sampling masks abandoned"),
     )
 
 
 class Heads(Structure):
-    _fields_ = (*_fields(c_int32, "heads kv_heads head_dim"), ("rope_table", c_void_p))
+    _fields_ = (
+        *_fields(c_int32, "heads kv_heads head_dim rope_width window"),
+        ("rope_table", c_void_p),
+    )
+
+
+class Routing(Structure):
+    _fields_ = (
+        *_fields(c_int32, "experts active normalized block_count"),
+        *_fields(c_void_p, "blocks places shares"),
+    )
 
 
 class Op(Structure):
     _fields_ = (
-        *_fields(c_void_p, "kernel step rows input output weights bias heads"),
+        *_fields(c_void_p, "kernel step rows input output weights bias heads routing"),
         *_fields(c_int32, "input_width output_width"),
         ("scale", c_float),
     )

@@ -5,16 +5,16 @@ import torch
 from llm.backends.cpu.abi import Op
 from llm.backends.cpu.library import Kernels, Team
 from llm.backends.cpu.ops import KernelOps
-from llm.backends.cpu.packing import Floats, PanelStore
+from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler
 from llm.backends.cpu.state import SharedState, layer_block_bytes
 from llm.backends.cpu.workspace import Workspace
-from llm.engine.rows import Chunk, Rows
+from llm.engine.rows import Chunk, Floats, Pick, Rows
 from llm.errors import LoadError
 from llm.models.checkpoint import Checkpoint
 from llm.models.decoder import forward
 from llm.models.spec import ModelSpec
-from llm.models.weights import load_weights
+from llm.models.weights import WeightReader
 
 
 class CpuGraph:
@@ -40,18 +40,21 @@ class CpuBackend:
         self, checkpoint: Checkpoint, spec: ModelSpec, kernels: Kernels, threads: int
     ) -> None:
         widest = kernels.layout.max_head_dim
-        if spec.head_dim > widest or any(n % 2 for n in (spec.hidden, spec.intermediate)):
+        if spec.head_dim > widest or any(
+            n % 2 for n in (spec.hidden, spec.head_dim, *spec.mlp_widths)
+        ):
             raise LoadError(
                 f"the cpu back end needs even widths and heads of at most {widest}; "
                 "use --backend torch"
             )
         torch.set_num_threads(threads)
         self.description = f"cpu, {kernels.name} kernels, {threads} threads"
-        self.block_bytes = spec.layers * layer_block_bytes(spec, kernels.layout)
+        self.block_bytes = len(spec.layers) * layer_block_bytes(spec, kernels.layout)
+        self.attention_break_even = spec.attention_break_even
         self._spec = spec
         self._kernels = kernels
         self._team = Team(kernels, threads)
-        self._weights = load_weights(checkpoint, spec, PanelStore(kernels.layout))
+        self._weights = WeightReader(checkpoint, spec, PanelStore(kernels.layout)).read()
 
     def allocate(self, rows: Rows, blocks: int) -> None:
         self._state = SharedState(self._spec, self._kernels.layout, rows, blocks)
@@ -68,5 +71,9 @@ class CpuBackend:
         forward(ops, self._spec, self._weights)
         return CpuGraph(recorded, ops.workspace, self._team, self._state)
 
-    def sample(self, logits: Floats, rows: list[int]) -> list[int]:
-        return self._sampler.sample(rows)
+    def view(self, logits: Floats, index: int) -> Floats:
+        row: Floats = logits[index]
+        return row
+
+    def sample(self, logits: Floats, picks: list[Pick]) -> list[int]:
+        return self._sampler.sample(picks)

@@ -6,9 +6,13 @@ from ctypes import addressof
 from llm.backends.cpu.abi import Op
 from llm.backends.cpu.library import Kernels
 from llm.backends.cpu.memory import round_up
-from llm.backends.cpu.packing import Floats, PackedMatrix
+from llm.backends.cpu.packing import PackedMatrix
+from llm.backends.cpu.routing import Routing
 from llm.backends.cpu.state import SharedState
-from llm.backends.cpu.workspace import Buffer, Workspace
+from llm.backends.cpu.workspace import Buffer, RowSet, Workspace
+from llm.engine.rows import Floats
+from llm.models.spec import Activation
+from llm.models.weights import Experts
 
 
 class KernelOps:
@@ -22,13 +26,11 @@ class KernelOps:
         self._layout = kernels.layout
         self._state = state
         self._emit = emit
-        self._capacity = {
-            state.token_count_address: tokens,
-            state.sampled_count_address: min(tokens, state.rows.count),
-        }
+        self._token_rows = RowSet(state.token_count_address, tokens)
+        self._logit_rows = RowSet(state.logit_count_address, min(tokens, state.rows.max_logits))
 
     def embed(self, table: PackedMatrix, scale: float) -> Buffer:
-        output = self._floats(table.inputs, self._state.token_count_address)
+        output = self._floats(table.inputs, self._token_rows)
         return self._op("embed", output, output, weights=table.panels.ctypes.data, scale=scale)
 
     def rms_norm(self, hidden: Buffer, weight: Floats, epsilon: float) -> Buffer:
@@ -38,24 +40,45 @@ class KernelOps:
     def linear(self, inputs: Buffer, matrix: PackedMatrix) -> Buffer:
         return self._matmul("linear", inputs, matrix, self._floats(matrix.outputs, inputs.rows))
 
-    def swiglu(self, inputs: Buffer, gate_up: PackedMatrix) -> Buffer:
-        return self._matmul("swiglu", inputs, gate_up, self._operands(gate_up.outputs, inputs.rows))
+    def gated(self, inputs: Buffer, gate_up: PackedMatrix, activation: Activation) -> Buffer:
+        output = self._operands(gate_up.outputs, inputs.rows)
+        return self._matmul(f"gated_{activation}", inputs, gate_up, output)
 
     def add_linear(
         self, hidden: Buffer, inputs: Buffer, matrix: PackedMatrix, scale: float
     ) -> Buffer:
         return self._matmul("add_linear", inputs, matrix, hidden, scale)
 
-    def attention(self, qkv: Buffer, layer: int, scale: float) -> Buffer:
-        heads = self._state.heads
-        cache = {"weights": self._state.caches[layer].ctypes.data, "heads": addressof(heads)}
-        self._op("rope_cache", qkv, qkv, **cache)
-        output = self._operands(heads.heads * heads.head_dim, qkv.rows)
-        return self._op("attention", qkv, output, scale=scale, **cache)
+    def add_rms_norm(
+        self, hidden: Buffer, inputs: Buffer, weight: Floats, epsilon: float
+    ) -> Buffer:
+        return self._op("add_rms_norm", inputs, hidden, weights=weight.ctypes.data, scale=epsilon)
 
-    def sampled_rows(self, hidden: Buffer) -> Buffer:
-        output = self._floats(hidden.width, self._state.sampled_count_address)
-        return self._op("sampled_rows", hidden, output)
+    def add_experts(
+        self, hidden: Buffer, inputs: Buffer, experts: Experts[PackedMatrix], scale: float
+    ) -> Buffer:
+        routing = self.workspace.routing = self.workspace.routing or Routing(
+            experts.spec, self._token_rows.capacity, self._layout.tile_rows
+        )
+        scores = self.linear(inputs, experts.router)
+        self._op("pick", scores, scores, routing=routing.address)
+        self._op("place", scores, scores, routing=routing.address)
+        expert_rows = RowSet(inputs.rows.count_address, routing.capacity, routing.address)
+        x = self._op("spread", inputs, self._operands(inputs.width, expert_rows))
+        x = self.gated(x, experts.stack.gate_up, self._state.spec.activation)
+        x = self.linear(x, experts.stack.down)
+        return self._op("add_routed", x, hidden, routing=routing.address, scale=scale)
+
+    def attention(self, qkv: Buffer, layer: int, head_norms: Floats | None) -> Buffer:
+        state, spec = self._state, self._state.spec
+        cache = {"weights": state.caches[layer].ctypes.data, "heads": addressof(state.heads[layer])}
+        norms = None if head_norms is None else head_norms.ctypes.data
+        self._op("rope_cache", qkv, qkv, bias=norms, scale=spec.norm_epsilon, **cache)
+        output = self._operands(spec.query_width, qkv.rows)
+        return self._op("attention", qkv, output, scale=spec.attention_scale, **cache)
+
+    def logit_rows(self, hidden: Buffer) -> Buffer:
+        return self._op("logit_rows", hidden, self._floats(hidden.width, self._logit_rows))
 
     def logits(self, inputs: Buffer, head: PackedMatrix, scale: float) -> Floats:
         logits = self._state.logits
@@ -63,13 +86,13 @@ class KernelOps:
         self._matmul("linear", inputs, head, shared, scale)
         return logits
 
-    def _floats(self, width: int, rows: int) -> Buffer:
-        size = self._capacity[rows] * round_up(width, self._layout.panel) * 4
+    def _floats(self, width: int, rows: RowSet) -> Buffer:
+        size = rows.capacity * round_up(width, self._layout.panel) * 4
         return self.workspace.buffer(size, width, rows)
 
-    def _operands(self, width: int, rows: int) -> Buffer:
+    def _operands(self, width: int, rows: RowSet) -> Buffer:
         layout = self._layout
-        count = round_up(self._capacity[rows], layout.tile_rows) * round_up(width, layout.strip)
+        count = round_up(rows.capacity, layout.tile_rows) * round_up(width, layout.strip)
         return self.workspace.buffer(count * layout.operand_bytes, width, rows)
 
     def _matmul(
@@ -84,12 +107,12 @@ class KernelOps:
             Op(
                 kernel=self._kernels.address(kernel),
                 step=addressof(self._state.step),
-                rows=output.rows,
+                rows=output.rows.count_address,
                 input=inputs.address,
                 output=output.address,
                 input_width=inputs.width,
                 output_width=output.width,
-                **fields,
+                **{"routing": output.rows.routing, **fields},
             )
         )
         return output

@@ -8,6 +8,7 @@ from llm.backends.cpu.abi import Op
 from llm.backends.cpu.library import Kernels, Team
 from llm.backends.cpu.memory import reserve
 from llm.backends.cpu.state import SharedState
+from llm.engine.rows import Pick
 
 
 class Sampler:
@@ -19,19 +20,14 @@ class Sampler:
         self._op = Op(
             kernel=kernels.address("sample"),
             step=addressof(state.step),
-            rows=state.sampled_count_address,
             input=state.logits.ctypes.data,
             output=self._tokens.ctypes.data,
             weights=self._scratch.ctypes.data,
             input_width=state.logits.shape[1],
         )
 
-    def sample(self, rows: list[int]) -> list[int]:
-        state = self._state
-        for index, row in enumerate(rows):
-            if bias := state.rows.logit_bias[row]:
-                state.logits[index, bias.tokens] += bias.values
-        state.sampled_rows[: len(rows)] = rows
+    def sample(self, picks: list[Pick]) -> list[int]:
+        self._state.stage_picks(picks)
         self._team.run(self._op)
-        tokens: list[int] = self._tokens[: len(rows)].tolist()
+        tokens: list[int] = self._tokens[: len(picks)].tolist()
         return tokens

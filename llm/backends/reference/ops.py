@@ -1,82 +1,92 @@
 """The decoder's ops in plain tensor code."""
 
-from itertools import accumulate
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
-from llm.models.spec import ModelSpec
-from llm.models.weights import Linear
+from llm.backends.reference.paged import PagedStep
+from llm.models.rope import Rope
+from llm.models.spec import Activation, ModelSpec
+from llm.models.weights import Experts, Linear
 
 
 class TorchOps:
-    """`cache` is [layer, key or value, block * BLOCK_TOKENS + offset, KV head, head_dim]."""
+    """A matrix is a list of linears: one, or one for each expert."""
 
     def __init__(
-        self, spec: ModelSpec, cache: Tensor, rope_table: Tensor, rows: Rows, chunks: list[Chunk]
+        self,
+        spec: ModelSpec,
+        caches: list[tuple[Tensor, Tensor]],
+        rope_tables: Mapping[Rope, Tensor],
+        step: PagedStep,
     ) -> None:
         self._spec = spec
-        self._cache = cache
-        self._chunks = chunks
-        self._lengths = [chunk.length for chunk in chunks]
-        self._cache_places = [_cache_places(rows, chunk) for chunk in chunks]
-        spans = [(chunk.row, slice(chunk.start, chunk.start + chunk.length)) for chunk in chunks]
-        self._tokens = torch.cat([torch.from_numpy(rows.tokens[span]) for span in spans])
-        rotations = torch.cat([rope_table[positions] for _, positions in spans])
-        self._cos, self._sin = rotations[:, None].chunk(2, dim=-1)
+        self._caches = caches
+        self._step = step
+        self._rotations = {rope: table[step.positions, None] for rope, table in rope_tables.items()}
 
-    def embed(self, table: Linear, scale: float) -> Tensor:
-        return table.weight[self._tokens] * scale
+    def embed(self, table: list[Linear], scale: float) -> Tensor:
+        return table[0].weight[self._step.tokens] * scale
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(hidden, [len(weight)], weight, epsilon)
+        return functional.rms_norm(hidden.float(), [len(weight)], weight, epsilon).to(hidden.dtype)
 
-    def linear(self, inputs: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(inputs, *matrix)
+    def linear(self, inputs: Tensor, matrix: list[Linear]) -> Tensor:
+        return functional.linear(inputs, *matrix[0])
 
-    def swiglu(self, inputs: Tensor, gate_up: Linear) -> Tensor:
+    def gated(self, inputs: Tensor, gate_up: list[Linear], activation: Activation) -> Tensor:
         gate, up = self.linear(inputs, gate_up).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        if activation == "silu":
+            return functional.silu(gate) * up
+        return functional.gelu(gate, approximate="tanh") * up
 
-    def add_linear(self, hidden: Tensor, inputs: Tensor, matrix: Linear, scale: float) -> Tensor:
+    def add_linear(
+        self, hidden: Tensor, inputs: Tensor, matrix: list[Linear], scale: float
+    ) -> Tensor:
         return hidden + self.linear(inputs, matrix) * scale
 
-    def attention(self, qkv: Tensor, layer: int, scale: float) -> Tensor:
-        spec = self._spec
+    def add_rms_norm(
+        self, hidden: Tensor, inputs: Tensor, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        return hidden + self.rms_norm(inputs, weight, epsilon)
+
+    def add_experts(
+        self, hidden: Tensor, inputs: Tensor, experts: Experts[list[Linear]], scale: float
+    ) -> Tensor:
+        shares = self.linear(inputs, experts.router).float().softmax(-1)
+        shares, picked = shares.topk(experts.spec.active)
+        if experts.spec.normalized:
+            shares /= shares.sum(-1, keepdim=True)
+        total = torch.zeros(hidden.shape)
+        for expert in sorted(set(picked.flatten().tolist())):
+            tokens, ranks = torch.where(picked == expert)
+            x = self.gated(inputs[tokens], [experts.stack.gate_up[expert]], self._spec.activation)
+            x = self.linear(x, [experts.stack.down[expert]])
+            total[tokens] += x * shares[tokens, ranks, None]
+        return hidden + (total * scale).to(hidden.dtype)
+
+    def attention(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
+        spec, layer_spec = self._spec, self._spec.layers[layer]
         heads = qkv.view(len(qkv), -1, spec.head_dim)
         q, k, v = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        pieces = [torch.split(x, self._lengths) for x in (self._rotate(q), self._rotate(k), v)]
-        keys, values = self._cache[layer]
-        attended = []
-        for places, queries, new_keys, new_values in zip(self._cache_places, *pieces, strict=True):
-            start = len(places) - len(queries)
-            keys[places[start:]] = new_keys
-            values[places[start:]] = new_values
-            visible = torch.ones(len(queries), len(places), dtype=torch.bool).tril(start)
-            by_head = [x.transpose(0, 1)[None] for x in (queries, keys[places], values[places])]
-            result = functional.scaled_dot_product_attention(
-                by_head[0], by_head[1], by_head[2], visible, scale=scale, enable_gqa=True
-            )
-            attended.append(result[0].transpose(0, 1).flatten(1))
-        return torch.cat(attended)
+        if head_norms is not None:
+            query_norm, key_norm = head_norms.chunk(2)
+            q = self.rms_norm(q, query_norm, spec.norm_epsilon)
+            k = self.rms_norm(k, key_norm, spec.norm_epsilon)
+        new = (self._rotate(q, layer_spec.rope), self._rotate(k, layer_spec.rope), v)
+        cache = self._caches[layer]
+        return self._step.attend(new, cache, spec.attention_scale, layer_spec.window).flatten(1)
 
-    def sampled_rows(self, hidden: Tensor) -> Tensor:
-        ends = zip(self._chunks, accumulate(self._lengths), strict=True)
-        return hidden[[end - 1 for chunk, end in ends if chunk.samples]]
+    def logit_rows(self, hidden: Tensor) -> Tensor:
+        return hidden[self._step.logit_rows]
 
-    def logits(self, inputs: Tensor, head: Linear, scale: float) -> Tensor:
+    def logits(self, inputs: Tensor, head: list[Linear], scale: float) -> Tensor:
         return self.linear(inputs, head).float() * scale
 
-    def _rotate(self, heads: Tensor) -> Tensor:
-        first, second = heads.chunk(2, dim=-1)
-        halves = [first * self._cos - second * self._sin, second * self._cos + first * self._sin]
-        return torch.cat(halves, dim=-1).to(heads.dtype)
-
-
-def _cache_places(rows: Rows, chunk: Chunk) -> Tensor:
-    """Where each of the row's tokens lies in the cache, up to the chunk's end."""
-    positions = torch.arange(chunk.start + chunk.length)
-    blocks = torch.from_numpy(rows.block_tables[chunk.row])[positions // BLOCK_TOKENS]
-    return blocks.long() * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    def _rotate(self, heads: Tensor, rope: Rope) -> Tensor:
+        cos, sin = self._rotations[rope].tensor_split(2, dim=-1)
+        first, second, rest = heads.tensor_split([rope.width // 2, rope.width], dim=-1)
+        parts = [first * cos - second * sin, second * cos + first * sin, rest]
+        return torch.cat(parts, dim=-1).to(heads.dtype)

@@ -7,10 +7,18 @@ from llm.backends.base import NO_TOKEN
 
 
 def sample_row(
-    logits: Tensor, temperature: float, top_p: float, min_p: float, top_k: int, draw: float
+    logits: Tensor,
+    allowed: Tensor | None,
+    temperature: float,
+    top_p: float,
+    min_p: float,
+    top_k: int,
+    draw: float,
 ) -> int:
     if not logits.isfinite().all():
         return NO_TOKEN
+    if allowed is not None:
+        logits = logits.where(allowed, -torch.inf)
     if temperature == 0:
         return int(logits.argmax())
     weights = ((logits.double() - logits.max()) / temperature).exp()

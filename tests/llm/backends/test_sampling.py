@@ -8,7 +8,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from llm.backends.base import NO_TOKEN
 from llm.backends.reference.sampling import sample_row
 from llm.engine.context import random_draw
-from llm.engine.rows import Chunk, LogitBias, Rows
+from llm.engine.rows import Chunk, Pick
 from tests.support.kernels import BUILDS
 from tests.support.logits import open_backend
 from tests.support.models import ODD_SHAPE
@@ -29,15 +29,16 @@ FILTERS = [  # temperature, top_p, min_p, top_k
 
 @pytest.fixture(scope="module", params=[*BUILDS, torch.float32], ids=str)
 def sample(request, tiny):
-    rows = Rows(1, 32)
-    backend = open_backend(tiny, request.param, rows, blocks=1)
-    logits = backend.run_eager([Chunk(0, 0, 1, True, True)])
+    backend, rows = open_backend(tiny, request.param, length=32, blocks=1)
+    logits = backend.run_eager([Chunk(0, 0, 1, 1, True)])
 
-    def sample(values, filters, draw, bias=None):
-        np.asarray(logits)[0] = values
-        rows.sampling[0] = (*filters, draw)
-        rows.logit_bias[0] = bias
-        return backend.sample(logits, [0])[0]
+    def sample(values, filters, draw, allowed=None):
+        backend.view(logits, 0)[:] = values
+        rows.sampling[0] = (*filters, draw, False)
+        if allowed:
+            mask = sum(1 << token for token in allowed)
+            rows.set_mask(0, mask.to_bytes(rows.masks.shape[1], "little"))
+        return backend.sample(logits, [Pick(0, 0)])[0]
 
     return sample
 
@@ -69,11 +70,17 @@ def test_ties_and_the_last_token(sample):
     assert [sample(values, (1, 0.1, 0, VOCAB), draw) for draw in (0.4, 0.6)] == [9, VOCAB - 1]
 
 
-def test_bias_comes_before_the_filters(sample):
-    bias = LogitBias(np.array([3, 4], np.int32), np.array([-100, 2], np.float32))
-    values = np.zeros(VOCAB, np.float32)
-    values[3] = 50
-    assert sample(values, (1, 1, 0.5, VOCAB), 0.01, bias) == 4
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+@pytest.mark.parametrize("count", [1, 3, 5000])
+def test_the_mask_comes_before_the_filters(sample, filters, count):
+    rng = np.random.default_rng(count)
+    values = (3 * rng.standard_normal(VOCAB)).astype(np.float32)
+    allowed = {VOCAB - 1, *rng.choice(VOCAB, count - 1).tolist()}
+    mass = probabilities(np.where(np.isin(range(VOCAB), [*allowed]), values, -np.inf), *filters)
+    for draw in (0, 0.4, 1 - 2**-53):
+        token = sample(values, filters, draw, allowed)
+        assert token in allowed
+        assert mass[:token].sum() - 1e-4 <= draw <= mass[: token + 1].sum() + 1e-4
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -86,6 +93,6 @@ def test_logits_that_are_not_finite_give_no_token(sample, bad, at):
 
 def test_draws_are_uniform_and_depend_on_all_three_inputs():
     logits = torch.tensor([0.1, 0.2, 0.7]).log()
-    tokens = [sample_row(logits, 1, 1, 0, 3, random_draw(-5, 0, at)) for at in range(3000)]
+    tokens = [sample_row(logits, None, 1, 1, 0, 3, random_draw(-5, 0, at)) for at in range(3000)]
     np.testing.assert_allclose(np.bincount(tokens) / 3000, [0.1, 0.2, 0.7], atol=0.025)
     assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4

@@ -44,7 +44,7 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(tiny, monkeypat
 
 def test_a_dead_engine_fails_open_requests_and_refuses_new_ones(tiny, monkeypatch):
     with Harness(tiny) as harness:
-        monkeypatch.setattr(harness.engine._scheduler, "schedule", fail)
+        monkeypatch.setattr(harness.engine.batch.scheduler, "schedule", fail)
         [result] = harness.run(job([5]))
         assert isinstance(result.events[-1], Failed)
         assert not harness.engine.stats().alive

@@ -16,7 +16,7 @@ MAX_LENGTH = 200
 
 class Simulation:
     def __init__(self, count, blocks, budget, max_length=MAX_LENGTH):
-        self.rows = Rows(count, max_length)
+        self.rows = Rows(count, max_length, vocab_size=2)
         self.scheduler = Scheduler(BlockPool(blocks), budget, Pacer(break_even=1000))
         self.budget = budget
         self.open = {}
@@ -54,7 +54,7 @@ class Simulation:
                 assert self.cache[place] == history
             sequence, max_tokens = self.open[chunk.row]
             self.scheduler.advance(sequence, chunk.length)
-            if chunk.samples:
+            if chunk.logits:
                 sequence.append(sequence.length % 2)
                 if sequence.generated == max_tokens:
                     self.remove(chunk.row)
@@ -112,7 +112,7 @@ def test_a_long_prompt_is_paced_only_while_others_stream():
 def test_the_pacer_learns_the_cost_and_counts_context():
     pacer = Pacer(break_even=1000)
     for _ in range(20):
-        pacer.observe([Chunk(0, 0, 500, False, True)], PROMPT_SECONDS_PER_STEP)
+        pacer.observe([Chunk(0, 0, 500, 0, True)], PROMPT_SECONDS_PER_STEP)
     assert pacer.longest_chunk(0, pacer.allowance) == pytest.approx(500, abs=1)
     assert pacer.longest_chunk(5000, pacer.allowance) == pytest.approx(103, abs=1)
     assert pacer.longest_chunk(10**6, pacer.allowance) == MIN_CHUNK_TOKENS

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from tests.support.engine import random_prompt
 from tests.support.kernels import BUILDS
 from tests.support.logits import our_logits, rms, transformers_logits
-from tests.support.models import GRANITE, SMOL, folder_of, make_checkpoint
+from tests.support.models import GPT2, GRANITE, GRANITE_MOE, SMOL, folder_of, make_checkpoint
 
 SHORT = [*range(10, 200, 19), 201, 202]
 LONG = [*range(2005, 2050, 6), 2048, 2049, 2050]
@@ -38,6 +38,23 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 7,
+    "long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0],
+}
+PHI_3 = {"pad_token_id": 0, "original_max_position_embeddings": 128}
+SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 270, "max_window_layers": 1}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 34}
+OTHERS = {
+    "gemma2": {"sliding_window": 40, "attn_logit_softcapping": 2.0},
+    "gpt_neox": {},
+    "olmo2": {},
+    "starcoder2": {"sliding_window": 40},
+    "llama": {"hidden_act": "relu"},
+}
 VARIANTS = {
     "sharded": {"shard_size": "100KB"},
     "tied": {"tie_word_embeddings": True},
@@ -54,16 +71,36 @@ VARIANTS = {
             "original_max_position_embeddings": 256,
         }
     },
+    "longrope": {"model_type": "phi3", **PHI_3, "rope_parameters": LONG_ROPE},
+    "mistral": {"model_type": "mistral", "sliding_window": 50},
+    "qwen2": {"model_type": "qwen2", **SECOND_LAYER_SLIDES},
+    "qwen3": {"model_type": "qwen3"},
+    "phi3": {"model_type": "phi3", **PHI_3, "sliding_window": 300, "partial_rotary_factor": 0.6},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 20,
+    },
+    "mixtral": {"model_type": "mixtral", **EXPERTS},
+    "qwen3_moe": {"model_type": "qwen3_moe", **QWEN_EXPERTS, "mlp_only_layers": [0]},
+    "qwen3_moe_normalized": {"model_type": "qwen3_moe", **QWEN_EXPERTS, "norm_topk_prob": True},
+    "granite_moe": {"model_type": "granitemoe", **GRANITE_SCALES, **EXPERTS},
+    "granite_4_moe": {"model_type": "granitemoehybrid", **GRANITE_4 | EXPERTS},
     "granite": {"model_type": "granite", **GRANITE_SCALES},
     "granite_4": {"model_type": "granitemoehybrid", "position_embedding_type": "rope", **GRANITE_4},
     "granite_4_no_rope": {"model_type": "granitemoehybrid", **GRANITE_4},
 }
 
 
+def real_text(folder, length):
+    return AutoTokenizer.from_pretrained(folder).encode(topics["types"][:20000])[:length]
+
+
 @cache
 def references(model):
     folder = folder_of(model)
-    tokens = AutoTokenizer.from_pretrained(folder).encode(topics["types"][:20000])[: LONG[-1]]
+    tokens = real_text(folder, LONG[-1])
     exact, rounded = (
         transformers_logits(folder, dtype, tokens, SHORT + LONG)
         for dtype in (torch.float32, torch.bfloat16)
@@ -105,3 +142,28 @@ def test_every_family_and_option_on_odd_shapes(variant, tmp_path):
     np.testing.assert_allclose(our_logits(folder, torch.float32, tokens, ends), exact, atol=1e-3)
     for build in BUILDS:
         assert rms(our_logits(folder, build, tokens, ends) - exact) <= yardstick, build
+
+
+@pytest.mark.parametrize("model_type", OTHERS)
+def test_other_architectures_run_on_transformers_classes(model_type, tmp_path):
+    folder = make_checkpoint(tmp_path, model_type, **OTHERS[model_type])
+    tokens, ends = random_prompt(100), [1, 2, 33, 99, 100]
+    exact = transformers_logits(folder, torch.float32, tokens, ends)
+    np.testing.assert_allclose(our_logits(folder, "transformers", tokens, ends), exact, atol=1e-3)
+
+
+def test_real_gpt2():
+    folder = folder_of(GPT2)
+    tokens = real_text(folder, SHORT[-1])
+    exact = transformers_logits(folder, torch.float32, tokens, SHORT)
+    np.testing.assert_allclose(our_logits(folder, "transformers", tokens, SHORT), exact, atol=0.005)
+
+
+def test_a_real_mixture_of_experts():
+    folder = folder_of(GRANITE_MOE)
+    tokens, ends = real_text(folder, 96), list(range(2, 97, 2))
+    exact = transformers_logits(folder, torch.float32, tokens, ends)
+    yardstick = rms(transformers_logits(folder, torch.bfloat16, tokens, ends) - exact)
+    error = rms(our_logits(folder, BUILDS[0], tokens, ends) - exact)
+    print(f"{GRANITE_MOE}: RMS error {error:.4f}, transformers' bf16 {yardstick:.4f}")
+    assert error <= yardstick

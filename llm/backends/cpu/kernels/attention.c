@@ -34,6 +34,10 @@ static int count_tasks(const Op *op) {
     return tasks * op->heads->kv_heads;
 }
 
+static int first_key(const Task *task, int query) {
+    return max_int(0, task->key_count[query] - task->op->heads->window);
+}
+
 static void score_keys(const Task *task, int first, int rows, int span, int keys, float *scores) {
     Tile tile = {
         .operands = task->queries + operand_index(first, 0, task->dim),
@@ -55,12 +59,14 @@ static void weigh_keys(Task *task, int query, int span, int keys, float *scores,
     keys = round_up(keys, LANES);
     for (int key = max_int(0, task->key_count[query] - span); key < keys; key++)
         scores[key] = -INFINITY;
+    for (int key = 0; key < min_int(keys, first_key(task, query) - span); key++)
+        scores[key] = -INFINITY;
     Vec lane_largest = vec_splat(task->largest[query]);
     for (int key = 0; key < keys; key += LANES)
         lane_largest = vec_max(lane_largest, vec_load(scores + key));
     float largest = vec_largest(lane_largest);
     Vec total = task->weight_sums[query];
-    if (span && largest != task->largest[query]) {
+    if (span > first_key(task, query) && largest != task->largest[query]) {
         Vec factor = vec_exp2(vec_splat(task->largest[query] - largest));
         float *sums = task->value_sums + query * task->padded_dim;
         for (int at = 0; at < task->padded_dim; at += LANES)
@@ -83,7 +89,7 @@ static void add_values(Task *task, int first, int rows, int span, int keys, cons
         .pages = task->blocks + span / BLOCK_TOKENS,
         .page_stride = block_size(task->op->heads),
         .sums_stride = task->padded_dim,
-        .add_to_sums = span > 0,
+        .add_to_sums = span > first_key(task, first),
         .prefetch = weights,
     };
     for (int at = 0; at < task->padded_dim; at += PANEL) {
@@ -96,11 +102,12 @@ static void add_values(Task *task, int first, int rows, int span, int keys, cons
 static void attend(Task *task) {
     float scores[TILE_ROWS * SPAN] __attribute__((aligned(64)));
     Operand weights[TILE_ROWS * SPAN] __attribute__((aligned(64)));
-    for (int span = 0; span < task->key_count[task->count - 1]; span += SPAN)
+    const int end = task->key_count[task->count - 1];
+    for (int span = first_key(task, 0) / SPAN * SPAN; span < end; span += SPAN)
         for (int first = 0; first < task->count; first += TILE_ROWS) {
             int rows = min_int(TILE_ROWS, task->count - first);
             int keys = min_int(SPAN, task->key_count[first + rows - 1] - span);
-            if (keys <= 0) continue;
+            if (keys <= 0 || span + SPAN <= first_key(task, first)) continue;
             score_keys(task, first, rows, span, keys, scores);
             for (int row = 0; row < rows; row++)
                 weigh_keys(task, first + row, span, keys, scores + row * SPAN, weights + row * STRIP);

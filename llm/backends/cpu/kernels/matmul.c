@@ -1,4 +1,4 @@
-// Operands times a packed matrix, with three ways to finish the sums.
+// Operands times a packed matrix, with several ways to finish the sums.
 // A task is one panel times one block of rows.
 #include "step.h"
 
@@ -15,14 +15,21 @@ static int block_rows(const Op *op) {
 }
 
 static int count_tasks(const Op *op, int panels) {
-    return ceil_div(*op->rows, block_rows(op)) * panels;
+    return (op->routing ? op->routing->block_count : ceil_div(*op->rows, block_rows(op))) * panels;
+}
+
+static RowBlock row_block(const Op *op, int index) {
+    if (op->routing) return op->routing->blocks[index];
+    int rows = block_rows(op);
+    return (RowBlock){0, index * rows, min_int((index + 1) * rows, *op->rows)};
 }
 
 INLINE void run_task(const Op *op, int task, int panels, Finish finish) {
-    int panel = task % panels, depth = op->input_width, block = block_rows(op);
-    int first = task / panels * block, end = min_int(first + block, *op->rows);
+    const RowBlock block = row_block(op, task / panels);
+    const int panel = task % panels, depth = op->input_width, first = block.first, end = block.end;
     float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
-    const Bf16 *weights = (const Bf16 *)op->weights + (size_t)panel * PANEL * depth;
+    const Bf16 *weights =
+        (const Bf16 *)op->weights + ((size_t)block.matrix * panels + panel) * PANEL * depth;
     Tile tile = {.panel = weights, .depth = depth, .sums = sums[0], .sums_stride = PANEL};
     // Each group of rows fetches its share of the next panel, so memory and arithmetic overlap.
     const char *next_panel = (const char *)(weights + PANEL * depth);
@@ -60,10 +67,18 @@ INLINE void add_scaled(const Op *op, int row, int panel, Vec low, Vec high) {
     vec_store(out + LANES, vec_fma(high, vec_splat(op->scale), vec_load(out + LANES)));
 }
 
-// A gated panel holds LANES gates, then their LANES ups.
-INLINE void store_swiglu(const Op *op, int row, int panel, Vec gate, Vec up) {
-    Vec decay = vec_exp2(vec_min(vec_splat(126), gate * -LOG2_E));
+// Both activations are the gate times a sigmoid. A gated panel holds LANES gates, then their ups.
+INLINE void store_gated(const Op *op, int row, int panel, Vec gate, Vec up, Vec sigmoid_of) {
+    Vec decay = vec_exp2(vec_min(vec_splat(126), sigmoid_of * -LOG2_E));
     store_operands(op->output, op->output_width, row, panel * LANES, gate / (1 + decay) * up, LANES);
+}
+
+INLINE void store_silu(const Op *op, int row, int panel, Vec gate, Vec up) {
+    store_gated(op, row, panel, gate, up, gate);
+}
+
+INLINE void store_gelu_tanh(const Op *op, int row, int panel, Vec gate, Vec up) {
+    store_gated(op, row, panel, gate, up, gate * (1.59576912f + 0.0713548163f * gate * gate));
 }
 
 static int plain_panels(const Op *op) { return ceil_div(op->output_width, PANEL); }
@@ -79,10 +94,15 @@ static void run_add_linear(const Op *op, int task, int thread) {
     run_task(op, task, plain_panels(op), add_scaled);
 }
 
-static void run_swiglu(const Op *op, int task, int thread) {
-    run_task(op, task, gated_panels(op), store_swiglu);
+static void run_silu(const Op *op, int task, int thread) {
+    run_task(op, task, gated_panels(op), store_silu);
+}
+
+static void run_gelu_tanh(const Op *op, int task, int thread) {
+    run_task(op, task, gated_panels(op), store_gelu_tanh);
 }
 
 EXPORT const Kernel linear = {count_plain, run_linear};
 EXPORT const Kernel add_linear = {count_plain, run_add_linear};
-EXPORT const Kernel swiglu = {count_gated, run_swiglu};
+EXPORT const Kernel gated_silu = {count_gated, run_silu};
+EXPORT const Kernel gated_gelu_tanh = {count_gated, run_gelu_tanh};

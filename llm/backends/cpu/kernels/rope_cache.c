@@ -1,10 +1,15 @@
-// Rotates a token's queries and keys in place, then writes its keys and values to the cache.
+// Norms and rotates a token's queries and keys in place, then caches its keys and values.
 // A task is one token, whose input row is its queries, keys and values, head after head.
 #include <math.h>
 
 #include "kv_cache.h"
 
 static int count_tokens(const Op *op) { return *op->rows; }
+
+static void normalize(float *restrict head, const float *restrict weights, int dim, float epsilon) {
+    float factor = inverse_rms(head, dim, epsilon);
+    for (int at = 0; at < dim; at++) head[at] = head[at] * factor * weights[at];
+}
 
 static void rotate(float *restrict head, const float *restrict rotation, int half) {
     for (int at = 0; at < half; at++) {
@@ -24,8 +29,12 @@ static void run_rope_cache(const Op *op, int token, int thread) {
     const int dim = heads->head_dim;
     Place place = locate_token(op->step, token);
     float *row = float_row(op->input, token, op->input_width);
-    for (int head = 0; head < heads->heads + heads->kv_heads; head++)
-        rotate(row + head * dim, heads->rope_table + (size_t)place.position * dim, dim / 2);
+    const float *rotation = heads->rope_table + (size_t)place.position * heads->rope_width;
+    for (int head = 0; head < heads->heads + heads->kv_heads; head++) {
+        if (op->bias)
+            normalize(row + head * dim, op->bias + (head < heads->heads ? 0 : dim), dim, op->scale);
+        rotate(row + head * dim, rotation, heads->rope_width / 2);
+    }
 
     int block = block_table(op->step, place.row)[place.position / BLOCK_TOKENS];
     int offset = place.position % BLOCK_TOKENS;

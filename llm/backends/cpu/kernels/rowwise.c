@@ -1,6 +1,4 @@
 // The ops that treat each row alone. A task is one row.
-#include <math.h>
-
 #include "step.h"
 
 static int count_rows(const Op *op) { return *op->rows; }
@@ -20,29 +18,31 @@ static void run_embed(const Op *op, int token, int thread) {
 static void run_rms_norm(const Op *op, int row, int thread) {
     int width = op->input_width;
     const float *in = float_row(op->input, row, width), *weights = op->weights;
-    Vec squares = vec_splat(0);
-    for (int at = 0; at < width; at += LANES) {
-        Vec x = vec_load_some(in + at, width - at, 0);
-        squares = vec_fma(x, x, squares);
-    }
-    float factor = 1 / sqrtf(vec_sum(squares) / width + op->scale);
+    float factor = inverse_rms(in, width, op->scale);
     for (int at = 0; at < width; at += LANES) {
         Vec normed = vec_load(in + at) * factor * vec_load_some(weights + at, width - at, 0);
         store_operands(op->output, width, row, at, normed, LANES);
     }
 }
 
-static void run_sampled_rows(const Op *op, int row, int thread) {
-    int end = 0, width = op->input_width;
-    const Chunk *chunk = op->step->chunks;
-    for (int found = 0; found <= row; chunk++) {
-        end += chunk->length;
-        found += chunk->samples;
+static void run_add_rms_norm(const Op *op, int row, int thread) {
+    int width = op->input_width;
+    const float *in = float_row(op->input, row, width), *weights = op->weights;
+    float *out = float_row(op->output, row, width), factor = inverse_rms(in, width, op->scale);
+    for (int at = 0; at < width; at++) out[at] += in[at] * factor * weights[at];
+}
+
+static void run_logit_rows(const Op *op, int row, int thread) {
+    int token = 0, logits = 0, width = op->input_width;
+    for (const Chunk *chunk = op->step->chunks; logits <= row; chunk++) {
+        token += chunk->length;
+        logits += chunk->logits;
     }
-    memcpy(float_row(op->output, row, width), float_row(op->input, end - 1, width),
+    memcpy(float_row(op->output, row, width), float_row(op->input, token - logits + row, width),
            round_up(width, PANEL) * sizeof(float));
 }
 
 EXPORT const Kernel embed = {count_rows, run_embed};
 EXPORT const Kernel rms_norm = {count_rows, run_rms_norm};
-EXPORT const Kernel sampled_rows = {count_rows, run_sampled_rows};
+EXPORT const Kernel add_rms_norm = {count_rows, run_add_rms_norm};
+EXPORT const Kernel logit_rows = {count_rows, run_logit_rows};

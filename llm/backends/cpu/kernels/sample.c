@@ -1,8 +1,8 @@
-// Picks a token from each row of logits, without sorting. A task is one row.
+// Picks a token from each row of logits, without sorting. A task is one pick.
 //
 // Each filter is a cut-off on the weights exp((logit - largest) / temperature), found by
 // bisection. `op->weights` is scratch memory: two rows of floats for each thread.
-#include <math.h>
+#include <float.h>
 
 #include "step.h"
 
@@ -11,7 +11,7 @@ typedef struct {
     int count;
 } Weights;
 
-static int count_rows(const Op *op) { return *op->rows; }
+static int count_picks(const Op *op) { return op->step->pick_count; }
 
 INLINE Vec weights_at(Weights weights, int at) {
     return vec_load_some(weights.values + at, weights.count - at, 0);
@@ -87,6 +87,17 @@ static int draw_token(Weights weights, float cut_off, double draw) {
     return last_kept;
 }
 
+// A logit that is not finite stays so, for the caller to find.
+static void apply_mask(float *logits, int vocab, const uint32_t *mask) {
+    Bits lane_bits;
+    for (int lane = 0; lane < LANES; lane++) lane_bits[lane] = 1u << lane;
+    for (int at = 0; at < vocab; at += LANES) {
+        Bits allowed = (Bits)((lane_bits & mask[at / 32] >> at % 32) != 0);
+        Vec values = vec_load(logits + at);
+        vec_store(logits + at, vec_keep(values, allowed) + vec_keep(values * 0 - FLT_MAX, ~allowed));
+    }
+}
+
 static int sample_row(const float *logits, int vocab, const Sampling *settings, float *scratch) {
     Vec lane_largest = vec_splat(logits[0]), zero_if_finite = vec_splat(0);
     for (int at = 0; at < vocab; at += LANES) {
@@ -119,12 +130,15 @@ static int sample_row(const float *logits, int vocab, const Sampling *settings, 
     return draw_token(weights, fmaxf(cut_off, settings->min_p), settings->draw);
 }
 
-static void run_sample(const Op *op, int row, int thread) {
+static void run_sample(const Op *op, int index, int thread) {
     const Step *step = op->step;
-    int vocab = op->input_width;
-    ((int32_t *)op->output)[row] =
-        sample_row(float_row(op->input, row, vocab), vocab, step->sampling + step->sampled_rows[row],
-                   float_row(op->weights, 2 * thread, vocab));
+    const Pick pick = step->picks[index];
+    const int vocab = op->input_width;
+    float *logits = float_row(op->input, pick.logits_index, vocab);
+    if (step->sampling[pick.row].is_masked)
+        apply_mask(logits, vocab, step->masks + (size_t)pick.row * step->masks_stride);
+    ((int32_t *)op->output)[index] = sample_row(logits, vocab, step->sampling + pick.row,
+                                                float_row(op->weights, 2 * thread, vocab));
 }
 
-EXPORT const Kernel sample = {count_rows, run_sample};
+EXPORT const Kernel sample = {count_picks, run_sample};

@@ -4,6 +4,7 @@
 // lane by lane in a fixed order, and the compiler may not fuse or reorder any (setup.py).
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -72,6 +73,15 @@ INLINE float vec_largest(Vec v) {
 #pragma GCC unroll 4
     for (int distance = LANES / 2; distance; distance /= 2) v = vec_max(v, vec_swap(v, distance));
     return v[0];
+}
+
+INLINE float inverse_rms(const float *values, int count, float epsilon) {
+    Vec squares = vec_splat(0);
+    for (int at = 0; at < count; at += LANES) {
+        Vec x = vec_load_some(values + at, count - at, 0);
+        squares = vec_fma(x, x, squares);
+    }
+    return 1 / sqrtf(vec_sum(squares) / count + epsilon);
 }
 
 #define LOG2_E 1.44269504f

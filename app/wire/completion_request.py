@@ -1,0 +1,52 @@
+"""Decodes the body of POST /v1/completions."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from app.wire import unsupported
+from app.wire.decoding import decode_body
+from app.wire.generation_body import Count, GenerationBody, LogprobCount
+from llm.errors import RequestError
+from llm.request import RawPrompt, Request
+
+DEFAULT_MAX_TOKENS = 16
+MAX_CHOICES = 4096
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | Annotated[list[str | int | tuple[int, ...]], Meta(min_length=1)]
+    max_tokens: Count | None = None
+    echo: bool | None = None
+    logprobs: LogprobCount | None = None
+    prompt_logprobs: LogprobCount | None = None
+    add_special_tokens: bool | None = None
+
+    def to_request(self) -> Request:
+        contents = self._contents()
+        if len(contents) * (self.n or 1) > MAX_CHOICES:
+            raise RequestError(f"Prompts times n may be at most {MAX_CHOICES}.", "prompt")
+        counts = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        scored = max((count for count in counts if count is not None), default=None)
+        return self._request(
+            DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens,
+            prompts=tuple(RawPrompt(c, self.add_special_tokens is not False) for c in contents),
+            echo=bool(self.echo) or scored is not None,
+            logprobs=self.logprobs,
+            prompt_logprobs=scored,
+        )
+
+    def _contents(self) -> list[str | tuple[int, ...]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        tokens = tuple(item for item in self.prompt if isinstance(item, int))
+        prompts = [item for item in self.prompt if not isinstance(item, int)]
+        if tokens and prompts:
+            raise RequestError("prompt mixes token ids with whole prompts.", "prompt")
+        return prompts or [tokens]
+
+
+def decode_completion(data: bytes) -> CompletionBody:
+    body = decode_body(data, CompletionBody)
+    unsupported.COMPLETIONS.refuse(data)
+    return body

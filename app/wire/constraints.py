@@ -1,0 +1,84 @@
+"""The fields that constrain an answer: OpenAI's `response_format`, and vLLM's two spellings."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from app.wire.decoding import decode_body
+from llm.errors import RequestError
+from llm.request import Constraint
+
+_Schema = dict[str, Any]
+_Choices = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
+_ANY_OBJECT = {"type": "object"}
+
+
+class _TextFormat(Struct, tag="text"):
+    pass
+
+
+class _ObjectFormat(Struct, tag="json_object"):
+    schema: _Schema | None = None  # llama.cpp's spelling.
+
+
+class _NamedSchema(Struct):
+    schema: _Schema
+
+
+class _SchemaFormat(Struct, tag="json_schema"):
+    json_schema: _NamedSchema
+
+
+class _StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: _Schema | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+
+
+class ConstraintFields(Struct, kw_only=True):
+    response_format: _TextFormat | _ObjectFormat | _SchemaFormat | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    guided_json: _Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+
+    def constraint(self) -> Constraint | None:
+        outputs = self.structured_outputs or _StructuredOutputs()
+        any_object = _ANY_OBJECT if outputs.json_object else None
+        candidates = [
+            Constraint("json", self._format_schema(), "response_format"),
+            Constraint("json", any_object, "structured_outputs.json_object"),
+            _of_schema(outputs.json, "structured_outputs.json"),
+            Constraint("regex", outputs.regex, "structured_outputs.regex"),
+            Constraint("choice", outputs.choice, "structured_outputs.choice"),
+            Constraint("grammar", outputs.grammar, "structured_outputs.grammar"),
+            _of_schema(self.guided_json, "guided_json"),
+            Constraint("regex", self.guided_regex, "guided_regex"),
+            Constraint("choice", self.guided_choice, "guided_choice"),
+            Constraint("grammar", self.guided_grammar, "guided_grammar"),
+        ]
+        given = [candidate for candidate in candidates if candidate.value is not None]
+        if len(given) > 1:
+            first, second = (constraint.param for constraint in given[:2])
+            raise RequestError(f"{first} and {second} both constrain the answer; give one.", second)
+        return given[0] if given else None
+
+    def _format_schema(self) -> _Schema | None:
+        match self.response_format:
+            case _ObjectFormat(schema):
+                return schema or _ANY_OBJECT
+            case _SchemaFormat(named):
+                return named.schema
+        return None
+
+
+def _of_schema(schema: _Schema | str | None, param: str) -> Constraint:
+    if isinstance(schema, str):
+        try:
+            schema = decode_body(schema.encode(), _Schema)
+        except RequestError as error:
+            raise RequestError(f"{param} is not the text of a JSON schema.", param) from error
+    return Constraint("json", schema, param)

@@ -1,0 +1,89 @@
+"""What chat and text completions share: the envelope around their choices, whole or in chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, ClassVar
+
+from llm.errors import GenerationError
+from llm.events import Echo, Event, Failed, Finished, Started, Token, Usage
+from llm.request import Request
+
+Json = dict[str, Any]
+ChoiceEvent = Echo | Token | Finished
+
+
+class Reply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, request: Request, include_usage: bool) -> None:
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._choices = len(request.prompts) * request.n
+        self._include_usage = include_usage
+        self._usage = Usage()
+
+    async def whole(self, batches: AsyncIterator[list[Event]]) -> Json:
+        by_choice: list[list[ChoiceEvent]] = [[] for _ in range(self._choices)]
+        async for events in batches:
+            for event in events:
+                if isinstance(event, Failed):
+                    raise GenerationError(event.message)
+                if not isinstance(event, Started):
+                    by_choice[event.choice].append(event)
+                    self._count(event)
+        choices = [self._choice(index, events) for index, events in enumerate(by_choice)]
+        usage = _usage(self._usage)
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+
+    async def chunks(
+        self, batches: AsyncIterator[list[Event]]
+    ) -> AsyncGenerator[list[Json | str], None]:
+        async for events in batches:
+            chunks: list[Json | str] = []
+            for event in events:
+                if isinstance(event, Failed):
+                    yield chunks
+                    raise GenerationError(event.message)
+                self._count(event)
+                chunks += (self._chunk([delta], None) for delta in self._deltas(event))
+            yield chunks
+        yield (
+            [self._chunk([], _usage(self._usage)), "[DONE]"] if self._include_usage else ["[DONE]"]
+        )
+
+    @abstractmethod
+    def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:
+        """A whole choice. Its last event is `Finished`."""
+
+    @abstractmethod
+    def _deltas(self, event: Started | ChoiceEvent) -> list[Json]:
+        """The choices that an event streams, each in a chunk of its own."""
+
+    def _count(self, event: Event) -> None:
+        if isinstance(event, Finished):
+            self._usage += event.usage
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
+        chunk = self._head | {"object": self.chunk_object, "choices": choices}
+        return chunk | {"usage": usage} if self._include_usage else chunk
+
+
+def finish_reason(events: list[ChoiceEvent]) -> str | None:
+    return events[-1].reason if isinstance(events[-1], Finished) else None
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

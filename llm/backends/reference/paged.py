@@ -1,0 +1,79 @@
+"""Attention over the paged KV cache, in plain tensor code."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
+
+
+class PagedStep:
+    """Where one step's tokens lie: in their texts, and in the cache."""
+
+    def __init__(self, rows: Rows, chunks: list[Chunk]) -> None:
+        spans = [(chunk.row, slice(chunk.start, chunk.start + chunk.length)) for chunk in chunks]
+        self.tokens = torch.cat([torch.from_numpy(rows.tokens[span]) for span in spans]).long()
+        self.positions = torch.cat([torch.arange(span.start, span.stop) for _, span in spans])
+        self._lengths = [chunk.length for chunk in chunks]
+        ends = zip(chunks, accumulate(self._lengths), strict=True)
+        self.logit_rows = torch.cat([torch.arange(end - chunk.logits, end) for chunk, end in ends])
+        self._cache_places = [_cache_places(rows, chunk) for chunk in chunks]
+
+    def attend(
+        self,
+        new: tuple[Tensor, Tensor, Tensor],
+        cache: tuple[Tensor, Tensor],
+        scale: float,
+        window: int | None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`new` is the queries, keys and values. Every tensor is [token or place, head, dim]."""
+        keys, values = cache
+        attended = []
+        pieces = (torch.split(each, self._lengths) for each in new)
+        for places, queries, new_keys, new_values in zip(self._cache_places, *pieces, strict=True):
+            start = len(places) - len(queries)
+            keys[places[start:]] = new_keys
+            values[places[start:]] = new_values
+            visible = torch.ones(len(queries), len(places), dtype=torch.bool).tril(start)
+            if window:
+                visible = visible.triu(start - window + 1)
+            q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys[places], values[places]))
+            if softcap or sinks is not None:
+                result = _attend_by_hand(q, k, v, visible, scale, softcap, sinks)
+            else:
+                result = functional.scaled_dot_product_attention(
+                    q, k, v, visible, scale=scale, enable_gqa=True
+                )
+            attended.append(result[0].transpose(0, 1))
+        return torch.cat(attended)
+
+
+def _attend_by_hand(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = (q @ k.mT).float() * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float()[:, None, None])
+    return (scores - total).exp().to(v.dtype) @ v
+
+
+def _cache_places(rows: Rows, chunk: Chunk) -> Tensor:
+    """Where each of the row's tokens lies in the cache, up to the chunk's end."""
+    positions = torch.arange(chunk.start + chunk.length)
+    blocks = torch.from_numpy(rows.block_tables[chunk.row])[positions // BLOCK_TOKENS]
+    return blocks.long() * BLOCK_TOKENS + positions % BLOCK_TOKENS

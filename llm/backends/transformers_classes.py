@@ -1,0 +1,138 @@
+"""The `transformers` back end: that library's model classes, with our paged attention inside."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from llm.backends.reference.eager import EagerBackend, Shape
+from llm.backends.reference.paged import PagedStep
+from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
+from llm.errors import LoadError, first_line
+from llm.models.checkpoint import Checkpoint
+from llm.models.rope import rope_kinds
+
+_ATTENTION = "hotslot"
+_PROBE_TOKENS = 12
+# As a share of the logits' spread. Rounding stays far below it, and a wrong result far above.
+_PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}
+
+Attend = Callable[..., Tensor]
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, attend: Attend, **options: Any
+) -> tuple[Tensor, None]:
+    """The step's tokens come as one sequence, [1, head, token, dim]."""
+    return attend(module, tuple(x[0].transpose(0, 1) for x in (q, k, v)), options)[None], None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+class TransformersBackend(EagerBackend):
+    def __init__(
+        self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype | None, threads: int
+    ) -> None:
+        if "longrope" in rope_kinds(config):
+            raise LoadError("the transformers back end cannot keep LongRoPE's factors fixed")
+        torch.set_num_threads(threads)
+        self._config = config
+        dtype = dtype or (torch.float32 if checkpoint.is_float32() else torch.bfloat16)
+        self.description = f"transformers, {str(dtype).removeprefix('torch.')}, {threads} threads"
+        self.attention_break_even = 6.0 * config.hidden_size
+        try:
+            self._model = _load(checkpoint, dtype)
+            text = torch.arange(_PROBE_TOKENS) * 37 % config.vocab_size
+            with torch.no_grad():
+                expected = self._model(text[None], use_cache=False).logits[0].float()
+            self._model.set_attn_implementation(_ATTENTION)
+            super().__init__(self._find_kv_shapes(), dtype)
+            self._check_against(text, expected)
+        except LoadError:
+            raise
+        except Exception as error:
+            raise LoadError(f"'{config.model_type}' cannot run: {first_line(error)}") from error
+
+    def run_eager(self, chunks: list[Chunk]) -> Tensor:
+        step = PagedStep(self._rows, chunks)
+        attend = partial(self._attend, step, iter(self._caches))
+        return self._forward(step.tokens, step.positions, step.logit_rows, attend)
+
+    @torch.no_grad()
+    def _forward(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: Attend) -> Tensor:
+        logits: Tensor = self._model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=kept,
+            attend=attend,
+        ).logits
+        return logits[0].float()
+
+    def _attend(
+        self, step: PagedStep, caches: Any, module: Any, new: Any, options: dict[str, Any]
+    ) -> Tensor:
+        scale = options.get("scaling") or new[0].shape[-1] ** -0.5
+        window = options.get("sliding_window") or self._window_of(module)
+        return step.attend(
+            new, next(caches), scale, window, options.get("softcap"), options.get("s_aux")
+        )
+
+    def _window_of(self, module: Any) -> int | None:
+        """Some classes leave the window to the mask, which is never built here."""
+        kinds = getattr(self._config, "layer_types", None)
+        slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+        return getattr(self._config, "sliding_window", None) if slides else None
+
+    def _find_kv_shapes(self) -> list[tuple[Shape, Shape]]:
+        shapes: list[tuple[Shape, Shape]] = []
+
+        def note(module: Any, new: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
+            queries, keys, values = new
+            shapes.append((tuple(keys.shape[1:]), tuple(values.shape[1:])))
+            return queries.new_zeros(*queries.shape[:2], values.shape[2])
+
+        zero = torch.zeros(1, dtype=torch.long)
+        self._forward(zero, zero, zero, note)
+        if not shapes:
+            raise LoadError(f"'{self._config.model_type}' has no attention that can be replaced")
+        return shapes
+
+    def _check_against(self, text: Tensor, expected: Tensor) -> None:
+        """A model that mixes tokens outside its attention would silently answer wrongly."""
+        rows = Rows(2, BLOCK_TOKENS, self._config.vocab_size)
+        rows.tokens[0, : len(text)] = text.numpy()
+        rows.block_tables[1] = 1
+        self.allocate(rows, blocks=2)
+        found = []
+        for start, end in itertools.pairwise(range(0, len(text) + 1, 3)):
+            chunks = [Chunk(1, start, 3, 0, True), Chunk(0, start, end - start, 3, True)]
+            found.append(self.run_eager(chunks))
+        error, spread = (x.std(dim=-1).mean() for x in (torch.cat(found) - expected, expected))
+        if not error <= _PROBE_TOLERANCE[self._dtype] * spread:
+            raise LoadError(
+                f"'{self._config.model_type}' gives other answers on paged attention than on its "
+                "own: it is not a causal, attention-only model"
+            )
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        dtype=dtype,
+        attn_implementation="eager",
+        trust_remote_code=False,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise LoadError(f"the weights lack {missing[0]}")
+    if not model.is_backend_compatible():
+        raise LoadError(f"transformers' class {type(model).__name__} cannot take another attention")
+    return model

@@ -1,0 +1,127 @@
+"""The choices in the engine, and one step of them: schedule, run, sample."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llm.backends.base import NO_TOKEN, Backend
+from llm.engine.context import ExecutionContext
+from llm.engine.rows import Chunk, Pick, Rows
+from llm.engine.scheduler import Scheduler
+from llm.errors import GenerationError
+from llm.events import Event, Failed, Observer, ends_choice
+from llm.graphs.dispatcher import GraphDispatcher
+from llm.job import Job
+
+log = logging.getLogger(__name__)
+
+Deliveries = list[tuple[Observer, list[Event]]]
+
+
+class _Member(NamedTuple):
+    context: ExecutionContext
+    observer: Observer
+
+
+class Batch:
+    """Lives on the engine's thread. What fails for one choice fails that choice only."""
+
+    def __init__(
+        self, rows: Rows, scheduler: Scheduler, dispatcher: GraphDispatcher, backend: Backend[Any]
+    ) -> None:
+        self.rows = rows
+        self.scheduler = scheduler
+        self.dispatcher = dispatcher
+        self.backend = backend
+        self.members: dict[int, _Member] = {}
+        self.outbox: Deliveries = []
+        self.newly_paused: list[ExecutionContext] = []
+        self.prompt_tokens = self.generation_tokens = 0
+
+    def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
+        self.members[context.row] = _Member(context, observer)
+        self.scheduler.add(context.sequence)
+        self.attempt(context, context.begin, job)
+
+    def end(self, row: int) -> None:
+        if member := self.members.pop(row, None):
+            self.scheduler.remove(member.context.sequence)
+            member.context.clear()
+
+    def step(self) -> bool:
+        """Whether any choice could run."""
+        if not (chunks := self.scheduler.schedule()):
+            return False
+        try:
+            started = time.perf_counter()
+            logits = self.dispatcher.run(chunks)
+            if not self.rows.abandoned[chunks[0].row]:
+                self.scheduler.pacer.observe(chunks, time.perf_counter() - started)
+            self._sample(logits, self._advance(logits, chunks))
+        except Exception:
+            log.exception("A step failed")
+            for chunk in chunks:
+                if chunk.row in self.members:
+                    self._emit(
+                        chunk.row, [Failed("The model failed while computing this request.")]
+                    )
+        return True
+
+    def attempt(self, context: ExecutionContext, action: Callable[..., Any], *given: Any) -> bool:
+        """Runs one of the context's methods, and emits the events that it returns."""
+        try:
+            events = action(*given)
+        except GenerationError as error:
+            events = [Failed(str(error))]
+        except Exception:
+            log.exception("An execution context failed")
+            events = [Failed("The server failed while decoding this request's reply.")]
+        if events:
+            self._emit(context.row, events)
+        return context.row in self.members
+
+    def _advance(self, logits: Any, chunks: list[Chunk]) -> list[Pick]:
+        """Records what the step computed, scores prompts, and lists the tokens to sample."""
+        picks, end = [], 0
+        for row, start, length, logit_count, _ in chunks:
+            first, end = end, end + logit_count
+            # The back end may have cut the step short, so this chunk's blocks cannot be trusted.
+            if self.rows.abandoned[row]:
+                continue
+            context = self.members[row].context
+            sequence = context.sequence
+            self.scheduler.advance(sequence, length)
+            samples = start + length == sequence.length
+            views = (self.backend.view(logits, index) for index in range(first, end - samples))
+            if all(self.attempt(context, context.score, view) for view in views) and samples:
+                picks.append(Pick(end - 1, row))
+        return picks
+
+    def _sample(self, logits: Any, picks: list[Pick]) -> None:
+        picks = [pick for pick in picks if self._steer(logits, pick)]
+        tokens = self.backend.sample(logits, picks) if picks else []
+        for (_, row), token in zip(picks, tokens, strict=True):
+            context = self.members[row].context
+            if self.attempt(context, self._accept, context, token) and context.sequence.paused:
+                self.newly_paused.append(context)
+
+    def _steer(self, logits: Any, pick: Pick) -> bool:
+        context = self.members[pick.row].context
+        if not context.reads_logits:
+            return True
+        return self.attempt(context, context.steer, self.backend.view(logits, pick.logits_index))
+
+    def _accept(self, context: ExecutionContext, token: int) -> list[Event]:
+        if token == NO_TOKEN:
+            log.error("The model produced logits that are not finite")
+            raise GenerationError("The model produced logits that are not finite.")
+        if not (context.sequence.generated or context.job.sibling):
+            self.prompt_tokens += context.sequence.prompt_length
+        self.generation_tokens += context.job.max_tokens > 0
+        return context.accept(token)
+
+    def _emit(self, row: int, events: list[Event]) -> None:
+        self.outbox.append((self.members[row].observer, events))
+        if ends_choice(events):
+            self.end(row)

@@ -1,0 +1,161 @@
+"""Turns a request into jobs, and refuses all that can be refused."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from llm.engine.rows import Tokens
+from llm.errors import RequestError
+from llm.grammar.compiler import GrammarCompiler, GrammarSource
+from llm.job import Job
+from llm.models.generation import GenerationDefaults
+from llm.request import Chat, RawPrompt, Request
+from llm.text.formats import ReplySyntax
+from llm.text.prompt import ChatEncoder
+from llm.text.syntax import offered_tools, reply_syntax, tool_format_of
+from llm.text.vocabulary import Vocabulary
+
+# Below this, dividing by the temperature loses the logits' precision.
+_GREEDY_BELOW = 1e-5
+# Tokenizing takes a few hundred bytes of memory for each token.
+MAX_CHARACTERS = 8 << 20
+
+
+@dataclass(frozen=True)
+class Draft:
+    """One prompt's job, which may still lack its grammar."""
+
+    job: Job
+    grammar_source: GrammarSource | None
+
+
+class JobFactory:
+    """Both steps are slow, and meant for worker threads."""
+
+    def __init__(
+        self,
+        encoder: ChatEncoder,
+        vocabulary: Vocabulary,
+        defaults: GenerationDefaults,
+        max_model_len: int,
+    ) -> None:
+        self.encoder = encoder
+        self.vocabulary = vocabulary
+        self.max_model_len = max_model_len
+        self._defaults = defaults
+        self._grammars = GrammarCompiler(vocabulary)
+        self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
+
+    def tokenize(self, request: Request) -> list[Draft]:
+        self.vocabulary.check(request.sampling.logit_bias, "logit_bias")
+        self.vocabulary.check(request.stop_tokens, "stop_token_ids")
+        if request.logprobs is not None or request.prompt_logprobs is not None:
+            self.vocabulary.trie()
+        shared = self._sampling(request)
+        return [self._draft(request, prompt, shared) for prompt in request.prompts]
+
+    def compile(self, draft: Draft) -> Job:
+        source = draft.grammar_source
+        return replace(draft.job, grammar=self._grammars.compile(source)) if source else draft.job
+
+    def _sampling(self, request: Request) -> dict[str, Any]:
+        """The job's fields that are the same for every prompt."""
+        asked = msgspec.structs.asdict(request.sampling)
+        fields = msgspec.structs.asdict(self._defaults) | {"seed": secrets.randbits(64)}
+        fields |= {name: value for name, value in asked.items() if value is not None}
+        if fields["temperature"] < _GREEDY_BELOW or fields["top_p"] == 0 or fields["top_k"] == 1:
+            fields["temperature"] = 0
+        if not 0 < fields["top_k"] < self.vocabulary.size:
+            fields["top_k"] = self.vocabulary.size
+        model_ends = frozenset() if request.ignore_eos else self.vocabulary.end_tokens
+        return fields | {"end_tokens": model_ends | frozenset(request.stop_tokens)}
+
+    def _draft(self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]) -> Draft:
+        runs = request.max_tokens != 0 or request.prompt_logprobs is not None
+        param = "messages" if isinstance(prompt, Chat) else prompt.param
+        self._refuse_huge(prompt, runs, param)
+        syntax, source = ReplySyntax(), None
+        if isinstance(prompt, Chat):
+            template = self.encoder.template_for(prompt)
+            prompt = _with_thinking_switch(prompt, request)
+            tokens = self.encoder.encode(prompt, template)
+            tail = self.vocabulary.tokenizer.decode(tokens[-8:], skip_special_tokens=False)
+            syntax = reply_syntax(request, prompt, template, tail)
+            if prompt.tools:
+                forbidden = None if syntax.calls else tool_format_of(template)
+                tools = offered_tools(prompt, request.tool_use)
+                source = GrammarSource(syntax, request.constraint, tools, forbidden)
+        else:
+            tokens = self._raw_tokens(prompt)
+        if request.constraint and not source:
+            source = GrammarSource(syntax, request.constraint, (), None)
+        room = self.max_model_len - len(tokens) if runs else 0
+        job = Job(
+            prompt=self._checked(tokens, param) if runs else np.array(tokens, np.int32),
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            min_tokens=request.min_tokens,
+            stop=request.stop,
+            continues_text=isinstance(prompt, RawPrompt) or prompt.ending == "continue",
+            syntax=syntax,
+            reasoning_budget=request.reasoning_budget,
+            echo=self._text_of(prompt, tokens) if request.echo else None,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            **shared,
+        )
+        return Draft(job, source if runs else None)
+
+    def _raw_tokens(self, prompt: RawPrompt) -> list[int]:
+        if isinstance(prompt.content, str):
+            return self.vocabulary.encode(prompt.content, prompt.add_special_tokens)
+        self.vocabulary.check(prompt.content, prompt.param)
+        return list(prompt.content)
+
+    def _text_of(self, prompt: Chat | RawPrompt, tokens: list[int]) -> str:
+        if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
+            return prompt.content
+        text: str = self.vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool, param: str) -> None:
+        """Costs nothing, unlike tokenizing it."""
+        if isinstance(prompt, RawPrompt):
+            characters = len(prompt.content)
+        else:
+            characters = len(msgspec.json.encode(prompt.tools)) // 4 + sum(
+                len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
+                for message in prompt.messages
+            )
+        if runs and (fewest := characters // self._longest_token) >= self.max_model_len:
+            raise self._too_long(f"at least {fewest}", param)
+        if characters > MAX_CHARACTERS:
+            raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", param)
+
+    def _checked(self, tokens: list[int], param: str) -> Tokens:
+        if not tokens:
+            raise RequestError("The prompt is empty.", param)
+        if len(tokens) >= self.max_model_len:
+            raise self._too_long(str(len(tokens)), param)
+        if (highest := max(tokens)) >= self.vocabulary.size:
+            token = self.vocabulary.tokenizer.id_to_token(highest)
+            raise RequestError(f"The model has no embedding for the token {token}.", param)
+        return np.array(tokens, np.int32)
+
+    def _too_long(self, count: str, param: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.max_model_len} tokens, including the "
+            f"reply. However, your {param} resulted in {count} tokens.",
+            param,
+            "context_length_exceeded",
+        )
+
+
+def _with_thinking_switch(chat: Chat, request: Request) -> Chat:
+    """A template that has the switch tells the model; for the others, the budget is enforced."""
+    if request.reasoning_budget != 0:
+        return chat
+    variables = {"enable_thinking": False} | chat.template_variables
+    return msgspec.structs.replace(chat, template_variables=variables)

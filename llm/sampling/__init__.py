@@ -1,0 +1,1 @@
+"""What happens to a row of logits before a back end draws from it."""

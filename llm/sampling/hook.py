@@ -1,0 +1,60 @@
+"""The operator's own logits processor."""
+
+import logging
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from llm.engine.rows import NEVER, Floats, Tokens
+from llm.errors import GenerationError, LoadError, first_line
+
+log = logging.getLogger(__name__)
+
+Processor = Callable[[Tokens, Tokens, Floats], Any]
+Factory = Callable[[Tokenizer], Processor]
+
+
+def load_factory(name: str) -> Factory:
+    sys.path.append(str(Path.cwd()))
+    try:
+        factory: Factory = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise LoadError(
+            f"cannot import the logits-processor {name}: {first_line(error)}"
+        ) from error
+    if not callable(factory):
+        raise LoadError(f"the logits-processor {name} is not callable; give module:factory")
+    return factory
+
+
+def is_reusable(factory: Factory) -> bool:
+    return bool(getattr(factory, "reusable", False))
+
+
+class Hook:
+    """One execution context's processor. It outlives a request only if declared reusable."""
+
+    def __init__(self, factory: Factory, tokenizer: Tokenizer) -> None:
+        self._factory = factory
+        self._tokenizer = tokenizer
+        self._processor: Processor | None = None
+
+    def reset(self) -> None:
+        if not is_reusable(self._factory):
+            self._processor = None
+
+    def apply(self, prompt: Tokens, generated: Tokens, logits: Floats) -> None:
+        try:
+            if self._processor is None:
+                self._processor = self._factory(self._tokenizer)
+            if (result := self._processor(prompt, generated, logits)) is not None:
+                logits[:] = result
+        except (Exception, SystemExit) as error:
+            log.exception("The logits processor failed")
+            raise GenerationError("The server's logits processor failed.") from error
+        np.clip(logits, NEVER, -NEVER, out=logits)

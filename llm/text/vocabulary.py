@@ -1,0 +1,73 @@
+"""A model's tokenizer, and the exact bytes of each of its tokens."""
+
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from llm.errors import LoadError, RequestError, first_line
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """Safe to share between threads: nothing changes it once it is loaded."""
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend: Tokenizer = tokenizer.backend_tokenizer
+    except Exception as error:
+        raise LoadError(f"cannot load the tokenizer: {first_line(error)}") from error
+    # Without its files, transformers builds a tokenizer of the special tokens alone.
+    if backend.get_vocab_size() <= len(tokenizer.added_tokens_decoder):
+        raise LoadError("the tokenizer has no vocabulary: tokenizer.json is missing")
+    # Otherwise the first request does this, while other threads may be encoding.
+    backend.no_truncation()
+    backend.no_padding()
+    return tokenizer
+
+
+class Vocabulary:
+    """`size` counts the model's embeddings, which may be more or fewer than its tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
+        self.tokenizer = tokenizer
+        self.size = size
+        self.end_tokens = frozenset(token for token in end_tokens if token < size)
+        added = tokenizer.get_added_tokens_decoder().items()
+        self.added_tokens: dict[str, int] = {each.content: token for token, each in added}
+        self._trie: LLTokenizer | None = None
+        self._trie_lock = threading.Lock()
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # The batch call releases the GIL.
+        [encoding] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
+        return tokens
+
+    def trie(self) -> LLTokenizer:
+        """For grammars and logprobs. The first call takes up to a second."""
+        with self._trie_lock:
+            if self._trie is None:
+                size = max(self.size, self.tokenizer.get_vocab_size())
+                try:
+                    ends = sorted(self.end_tokens) or None
+                    self._trie = LLTokenizer(self.tokenizer.to_str(), size, ends)
+                except ValueError as error:
+                    raise RequestError(
+                        "This model's tokenizer supports no tools, structured output or logprobs: "
+                        + first_line(error),
+                        "model",
+                    ) from error
+            return self._trie
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.trie().decode_bytes([token])
+
+    def check(self, tokens: Iterable[int], param: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise RequestError(
+                    f"{param} names token {token}; ids run from 0 to {self.size - 1}.", param
+                )

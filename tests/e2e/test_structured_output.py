@@ -1,0 +1,146 @@
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import jsonschema
+import pytest
+
+from tests.support.schemas import (
+    BOUNDED,
+    CITY,
+    FLAGS,
+    FOREIGN,
+    TOWARDS_NULL,
+    TREE,
+    an_object,
+    as_format,
+    tool,
+)
+from tests.support.server import CHAT, chat_body, user
+
+ASK = {"messages": user("Reply in JSON."), "max_tokens": 200} | TOWARDS_NULL
+
+
+@pytest.mark.parametrize("schema", [TREE, FLAGS, BOUNDED], ids=["tree", "flags", "bounded"])
+def test_j1_j4_a_reply_follows_its_schema(smol, schema):
+    choice = smol.both_ways(response_format=as_format(schema), **ASK)
+    assert choice.finish_reason == "stop"
+    jsonschema.validate(json.loads(choice.content), schema)
+
+
+@pytest.mark.parametrize("space", [" ", "\n", "\t", "    "])
+def test_j2_whitespace_is_bounded(smol, tokenizer, space):
+    bias = dict.fromkeys(tokenizer.encode(space), 100)
+    choice = smol.both_ways(response_format=as_format(FLAGS), **ASK | {"logit_bias": bias})
+    jsonschema.validate(json.loads(choice.content), FLAGS)
+    assert max(map(len, re.findall(r"\s+", choice.content))) <= 8
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"response_format": as_format({"$ref": "#/$defs/Gone"})}, "Gone"),
+        ({"response_format": {"type": "yaml"}}, "yaml"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "schema"),
+        ({"response_format": as_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": as_format({"not": {"type": "string"}})}, "not"),
+        ({"response_format": as_format({"type": "string", "format": "odd"})}, "odd"),
+        ({"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})}, "minim"),
+        ({"response_format": as_format(json.loads('{"items":' * 70 + "{}" + "}" * 70))}, "nested"),
+        ({"guided_regex": "(a"}, "guided_regex"),
+        ({"guided_grammar": "root ::= missing"}, "missing"),
+        ({"guided_json": "{oops"}, "guided_json"),
+        ({"guided_regex": "a" * (2 << 20)}, "bytes"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "give one"),
+        ({"structured_outputs": {"whitespace_pattern": " "}}, "whitespace_pattern"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_j3_j4_what_cannot_be_enforced_is_refused(smol, stream, fields, cause):
+    error = smol.chat(stream=stream, **fields).error(400)
+    assert cause in error["message"]
+    assert error["param"].startswith(next(iter(fields)))
+
+
+def test_j3_a_remote_ref_is_not_fetched(smol):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
+        smol.chat(response_format=as_format(schema)).error(400)
+        smol.chat(tools=[tool("f", an_object(a=schema), strict=True)]).error(400)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_j5_json_object_whatever_the_prompt(granite):
+    fields = {"messages": user("Say hello, in prose."), "response_format": {"type": "json_object"}}
+    assert isinstance(json.loads(granite.both_ways(max_tokens=100, **fields).content), dict)
+    assert granite.both_ways(max_tokens=1, **fields).finish_reason == "length"
+
+
+def test_j6_each_request_in_a_batch_keeps_its_own_mask(smol):
+    kinds = [{}, {"guided_regex": "[0-9]{9}"}, {"response_format": as_format(CITY)}, {"top_k": 3}]
+
+    def ask(index):
+        fields = {"max_tokens": 3 + index % 12, "temperature": 1, "seed": 1} | kinds[index % 4]
+        return smol.ask(index % 5 == 0, **fields).only
+
+    alone = [ask(index) for index in range(12)]
+    with ThreadPoolExecutor(7) as threads:
+        assert list(threads.map(ask, range(48))) == alone * 4
+
+
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_j7_non_ascii_comes_out_as_plain_characters(smol, ensure_ascii):
+    def message(**fields):
+        body = json.dumps(chat_body(**ASK, **fields), ensure_ascii=ensure_ascii).encode()
+        return smol.request(CHAT, body).json["choices"][0]["message"]
+
+    call = message(tools=[tool("f", FOREIGN)], tool_choice="required")["tool_calls"][0]
+    for text in (
+        message(response_format=as_format(FOREIGN))["content"],
+        call["function"]["arguments"],
+    ):
+        jsonschema.validate(json.loads(text), FOREIGN)
+        assert "\\" not in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "pattern"),
+    [
+        ("regex", r"\d{3}/[a-c]é", r"\d{3}/[a-c]é"),
+        ("choice", ['a"b', "c\\d\n", "小"], r'a"b|c\\d\n|小'),
+        ("grammar", 'root ::= "x" digit digit\ndigit ::= [0-9]', r"x\d\d"),
+        ("grammar", 'start: "y" /[0-9]/', r"y\d"),
+        ("json", {"enum": [1, 2]}, "[12]"),
+        ("json", '{"const": true}', "true"),
+    ],
+)
+def test_vllms_spellings(smol, kind, value, pattern):
+    choice = smol.both_ways(structured_outputs={kind: value}, max_tokens=20)
+    assert re.fullmatch(pattern, choice.content)
+    assert choice.finish_reason == "stop"
+    assert smol.both_ways(**{f"guided_{kind}": value}, max_tokens=20) == choice
+
+
+def test_200_sampled_replies_and_strict_calls_all_validate(smol):
+    schemas = {"tree": TREE, "flags": FLAGS, "bounded": BOUNDED, "foreign": FOREIGN}
+    tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
+
+    def finished(seed):
+        fields = ASK | {"n": 20, "temperature": 1, "seed": seed}
+        if seed % 2:
+            calling = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+            choices = smol.ask(False, **fields, **calling).choices
+            return [c.parsed_calls[0] for c in choices if c.finish_reason == "tool_calls"]
+        name = list(schemas)[seed // 2 % 4]
+        choices = smol.ask(False, **fields, response_format=as_format(schemas[name])).choices
+        return [(name, json.loads(c.content)) for c in choices if c.finish_reason == "stop"]
+
+    results = list(islice((result for seed in range(30) for result in finished(seed)), 200))
+    assert len(results) == 200
+    for name, value in results:
+        jsonschema.validate(value, schemas[name])

@@ -1,0 +1,192 @@
+"""Tool calls from real models."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from tests.support.schemas import (
+    CITY,
+    CLOCK,
+    FLAGS,
+    TOWARDS_NULL,
+    TREE,
+    WEATHER,
+    an_object,
+    as_format,
+    named,
+    tool,
+)
+from tests.support.server import user
+
+OFFER = {"tools": [WEATHER, CLOCK], "max_tokens": 100}
+ONE_CITY = OFFER | {"messages": user("What is the weather in Oslo?")}
+TWO_CITIES = OFFER | {"messages": user("Get the weather in Oslo, and the weather in Lima.")}
+HELLO = OFFER | {"messages": user("Hello")}
+OSLO, LIMA = (("get_weather", {"city": city}) for city in ("Oslo", "Lima"))
+
+
+def test_t1_t2_parallel_calls(granite):
+    choice = granite.both_ways(**TWO_CITIES)
+    assert (choice.content, choice.finish_reason) == ("", "tool_calls")
+    assert choice.parsed_calls == [OSLO, LIMA]
+
+
+def test_t1_arguments_stream_as_they_are_generated(granite):
+    deltas = [
+        chunk["choices"][0]["delta"] for chunk in granite.chat(stream=True, **ONE_CITY).chunks
+    ]
+    assert sum("tool_calls" in delta for delta in deltas) >= 5
+
+
+def test_t3_every_tool_choice(granite):
+    def names(tool_choice, **fields):
+        return [
+            name for name, _ in granite.both_ways(tool_choice=tool_choice, **fields).parsed_calls
+        ]
+
+    only_clock = {"mode": "required", "tools": [named("get_time")]}
+    assert names("required", **HELLO)
+    assert names(named("get_weather"), **HELLO) == ["get_weather"]
+    assert set(names({"type": "allowed_tools", "allowed_tools": only_clock}, **ONE_CITY)) == {
+        "get_time"
+    }
+    choice = granite.both_ways(tool_choice="none", **ONE_CITY | {"max_tokens": 20})
+    assert not choice.calls
+    assert "tool_call" not in choice.content
+
+
+@pytest.mark.parametrize("max_tokens", [3, 14])
+def test_t4_a_cut_call(granite, max_tokens):
+    choice = granite.both_ways(**ONE_CITY | {"max_tokens": max_tokens})
+    assert (choice.content, choice.finish_reason) == ("", "length")
+
+
+def test_t5_no_tools_is_no_tools(granite):
+    assert granite.prompt_tokens(user("Hi"), tools=[]) == granite.prompt_tokens(user("Hi"))
+
+
+def test_t6_tools_beside_a_schema(granite):
+    schema = an_object(greeting={"type": "string", "maxLength": 30})
+    fields = {"response_format": as_format(schema)}
+    assert granite.both_ways(**ONE_CITY, **fields).parsed_calls == [OSLO]
+    [opener] = granite.request("/tokenize", {"prompt": "<tool_call>"}).json["tokens"]
+    answer = granite.both_ways(logit_bias={opener: -100}, **HELLO, **fields)
+    jsonschema.validate(json.loads(answer.content), schema)
+    assert granite.both_ways(tool_choice="required", **HELLO, **fields).calls
+
+
+@pytest.mark.parametrize("arguments", ["", "null", "{oops", "[1]", '{"city": "Oslo"}'])
+def test_t7_any_arguments_can_be_sent_back(granite, smol, stream, arguments):
+    call = {"id": "a", "function": {"name": "get_weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "cold"}
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, result]
+    for server in (granite, smol):
+        assert server.ask(stream, messages=messages, tools=[WEATHER], max_tokens=1).only
+
+
+def test_t8_a_reply_without_a_call(granite):
+    assert granite.both_ways(**HELLO).finish_reason == "stop"
+    assert "tool_calls" not in granite.chat(**HELLO).json["choices"][0]["message"]
+
+
+def test_t9_one_call_at_most(granite):
+    assert granite.both_ways(parallel_tool_calls=False, **TWO_CITIES).parsed_calls == [OSLO]
+
+
+def test_t10_a_template_without_tools(smol):
+    assert smol.prompt_tokens(user("Hi"), tools=[WEATHER]) > 31 + 40
+    [(name, arguments)] = smol.both_ways(tool_choice=named("get_weather"), **ONE_CITY).parsed_calls
+    assert name == "get_weather"
+    jsonschema.validate(arguments, CITY)
+
+
+@pytest.mark.parametrize(("name", "schema"), [("tree", TREE), ("flags", FLAGS)])
+def test_j1_two_tools_share_a_defs_name(smol, name, schema):
+    tools = [tool("tree", TREE), tool("flags", FLAGS)]
+    choice = smol.both_ways(tools=tools, tool_choice=named(name), max_tokens=200, **TOWARDS_NULL)
+    jsonschema.validate(choice.parsed_calls[0][1], schema)
+
+
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"type": "array", "maxItems": 1, "uniqueItems": True},
+        {"type": "string", "pattern": "^(?!a)b$"},
+        {"type": "string", "format": "odd"},
+        {"not": {"type": "null"}},
+        {"oneOf": [{"type": "number"}, {"type": "integer"}]},
+    ],
+    ids=lambda keyword: list(keyword)[-1],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword(smol, stream, keyword):
+    schema = an_object(kind={"const": "held"}, value=keyword)
+    fields = {"tool_choice": "required", "max_tokens": 40}
+    error = smol.chat(stream=stream, tools=[tool("f", schema, strict=True)], **fields).error(400)
+    assert error["message"].startswith("The tool f cannot be enforced")
+    arguments = smol.ask(stream, tools=[tool("f", schema)], **fields).only.calls[0][1]
+    assert "".join(arguments.split()).startswith('{"kind":"held","value":')
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [WEATHER], "tool_choice": named("other")}, "tool_choice"),
+        ({"tools": [], "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tools": [WEATHER, WEATHER]}, "tools"),
+        ({"tools": [tool('a"b')]}, "tools[0].function.name"),
+        ({"tools": [tool("a\n")]}, "tools[0].function.name"),
+        ({"tools": [tool("f", {"type": "string"})]}, "tools[0].function.parameters"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+    ],
+)
+def test_t3_t5_a_bad_offer_is_named(smol, stream, fields, param):
+    assert smol.chat(stream=stream, **fields).error(400)["param"] == param
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    age: int
+    pet: Literal["cat", "dog"] | None
+
+
+class GetWeather(pydantic.BaseModel):
+    """Gives the current weather in a city."""
+
+    city: str
+
+
+def test_the_sdk_parses_a_pydantic_class(granite):
+    fields = {"model": granite.name, "temperature": 0, "response_format": Person}
+    fields["messages"] = user("Ada is 36 and has a cat. Give her name, age and pet as JSON.")
+    expected = Person(name="Ada", age=36, pet="cat")
+    assert granite.client.chat.completions.parse(**fields).choices[0].message.parsed == expected
+    with granite.client.chat.completions.stream(**fields) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == expected
+
+
+def test_the_sdk_runs_a_tool_loop_of_several_turns(granite, stream):
+    completions, messages = granite.client.chat.completions, []
+    fields = {"model": granite.name, "temperature": 0, "max_tokens": 80}
+    fields["tools"] = [openai.pydantic_function_tool(GetWeather, name="get_weather")]
+
+    def reply():
+        if stream:
+            with completions.stream(messages=messages, **fields) as events:
+                completion = events.get_final_completion()
+        else:
+            completion = completions.parse(messages=messages, **fields)
+        messages.append(completion.choices[0].message)
+        return messages[-1]
+
+    for city, degrees in (("Oslo", "-7"), ("Lima", "23")):
+        messages += user(f"What is the weather in {city}?")
+        [call] = reply().tool_calls
+        assert call.function.parsed_arguments == GetWeather(city=city)
+        result = json.dumps({"celsius": int(degrees)})
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        assert degrees in reply().content

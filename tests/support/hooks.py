@@ -1,0 +1,39 @@
+"""Logits processors for servers under test."""
+
+import re
+
+END = 2
+
+
+def script(tokens):
+    """A message that makes a server with the `scripted` hook want to say these tokens."""
+    return "SAY" + "".join(f" {token}" for token in tokens) + "."
+
+
+def scripted(tokenizer):
+    """Stands in for a trained model. A grammar can still overrule it."""
+
+    def process(prompt, generated, logits):
+        text = tokenizer.decode(prompt.tolist())
+        if "RAISE" in text and len(generated) == 2:
+            raise ValueError("told to")
+        if found := re.search(r"SAY([ \d]*)\.", text):
+            wanted = [*map(int, found[1].split()), END]
+            logits[wanted[min(len(generated), len(wanted) - 1)]] += 1000
+
+    return process
+
+
+scripted.reusable = True
+
+
+def counting(tokenizer):
+    """Says 0, 1, 2 and so on for as long as the processor lives."""
+    digits = (tokenizer.token_to_id(digit) for digit in "0123456789")
+
+    def process(prompt, generated, logits):
+        forced = logits * 0
+        forced[next(digits)] = 1000
+        return forced
+
+    return process

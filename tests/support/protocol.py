@@ -1,0 +1,96 @@
+"""Reads a reply, streamed or not, into one shape, and checks what holds for every reply."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import jsonschema
+
+SPEC = Path(__file__).parents[3] / "shared/spec/openai.json"
+
+
+@cache
+def _validator(name):
+    schema = json.loads(SPEC.read_text()) | {"$ref": f"#/$defs/{name}"}
+    return jsonschema.Draft202012Validator(schema)
+
+
+def validate(instance, name):
+    """Against OpenAI's schemas, where they lie beside the project."""
+    if SPEC.exists():
+        _validator(name).validate(instance)
+
+
+@dataclass
+class Choice:
+    content: str = ""
+    reasoning: str = ""
+    calls: list = field(default_factory=list)  # Of [name, arguments].
+    logprobs: list = field(default_factory=list)
+    finish_reason: str | None = None
+
+    @property
+    def parsed_calls(self):
+        return [(name, json.loads(arguments)) for name, arguments in self.calls]
+
+    def add(self, fields, logprobs):
+        self.content += fields.get("content") or ""
+        self.reasoning += fields.get("reasoning", "")
+        assert fields.get("reasoning") == fields.get("reasoning_content")
+        assert fields.get("tool_calls") != [], "T8"
+        self.logprobs += logprobs["content"] if logprobs else []
+
+
+@dataclass
+class Answer:
+    choices: list
+    usage: dict
+
+    @property
+    def only(self):
+        [choice] = self.choices
+        return choice
+
+
+def read_whole(body):
+    validate(body, "CreateChatCompletionResponse")
+    choices, ids = [], []
+    for index, given in enumerate(body["choices"]):
+        assert given["index"] == index
+        message, choice = given["message"], Choice(finish_reason=given["finish_reason"])
+        assert {"role", "content", "refusal"} <= message.keys(), "R11"
+        choice.add(message, given["logprobs"])
+        for call in message.get("tool_calls", []):
+            ids.append(call["id"])
+            choice.calls.append([call["function"]["name"], call["function"]["arguments"]])
+        choices.append(choice)
+    assert len(set(ids)) == len(ids)
+    return Answer(choices, body["usage"])
+
+
+def read_stream(chunks):
+    """The last chunk holds the usage."""
+    choices, ids = {}, []
+    assert len({chunk["id"] for chunk in chunks}) == 1, "S1"
+    for chunk in chunks:
+        validate(chunk, "CreateChatCompletionStreamResponse")
+        for given in chunk["choices"]:
+            delta = given["delta"]
+            assert delta.get("role") == (None if given["index"] in choices else "assistant"), "S1"
+            choice = choices.setdefault(given["index"], Choice())
+            assert choice.finish_reason is None, "S1"
+            choice.finish_reason = given["finish_reason"]
+            choice.add(delta, given["logprobs"])
+            for call in delta.get("tool_calls", []):
+                if call["index"] == len(choice.calls):
+                    assert call["type"] == "function", "T1"
+                    ids.append(call["id"])
+                    choice.calls.append([call["function"]["name"], ""])
+                else:
+                    assert call["index"] == len(choice.calls) - 1, "T1"
+                    assert (*call, *call["function"]) == ("index", "function", "arguments"), "T1"
+                choice.calls[-1][1] += call["function"]["arguments"]
+    assert len(set(ids)) == len(ids), "T1"
+    assert all(choice.finish_reason for choice in choices.values()), "S1"
+    return Answer([choices[index] for index in range(len(choices))], chunks[-1]["usage"])
