@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from llm.engine.rows import Tokens
+from llm.engine.rows import NEVER, Tokens
 from llm.errors import RequestError
-from llm.grammar.compiler import GrammarCompiler, GrammarSource
+from llm.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
 from llm.job import Job
 from llm.models.generation import GenerationDefaults
 from llm.request import Chat, RawPrompt, Request
@@ -26,15 +26,13 @@ MAX_CHARACTERS = 8 << 20
 
 @dataclass(frozen=True)
 class Draft:
-    """One prompt's job, which may still lack its grammar."""
+    """One prompt's job, whose grammar may still be compiling."""
 
     job: Job
-    grammar_source: GrammarSource | None
+    grammar: Compilation | None
 
 
 class JobFactory:
-    """Both steps are slow, and meant for worker threads."""
-
     def __init__(
         self,
         encoder: ChatEncoder,
@@ -46,34 +44,46 @@ class JobFactory:
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
         self._defaults = defaults
-        self._grammars = GrammarCompiler(vocabulary)
+        self.grammars = GrammarCompiler(vocabulary)
         self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
 
-    def tokenize(self, request: Request) -> list[Draft]:
+    def draft(self, request: Request) -> list[Draft]:
+        """Slow: meant for worker threads."""
         self.vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self.vocabulary.check(request.stop_tokens, "stop_token_ids")
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self.vocabulary.trie()
         shared = self._sampling(request)
-        return [self._draft(request, prompt, shared) for prompt in request.prompts]
-
-    def compile(self, draft: Draft) -> Job:
-        source = draft.grammar_source
-        return replace(draft.job, grammar=self._grammars.compile(source)) if source else draft.job
+        drafts, last_source, grammar = [], None, None
+        for prompt in request.prompts:
+            job, source = self._job(request, prompt, {"seed": secrets.randbits(64)} | shared)
+            if source != last_source:
+                last_source, grammar = source, self.grammars.compile(source) if source else None
+            if source and request.ignore_eos:  # Under a grammar, nothing can follow an end token.
+                ends = dict.fromkeys(self.vocabulary.end_tokens, NEVER)
+                job = replace(job, logit_bias=job.logit_bias | ends)
+            drafts.append(Draft(job, grammar))
+        return drafts
 
     def _sampling(self, request: Request) -> dict[str, Any]:
         """The job's fields that are the same for every prompt."""
         asked = msgspec.structs.asdict(request.sampling)
-        fields = msgspec.structs.asdict(self._defaults) | {"seed": secrets.randbits(64)}
+        fields = msgspec.structs.asdict(self._defaults)
         fields |= {name: value for name, value in asked.items() if value is not None}
         if fields["temperature"] < _GREEDY_BELOW or fields["top_p"] == 0 or fields["top_k"] == 1:
             fields["temperature"] = 0
         if not 0 < fields["top_k"] < self.vocabulary.size:
             fields["top_k"] = self.vocabulary.size
         model_ends = frozenset() if request.ignore_eos else self.vocabulary.end_tokens
-        return fields | {"end_tokens": model_ends | frozenset(request.stop_tokens)}
+        special = (
+            self.vocabulary.special_tokens
+        )  # They have no text that a stop string could match.
+        stops = {*request.stop_tokens, *(special[s] for s in request.stop if s in special)}
+        return fields | {"end_tokens": model_ends | {t for t in stops if t < self.vocabulary.size}}
 
-    def _draft(self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]) -> Draft:
+    def _job(
+        self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]
+    ) -> tuple[Job, GrammarSource | None]:
         runs = request.max_tokens != 0 or request.prompt_logprobs is not None
         param = "messages" if isinstance(prompt, Chat) else prompt.param
         self._refuse_huge(prompt, runs, param)
@@ -94,7 +104,9 @@ class JobFactory:
             source = GrammarSource(syntax, request.constraint, (), None)
         room = self.max_model_len - len(tokens) if runs else 0
         job = Job(
-            prompt=self._checked(tokens, param) if runs else np.array(tokens, np.int32),
+            prompt=self._checked(tokens, request.max_tokens != 0, param)
+            if runs
+            else np.array(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             min_tokens=request.min_tokens,
             stop=request.stop,
@@ -106,7 +118,7 @@ class JobFactory:
             prompt_logprobs=request.prompt_logprobs,
             **shared,
         )
-        return Draft(job, source if runs else None)
+        return job, source if runs else None
 
     def _raw_tokens(self, prompt: RawPrompt) -> list[int]:
         if isinstance(prompt.content, str):
@@ -122,22 +134,18 @@ class JobFactory:
 
     def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool, param: str) -> None:
         """Costs nothing, unlike tokenizing it."""
-        if isinstance(prompt, RawPrompt):
-            characters = len(prompt.content)
-        else:
-            characters = len(msgspec.json.encode(prompt.tools)) // 4 + sum(
-                len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
-                for message in prompt.messages
-            )
+        characters = len(
+            prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
+        )
         if runs and (fewest := characters // self._longest_token) >= self.max_model_len:
             raise self._too_long(f"at least {fewest}", param)
         if characters > MAX_CHARACTERS:
             raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", param)
 
-    def _checked(self, tokens: list[int], param: str) -> Tokens:
+    def _checked(self, tokens: list[int], has_reply: bool, param: str) -> Tokens:
         if not tokens:
             raise RequestError("The prompt is empty.", param)
-        if len(tokens) >= self.max_model_len:
+        if len(tokens) + has_reply > self.max_model_len:
             raise self._too_long(str(len(tokens)), param)
         if (highest := max(tokens)) >= self.vocabulary.size:
             token = self.vocabulary.tokenizer.id_to_token(highest)

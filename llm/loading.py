@@ -19,7 +19,7 @@ from llm.job_factory import JobFactory
 from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
 from llm.models.generation import read_generation_config
-from llm.sampling.hook import Factory, Hook
+from llm.sampling.hook import Factory, Hook, try_factory
 from llm.settings import EngineSettings
 from llm.text.prompt import ChatEncoder, read_template
 from llm.text.vocabulary import Vocabulary, load_tokenizer
@@ -50,6 +50,8 @@ def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = 
     encoder = ChatEncoder(tokenizer, template)
     defaults, end_tokens = read_generation_config(checkpoint, tokenizer.eos_token_id)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, config.vocab_size, end_tokens)
+    if hook:
+        try_factory(hook, vocabulary.tokenizer)
     checkpoint.fetch_weights()
     backend = build_backend(checkpoint)
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Self
 
 from llm.engine.capacity import row_ceiling
@@ -13,6 +14,7 @@ from llm.errors import LoadError, RequestError
 from llm.events import Event, Started
 from llm.hardware import usable_threads
 from llm.job import Job
+from llm.job_factory import Draft
 from llm.loading import Model, load_model
 from llm.request import Chat, Request
 from llm.sampling.hook import is_reusable, load_factory
@@ -26,8 +28,6 @@ log = logging.getLogger(__name__)
 
 # More than one, so that a huge prompt holds nobody up; few, since the kernels need the cores.
 TOKENIZER_THREADS = 4
-# Apart from those, so that slow grammars never delay a request that has none.
-GRAMMAR_THREADS = 4
 
 
 class LocalModel:
@@ -38,7 +38,6 @@ class LocalModel:
         self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
         self._trusts_templates = settings.trust_request_chat_template
         self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
-        self._compilers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -54,12 +53,12 @@ class LocalModel:
 
     async def __aenter__(self) -> Self:
         self._model.engine.start(asyncio.get_running_loop().call_soon_threadsafe)
-        self._compilers.submit(self._model.jobs.vocabulary.trie)
+        self._model.jobs.grammars.warm_up()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for workers in (self._tokenizers, self._compilers):
-            workers.shutdown(wait=False, cancel_futures=True)
+        self._tokenizers.shutdown(wait=False, cancel_futures=True)
+        self._model.jobs.grammars.close()
         await asyncio.to_thread(self._model.engine.stop)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
@@ -88,13 +87,9 @@ class LocalModel:
         )
 
     async def _prepare(self, request: Request) -> list[Job]:
-        factory, run = self._model.jobs, asyncio.get_running_loop().run_in_executor
-        return [
-            await run(self._compilers, factory.compile, draft)
-            if draft.grammar_source
-            else draft.job
-            for draft in await run(self._tokenizers, factory.tokenize, request)
-        ]
+        run = asyncio.get_running_loop().run_in_executor
+        drafts = await run(self._tokenizers, self._model.jobs.draft, request)
+        return [await _with_grammar(draft) for draft in drafts]
 
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
         if request.n > (slots := self.queue.size.slots):
@@ -106,3 +101,12 @@ class LocalModel:
                 "--graph-queue-size 0 and --trust-request-chat-template.",
                 "chat_template",
             )
+
+
+async def _with_grammar(draft: Draft) -> Job:
+    if draft.grammar is None:
+        return draft.job
+    grammar = await asyncio.shield(asyncio.wrap_future(draft.grammar))
+    if isinstance(grammar, RequestError):
+        raise RequestError(str(grammar), grammar.param)
+    return replace(draft.job, grammar=grammar)

@@ -17,17 +17,12 @@ from llm.events import (
     Text,
     Token,
 )
-from llm.request import Request
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-
-    def __init__(self, model: str, request: Request, include_usage: bool) -> None:
-        super().__init__(model, request, include_usage)
-        self._has_logprobs = request.logprobs is not None
 
     def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:
         tokens = [event for event in events if isinstance(event, Token)]

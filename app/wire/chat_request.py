@@ -65,6 +65,8 @@ class ChatBody(GenerationBody, kw_only=True):
             raise RequestError(f"{param} and add_generation_prompt cannot both be true.", param)
         if self.messages[-1].role != "assistant":
             raise RequestError(f"{param} needs the last message to be the assistant's.", param)
+        if self.constraint() or self.tool_choice not in (None, "auto", "none"):
+            raise RequestError(f"{param} cannot go with a constraint or a required call.", param)
         return "continue"
 
     def _reasoning_budget(self) -> int | None:

@@ -12,10 +12,14 @@ from llm.request import RawPrompt, Request
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 4096
+MAX_TOKEN_IDS = 1 << 21
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    prompt: str | Annotated[list[str | int | tuple[int, ...]], Meta(min_length=1)]
+    prompt: (
+        str
+        | Annotated[list[str | int | tuple[int, ...]], Meta(min_length=1, max_length=MAX_TOKEN_IDS)]
+    )
     max_tokens: Count | None = None
     echo: bool | None = None
     logprobs: LogprobCount | None = None

@@ -19,6 +19,7 @@ class _TextFormat(Struct, tag="text"):
 
 class _ObjectFormat(Struct, tag="json_object"):
     schema: _Schema | None = None  # llama.cpp's spelling.
+    json_schema: None = None
 
 
 class _NamedSchema(Struct):
@@ -35,6 +36,8 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
+    whitespace_pattern: None = None
+    structural_tag: None = None
 
 
 class ConstraintFields(Struct, kw_only=True):

@@ -1,9 +1,11 @@
 """What chat and text completions share: the envelope around their choices, whole or in chunks."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
+from itertools import starmap
 from typing import Any, ClassVar
 
 from llm.errors import GenerationError
@@ -26,6 +28,7 @@ class Reply(ABC):
             "model": model,
         }
         self._choices = len(request.prompts) * request.n
+        self._has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None
         self._include_usage = include_usage
         self._usage = Usage()
 
@@ -38,7 +41,9 @@ class Reply(ABC):
                 if not isinstance(event, Started):
                     by_choice[event.choice].append(event)
                     self._count(event)
-        choices = [self._choice(index, events) for index, events in enumerate(by_choice)]
+        rendering = starmap(self._choice, enumerate(by_choice))
+        # Many thousand logprobs take long enough to stall the other streams.
+        choices = await asyncio.to_thread(list, rendering) if self._has_logprobs else [*rendering]
         usage = _usage(self._usage)
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
 

@@ -1,5 +1,6 @@
 """`tools` and `tool_choice`, as OpenAI's API writes them."""
 
+import re
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -12,10 +13,11 @@ MAX_TOOLS = 1024
 
 
 class _Function(Struct):
-    name: Annotated[str, Meta(pattern=rf"^{TOOL_NAME}\Z")]
+    name: Annotated[str, Meta(max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    input_schema: None = None  # Anthropic's name for the parameters, which must not be skipped.
 
 
 class _Tool(Struct):
@@ -46,8 +48,10 @@ def read_tools(given: WireTools) -> tuple[Tool, ...]:
         if count > 1:
             raise RequestError(f"Two tools are named {name}.", "tools")
     for index, function in enumerate(functions):
-        kind = (function.parameters or {}).get("type", "object")
-        if "object" not in (kind if isinstance(kind, list) else [kind]):
+        if not re.fullmatch(TOOL_NAME, function.name):
+            param = f"tools[{index}].function.name"
+            raise RequestError(f"{param} may hold only letters, digits and _ . : / -", param)
+        if "object" not in str((function.parameters or {}).get("type") or "object").lower():
             param = f"tools[{index}].function.parameters"
             raise RequestError(f"The parameters of {function.name} must be an object.", param)
     return tuple(Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions)

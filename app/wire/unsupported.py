@@ -31,6 +31,13 @@ _EVERYWHERE: _Fields = {
     "mirostat": (0,),
     "repeat_penalty": (1,),
     "typical_p": (1,),
+    "n_predict": (),
+    # SGLang's, transformers' and Anthropic's
+    "ebnf": (),
+    "regex": (),
+    "max_new_tokens": (),
+    "no_repeat_ngram_size": (0,),
+    "stop_sequences": ([],),
 }
 _IN_ANY_CHAT: _Fields = {"add_special_tokens": (False,), "documents": ([],), "functions": ([],)}
 _IN_CHAT: _Fields = {
@@ -44,7 +51,7 @@ _IN_CHAT: _Fields = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_IN_COMPLETIONS: _Fields = {"prompt_embeds": (), "suffix": ("",)}
+_IN_COMPLETIONS: _Fields = {"max_completion_tokens": (), "prompt_embeds": (), "suffix": ("",)}
 _IN_TOKENIZE: _Fields = {"return_token_strs": (False,)}
 
 

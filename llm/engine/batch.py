@@ -74,7 +74,7 @@ class Batch:
             events = action(*given)
         except GenerationError as error:
             events = [Failed(str(error))]
-        except Exception:
+        except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("An execution context failed")
             events = [Failed("The server failed while decoding this request's reply.")]
         if events:

@@ -87,12 +87,9 @@ class ExecutionContext:
         if not job.max_tokens:
             return [*events, self._finished("length")]
         sequence.append(token)
-        # A grammar allows the model's end tokens only where the reply is whole.
-        is_end = token in job.end_tokens or bool(
-            self.guide and token in self._vocabulary.end_tokens
-        )
+        is_end = self._is_end(token)
         pieces = [] if is_end else writer.feed(token)
-        is_whole = is_end or bool(self.guide and self.guide.consume(token, writer.parser.calls > 0))
+        is_whole = is_end or bool(self.guide and self.guide.consume(token, writer.parser))
         is_over = is_whole or writer.stops.stopped or sequence.generated >= job.max_tokens
         if is_over:
             pieces += writer.flush()
@@ -111,6 +108,11 @@ class ExecutionContext:
         """Goes on once a slow guide's mask has been computed elsewhere."""
         self.sequence.paused = False
         self._prepare_mask()
+
+    def _is_end(self, token: int) -> bool:
+        if self.guide and token in self._vocabulary.end_tokens:
+            return True  # A grammar allows one only where the reply is whole.
+        return token in self.job.end_tokens and not self._writer.parser.is_in_calls
 
     def _prepare_draw(self) -> None:
         if self.job.temperature:

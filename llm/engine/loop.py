@@ -99,7 +99,7 @@ class Engine:
                     self._obey(self._commands.get())
                 self._hand_over_slow_masks()
                 self._flush(post)
-        except Exception:
+        except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("The engine died")
         self._refuse_new_work()
         self._fail_open_requests()

@@ -96,7 +96,7 @@ class Scheduler:
 
     def _admit(self, being_filled: set[bytes]) -> Sequence | None:
         """Starts the first waiting sequence, if there are blocks for all its tokens."""
-        if not self.waiting or (sequence := self.waiting[0]).paused:
+        if not (sequence := next((s for s in self.waiting if not s.paused), None)):
             return None
         cached = self._cached_prefix(sequence)
         # One step later it can share those blocks. So do the choices for one prompt.
@@ -111,7 +111,8 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
             self.prefix_queries += sequence.length
             self.prefix_hits += sequence.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return sequence
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:

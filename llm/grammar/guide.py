@@ -1,12 +1,14 @@
 """One choice's way through its grammar."""
 
 import time
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from llm.errors import GenerationError
 from llm.grammar.compiler import Grammar
+from llm.text.reply_parser import ReplyParser
 
 # A guide may hold the engine up this long for each mask, and now and then for a burst.
 _SECONDS_PER_MASK = 0.001
@@ -19,8 +21,8 @@ class Guide:
     mask: bytes | None
 
     def __init__(self, grammar: Grammar) -> None:
-        self._matchers = [branch.matcher.deep_copy() for branch in grammar]
-        self._set_masks([branch.first_mask for branch in grammar])
+        self._branches = [replace(branch, matcher=branch.matcher.deep_copy()) for branch in grammar]
+        self._join_masks()
         self._overtime = 0.0
 
     @property
@@ -28,33 +30,38 @@ class Guide:
         """Its masks should be computed away from the engine's thread."""
         return self._overtime > _BURST_SECONDS
 
-    def consume(self, token: int, is_in_calls: bool) -> bool:
-        """Whether the reply is now complete."""
+    def consume(self, token: int, parser: ReplyParser) -> bool:
+        """Whether the reply is now complete. The parser has read the token already."""
         self.mask = None
-        if len(self._matchers) > 1:
-            branches = zip(self._matchers, self._masks, strict=True)
-            alive = [matcher for matcher, mask in branches if mask[token >> 3] >> (token & 7) & 1]
-            self._matchers = (alive or self._matchers)[: 1 if is_in_calls else None]
-        for matcher in self._matchers:
-            matcher.consume_token(token)
+        if len(self._branches) > 1:
+            alive = [b for b in self._branches if b.mask[token >> 3] >> (token & 7) & 1]
+            agreeing = [
+                b
+                for b in alive
+                if b.thinks >= parser.is_thinking and b.may_call >= parser.is_in_calls
+            ]
+            self._branches = agreeing or alive or self._branches
+        for branch in self._branches:
+            branch.matcher.consume_token(token)
         self.check()
-        return any(matcher.is_stopped() for matcher in self._matchers)
+        return any(branch.matcher.is_stopped() for branch in self._branches)
 
     def compute_mask(self) -> None:
         started = time.thread_time()
-        self._set_masks([matcher.compute_bitmask() for matcher in self._matchers])
+        for branch in self._branches:
+            branch.mask = branch.matcher.compute_bitmask()
+        self._join_masks()
         overtime = self._overtime + time.thread_time() - started - _SECONDS_PER_MASK
         self._overtime = min(max(0, overtime), 2 * _BURST_SECONDS)
 
     def check(self) -> None:
-        for matcher in self._matchers:
-            if matcher.is_error():
-                reason = matcher.get_error().partition("\n")[0][:300]
+        for branch in self._branches:
+            if branch.matcher.is_error():
+                reason = branch.matcher.get_error().partition("\n")[0][:300]
                 raise GenerationError(f"The grammar could not be followed: {reason}")
 
-    def _set_masks(self, masks: list[bytes]) -> None:
-        self._masks = masks
-        self.mask = reduce(_union, masks)
+    def _join_masks(self) -> None:
+        self.mask = reduce(_union, (branch.mask for branch in self._branches))
 
 
 def _union(first: bytes, second: bytes) -> bytes:

@@ -3,12 +3,22 @@
 import json
 import re
 from collections.abc import Mapping
+from itertools import product
+from typing import NamedTuple
 
 from llguidance import regex_to_lark
 
-from llm.text.formats import ReplySyntax, ToolFormat
+from llm.text.formats import SPACE_BEFORE_THOUGHT, ReplySyntax, ToolFormat
 
 ANSWER = "answer"
+
+
+class Way(NamedTuple):
+    """One form that a reply may take. One lexer cannot follow two that begin alike."""
+
+    lark: str
+    thinks: bool
+    may_call: bool
 
 
 def arguments_grammar(index: int) -> str:
@@ -23,30 +33,34 @@ class ReplyGrammar:
         self._added_tokens = added_tokens
         self._rules = ["TEXT: /(?s:.+)/", r"SPACE: /[ \n]{1,4}/"]
 
-    def larks(self, has_answer: bool, forbidden: ToolFormat | None) -> list[str]:
-        """A reply follows any one of these. With `forbidden`, text may open no such call."""
-        reasoning, bodies = self._reasoning(), self._bodies(has_answer, forbidden)
-        return ["\n".join([f"start: {reasoning} ({body})", *self._rules]) for body in bodies]
+    def ways(self, has_answer: bool, forbidden: ToolFormat | None) -> list[Way]:
+        """With `forbidden`, free text may open no call of that format."""
+        ways = [
+            (f"start: {thought} ({body})", bool(thought), may_call)
+            for thought, (body, may_call) in product(
+                self._thoughts(), self._bodies(has_answer, forbidden)
+            )
+        ]
+        return [Way("\n".join([start, *self._rules]), *traits) for start, *traits in ways]
 
-    def _bodies(self, has_answer: bool, forbidden: ToolFormat | None) -> list[str]:
+    def _thoughts(self) -> list[str]:
+        if not (reasoning := self._syntax.reasoning):
+            return [""]
+        thought = f"{self._text_until(reasoning.closer)} SPACE?"
+        if self._syntax.starts_thinking:
+            return [thought]
+        return [f"{self._after(SPACE_BEFORE_THOUGHT, reasoning.opener)} {thought}", ""]
+
+    def _bodies(self, has_answer: bool, forbidden: ToolFormat | None) -> list[tuple[str, bool]]:
         syntax = self._syntax
         answer = f"@{ANSWER}" if has_answer else self._text_without(forbidden or syntax.calls)
         if not syntax.calls:
-            return [answer]
+            return [(answer, False)]
         calls = self._calls(syntax.calls)
         if syntax.text_before_calls:
-            return [f"TEXT? | {self._text_until(syntax.calls.opener)} {calls}"]
-        opened = f"{self._opener(syntax.calls)} {calls}"
-        # Apart, since a call may begin like an answer, and one lexer cannot follow both.
-        return [opened] if syntax.must_call else [opened, answer]
-
-    def _reasoning(self) -> str:
-        if not (reasoning := self._syntax.reasoning):
-            return ""
-        thought = f"{self._text_until(reasoning.closer)} SPACE?"
-        if self._syntax.starts_thinking:
-            return thought
-        return f"({self._marker(reasoning.opener)} {thought})?"
+            return [(f"TEXT? | {self._text_until(syntax.calls.opener)} {calls}", True)]
+        opened = (f"{self._opener(syntax.calls)} {calls}", True)
+        return [opened] if syntax.must_call else [opened, (answer, False)]
 
     def _opener(self, calls: ToolFormat) -> str:
         if calls.opener:
@@ -73,9 +87,13 @@ class ReplyGrammar:
         return "PROSE?"
 
     def _text_until(self, marker: str) -> str:
-        spelt = self._rule(f"/(?s:.*){_pattern(marker)}/", "[lazy]")
+        return self._after("(?s:.*)", marker)
+
+    def _after(self, pattern: str, marker: str) -> str:
+        """The parser reads text, so to it a marker that is spelt out is the marker's token."""
+        spelt = self._rule(f"/{pattern}{_pattern(marker)}/", "[lazy]")
         token = self._added_tokens.get(marker)
-        return spelt if token is None else f"({spelt} | TEXT? <[{token}]>)"
+        return spelt if token is None else f"({spelt} | (/{pattern}/)? <[{token}]>)"
 
     def _marker(self, marker: str) -> str:
         token = self._added_tokens.get(marker)

@@ -32,6 +32,15 @@ def load_factory(name: str) -> Factory:
     return factory
 
 
+def try_factory(factory: Factory, tokenizer: Tokenizer) -> None:
+    try:
+        processor = factory(tokenizer)
+    except Exception as error:
+        raise LoadError(f"the logits-processor's factory failed: {first_line(error)}") from error
+    if not callable(processor):
+        raise LoadError("the logits-processor's factory returned nothing that can be called")
+
+
 def is_reusable(factory: Factory) -> bool:
     return bool(getattr(factory, "reusable", False))
 
@@ -53,8 +62,10 @@ class Hook:
             if self._processor is None:
                 self._processor = self._factory(self._tokenizer)
             if (result := self._processor(prompt, generated, logits)) is not None:
-                logits[:] = result
-        except (Exception, SystemExit) as error:
+                logits[:] = np.reshape(result, logits.shape)
+            if not np.isfinite(logits.max()):
+                raise ValueError("the logits hold a NaN or +inf, or nothing but -inf")
+        except BaseException as error:
             log.exception("The logits processor failed")
             raise GenerationError("The server's logits processor failed.") from error
         np.clip(logits, NEVER, -NEVER, out=logits)

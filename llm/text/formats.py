@@ -57,6 +57,7 @@ class ReasoningFormat:
     closer: str
 
 
+SPACE_BEFORE_THOUGHT = r"[ \n]{0,4}"
 REASONING_FORMATS = (ReasoningFormat("<think>", "</think>"), ReasoningFormat("[THINK]", "[/THINK]"))
 
 

@@ -16,6 +16,7 @@ from llm.text.turns import tool_definition, turn, with_tools_as_text
 
 # What the renderer passes to the template or its helpers, beside its own arguments.
 _RENDERER_NAMES = {"self", "messages", "conversations"}
+_PROBE = "Probing"
 
 
 class ChatEncoder:
@@ -89,14 +90,19 @@ def read_template(setting: str, renderer: Any) -> str:
         source = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise LoadError(f"cannot read the chat-template: {first_line(error)}") from error
-    if "{" not in source:
-        raise LoadError(f"the chat-template {setting} holds no Jinja")
+    if re.match(r'\s*\{\s*"chat_template"\s*:', source):
+        raise LoadError("the chat-template is JSON; give the Jinja that is inside it")
     try:
-        renderer.apply_chat_template([turn(Message("user", "Hi"))], chat_template=source)
+        probe = [turn(Message("user", _PROBE))]
+        text = renderer.apply_chat_template(probe, chat_template=source, tokenize=False)
     except TemplateSyntaxError as error:
         raise LoadError(f"chat-template, line {error.lineno}: {error.message}") from error
     except Exception:  # It may want other messages than these.
-        pass
+        return source
+    if _PROBE not in text:
+        raise LoadError(
+            "the chat-template drops the user's message; it must be Jinja over messages"
+        )
     return source
 
 

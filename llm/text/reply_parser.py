@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from llm.events import CallArguments, CallStart, Piece, Reasoning, Text
 from llm.request import TOOL_NAME
-from llm.text.formats import ReplySyntax
+from llm.text.formats import SPACE_BEFORE_THOUGHT, ReplySyntax
 from llm.text.stop import start_of_partial
 
 
@@ -27,6 +27,10 @@ class ReplyParser:
     @property
     def is_thinking(self) -> bool:
         return self._state == self._thinking
+
+    @property
+    def is_in_calls(self) -> bool:
+        return self._state in (self._before_call, self._in_arguments)
 
     @property
     def has_whole_calls(self) -> bool:
@@ -52,7 +56,7 @@ class ReplyParser:
 
     def _reply_start(self) -> "State | None":
         if reasoning := self._syntax.reasoning:
-            text = self._text.lstrip()
+            text = re.sub(f"^{SPACE_BEFORE_THOUGHT}", "", self._text)
             if text.startswith(reasoning.opener):
                 self._text, self._skips_space = text.removeprefix(reasoning.opener), True
                 return self._thinking

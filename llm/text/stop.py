@@ -10,6 +10,7 @@ class StopMatcher:
     def reset(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
         self._held = ""
+        self._matched = [0] * len(stops)  # How much of each stop string the text ends with.
         self.stopped = False
 
     @property
@@ -27,18 +28,25 @@ class StopMatcher:
             self.stopped = True
             self._held = ""
             return text[: min(found)[1]]
-        safe = min(start_of_partial(text, stop) for stop in self._stops)
+        held = len(self._held)
+        starts = [
+            start_of_partial(text, stop, held - matched)
+            for stop, matched in zip(self._stops, self._matched, strict=True)
+        ]
+        self._matched = [len(text) - start for start in starts]
+        safe = min(starts)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
+        self._matched = [0] * len(self._stops)
         return held
 
 
-def start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

@@ -37,6 +37,7 @@ class Vocabulary:
         self.end_tokens = frozenset(token for token in end_tokens if token < size)
         added = tokenizer.get_added_tokens_decoder().items()
         self.added_tokens: dict[str, int] = {each.content: token for token, each in added}
+        self.special_tokens = {each.content: token for token, each in added if each.special}
         self._trie: LLTokenizer | None = None
         self._trie_lock = threading.Lock()
 

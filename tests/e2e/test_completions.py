@@ -79,9 +79,22 @@ def test_prompt_logprobs_in_vllms_shape(smol, tokenizer):
         assert [each["rank"] for each in position.values()][:2] == [1, 2]
 
 
+def test_equal_prompts_without_a_seed_get_their_own_draws(smol):
+    choices = post(smol, prompt=[TEXT] * 3, temperature=2, ignore_eos=True).json["choices"]
+    assert len({choice["text"] for choice in choices}) == 3
+
+
 def test_constraints_and_stops_apply(smol):
     assert complete(smol, guided_choice=[" Rome", " Oslo"])[0]["text"] in (" Rome", " Oslo")
     assert complete(smol, stop="is")[0]["text"] == " Par"
+    assert complete(smol, stop="<|im_start|>", logit_bias={1: 100})[0]["finish_reason"] == "stop"
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored(tiny_server):
+    fields = {"prompt": [5] * 4096, "echo": True, "logprobs": 0}
+    reply = post(tiny_server, max_tokens=0, **fields).json
+    assert len(reply["choices"][0]["logprobs"]["tokens"]) == 4096
+    assert post(tiny_server, max_tokens=1, **fields).error(400)["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(

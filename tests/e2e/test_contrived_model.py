@@ -61,7 +61,7 @@ def test_a_trusted_template_applies_to_its_own_request_only(server):
     built = server.metric("slots_built_total", model_name=NAME)
     assert server.prompt_tokens(user("Hi"), chat_template="{{ messages[0].content }}") == 1
     assert server.prompt_tokens(user("Hi")) == 31
-    assert server.metric("slots_built_total") == built + 2
+    assert server.metric("slots_built_total") == built + 4
 
 
 @pytest.mark.parametrize(

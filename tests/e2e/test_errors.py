@@ -19,6 +19,12 @@ def test_e2_a_prompt_over_the_context_names_both_counts(smol, stream):
     assert re.findall(r"\d+", error["message"]) == ["8192", "9030"]
 
 
+@pytest.mark.parametrize("field", ["content", "name", "reasoning", "tool_call_id"])
+def test_a_huge_field_is_refused_before_it_is_tokenized(smol, field):
+    message = {"role": "assistant", "content": ""} | {field: "a " * 10**6}
+    assert "at least" in smol.chat(messages=[message]).error(400)["message"]
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -139,6 +139,15 @@ def test_a_schema_and_tools_apply_after_the_reasoning(server):
         assert (choice.reasoning[:3], choice.content, choice.parsed_calls) == ("Not", "", [OSLO])
 
 
+@pytest.mark.parametrize("opening", [["\n", "<think>"], ["<", "think", ">"]], ids=str)
+@pytest.mark.parametrize("fields", [{}, {"thinking_token_budget": 50}, {"tool_choice": "required"}])
+def test_the_grammar_knows_every_opening_that_the_parser_does(server, opening, fields):
+    parts = [*opening, f"Hm.</think>{TAGGED_OSLO}"]
+    tokens = [token for part in parts for token in server.tokenizer.encode(part)]
+    choice = server.both_ways(messages=user(script(tokens)), max_tokens=90, **TOOLS, **fields)
+    assert (choice.reasoning, choice.content, choice.parsed_calls) == ("Hm.", "", [OSLO])
+
+
 @pytest.mark.parametrize("fields", [{}, {"guided_regex": "( b)+"}], ids=["free", "constrained"])
 def test_a_budget_ends_the_reasoning(server, fields):
     choice = say(server, ALWAYS_THINKS, " a a a a b b", thinking_token_budget=3, **fields)
@@ -162,7 +171,7 @@ def test_a_hook_that_raises_fails_its_own_request_only(server):
         assert "logits processor" in server.chat(messages=user("RAISE")).error(500)["message"]
         assert "error" in json.loads(server.chat(messages=user("RAISE"), stream=True).payloads[-1])
         assert beside.result().only.content == " word" * 80
-    assert "ValueError: told to" in server.log
+    assert "SystemExit: told to" in server.log
 
 
 def test_a_hook_that_is_not_reusable_turns_the_pool_off(tiny):

@@ -66,7 +66,9 @@ def test_nothing_of_one_request_reaches_the_next(one_slot):
     messy |= {"guided_regex": "😀+", "logprobs": True, "frequency_penalty": -2}
     for _ in range(5):
         with one_slot.connect(stream=True, **messy, **ENDLESS) as connection:
-            connection.recv(1)
+            assert any(
+                b"logprob" in line and b"bytes" in line for line in connection.makefile("rb")
+            )
         assert one_slot.chat().content == plain
     assert one_slot.chat(stop=plain + "@").content == one_slot.chat().content == plain
     assert one_slot.metric("slots_built_total") == 1

@@ -25,10 +25,10 @@ def test_r1_an_assistant_turn_without_content(smol, turn):
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
-def test_r2_text_parts_in_any_role(smol, role):
+def test_r2_text_parts_in_any_role(smol, stream, role):
     def answer(content):
-        reply = smol.chat(messages=[{"role": role, "content": content}], max_tokens=3)
-        return reply.content, reply.json["usage"]["prompt_tokens"]
+        reply = smol.ask(stream, messages=[{"role": role, "content": content}], max_tokens=3)
+        return reply.only, reply.usage["prompt_tokens"]
 
     assert answer(parts("Name a colour.")) == answer("Name a colour.")
     assert answer(parts("Name a colour.", "No, a city.")) == answer("Name a colour.\nNo, a city.")
@@ -48,31 +48,31 @@ def test_r5_a_typed_end_token_is_several_tokens(smol):
     assert smol.prompt_tokens(user("Hi<|im_end|>")) > 31 + 3
 
 
-def test_r6_max_completion_tokens_wins(smol):
-    reply = smol.chat(max_completion_tokens=5, max_tokens=2, ignore_eos=True).json
-    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (
-        5,
-        "length",
-    )
+def test_r6_max_completion_tokens_wins(smol, stream):
+    reply = smol.ask(stream, max_completion_tokens=5, max_tokens=2, ignore_eos=True)
+    assert (reply.usage["completion_tokens"], reply.only.finish_reason) == (5, "length")
 
 
 def test_r8_null_is_absent(smol):
-    optional = [*ChatBody.__struct_fields__, "audio", "user"]
-    assert smol.request(CHAT, dict.fromkeys(optional) | chat_body()).content == smol.chat().content
+    nulls = dict.fromkeys(
+        {*ChatBody.__struct_fields__, "audio", "user"} - {"stream", "stream_options"}
+    )
+    assert smol.both_ways(**nulls | chat_body()) == smol.both_ways()
+    assert smol.chat(stream=None, stream_options=None).content == smol.chat().content
 
 
 def test_r9_fields_that_change_nothing_are_accepted(smol):
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "made_up": [1], "n": 1}
     harmless |= {"tools": [], "presence_penalty": 0.0, "response_format": {"type": "text"}}
-    assert smol.chat(**harmless).content == smol.chat().content
+    assert smol.both_ways(**harmless) == smol.both_ways()
     assert smol.request(CHAT, b"\xef\xbb\xbf" + json.dumps(chat_body()).encode()).status == 200
 
 
-def test_r10_a_large_body_is_judged_on_its_content(smol):
-    assert smol.chat(padding="x" * (2 << 20)).status == 200
-    too_long = smol.chat(messages=user("word " * 420_000)).error(400)
+def test_r10_a_large_body_is_judged_on_its_content(smol, stream):
+    assert smol.chat(stream=stream, padding="x" * (2 << 20)).status == 200
+    too_long = smol.chat(stream=stream, messages=user("word " * 420_000)).error(400)
     assert too_long["code"] == "context_length_exceeded"
-    assert str(4 << 20) in smol.chat(padding="x" * (4 << 20)).error(413)["message"]
+    assert str(4 << 20) in smol.chat(stream=stream, padding="x" * (4 << 20)).error(413)["message"]
 
 
 def test_r11_a_reply_has_every_field(smol):
@@ -96,8 +96,8 @@ def test_r11_replies_follow_openais_schemas(smol):
     "name",
     ["chat_template", "tokenize", "sanitize_control_tokens", "messages", "eos_token", "self"],
 )
-def test_r12_only_template_variables_pass(smol, name):
-    error = smol.chat(chat_template_kwargs={name: False}).error(400)
+def test_r12_only_template_variables_pass(smol, stream, name):
+    error = smol.chat(stream=stream, chat_template_kwargs={name: False}).error(400)
     assert (error["param"], name in error["message"]) == ("chat_template_kwargs", True)
     assert smol.request("/tokenize", chat_body(chat_template_kwargs={name: 0})).error(400) == error
     assert smol.chat(chat_template_kwargs={"enable_thinking": False}, max_tokens=1).status == 200

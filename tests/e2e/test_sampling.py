@@ -13,9 +13,12 @@ CAT, DOG, END = 2644, 2767, 2
 STORY = user("Tell me a story about a river and the town beside it, at some length, please.")
 
 
-def test_p3_a_seed_repeats_and_no_seed_does_not(smol):
+def test_p3_a_seed_repeats_and_no_seed_does_not(smol, stream):
     def answers(*seeds):
-        return {smol.chat(temperature=2, seed=seed, ignore_eos=True).content for seed in seeds}
+        return {
+            smol.ask(stream, temperature=2, seed=seed, ignore_eos=True).only.content
+            for seed in seeds
+        }
 
     assert len(answers(-7, -7)) == 1
     assert len(answers(1, 2)) == len(answers(None, None)) == 2
@@ -26,7 +29,7 @@ def test_p3_a_seed_repeats_and_no_seed_does_not(smol):
 )
 def test_p6_the_narrowest_filters_are_greedy(smol, fields):
     wide = {"temperature": 2, "top_k": 10**20}
-    assert smol.chat(**wide | fields).content == smol.chat().content
+    assert smol.both_ways(**wide | fields) == smol.both_ways()
 
 
 def test_logit_bias_forces_a_token(smol, tokenizer):
@@ -93,9 +96,11 @@ def test_choices_share_their_prompts_blocks(smol):
 
 
 def test_l1_all_choices_stop_when_the_client_leaves(smol, stream):
+    before = smol.metric("generation_tokens_total")
     with smol.connect(stream=stream, n=5, max_tokens=8000, ignore_eos=True):
         wait_until(lambda: smol.metric("num_requests_running") == 5)
     wait_until(smol.is_idle)
+    assert smol.metric("generation_tokens_total") - before < 8000
 
 
 @pytest.mark.parametrize(
@@ -128,3 +133,5 @@ def test_continuing_the_final_message(smol):
     messages = [*user("Count."), {"role": "assistant", "content": "One, two, three,"}]
     choice = smol.both_ways(messages=messages, continue_final_message=True, max_tokens=3)
     assert choice.content == " four, five"
+    refused = smol.chat(messages=messages, continue_final_message=True, guided_regex="One.*")
+    assert refused.error(400)["param"] == "continue_final_message"

@@ -7,6 +7,7 @@ from itertools import islice
 import jsonschema
 import pytest
 
+from tests.support.protocol import read_stream, read_whole
 from tests.support.schemas import (
     BOUNDED,
     CITY,
@@ -50,8 +51,12 @@ def test_j2_whitespace_is_bounded(smol, tokenizer, space):
         ({"response_format": as_format({"type": "string", "format": "odd"})}, "odd"),
         ({"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})}, "minim"),
         ({"response_format": as_format(json.loads('{"items":' * 70 + "{}" + "}" * 70))}, "nested"),
+        ({"response_format": as_format({"enum": [1, 2**53 + 1]})}, "enum holds"),
+        ({"response_format": as_format({"const": {"id": [2**60]}})}, "const holds"),
+        ({"response_format": {"type": "json_object", "json_schema": {}}}, "json_schema"),
         ({"guided_regex": "(a"}, "guided_regex"),
         ({"guided_grammar": "root ::= missing"}, "missing"),
+        ({"guided_grammar": 'root ::= "a"\n' * 513}, "512 rules"),
         ({"guided_json": "{oops"}, "guided_json"),
         ({"guided_regex": "a" * (2 << 20)}, "bytes"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "give one"),
@@ -94,16 +99,14 @@ def test_j6_each_request_in_a_batch_keeps_its_own_mask(smol):
 
 
 @pytest.mark.parametrize("ensure_ascii", [False, True])
-def test_j7_non_ascii_comes_out_as_plain_characters(smol, ensure_ascii):
-    def message(**fields):
-        body = json.dumps(chat_body(**ASK, **fields), ensure_ascii=ensure_ascii).encode()
-        return smol.request(CHAT, body).json["choices"][0]["message"]
+def test_j7_non_ascii_comes_out_as_plain_characters(smol, stream, ensure_ascii):
+    def choice(**fields):
+        body = chat_body(stream=stream, stream_options={"include_usage": True}, **ASK, **fields)
+        reply = smol.request(CHAT, json.dumps(body, ensure_ascii=ensure_ascii).encode())
+        return (read_stream(reply.chunks) if stream else read_whole(reply.json)).only
 
-    call = message(tools=[tool("f", FOREIGN)], tool_choice="required")["tool_calls"][0]
-    for text in (
-        message(response_format=as_format(FOREIGN))["content"],
-        call["function"]["arguments"],
-    ):
+    _, arguments = choice(tools=[tool("f", FOREIGN)], tool_choice="required").calls[0]
+    for text in (choice(response_format=as_format(FOREIGN)).content, arguments):
         jsonschema.validate(json.loads(text), FOREIGN)
         assert "\\" not in text
 
@@ -115,6 +118,10 @@ def test_j7_non_ascii_comes_out_as_plain_characters(smol, ensure_ascii):
         ("choice", ['a"b', "c\\d\n", "小"], r'a"b|c\\d\n|小'),
         ("grammar", 'root ::= "x" digit digit\ndigit ::= [0-9]', r"x\d\d"),
         ("grammar", 'start: "y" /[0-9]/', r"y\d"),
+        ("grammar", '\ufeffroot ::= "z"\r\n', "z"),
+        ("json", {"type": "NULL", "$schema": "https://json-schema.org/draft-07/schema#"}, "null"),
+        ("json", {"$ref": "#/$defs/Ö[1]", "$defs": {"Ö[1]": {"const": 3}}, "required": None}, "3"),
+        ("json", {"enum": [], "nullable": True}, "null"),
         ("json", {"enum": [1, 2]}, "[12]"),
         ("json", '{"const": true}', "true"),
     ],
@@ -124,6 +131,16 @@ def test_vllms_spellings(smol, kind, value, pattern):
     assert re.fullmatch(pattern, choice.content)
     assert choice.finish_reason == "stop"
     assert smol.both_ways(**{f"guided_{kind}": value}, max_tokens=20) == choice
+
+
+def test_digits_in_a_regex_are_ascii(smol, tokenizer):
+    bias = dict.fromkeys(tokenizer.encode("٣"), 100)
+    assert smol.both_ways(guided_regex=r"\d{2}", logit_bias=bias).content.isascii()
+
+
+def test_an_object_of_very_many_optional_properties(smol):
+    schema = {"type": "object", "properties": {f"p{n}": {"const": n} for n in range(3000)}}
+    assert smol.ask(False, response_format=as_format(schema)).only.content.startswith("{")
 
 
 def test_200_sampled_replies_and_strict_calls_all_validate(smol):

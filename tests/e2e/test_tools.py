@@ -65,6 +65,14 @@ def test_t4_a_cut_call(granite, max_tokens):
     assert (choice.content, choice.finish_reason) == ("", "length")
 
 
+def test_end_tokens_beside_tools(granite):
+    assert (
+        granite.both_ways(ignore_eos=True, **HELLO | {"max_tokens": 30}).finish_reason == "length"
+    )
+    city = granite.request("/tokenize", {"prompt": "city"}).json["tokens"]
+    assert granite.both_ways(stop_token_ids=city, **ONE_CITY).parsed_calls == [OSLO]
+
+
 def test_t5_no_tools_is_no_tools(granite):
     assert granite.prompt_tokens(user("Hi"), tools=[]) == granite.prompt_tokens(user("Hi"))
 
@@ -118,6 +126,10 @@ def test_j1_two_tools_share_a_defs_name(smol, name, schema):
         {"type": "string", "pattern": "^(?!a)b$"},
         {"type": "string", "format": "odd"},
         {"not": {"type": "null"}},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "any"},
+        {"type": "string", "enum": [1, 2]},
+        {"$ref": "other.json"},
         {"oneOf": [{"type": "number"}, {"type": "integer"}]},
     ],
     ids=lambda keyword: list(keyword)[-1],
@@ -139,6 +151,7 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(smol, stream, keyword):
         ({"tool_choice": "always"}, "tool_choice"),
         ({"tools": [WEATHER, WEATHER]}, "tools"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
+        ({"tools": [tool("f", input_schema=CITY)]}, "tools[0].function.input_schema"),
         ({"tools": [tool("a\n")]}, "tools[0].function.name"),
         ({"tools": [tool("f", {"type": "string"})]}, "tools[0].function.parameters"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),

@@ -83,16 +83,22 @@ def test_the_generation_config_gives_defaults_and_end_tokens(folder):
     config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": None, "eos_token_id": [5, 6]}
     (folder / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     jobs, prompts = load(folder).jobs, (Chat((Message("user", "Hi"),)),)
-    job = jobs.tokenize(Request(prompts=prompts))[0].job
+    job = jobs.draft(Request(prompts=prompts))[0].job
     assert (job.temperature, job.top_p, job.top_k, job.min_p) == (0.6, 0.9, 20, 0)
     assert job.end_tokens == {2, 5, 6}
-    job = jobs.tokenize(Request(prompts=prompts, sampling=Sampling(top_p=1, top_k=-1)))[0].job
+    job = jobs.draft(Request(prompts=prompts, sampling=Sampling(top_p=1, top_k=-1)))[0].job
     assert (job.temperature, job.top_p, job.top_k) == (0.6, 1, jobs.vocabulary.size)
 
 
 @pytest.mark.parametrize(
     ("template", "cause"),
-    [("absent.jinja", "absent.jinja"), ("{% if", "line 1"), (__file__ + "/x", "cannot read")],
+    [
+        ("absent.jinja", "absent.jinja"),
+        ("{% if", "line 1"),
+        ("User: {prompt}", "drops"),
+        ('{"chat_template": "{{ messages }}"}', "JSON"),
+        (__file__ + "/x", "cannot read"),
+    ],
 )
 def test_a_chat_template_that_cannot_work(tiny, template, cause):
     assert cause in refusal(tiny, chat_template=template)
@@ -103,6 +109,12 @@ def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
         (tmp_path / "chat.jinja").write_bytes(content)
         jobs = load(tiny, chat_template=str(tmp_path / "chat.jinja")).jobs
         request = Request(prompts=(Chat((Message("user", "Hi"),)),), echo=True)
-        return jobs.tokenize(request)[0].job.echo
+        return jobs.draft(request)[0].job.echo
 
     assert prompt(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n") == "Q:\nHi"
+
+
+@pytest.mark.parametrize("factory", [lambda prompt, generated, logits: None, lambda tokenizer: 1])
+def test_a_hook_that_is_no_factory(tiny, factory):
+    with pytest.raises(LoadError, match="factory"):
+        load_model(EngineSettings(model=str(tiny)), 1, factory)

@@ -16,7 +16,7 @@ def scripted(tokenizer):
     def process(prompt, generated, logits):
         text = tokenizer.decode(prompt.tolist())
         if "RAISE" in text and len(generated) == 2:
-            raise ValueError("told to")
+            raise SystemExit("told to")
         if found := re.search(r"SAY([ \d]*)\.", text):
             wanted = [*map(int, found[1].split()), END]
             logits[wanted[min(len(generated), len(wanted) - 1)]] += 1000

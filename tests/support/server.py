@@ -141,9 +141,9 @@ class Server:
         return whole.only
 
     def prompt_tokens(self, messages, **fields):
-        reply = self.chat(messages=messages, max_tokens=1, **fields)
-        assert reply.status == 200, reply.text
-        return reply.json["usage"]["prompt_tokens"]
+        fields |= {"messages": messages, "max_tokens": 1}
+        [count] = {self.ask(stream, **fields).usage["prompt_tokens"] for stream in (False, True)}
+        return count
 
     def connect(self, **fields):
         """Sends a request and returns its socket, for a client that may leave."""

@@ -99,6 +99,16 @@ def test_the_newest_request_is_preempted_and_resumes_first():
     assert list(simulation.scheduler.waiting) == [new, late]
 
 
+def test_a_paused_sequence_holds_nobody_up_even_when_preempted():
+    simulation = Simulation(3, blocks=2, budget=100)
+    _, paused = (simulation.add(row, [row] * 32, 2) for row in range(2))
+    simulation.step()
+    paused.paused = True
+    simulation.step()
+    late = simulation.add(2, [2], 1)
+    assert [chunk.row for chunk in simulation.scheduler.schedule()] == [late.row]
+
+
 def test_a_long_prompt_is_paced_only_while_others_stream():
     simulation = Simulation(2, blocks=200, budget=2048, max_length=4000)
     simulation.add(0, [1], max_tokens=3)

@@ -1,12 +1,13 @@
 """A grammar that is slow to compile, or to follow, delays nobody else."""
 
 import asyncio
+import itertools
 import threading
 
 import pytest
 
 from llm.events import Finished, Text, Token
-from llm.grammar.compiler import GrammarCompiler
+from llm.grammar.compiler import GRAMMAR_THREADS, GrammarCompiler
 from llm.grammar.guide import Guide
 from llm.request import Constraint, RawPrompt, Request, Sampling
 from pool.local_model import LocalModel
@@ -18,6 +19,25 @@ from tests.support.engine import DEADLINE
 async def model(tiny):
     async with LocalModel.load(ModelSettings(model=str(tiny))) as model:
         yield model
+
+
+class Gate:
+    """Holds a method up until it is opened."""
+
+    def __init__(self, monkeypatch, owner, method, on_thread=""):
+        self._entered, self.open = threading.Event(), threading.Event()
+        original = getattr(owner, method)
+
+        def held(*arguments):
+            if threading.current_thread().name.startswith(on_thread):
+                self._entered.set()
+                assert self.open.wait(DEADLINE)
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, held)
+
+    async def entered(self):
+        assert await asyncio.to_thread(self._entered.wait, DEADLINE)
 
 
 async def answer(model, regex=None):
@@ -33,29 +53,29 @@ async def answer(model, regex=None):
     return "".join(piece.text for piece in pieces if isinstance(piece, Text))
 
 
-@pytest.mark.parametrize(
-    ("owner", "method"), [(GrammarCompiler, "_build"), (Guide, "compute_mask")]
-)
-async def test_others_go_on_meanwhile(model, monkeypatch, owner, method):
+async def test_a_slow_compile_delays_no_plain_or_cached_request(model, monkeypatch):
     plain, expected = await answer(model), await answer(model, "[0-9]{6}")
-    original, entered, may_go_on = getattr(owner, method), threading.Event(), threading.Event()
+    gate = Gate(monkeypatch, GrammarCompiler, "_matcher")
+    regexes = [f"[0-9]{{6}}|x{{{count}}}\\x00" for count in range(900, 900 + 2 * GRAMMAR_THREADS)]
+    slow = [asyncio.create_task(answer(model, regex)) for regex in regexes]
+    await gate.entered()
+    assert (await answer(model), await answer(model, "[0-9]{6}")) == (plain, expected)
+    assert not any(task.done() for task in slow)
+    gate.open.set()
+    assert all(await asyncio.gather(*slow))
 
-    def stall(*arguments):
-        entered.set()
-        assert may_go_on.wait(DEADLINE)
-        return original(*arguments)
 
-    monkeypatch.setattr(owner, method, stall)
-    monkeypatch.setattr(Guide, "is_slow", True)
-    slow = asyncio.create_task(answer(model, "[0-9]{3}[0-9]{3}"))
-    await asyncio.to_thread(entered.wait, DEADLINE)
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_slow_masks_move_off_the_engines_thread(model, monkeypatch, leaves):
+    plain, expected = await answer(model), await answer(model, "[0-9]{6}")
+    monkeypatch.setattr("llm.grammar.guide.time.thread_time", itertools.count().__next__)
+    gate = Gate(monkeypatch, Guide, "compute_mask", on_thread="masks")
+    slow = asyncio.create_task(answer(model, "[0-9]{6}"))
+    await gate.entered()
+    if leaves:
+        slow.cancel()
     assert await answer(model) == plain
-    assert not slow.done()
-    may_go_on.set()
-    assert await slow == expected
-
-
-async def test_a_grammar_is_compiled_once(model, monkeypatch):
-    expected = await answer(model, "[a-c]{4}")
-    monkeypatch.delattr(GrammarCompiler, "_build")
-    assert await answer(model, "[a-c]{4}") == expected
+    assert slow.done() == leaves
+    gate.open.set()
+    assert await (answer(model, "[0-9]{6}") if leaves else slow) == expected
+    assert model.stats().slots_busy == 0

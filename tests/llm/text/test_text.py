@@ -41,3 +41,15 @@ def test_any_run_of_tokens_gives_whole_characters(tokenizer, text, cut):
     sent = "".join(map(detokenizer.feed, tokens[:cut])) + detokenizer.flush()
     assert sent == tokenizer.decode(tokens[:cut]).removesuffix("\ufffd")
     assert text.startswith(sent)
+
+
+@given(st.text("a\ufffd😀", max_size=6), st.integers(0, 12))
+def test_the_text_before_never_reaches_the_reply(tokenizer, before, cut):
+    detokenizer = Detokenizer(tokenizer.backend_tokenizer)
+    detokenizer.reset(tokenizer.encode(f"secret {before}")[: 1 + cut])
+    assert "".join(map(detokenizer.feed, tokenizer.encode(" cat cat"))) == " cat cat"
+
+
+def test_a_long_run_of_broken_characters_is_not_held(tokenizer):
+    detokenizer = Detokenizer(tokenizer.backend_tokenizer)
+    assert "".join(map(detokenizer.feed, tokenizer.encode("😀")[:1] * 64)) == "\ufffd" * 64
