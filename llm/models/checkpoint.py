@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
 
@@ -28,8 +28,8 @@ class Checkpoint:
     def __init__(self, model: str) -> None:
         self._model = model
         self.folder = Path(model).expanduser()
-        self._on_hub = not self.folder.is_dir()
-        if self._on_hub:
+        self._commit: str | None = None
+        if not self.folder.is_dir():
             if self.folder.exists():
                 raise LoadError(f"{model} is a file; give the folder that holds config.json")
             self.folder = self._download(_SMALL_FILES)
@@ -51,7 +51,7 @@ class Checkpoint:
         names = [_SINGLE_FILE]
         if self.has_file(_SHARD_INDEX):
             names = sorted(set(self.read_json(_SHARD_INDEX).get("weight_map", {}).values()))
-        if self._on_hub:
+        if self._commit:
             self.folder = self._download(_SMALL_FILES + names)
         for name in names:
             if not self.has_file(name):
@@ -90,7 +90,10 @@ class Checkpoint:
     def _download(self, patterns: list[str]) -> Path:
         model = self._model
         try:
-            return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+            # Every file comes from the commit that config.json came from.
+            self._commit = self._commit or Path(hf_hub_download(model, "config.json")).parent.name
+            chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
+            return Path(snapshot_download(model, revision=self._commit, **chosen))
         except GatedRepoError:
             raise LoadError(
                 f"{model} is gated: accept its terms at huggingface.co/{model} and set HF_TOKEN"
