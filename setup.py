@@ -11,9 +11,13 @@ KERNELS = Path("llm/backends/cpu/kernels")
 COMMON_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
 BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
-    BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI}
+    BUILDS["avx512_bf16"] = [*VNNI, "-mavx512bf16"]
+elif platform.machine() == "aarch64":
+    BUILDS["neon"] = ["-march=armv8.2-a+dotprod"]
 
 if __name__ == "__main__":
     setup(

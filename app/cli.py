@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from app.bench import command as bench
+from app.check import check
 from app.config.sources import add_flags, read_settings, with_dashed_flags
 from app.serve import serve
 from llm.errors import LoadError
@@ -34,6 +35,14 @@ def build_parser() -> argparse.ArgumentParser:
             "file (max_num_seqs = 8). Numbers may end in k, m, g (decimal) or K, M, G (binary).",
         )
     )
+    add_flags(
+        commands.add_parser(
+            "check",
+            help="Check a model's accuracy, batch invariance and speed on this machine.",
+            usage="hotslot check [MODEL] [the options of hotslot serve]",
+            allow_abbrev=False,
+        )
+    )
     bench.add_flags(
         commands.add_parser(
             "bench", help="Measure any OpenAI-compatible server.", allow_abbrev=False
@@ -50,6 +59,8 @@ def main() -> None:
     try:
         if flags.command == "serve":
             serve(read_settings(flags, os.environ))
+        elif flags.command == "check":
+            sys.exit(0 if check(read_settings(flags, os.environ)) else 1)
         else:
             bench.run(flags)
     except (LoadError, bench.BenchError) as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import urllib.request
 from functools import partial
 from statistics import median
 
@@ -18,10 +17,8 @@ REQUESTS = 300
 def with_graphs(workloads: str, *flags: str) -> Figures:
     with serving(SMOL, *flags) as server:
         figures = server.bench(workloads)
-        with urllib.request.urlopen(f"{server.url}/metrics") as response:
-            lines = response.read().decode().splitlines()
-        [graph_bytes] = (line.split()[-1] for line in lines if line.startswith("hotslot_graph_b"))
-        return figures | {"graphs": float(graph_bytes) / 1e6, "peak": server.peak_resident_mb()}
+        graphs = server.metric("graph_bytes") / 1e6
+        return figures | {"graphs": graphs, "peak": server.peak_resident_mb()}
 
 
 def with_pool(size: int) -> Figures:

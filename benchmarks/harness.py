@@ -7,13 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from llm.settings import Quantization
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WIDTHS: dict[str, Quantization | None] = {"bf16": None, "int8": "int8", "int4": "int4"}
 HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
 
 Figures = dict[str, float]
@@ -31,25 +35,41 @@ class Server:
         results = json.loads(output_of(command))
         return {f"{name}.{key}": value for name in results for key, value in results[name].items()}
 
+    def metric(self, name: str) -> float:
+        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+            lines = response.read().decode().splitlines()
+        [value] = (line.split()[-1] for line in lines if line.startswith(f"hotslot_{name}{{"))
+        return float(value)
+
     def peak_resident_mb(self) -> float:
+        return self.memory_mb("VmHWM")
+
+    def memory_mb(self, field: str) -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
 @contextmanager
 def serving(model: str, *flags: str) -> Iterator[Server]:
+    """Speculation is off unless the flags turn it on: small models repeat themselves."""
     with tempfile.NamedTemporaryFile("r") as log:
         started = time.perf_counter()
-        process = subprocess.Popen([HOTSLOT, "serve", model, "--port", "0", *flags], stderr=log)
+        command = [HOTSLOT, "serve", model, "--port", "0", "--speculation", "off", *flags]
+        process = subprocess.Popen(command, stderr=log)
         try:
             while not (url := re.search(r" on (http://\S+)", Path(log.name).read_text())):
                 if process.poll() is not None:
                     sys.exit(Path(log.name).read_text())
                 time.sleep(0.02)
+            urllib.request.urlopen(f"{url[1]}/health").close()
             yield Server(url[1], process.pid, time.perf_counter() - started)
         finally:
             process.terminate()
             process.wait()
+
+
+def width_flags(width: str) -> list[str]:
+    return ["--quantization", width] if WIDTHS[width] else []
 
 
 def output_of(command: Iterable[object]) -> str:

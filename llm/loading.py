@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
+from llm.backends.base import Backend
 from llm.backends.choice import choose_backend
 from llm.engine.batch import Batch
 from llm.engine.blocks import BlockPool
@@ -11,7 +13,7 @@ from llm.engine.context import ExecutionContext
 from llm.engine.loop import Engine
 from llm.engine.pacer import Pacer
 from llm.engine.rows import BLOCK_TOKENS, Rows
-from llm.engine.scheduler import Scheduler
+from llm.engine.scheduler import DRAFTING_STEP_TOKENS, Scheduler
 from llm.graphs.dispatcher import GraphDispatcher
 from llm.graphs.policy import GraphPolicy
 from llm.hardware import free_memory
@@ -58,13 +60,12 @@ def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = 
     capacity = plan_capacity(settings, row_count, context, backend.block_bytes, free_memory())
     rows = Rows(row_count, capacity.max_model_len, vocabulary.size)
     backend.allocate(rows, capacity.blocks)
-    policy = _graph_policy(settings, row_count) if backend.captures_graphs else None
-    dispatcher = GraphDispatcher(backend, policy)
-    dispatcher.warm_up()
+    dispatcher = warm_dispatcher(settings, backend, row_count)
     scheduler = Scheduler(
         BlockPool(capacity.blocks),
         settings.max_num_batched_tokens,
         Pacer(backend.attention_break_even),
+        speculates={"auto": backend.is_exact, "off": False, "ngram": True}[settings.speculation],
     )
     log.info("Back end: %s", backend.description)
     log.info(
@@ -79,8 +80,12 @@ def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = 
     return Model(Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook)
 
 
-def _graph_policy(settings: EngineSettings, rows: int) -> GraphPolicy | None:
-    if settings.enforce_eager:
-        return None
+def warm_dispatcher(settings: EngineSettings, backend: Backend[Any], rows: int) -> GraphDispatcher:
     budget, limit = settings.max_num_batched_tokens, settings.max_graph_capture_tokens
-    return GraphPolicy(budget, rows, budget if limit is None else limit)
+    policy = GraphPolicy(
+        budget, max(rows, DRAFTING_STEP_TOKENS), budget if limit is None else limit
+    )
+    has_graphs = backend.captures_graphs and not settings.enforce_eager
+    dispatcher = GraphDispatcher(backend, policy if has_graphs else None)
+    dispatcher.warm_up()
+    return dispatcher

@@ -8,7 +8,8 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(min_length=1)]
-InstructionSet = Literal["avx512_bf16", "avx512", "avx2", "portable"]
+Quantization = Literal["int8", "int4"]
+InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "portable"]
 
 
 def about(description: str, *other_names: str) -> Meta:
@@ -34,6 +35,17 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         about(
             "Type of the weights and the KV cache. The `cpu` back end has bfloat16 only. `auto` is "
             "bfloat16, or on `transformers` float32 if the checkpoint is."
+        ),
+    ] = "auto"
+    quantization: Annotated[
+        Quantization | None,
+        about("Quantizes the weights as they load. With `int4` the output matrix has 8 bits."),
+    ] = None
+    speculation: Annotated[
+        Literal["auto", "off", "ngram"],
+        about(
+            "`ngram` drafts tokens from the request's own text. `auto` is `ngram` on the `cpu` "
+            "back end, where it never changes an answer."
         ),
     ] = "auto"
     instruction_set: Annotated[

@@ -16,5 +16,11 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_experts(tmp_path_factory):
+    config = {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 100}
+    return make_checkpoint(tmp_path_factory.mktemp("experts"), "mixtral", **config)
+
+
+@pytest.fixture(scope="session")
 def tokenizer():
     return AutoTokenizer.from_pretrained(folder_of(SMOL))

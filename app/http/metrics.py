@@ -59,6 +59,13 @@ class Metrics(Collector):
             (counter, "prefix_cache_queries", "Tokens looked up.", engine.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found.", engine.prefix_cache_hits),
             (counter, "num_preemptions", "Requests set aside for blocks.", engine.preemptions),
+            (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", engine.draft_tokens),
+            (
+                counter,
+                "spec_decode_num_accepted_tokens",
+                "Guessed right.",
+                engine.accepted_draft_tokens,
+            ),
             (counter, "slots_built", "Execution contexts built.", stats.slots_built),
         ):
             family = kind(f"hotslot_{name}", description, labels=["model_name"])

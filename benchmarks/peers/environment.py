@@ -9,9 +9,12 @@ from pathlib import Path
 from benchmarks.harness import Figures, output_of
 from llm.models.checkpoint import Checkpoint
 
+FOLDER = Path("build/peers")
 _HERE = Path(__file__).parent
 _CONSTRAINTS = _HERE.parents[1] / "constraints.txt"
-_PACKAGES = ["llama-cpp-python", "gguf", "openvino-genai", "optimum-intel[openvino]"]
+_PACKAGES = ["llama-cpp-python", "gguf", "openvino-genai", "optimum-intel[openvino]", "matplotlib"]
+_GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+_OPENVINO_FORMATS = {"bf16": ["fp16"], "int8": ["int8"], "int4": ["int4", "--group-size", "64"]}
 
 
 class PeerEnvironment:
@@ -20,6 +23,8 @@ class PeerEnvironment:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
         self._python = self._folder / "bin/python"
+        # OpenVINO's tools send no telemetry where CI is set.
+        os.environ |= {"CMAKE_ARGS": "-DGGML_NATIVE=ON", "CI": "true"}
         installed = self._folder / "installed"
         if not installed.exists():
             venv.create(self._folder, with_pip=True)
@@ -28,30 +33,40 @@ class PeerEnvironment:
             self._run("pip", "uninstall", "-y", "torchvision")  # It needs a CUDA build of torch.
             installed.touch()
 
-    def gguf(self, model: str) -> Path:
-        target = self._folder / f"{Path(model).name}-bf16.gguf"
-        if not target.exists():
-            self._run("python", _HERE / "to_gguf.py", _folder_of(model), target)
+    def gguf(self, model: str, width: str) -> Path:
+        target = self._folder / f"{Path(model).name}-{width}.gguf"
+        if target.exists():
+            return target
+        if width == "bf16":
+            self.script("to_gguf.py", _folder_of(model), target)
+        else:
+            self.script(
+                "llama_tools.py", "quantize", self.gguf(model, "bf16"), _GGUF_TYPES[width], target
+            )
         return target
 
-    def openvino(self, model: str) -> Path:
-        target = self._folder / f"{Path(model).name}-fp16"
-        if not target.exists():
-            task = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
+    def openvino(self, model: str, width: str) -> Path:
+        target = self._folder / f"{Path(model).name}-{width}"
+        if not (target / "openvino_model.bin").exists():
+            task = [
+                "--task",
+                "text-generation-with-past",
+                "--weight-format",
+                *_OPENVINO_FORMATS[width],
+            ]
             self._run("optimum-cli", "export", "openvino", "-m", _folder_of(model), *task, target)
         return target
 
     def measure(self, engine: str, weights: Path) -> Figures:
-        figures: Figures = json.loads(
-            output_of([self._python, _HERE / "engines.py", engine, weights])
-        )
+        figures: Figures = json.loads(self.script("engines.py", engine, weights))
         return figures
 
+    def script(self, name: str, *arguments: object) -> str:
+        return output_of([self._python, _HERE / name, *arguments])
+
     def _run(self, program: str, *arguments: object) -> None:
-        # OpenVINO's tools send no telemetry where CI is set.
-        environment = os.environ | {"CMAKE_ARGS": "-DGGML_NATIVE=ON", "CI": "true"}
         command = [self._folder / "bin" / program, *map(str, arguments)]
-        subprocess.run(command, env=environment, check=True, stdout=2)
+        subprocess.run(command, check=True, stdout=2)
 
 
 def _folder_of(model: str) -> Path:

@@ -22,6 +22,7 @@ class Backend(Protocol[Logits]):
 
     description: str
     captures_graphs: bool
+    is_exact: bool  # No bit of a row's logits depends on what shares its step.
     block_bytes: int
     attention_break_even: float  # Tokens of context that double the cost of a token.
 

@@ -16,6 +16,7 @@ from llm.models.checkpoint import Checkpoint
 from llm.models.families import describe, is_native
 from llm.settings import EngineSettings
 
+WEIGHT_BITS = {None: 16, "int8": 8, "int4": 4}
 _DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
@@ -33,9 +34,12 @@ def choose_backend(
         if dtype == torch.float32:
             raise LoadError("the cpu back end runs bfloat16 only; float32 needs --backend torch")
         kernels = load_kernels(settings.instruction_set)
-        return partial(CpuBackend, spec=describe(config, context), kernels=kernels, threads=threads)
-    if settings.instruction_set:
-        raise LoadError(f"instruction-set applies to the cpu back end only, and this is {name}")
+        spec, bits = describe(config, context), WEIGHT_BITS[settings.quantization]
+        return partial(CpuBackend, spec=spec, kernels=kernels, threads=threads, bits=bits)
+    for option in ("instruction_set", "quantization"):
+        if getattr(settings, option):
+            flag = option.replace("_", "-")
+            raise LoadError(f"{flag} applies to the cpu back end only, and this is {name}")
     if name == "torch":
         spec = describe(config, context)
         return partial(TorchBackend, spec=spec, dtype=dtype or torch.bfloat16, threads=threads)

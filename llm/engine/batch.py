@@ -24,6 +24,14 @@ class _Member(NamedTuple):
     observer: Observer
 
 
+class _Turn(NamedTuple):
+    """A token to sample, and how much of its sequence's draft has been right so far."""
+
+    pick: Pick
+    draft: list[int]
+    accepted: int
+
+
 class Batch:
     """Lives on the engine's thread. What fails for one choice fails that choice only."""
 
@@ -38,6 +46,7 @@ class Batch:
         self.outbox: Deliveries = []
         self.newly_paused: list[ExecutionContext] = []
         self.prompt_tokens = self.generation_tokens = 0
+        self.draft_tokens = self.accepted_draft_tokens = 0
 
     def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
         self.members[context.row] = _Member(context, observer)
@@ -58,7 +67,9 @@ class Batch:
             logits = self.dispatcher.run(chunks)
             if not self.rows.abandoned[chunks[0].row]:
                 self.scheduler.pacer.observe(chunks, time.perf_counter() - started)
-            self._sample(logits, self._advance(logits, chunks))
+            turns = self._advance(logits, chunks)
+            while turns:
+                turns = self._sample(logits, turns)
         except Exception:
             log.exception("A step failed")
             for chunk in chunks:
@@ -81,30 +92,47 @@ class Batch:
             self._emit(context.row, events)
         return context.row in self.members
 
-    def _advance(self, logits: Any, chunks: list[Chunk]) -> list[Pick]:
+    def _advance(self, logits: Any, chunks: list[Chunk]) -> list[_Turn]:
         """Records what the step computed, scores prompts, and lists the tokens to sample."""
-        picks, end = [], 0
-        for row, start, length, logit_count, _ in chunks:
+        turns, end = [], 0
+        for row, start, length, logit_count, is_prompt in chunks:
             first, end = end, end + logit_count
             # The back end may have cut the step short, so this chunk's blocks cannot be trusted.
             if self.rows.abandoned[row]:
                 continue
             context = self.members[row].context
             sequence = context.sequence
+            if not is_prompt:
+                self.scheduler.advance(sequence, 1)
+                self.draft_tokens += length - 1
+                turns.append(_Turn(Pick(first, row), sequence.draft[: length - 1], 0))
+                continue
             self.scheduler.advance(sequence, length)
             samples = start + length == sequence.length
             views = (self.backend.view(logits, index) for index in range(first, end - samples))
             if all(self.attempt(context, context.score, view) for view in views) and samples:
-                picks.append(Pick(end - 1, row))
-        return picks
+                turns.append(_Turn(Pick(end - 1, row), [], 0))
+        return turns
 
-    def _sample(self, logits: Any, picks: list[Pick]) -> None:
-        picks = [pick for pick in picks if self._steer(logits, pick)]
-        tokens = self.backend.sample(logits, picks) if picks else []
-        for (_, row), token in zip(picks, tokens, strict=True):
+    def _sample(self, logits: Any, turns: list[_Turn]) -> list[_Turn]:
+        """Samples as if there were no drafts. After a right guess, the next logits are ready."""
+        turns = [turn for turn in turns if self._steer(logits, turn.pick)]
+        tokens = self.backend.sample(logits, [turn.pick for turn in turns]) if turns else []
+        following = []
+        for ((index, row), draft, accepted), token in zip(turns, tokens, strict=True):
             context = self.members[row].context
-            if self.attempt(context, self._accept, context, token) and context.sequence.paused:
+            sequence = context.sequence
+            if not self.attempt(context, self._accept, context, token):
+                continue
+            if sequence.paused:
                 self.newly_paused.append(context)
+            if accepted < len(draft) and token == draft[accepted] and not sequence.paused:
+                self.scheduler.advance(sequence, 1)
+                self.accepted_draft_tokens += 1
+                following.append(_Turn(Pick(index + 1, row), draft, accepted + 1))
+            elif draft:
+                sequence.drafter.observe(accepted)
+        return following
 
     def _steer(self, logits: Any, pick: Pick) -> bool:
         context = self.members[pick.row].context

@@ -88,6 +88,8 @@ class Engine:
             prefix_cache_queries=scheduler.prefix_queries,
             prefix_cache_hits=scheduler.prefix_hits,
             preemptions=scheduler.preemptions,
+            draft_tokens=batch.draft_tokens,
+            accepted_draft_tokens=batch.accepted_draft_tokens,
             graph_bytes=batch.dispatcher.graph_bytes,
             steps={phase: dict(paths) for phase, paths in batch.dispatcher.steps.items()},
         )

@@ -5,7 +5,8 @@ import sys
 
 from llm.engine.rows import Chunk
 
-PROMPT_SECONDS_PER_STEP = 0.3
+# A step with prompt tokens may take as long as this many steps without.
+DECODE_STEPS_PER_PROMPT_STEP = 12
 # Smaller chunks would spend their time reading the weights.
 MIN_CHUNK_TOKENS = 48
 
@@ -15,7 +16,12 @@ class Pacer:
 
     def __init__(self, break_even: float) -> None:
         self._break_even = break_even
-        self.allowance = float(4 * MIN_CHUNK_TOKENS)
+        self._work_per_second = self._decode_seconds = 0.0
+
+    @property
+    def allowance(self) -> float:
+        seconds = DECODE_STEPS_PER_PROMPT_STEP * self._decode_seconds
+        return seconds * self._work_per_second or 4 * MIN_CHUNK_TOKENS
 
     def work(self, start: int, length: int) -> float:
         return length * (1 + (start + length / 2) / self._break_even)
@@ -27,6 +33,13 @@ class Pacer:
         return max(MIN_CHUNK_TOKENS, int(min(length, sys.maxsize)))
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
-        if sum(chunk.length for chunk in chunks if chunk.is_prompt) >= MIN_CHUNK_TOKENS:
+        if not any(chunk.is_prompt for chunk in chunks):
+            self._decode_seconds = _moved_towards(self._decode_seconds, seconds)
+        elif sum(chunk.length for chunk in chunks if chunk.is_prompt) >= MIN_CHUNK_TOKENS:
             work = sum(self.work(chunk.start, chunk.length) for chunk in chunks)
-            self.allowance = (self.allowance + PROMPT_SECONDS_PER_STEP * work / seconds) / 2
+            self._work_per_second = _moved_towards(self._work_per_second, work / seconds)
+
+
+def _moved_towards(estimate: float, sample: float) -> float:
+    """One step that lost its cores for a while must not make the next ones long."""
+    return estimate + (min(sample, 2 * estimate) - estimate) / 4 if estimate else sample

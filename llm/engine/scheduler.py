@@ -8,6 +8,9 @@ from llm.engine.pacer import Pacer
 from llm.engine.rows import BLOCK_TOKENS, SPARE_LOGITS, Chunk, blocks_for
 from llm.engine.sequence import Sequence
 
+# Up to about this many tokens, a step's time goes to reading the weights, so drafts ride for free.
+DRAFTING_STEP_TOKENS = 12
+
 
 class Scheduler:
     """Each step spends one token budget: on running sequences first, then on waiting ones.
@@ -16,10 +19,13 @@ class Scheduler:
     all their tokens in the step. So only the last running one can be part-way through a prompt.
     """
 
-    def __init__(self, blocks: BlockPool, token_budget: int, pacer: Pacer) -> None:
+    def __init__(
+        self, blocks: BlockPool, token_budget: int, pacer: Pacer, speculates: bool = False
+    ) -> None:
         self.blocks = blocks
         self.pacer = pacer
         self._token_budget = token_budget
+        self._speculates = speculates
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
@@ -42,7 +48,8 @@ class Scheduler:
             if sequence.is_decoding and not sequence.paused
         ][: self._token_budget]
         budget, spare_logits = self._token_budget - len(chunks), SPARE_LOGITS
-        allowance = self.pacer.allowance if chunks else math.inf
+        streaming = chunks or any(sequence.is_decoding for sequence in self.running)
+        allowance = self.pacer.allowance if streaming else math.inf
         sequence = next((s for s in self.running[-1:] if not s.is_decoding), None)
         being_filled: set[bytes] = set()
         while budget > 0:
@@ -68,7 +75,26 @@ class Scheduler:
                 map(sequence.digest, range(start // BLOCK_TOKENS, end // BLOCK_TOKENS))
             )
             sequence = None
+        if self._speculates and not any(chunk.is_prompt for chunk in chunks):
+            return self._with_drafts(chunks)
         return chunks
+
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        room = min(DRAFTING_STEP_TOKENS, self._token_budget) - len(chunks)
+        if room <= 0 or self.waiting:
+            return chunks
+        sequences = {sequence.row: sequence for sequence in self.running}
+        drafted = []
+        for chunk in chunks:
+            sequence = sequences[chunk.row]
+            sequence.write_draft(room)
+            length = len(sequence.draft)
+            if (missing := blocks_for(sequence.length + length) - len(sequence.blocks)) > 0:
+                sequence.add_blocks(self.blocks.take([], missing) or [])
+                length = min(length, len(sequence.blocks) * BLOCK_TOKENS - sequence.length)
+            room -= length
+            drafted.append(chunk._replace(length=1 + length, logits=1 + length))
+        return drafted
 
     def advance(self, sequence: Sequence, length: int) -> None:
         """Records that a chunk was computed, and publishes the blocks that it filled."""

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from llm.engine.drafter import Drafter
 from llm.engine.rows import BLOCK_TOKENS, Rows, Tokens
 
 
@@ -10,21 +11,25 @@ class Sequence:
         self.row = row
         self._tokens: Tokens = rows.tokens[row]
         self._block_table: Tokens = rows.block_tables[row]
-        self.prompt_length = self.length = self.computed = 0
+        self.prompt_length = self.length = self.computed = self._longest = 0
         self.logits_from = 0  # The first position whose logits are still needed.
         self.paused = False  # It cannot sample yet, so it sits steps out.
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
+        self.drafter = Drafter()
+        self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self.blocks: list[int] = []
         self._digests: list[bytes] = []
 
-    def reset(self, prompt: Tokens, scores_prompt: bool = False) -> None:
+    def reset(self, prompt: Tokens, scores_prompt: bool = False, max_tokens: int = 0) -> None:
         self._tokens[: len(prompt)] = prompt
         self.prompt_length = self.length = len(prompt)
+        self._longest = len(prompt) + max_tokens
         self.computed = 0
         self.logits_from = 0 if scores_prompt else self.length - 1
         self.paused = False
         self.cached_tokens = None
         self._digests.clear()
+        self.drafter.reset()
 
     @property
     def generated(self) -> int:
@@ -43,6 +48,12 @@ class Sequence:
         self._tokens[self.length] = token
         self.logits_from = self.length
         self.length += 1
+
+    def write_draft(self, most: int) -> None:
+        """Past the sequence's end, so a draft that is rejected needs no undoing."""
+        most = min(most, self._longest - self.length - 1)
+        self.draft = self.drafter.propose(self._tokens[: self.length], most) if most > 0 else []
+        self._tokens[self.length : self.length + len(self.draft)] = self.draft
 
     def prompt_and_reply(self) -> tuple[Tokens, Tokens]:
         tokens = self._tokens[: self.length]

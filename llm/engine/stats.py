@@ -14,5 +14,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     prefix_cache_queries: int
     prefix_cache_hits: int
     preemptions: int
+    draft_tokens: int
+    accepted_draft_tokens: int
     graph_bytes: int
     steps: dict[str, dict[str, int]]  # by phase, then by path

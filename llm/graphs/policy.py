@@ -8,7 +8,7 @@ from llm.engine.rows import BLOCK_TOKENS, Chunk, blocks_for
 @dataclass(frozen=True)
 class GraphPolicy:
     max_step_tokens: int
-    max_rows: int
+    max_decode_tokens: int
     max_capture_tokens: int
     block_tokens: int = BLOCK_TOKENS
 
@@ -27,6 +27,6 @@ class GraphPolicy:
     def reachable_buckets(self) -> list[int]:
         """Every bucket that `choose` can return, largest first."""
         powers = range(self.max_step_tokens.bit_length() + 1)
-        largest = max(self.max_capture_tokens, self.bucket(self.max_rows))
+        largest = max(self.max_capture_tokens, self.bucket(self.max_decode_tokens))
         buckets = {self.bucket(1 << power) for power in powers}
         return sorted((bucket for bucket in buckets if bucket <= largest), reverse=True)

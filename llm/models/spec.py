@@ -75,10 +75,13 @@ class ModelSpec:
         mlps += [layer.experts.mlp for layer in self.layers if layer.experts]
         return {mlp.width for mlp in mlps}
 
+    def active_weights(self, layer: LayerSpec) -> int:
+        """How many of the layer's weights one token is multiplied by."""
+        mlp, experts = layer.mlp, layer.experts
+        width = (mlp.width if mlp else 0) + (experts.active * experts.mlp.width if experts else 0)
+        return self.hidden * (2 * (self.query_width + self.kv_width) + 3 * width)
+
     @property
     def attention_break_even(self) -> float:
         """The context length at which a token's attention costs as much as its matmuls."""
-        mlp, experts = self.layers[-1].mlp, self.layers[-1].experts
-        width = (mlp.width if mlp else 0) + (experts.active * experts.mlp.width if experts else 0)
-        matmuls = self.hidden * (2 * (self.query_width + self.kv_width) + 3 * width)
-        return matmuls / (2 * self.query_width)
+        return self.active_weights(self.layers[-1]) / (2 * self.query_width)

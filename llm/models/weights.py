@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -17,6 +17,9 @@ Vector = TypeVar("Vector", covariant=True)
 _ROOTS = ("model.", "language_model.model.", "model.language_model.")
 
 
+Role = Literal["plain", "gated", "router", "vocabulary"]
+
+
 class Linear(NamedTuple):
     weight: torch.Tensor  # [outputs, inputs]
     bias: torch.Tensor | None = None
@@ -25,7 +28,7 @@ class Linear(NamedTuple):
 class WeightStore(Protocol[Matrix, Vector]):
     """Copies what it is given, so that the checkpoint's mapping can be released."""
 
-    def matrix(self, linears: Iterable[Linear], count: int = 1, gated: bool = False) -> Matrix:
+    def matrix(self, linears: Iterable[Linear], count: int = 1, role: Role = "plain") -> Matrix:
         """Stacks `count` linears of one shape. A gated one has its gates, then its ups."""
 
     def vector(self, values: torch.Tensor) -> Vector: ...
@@ -76,12 +79,14 @@ class WeightReader(Generic[Matrix, Vector]):
     def read(self) -> Weights[Matrix, Vector]:
         spec = self._spec
         root = next((r for r in _ROOTS if f"{r}norm.weight" in self._checkpoint), _ROOTS[0])
-        embedding = head = self._matrix(root, {"embed_tokens": spec.vocab_size}, spec.hidden)
+        embedding = head = self._matrix(
+            root, {"embed_tokens": spec.vocab_size}, spec.hidden, "vocabulary"
+        )
         with tqdm(spec.layers, desc="Loading weights", unit="layer", mininterval=0.5) as specs:
             layers = [self._layer(f"{root}layers.{i}.", layer) for i, layer in enumerate(specs)]
         if not spec.tied_embeddings:
             outside = root.removesuffix("model.") if root.endswith(".model.") else ""
-            head = self._matrix(outside, {"lm_head": spec.vocab_size}, spec.hidden)
+            head = self._matrix(outside, {"lm_head": spec.vocab_size}, spec.hidden, "vocabulary")
         return Weights(embedding, layers, self._norm(f"{root}norm"), head)
 
     def _layer(self, prefix: str, layer: LayerSpec) -> Layer[Matrix, Vector]:
@@ -110,14 +115,14 @@ class WeightReader(Generic[Matrix, Vector]):
         )
 
     def _experts(self, prefix: str, experts: ExpertsSpec) -> Experts[Matrix]:
-        router = self._matrix(prefix, {experts.router: experts.count}, self._spec.hidden)
+        router = self._matrix(prefix, {experts.router: experts.count}, self._spec.hidden, "router")
         return Experts(experts, router, self._mlp(prefix, experts.mlp, experts.count))
 
     def _mlp(self, prefix: str, mlp: MlpSpec, experts: int = 0) -> Mlp[Matrix]:
         hidden, count = self._spec.hidden, max(1, experts)
         gate_up = dict.fromkeys(mlp.gate_up, 2 * mlp.width // len(mlp.gate_up))
         return Mlp(
-            self._store.matrix(self._stack(prefix, gate_up, hidden, experts), count, gated=True),
+            self._store.matrix(self._stack(prefix, gate_up, hidden, experts), count, "gated"),
             self._store.matrix(self._stack(prefix, {mlp.down: hidden}, mlp.width, experts), count),
         )
 
@@ -132,8 +137,10 @@ class WeightReader(Generic[Matrix, Vector]):
         for expert in range(max(1, experts)):
             yield self._linear(prefix, {n.format(expert): w for n, w in outputs.items()}, inputs)
 
-    def _matrix(self, prefix: str, outputs: dict[str, int], inputs: int) -> Matrix:
-        return self._store.matrix([self._linear(prefix, outputs, inputs)])
+    def _matrix(
+        self, prefix: str, outputs: dict[str, int], inputs: int, role: Role = "plain"
+    ) -> Matrix:
+        return self._store.matrix([self._linear(prefix, outputs, inputs)], role=role)
 
     def _linear(self, prefix: str, outputs: dict[str, int], inputs: int) -> Linear:
         """The named projections, joined into one."""

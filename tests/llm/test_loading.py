@@ -63,7 +63,7 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
     def refuse(*_, **__):
         raise kind("no", response=httpx2.Response(401, request=httpx2.Request("GET", "/")))
 
-    monkeypatch.setattr("llm.models.checkpoint.snapshot_download", refuse)
+    monkeypatch.setattr("llm.models.checkpoint.hf_hub_download", refuse)
     assert cause in refusal("someone/model")
 
 
@@ -72,6 +72,7 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
     [
         ({"device": "hpu"}, "hpu"),
         ({"dtype": "float32"}, "--backend torch"),
+        ({"backend": "torch", "quantization": "int8"}, "quantization applies"),
         ({"backend": "torch", "instruction_set": "portable"}, "cpu back end only"),
     ],
 )

@@ -10,7 +10,7 @@ from llm.backends.cpu.library import Kernels, load_kernels, supported_instructio
 
 EMULATED = "avx512_bf16_emulated"
 BUILDS = supported_instruction_sets()
-if BUILDS[0] == "avx512":
+if BUILDS[0] in ("avx512", "avx512_vnni"):
     BUILDS.append(EMULATED)
 
 
@@ -22,6 +22,13 @@ def kernels_for(build):
     stand_in = Path(__file__).with_name("emulated_bf16.h")
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/kernels.so"
-        flags = [*setup.COMMON_FLAGS, *setup.AVX512, "-include", stand_in, "-shared", "-fPIC"]
+        flags = [
+            *setup.COMMON_FLAGS,
+            *setup.BUILDS[BUILDS[0]],
+            "-include",
+            stand_in,
+            "-shared",
+            "-fPIC",
+        ]
         subprocess.run(["cc", *flags, *sources, "-o", library, "-lm", "-lpthread"], check=True)
         return Kernels(build, library)

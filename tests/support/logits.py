@@ -16,7 +16,7 @@ from llm.models.families import describe
 from tests.support.kernels import kernels_for
 
 
-def open_backend(folder, build, length, blocks):
+def open_backend(folder, build, length, blocks, bits=16):
     """`build` is a build of the C kernels, a dtype for the torch back end, or "transformers"."""
     checkpoint = Checkpoint(str(folder))
     checkpoint.fetch_weights()
@@ -26,16 +26,16 @@ def open_backend(folder, build, length, blocks):
     elif isinstance(build, torch.dtype):
         backend = TorchBackend(checkpoint, describe(config, length), build, threads=2)
     else:
-        backend = CpuBackend(checkpoint, describe(config, length), kernels_for(build), threads=2)
+        backend = CpuBackend(checkpoint, describe(config, length), kernels_for(build), 2, bits)
     rows = Rows(1, length, config.vocab_size)
     backend.allocate(rows, blocks)
     return backend, rows
 
 
-def our_logits(folder, build, tokens, ends):
+def our_logits(folder, build, tokens, ends, bits=16):
     """The logits after each of `ends` tokens, computed chunk by chunk in shuffled blocks."""
     blocks = blocks_for(len(tokens))
-    backend, rows = open_backend(folder, build, len(tokens), blocks)
+    backend, rows = open_backend(folder, build, len(tokens), blocks, bits)
     rows.tokens[0] = tokens
     rows.block_tables[0] = np.random.default_rng(0).permutation(blocks)
     chunks = [Chunk(0, start, end - start, 1, True) for start, end in pairwise([0, *ends])]

@@ -9,13 +9,15 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Layout(Structure):
-    _fields_ = _fields(c_int32, "lanes panel tile_rows strip operand_bytes max_head_dim")
+    _fields_ = _fields(
+        c_int32, "panel tile_rows strip operand_bytes group operand_group_bytes max_head_dim"
+    )
 
 
 class Step(Structure):
     _fields_ = (
         *_fields(c_int32, "chunk_count token_count logit_count pick_count"),
-        *_fields(c_int32, "tokens_stride block_tables_stride masks_stride"),
+        *_fields(c_int32, "threads tokens_stride block_tables_stride masks_stride"),
         *_fields(c_void_p, "chunks picks tokens block_tables sampling masks abandoned"),
     )
 
@@ -24,6 +26,13 @@ class Heads(Structure):
     _fields_ = (
         *_fields(c_int32, "heads kv_heads head_dim rope_width window"),
         ("rope_table", c_void_p),
+    )
+
+
+class Matrix(Structure):
+    _fields_ = (
+        *_fields(c_int32, "inputs outputs bits is_gated"),
+        *_fields(c_void_p, "panels bias input_scales"),
     )
 
 
@@ -36,7 +45,9 @@ class Routing(Structure):
 
 class Op(Structure):
     _fields_ = (
-        *_fields(c_void_p, "kernel step rows input output weights bias heads routing"),
+        *_fields(
+            c_void_p, "kernel step rows input output matrix next_matrix norm memory heads routing"
+        ),
         *_fields(c_int32, "input_width output_width"),
         ("scale", c_float),
     )

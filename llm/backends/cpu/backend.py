@@ -1,5 +1,7 @@
 """Runs the decoder on the C kernels: one call an op, or one call a captured graph."""
 
+from itertools import pairwise
+
 import torch
 
 from llm.backends.cpu.abi import Op
@@ -16,12 +18,17 @@ from llm.models.decoder import forward
 from llm.models.spec import ModelSpec
 from llm.models.weights import WeightReader
 
+# A quantized matmul takes this share of the time of one in bf16. Attention is always in bf16.
+_INT8_COST = 0.65
+
 
 class CpuGraph:
     """A recorded list of ops, and the buffers that they point into."""
 
     def __init__(self, ops: list[Op], workspace: Workspace, team: Team, state: SharedState) -> None:
         self.nbytes = workspace.nbytes
+        for op, following in pairwise(op for op in ops if op.matrix):
+            op.next_matrix = None if following.routing else following.matrix
         self._ops = (Op * len(ops))(*ops)
         self._workspace = workspace
         self._team = team
@@ -35,9 +42,15 @@ class CpuGraph:
 
 class CpuBackend:
     captures_graphs = True
+    is_exact = True
 
     def __init__(
-        self, checkpoint: Checkpoint, spec: ModelSpec, kernels: Kernels, threads: int
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        kernels: Kernels,
+        threads: int,
+        bits: int = 16,
     ) -> None:
         widest = kernels.layout.max_head_dim
         if spec.head_dim > widest or any(
@@ -48,16 +61,16 @@ class CpuBackend:
                 "use --backend torch"
             )
         torch.set_num_threads(threads)
-        self.description = f"cpu, {kernels.name} kernels, {threads} threads"
+        self.description = f"cpu, {kernels.name} kernels, {bits}-bit weights, {threads} threads"
         self.block_bytes = len(spec.layers) * layer_block_bytes(spec, kernels.layout)
-        self.attention_break_even = spec.attention_break_even
+        self.attention_break_even = spec.attention_break_even * (_INT8_COST if bits < 16 else 1)
         self._spec = spec
         self._kernels = kernels
         self._team = Team(kernels, threads)
-        self._weights = WeightReader(checkpoint, spec, PanelStore(kernels.layout)).read()
+        self._weights = WeightReader(checkpoint, spec, PanelStore(kernels, self._team, bits)).read()
 
     def allocate(self, rows: Rows, blocks: int) -> None:
-        self._state = SharedState(self._spec, self._kernels.layout, rows, blocks)
+        self._state = SharedState(self._spec, self._kernels.layout, rows, blocks, self._team.size)
         self._sampler = Sampler(self._kernels, self._team, self._state)
 
     def run_eager(self, chunks: list[Chunk]) -> Floats:

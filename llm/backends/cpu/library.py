@@ -17,6 +17,7 @@ class Kernels:
         self.library = ctypes.CDLL(path)  # Calls through it release the GIL.
         self.library.open_team.restype = ctypes.c_void_p
         self.library.cpu_runs.restype = ctypes.c_bool
+        self.library.packed_bytes.restype = ctypes.c_size_t
         self.layout = Layout.in_dll(self.library, "layout")
         self._addresses: dict[str, int] = {}
 

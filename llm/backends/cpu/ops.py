@@ -31,11 +31,11 @@ class KernelOps:
 
     def embed(self, table: PackedMatrix, scale: float) -> Buffer:
         output = self._floats(table.inputs, self._token_rows)
-        return self._op("embed", output, output, weights=table.panels.ctypes.data, scale=scale)
+        return self._op("embed", output, output, matrix=table.address, scale=scale)
 
     def rms_norm(self, hidden: Buffer, weight: Floats, epsilon: float) -> Buffer:
         output = self._operands(hidden.width, hidden.rows)
-        return self._op("rms_norm", hidden, output, weights=weight.ctypes.data, scale=epsilon)
+        return self._op("rms_norm", hidden, output, norm=weight.ctypes.data, scale=epsilon)
 
     def linear(self, inputs: Buffer, matrix: PackedMatrix) -> Buffer:
         return self._matmul("linear", inputs, matrix, self._floats(matrix.outputs, inputs.rows))
@@ -52,7 +52,7 @@ class KernelOps:
     def add_rms_norm(
         self, hidden: Buffer, inputs: Buffer, weight: Floats, epsilon: float
     ) -> Buffer:
-        return self._op("add_rms_norm", inputs, hidden, weights=weight.ctypes.data, scale=epsilon)
+        return self._op("add_rms_norm", inputs, hidden, norm=weight.ctypes.data, scale=epsilon)
 
     def add_experts(
         self, hidden: Buffer, inputs: Buffer, experts: Experts[PackedMatrix], scale: float
@@ -71,9 +71,9 @@ class KernelOps:
 
     def attention(self, qkv: Buffer, layer: int, head_norms: Floats | None) -> Buffer:
         state, spec = self._state, self._state.spec
-        cache = {"weights": state.caches[layer].ctypes.data, "heads": addressof(state.heads[layer])}
+        cache = {"memory": state.caches[layer].ctypes.data, "heads": addressof(state.heads[layer])}
         norms = None if head_norms is None else head_norms.ctypes.data
-        self._op("rope_cache", qkv, qkv, bias=norms, scale=spec.norm_epsilon, **cache)
+        self._op("rope_cache", qkv, qkv, norm=norms, scale=spec.norm_epsilon, **cache)
         output = self._operands(spec.query_width, qkv.rows)
         return self._op("attention", qkv, output, scale=spec.attention_scale, **cache)
 
@@ -95,12 +95,19 @@ class KernelOps:
         count = round_up(rows.capacity, layout.tile_rows) * round_up(width, layout.strip)
         return self.workspace.buffer(count * layout.operand_bytes, width, rows)
 
+    def _operand_groups(self, width: int, rows: RowSet) -> Buffer:
+        layout = self._layout
+        count = round_up(rows.capacity, layout.tile_rows) * round_up(width, layout.group)
+        size = count // layout.group * layout.operand_group_bytes
+        return self.workspace.buffer(size, width, rows)
+
     def _matmul(
         self, kernel: str, inputs: Buffer, matrix: PackedMatrix, output: Buffer, scale: float = 1
     ) -> Buffer:
-        bias = None if matrix.bias is None else matrix.bias.ctypes.data
-        weights = matrix.panels.ctypes.data
-        return self._op(kernel, inputs, output, weights=weights, bias=bias, scale=scale)
+        if matrix.bits < 16:
+            quantized = self._operand_groups(inputs.width, inputs.rows)
+            inputs = self._op("quantize", inputs, quantized, matrix=matrix.address)
+        return self._op(kernel, inputs, output, matrix=matrix.address, scale=scale)
 
     def _op(self, kernel: str, inputs: Buffer, output: Buffer, **fields: float | None) -> Buffer:
         self._emit(

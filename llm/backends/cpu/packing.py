@@ -1,51 +1,89 @@
-"""Repacks weights into the panels that kernels/tile.h describes."""
+"""Packs weights, and quantizes them, into the panels that kernels/matrix.h finds."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from ctypes import addressof, byref
 
 import numpy as np
 import torch
 
-from llm.backends.cpu.abi import Layout
-from llm.backends.cpu.memory import Arena, Memory, round_up
+from llm.backends.cpu.abi import Matrix, Op
+from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.memory import Arena, round_up
 from llm.engine.rows import Floats
-from llm.models.weights import Linear
+from llm.models.weights import Linear, Role
+
+# An error in these changes which expert or which token wins.
+_FEWEST_BITS: dict[Role, int] = {"router": 16, "vocabulary": 8}
+_SAMPLED_ROWS = 512
 
 
-@dataclass(frozen=True)
 class PackedMatrix:
-    panels: Memory
-    bias: Floats | None
-    inputs: int
-    outputs: int
+    """`count` matrices of one shape, and the memory that their C struct points into."""
+
+    def __init__(self, struct: Matrix, count: int, kernels: Kernels, arena: Arena) -> None:
+        self.inputs, self.outputs, self.bits = struct.inputs, struct.outputs, struct.bits
+        self.address = addressof(struct)
+        self._struct = struct
+        self._kernels = kernels
+        size = kernels.library.packed_bytes(byref(struct))
+        self._panels = arena.take(count * size).reshape(count, size)
+        self._input_scales = np.ones((count, round_up(self.inputs, kernels.layout.group)), "f4")
+        struct.panels = self._panels.ctypes.data
+        struct.input_scales = self._input_scales.ctypes.data
+
+    def fill(self, index: int, linear: Linear, team: Team) -> None:
+        weight = linear.weight.to(torch.bfloat16).contiguous()
+        if self.bits < 16:
+            # The rotation of operands and that of weights together multiply by the group's size.
+            scales = _balancing_scales(weight) / self._kernels.layout.group
+            self._input_scales[index, : self.inputs] = scales
+        one = Matrix.from_buffer_copy(self._struct)
+        one.panels = self._panels[index].ctypes.data
+        one.input_scales = self._input_scales[index].ctypes.data
+        pack = self._kernels.address("pack")
+        team.run(Op(kernel=pack, input=weight.data_ptr(), matrix=addressof(one)))
+        if linear.bias is not None:
+            self._bias = self._in_panel_order(linear.bias.float().numpy())
+            self._struct.bias = self._bias.ctypes.data
+
+    def _in_panel_order(self, bias: Floats) -> Floats:
+        sections = bias.reshape(-1, self.outputs)
+        run = self._kernels.layout.panel // len(sections)
+        padded = np.pad(sections, ((0, 0), (0, -self.outputs % run)))
+        return padded.reshape(len(sections), -1, run).transpose(1, 0, 2).flatten()
 
 
 class PanelStore:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, kernels: Kernels, team: Team, bits: int) -> None:
+        self._kernels = kernels
+        self._team = team
+        self._bits = bits
         self._arena = Arena()
 
     def matrix(
-        self, linears: Iterable[Linear], count: int = 1, gated: bool = False
+        self, linears: Iterable[Linear], count: int = 1, role: Role = "plain"
     ) -> PackedMatrix:
-        sections = 2 if gated else 1
-        for index, (weight, bias) in enumerate(linears):
-            # A pair of neighbouring weights moves as one 32-bit word.
-            words = weight.to(torch.bfloat16).view(torch.int32)
-            pairs = self._by_panel(words, sections).permute(0, 3, 1, 2)
+        bits, is_gated = max(self._bits, _FEWEST_BITS.get(role, 0)), role == "gated"
+        for index, linear in enumerate(linears):
             if not index:
-                panels = self._arena.take(count * pairs.numel() * 4)
-            torch.from_numpy(panels.view(np.int32)).view(count, *pairs.shape)[index] = pairs
-            biases = None if bias is None else self.vector(self._by_panel(bias, sections).flatten())
-        return PackedMatrix(panels, biases, weight.shape[1], len(weight) // sections)
+                rows, inputs = linear.weight.shape
+                struct = Matrix(inputs, rows // 2 if is_gated else rows, bits, is_gated)
+                packed = PackedMatrix(struct, count, self._kernels, self._arena)
+            packed.fill(index, linear, self._team)
+        return packed
 
     def vector(self, values: torch.Tensor) -> Floats:
         return values.to(torch.float32, copy=True).numpy()
 
-    def _by_panel(self, rows: torch.Tensor, sections: int) -> torch.Tensor:
-        """[panel, section, output, column]: a panel takes an equal run from each section."""
-        run, outputs = self._layout.panel // sections, len(rows) // sections
-        rows = rows.view(sections, outputs, -1)
-        if padding := round_up(outputs, run) - outputs:
-            rows = torch.nn.functional.pad(rows, (0, 0, 0, padding))
-        return rows.view(sections, -1, run, rows.shape[2]).transpose(0, 1)
+
+def _balancing_scales(weight: torch.Tensor) -> Floats:
+    """Moves half of the difference in size between the columns over to the operands.
+
+    Models keep small weights for inputs that are large, and rounding would drown those weights.
+    In NumPy, whose sums do not depend on the number of threads.
+    """
+    sample = weight[:: -(-len(weight) // _SAMPLED_ROWS)].float().numpy()
+    squares = np.square(np.nan_to_num(sample, copy=False).clip(-1e15, 1e15, sample), sample)
+    squares /= squares.sum(axis=1, keepdims=True) + 1e-30
+    scales: Floats = np.clip(squares.mean(axis=0) * weight.shape[1], 1e-4, None) ** 0.25
+    return scales

@@ -22,7 +22,7 @@ class Sampler:
             step=addressof(state.step),
             input=state.logits.ctypes.data,
             output=self._tokens.ctypes.data,
-            weights=self._scratch.ctypes.data,
+            memory=self._scratch.ctypes.data,
             input_width=state.logits.shape[1],
         )
 

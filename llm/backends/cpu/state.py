@@ -24,7 +24,9 @@ def layer_block_bytes(spec: ModelSpec, layout: Layout) -> int:
 
 
 class SharedState:
-    def __init__(self, spec: ModelSpec, layout: Layout, rows: Rows, blocks: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, layout: Layout, rows: Rows, blocks: int, threads: int
+    ) -> None:
         self.spec = spec
         self.rows = rows
         self.caches = [reserve(blocks * layer_block_bytes(spec, layout)) for _ in spec.layers]
@@ -43,6 +45,7 @@ class SharedState:
             for layer in spec.layers
         ]
         self.step = Step(
+            threads=threads,
             tokens_stride=positions,
             block_tables_stride=rows.block_tables.shape[1],
             masks_stride=rows.masks.shape[1] // 4,

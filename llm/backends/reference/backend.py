@@ -12,7 +12,7 @@ from llm.engine.rows import Chunk, Rows
 from llm.models.checkpoint import Checkpoint
 from llm.models.decoder import forward
 from llm.models.spec import ModelSpec
-from llm.models.weights import Linear, WeightReader
+from llm.models.weights import Linear, Role, WeightReader
 
 
 class TensorStore:
@@ -20,7 +20,7 @@ class TensorStore:
         self._dtype = dtype
 
     def matrix(
-        self, linears: Iterable[Linear], count: int = 1, gated: bool = False
+        self, linears: Iterable[Linear], count: int = 1, role: Role = "plain"
     ) -> list[Linear]:
         return [
             Linear(self._copy(weight), None if bias is None else self._copy(bias))

@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 
 class EagerBackend:
     captures_graphs = False
+    is_exact = False
 
     def __init__(self, kv_shapes: list[tuple[Shape, Shape]], dtype: torch.dtype) -> None:
         """Each layer has the shape of one token's keys, and of its values."""

@@ -1,6 +1,7 @@
 """A request's logits are bit-identical however the engine happens to compute them."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -17,23 +18,30 @@ JOBS = [
     job(random_prompt(63, seed=4), 12, temperature=1.3, top_k=40, seed=8),
 ]
 
+WIDTHS = ("bf16", "int8", "int4")
+
 pytestmark = pytest.mark.parametrize(
     "subject",
-    [("smol", BUILDS[0]), *(("tiny", build) for build in BUILDS)],
+    [
+        *product(["smol"], BUILDS[:1], ["bf16", "int4"]),
+        *product(["tiny"], BUILDS, WIDTHS),
+        *product(["experts"], BUILDS[:1], WIDTHS),
+    ],
     ids="-".join,
     indirect=True,
 )
 
 
 @pytest.fixture
-def subject(request, tiny):
-    name, build = request.param
-    return folder_of(SMOL) if name == "smol" else tiny, build
+def subject(request, tiny, tiny_experts):
+    name, build, width = request.param
+    folder = folder_of(SMOL) if name == "smol" else {"tiny": tiny, "experts": tiny_experts}[name]
+    return folder, build, None if width == "bf16" else width
 
 
 @cache
 def alone(subject):
-    with Harness(*subject) as harness:
+    with Harness(*subject, speculation="off") as harness:
         results = [harness.run(each)[0] for each in JOBS]
         assert harness.steps("prefill") == {"replay": len(JOBS), "bypass": 0, "eager": 0}
     assert not results[0].same_as(results[1])
@@ -84,6 +92,23 @@ def test_eager_on_any_number_of_threads(subject, threads):
     with Harness(*subject, enforce_eager=True, threads=threads) as harness:
         check(harness, subject)
         assert harness.steps("decode")["replay"] == harness.engine.stats().graph_bytes == 0
+
+
+def test_speculated(subject):
+    """With three tokens to choose from, some drafts are right and some wrong."""
+    few = dict.fromkeys([500, 600, 700], 50)
+    samplings = [{}, {"temperature": 1, "frequency_penalty": 0.1}, {"temperature": 99, "top_k": 3}]
+    jobs = [
+        job(random_prompt(5 + 12 * n), 50, logit_bias=few, seed=3, **sampling)
+        for n, sampling in enumerate(samplings)
+    ]
+    with Harness(*subject, speculation="off") as harness:
+        expected = harness.run(*jobs)
+        assert harness.engine.stats().draft_tokens == 0
+    with Harness(*subject) as harness:
+        assert all(a.same_as(b) for a, b in zip(harness.run(*jobs), expected, strict=True))
+        stats = harness.engine.stats()
+    assert stats.draft_tokens > stats.accepted_draft_tokens > 0
 
 
 def test_preempted(subject):

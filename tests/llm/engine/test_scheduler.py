@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm.engine.blocks import BlockPool
-from llm.engine.pacer import MIN_CHUNK_TOKENS, PROMPT_SECONDS_PER_STEP, Pacer
+from llm.engine.pacer import DECODE_STEPS_PER_PROMPT_STEP, MIN_CHUNK_TOKENS, Pacer
 from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows, blocks_for
 from llm.engine.scheduler import Scheduler
 from llm.engine.sequence import Sequence
@@ -17,14 +17,16 @@ MAX_LENGTH = 200
 class Simulation:
     def __init__(self, count, blocks, budget, max_length=MAX_LENGTH):
         self.rows = Rows(count, max_length, vocab_size=2)
-        self.scheduler = Scheduler(BlockPool(blocks), budget, Pacer(break_even=1000))
+        self.scheduler = Scheduler(
+            BlockPool(blocks), budget, Pacer(break_even=1000), speculates=True
+        )
         self.budget = budget
         self.open = {}
         self.cache = {}
 
     def add(self, row, prompt, max_tokens):
         sequence = Sequence(self.rows, row)
-        sequence.reset(np.array(prompt, np.int32))
+        sequence.reset(np.array(prompt, np.int32), max_tokens=max_tokens)
         self.open[row] = (sequence, max_tokens)
         self.scheduler.add(sequence)
         return sequence
@@ -53,11 +55,17 @@ class Simulation:
             for place, history in self.entries(chunk.row, chunk.start + chunk.length):
                 assert self.cache[place] == history
             sequence, max_tokens = self.open[chunk.row]
-            self.scheduler.advance(sequence, chunk.length)
-            if chunk.logits:
-                sequence.append(sequence.length % 2)
-                if sequence.generated == max_tokens:
-                    self.remove(chunk.row)
+            guesses = [] if chunk.is_prompt else sequence.draft[: chunk.length - 1]
+            self.scheduler.advance(sequence, chunk.length - len(guesses))
+            for guess in [*guesses, None] if chunk.logits else []:
+                token = sequence.length % 7 % 2
+                sequence.append(token)
+                if token != guess:
+                    break
+                self.scheduler.advance(sequence, 1)
+            assert sequence.generated <= max_tokens
+            if sequence.generated == max_tokens:
+                self.remove(chunk.row)
         held = {block for sequence, _ in self.open.values() for block in sequence.blocks}
         assert self.scheduler.blocks.used == len(held)
         return chunks
@@ -119,10 +127,20 @@ def test_a_long_prompt_is_paced_only_while_others_stream():
     assert lengths[2] == 2048
 
 
+def test_a_long_prompt_is_paced_while_a_stream_waits_for_its_grammar():
+    simulation = Simulation(2, blocks=200, budget=2048, max_length=4000)
+    stream = simulation.add(0, [1], max_tokens=3)
+    simulation.step()
+    stream.paused = True
+    simulation.add(1, [2] * 3000, max_tokens=1)
+    assert simulation.scheduler.schedule()[-1].length < 200
+
+
 def test_the_pacer_learns_the_cost_and_counts_context():
     pacer = Pacer(break_even=1000)
     for _ in range(20):
-        pacer.observe([Chunk(0, 0, 500, 0, True)], PROMPT_SECONDS_PER_STEP)
+        pacer.observe([Chunk(0, 0, 500, 0, True)], DECODE_STEPS_PER_PROMPT_STEP * 0.01)
+        pacer.observe([Chunk(0, 500, 1, 1, False)], 0.01)
     assert pacer.longest_chunk(0, pacer.allowance) == pytest.approx(500, abs=1)
     assert pacer.longest_chunk(5000, pacer.allowance) == pytest.approx(103, abs=1)
     assert pacer.longest_chunk(10**6, pacer.allowance) == MIN_CHUNK_TOKENS

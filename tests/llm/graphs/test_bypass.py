@@ -20,14 +20,14 @@ from tests.support.engine import Harness, job, random_prompt
     ],
 )
 def test_the_rule_of_vllm_gaudi(is_prompt, rows, query, context_blocks, replays):
-    policy = GraphPolicy(2048, max_rows=64, max_capture_tokens=2048, block_tokens=128)
+    policy = GraphPolicy(2048, max_decode_tokens=64, max_capture_tokens=2048, block_tokens=128)
     start = context_blocks // rows * 128
     chunks = [Chunk(row, start, query, True, is_prompt) for row in range(rows)]
     assert policy.choose(chunks) == (rows * query if replays else None)
 
 
 def test_padding_counts_and_the_context_of_decoding_rows_does_not():
-    policy = GraphPolicy(2048, max_rows=8, max_capture_tokens=256)
+    policy = GraphPolicy(2048, max_decode_tokens=8, max_capture_tokens=256)
     assert policy.choose([Chunk(0, 128, 128, True, True)]) == 128
     assert policy.choose([Chunk(0, 129, 65, True, True)]) is None
     assert policy.choose([Chunk(0, 5000, 1, True, False), Chunk(1, 128, 127, True, True)]) == 128

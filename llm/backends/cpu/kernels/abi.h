@@ -10,9 +10,9 @@ enum { BLOCK_TOKENS = 32, MAX_HEAD_DIM = 256, NO_TOKEN = -1 };
 
 typedef uint16_t Bf16;
 
-// How this build wants its data laid out; see tile.h.
+// How this build wants its data laid out; see tile.h and quantized.h.
 typedef struct {
-    int32_t lanes, panel, tile_rows, strip, operand_bytes, max_head_dim;
+    int32_t panel, tile_rows, strip, operand_bytes, group, operand_group_bytes, max_head_dim;
 } Layout;
 
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
 // All that changes from step to step. Ops only point here, so a recorded list can be replayed.
 typedef struct {
     int32_t chunk_count, token_count, logit_count, pick_count;
-    int32_t tokens_stride, block_tables_stride, masks_stride;
+    int32_t threads, tokens_stride, block_tables_stride, masks_stride;
     const Chunk *chunks;
     const Pick *picks;
     // By row:
@@ -47,6 +47,15 @@ typedef struct {
     int32_t heads, kv_heads, head_dim, rope_width, window;
     const float *rope_table;  // [position][cosines, then sines]
 } Heads;
+
+// One packed matrix, or a stack of them.
+typedef struct {
+    int32_t inputs, outputs, bits, is_gated;
+    uint8_t *panels;
+    const float *bias;  // In the panels' order.
+    // If quantized, [matrix][input]: what operands are multiplied by, and weights were divided by.
+    const float *input_scales;
+} Matrix;
 
 // Rows that are multiplied by one matrix of a stack.
 typedef struct {
@@ -75,8 +84,10 @@ struct Op {
     const Step *step;
     const int32_t *rows;  // One of the step's counts.
     void *input, *output;
-    void *weights;  // A packed matrix, a norm's vector, a layer's KV cache, or scratch memory.
-    const float *bias;  // Or the weights of the queries' norm, then of the keys'.
+    const Matrix *matrix;
+    const Matrix *next_matrix;  // What the next matmul reads, to prefetch; NULL if unknown.
+    const float *norm;  // For rope_cache, that of the queries, then that of the keys.
+    void *memory;  // A layer's KV cache, or scratch memory.
     const Heads *heads;
     Routing *routing;
     int32_t input_width, output_width;

@@ -2,6 +2,10 @@
 #include <stdbool.h>
 #include <string.h>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "abi.h"
 
 EXPORT bool cpu_runs(const char *instruction_set) {
@@ -12,7 +16,11 @@ EXPORT bool cpu_runs(const char *instruction_set) {
                   __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
     if (!strcmp(instruction_set, "avx2")) return avx2;
     if (!strcmp(instruction_set, "avx512")) return avx512;
-    if (!strcmp(instruction_set, "avx512_bf16")) return avx512 && __builtin_cpu_supports("avx512bf16");
+    bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    if (!strcmp(instruction_set, "avx512_vnni")) return vnni;
+    if (!strcmp(instruction_set, "avx512_bf16")) return vnni && __builtin_cpu_supports("avx512bf16");
+#elif defined(__aarch64__) && defined(__linux__)
+    if (!strcmp(instruction_set, "neon")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
     return !strcmp(instruction_set, "portable");
 }

@@ -15,7 +15,7 @@ INLINE size_t head_size(const Heads *heads) {
 INLINE size_t block_size(const Heads *heads) { return heads->kv_heads * head_size(heads); }
 
 INLINE Bf16 *cached_keys(const Op *op, int block, int kv_head) {
-    return (Bf16 *)op->weights + block * block_size(op->heads) + kv_head * head_size(op->heads);
+    return (Bf16 *)op->memory + block * block_size(op->heads) + kv_head * head_size(op->heads);
 }
 
 INLINE Bf16 *cached_values(const Op *op, int block, int kv_head) {

@@ -1,21 +1,24 @@
 // Operands times a packed matrix, with several ways to finish the sums.
 // A task is one panel times one block of rows.
+#include "exp2.h"
+#include "matrix.h"
 #include "step.h"
 
 // A block of rows stays in the L2 cache while the panels stream past it.
-enum { BLOCK_BYTES = 256 << 10, MIN_BLOCK_GROUPS = 4 };
+enum { BLOCK_BYTES = 256 << 10, MIN_BLOCK_TILES = 4 };
 
 typedef void Finish(const Op *op, int row, int panel, Vec low, Vec high);
 
 static int block_rows(const Op *op) {
-    int group_bytes = TILE_ROWS * op->input_width * sizeof(Operand);
-    int most = max_int(MIN_BLOCK_GROUPS, BLOCK_BYTES / group_bytes);
-    int groups = max_int(1, ceil_div(*op->rows, TILE_ROWS));
-    return ceil_div(groups, ceil_div(groups, most)) * TILE_ROWS;
+    int row_bytes = op->input_width * (op->matrix->bits == 16 ? sizeof(Operand) : sizeof(Small));
+    int most = max_int(MIN_BLOCK_TILES, BLOCK_BYTES / (TILE_ROWS * row_bytes));
+    int tiles = max_int(1, ceil_div(*op->rows, TILE_ROWS));
+    return ceil_div(tiles, ceil_div(tiles, most)) * TILE_ROWS;
 }
 
-static int count_tasks(const Op *op, int panels) {
-    return (op->routing ? op->routing->block_count : ceil_div(*op->rows, block_rows(op))) * panels;
+static int count_tasks(const Op *op) {
+    int blocks = op->routing ? op->routing->block_count : ceil_div(*op->rows, block_rows(op));
+    return blocks * panel_count(op->matrix);
 }
 
 static RowBlock row_block(const Op *op, int index) {
@@ -24,29 +27,66 @@ static RowBlock row_block(const Op *op, int index) {
     return (RowBlock){0, index * rows, min_int((index + 1) * rows, *op->rows)};
 }
 
-INLINE void run_task(const Op *op, int task, int panels, Finish finish) {
-    const RowBlock block = row_block(op, task / panels);
-    const int panel = task % panels, depth = op->input_width, first = block.first, end = block.end;
-    float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
-    const Bf16 *weights =
-        (const Bf16 *)op->weights + ((size_t)block.matrix * panels + panel) * PANEL * depth;
-    Tile tile = {.panel = weights, .depth = depth, .sums = sums[0], .sums_stride = PANEL};
-    // Each group of rows fetches its share of the next panel, so memory and arithmetic overlap.
-    const char *next_panel = (const char *)(weights + PANEL * depth);
-    for (int row = first, fetched = 0; row < end; row += TILE_ROWS) {
-        int rows = min_int(TILE_ROWS, end - row);
-        tile.operands = (const Operand *)op->input + operand_index(row, 0, depth);
-        tile.prefetch = next_panel + fetched * (depth / 2);
-        tile.prefetch_bytes = PAIR_BYTES * (row + rows - first) / (end - first) - fetched;
-        fetched += tile.prefetch_bytes;
+// The panel that this thread will most likely multiply after this task's.
+static const uint8_t *next_panel(const Op *op, int task, int thread, const uint8_t *panel) {
+    const int threads = op->step->threads, panels = panel_count(op->matrix);
+    const Matrix *next = op->next_matrix;
+    if (next && task + 1 == count_tasks(op) * (thread + 1) / threads)
+        return panel_at(next, panel_count(next) * thread / threads);
+    if ((task + 1) % panels) return panel + panel_bytes(op->input_width, op->matrix->bits);
+    bool has_expert = op->routing && (task + 1) / panels < op->routing->block_count;
+    return panel_at(op->matrix, has_expert ? op->routing->blocks[(task + 1) / panels].matrix * panels : 0);
+}
+
+// Meanwhile fetches the part of `next` that is to a panel as these rows are to their block.
+INLINE void multiply_rows(const Op *op, const uint8_t *panel, const uint8_t *next, RowBlock block,
+                          int row, int rows, float *sums) {
+    const int depth = op->input_width, bits = op->matrix->bits;
+    const int steps = bits == 16 ? depth / 2 : ceil_div(depth, GROUP);
+    const int step_bytes = bits == 16 ? PAIR_BYTES : group_bytes(bits);
+    const int from = step_bytes * (row - block.first) / (block.end - block.first);
+    const int to = step_bytes * (row + rows - block.first) / (block.end - block.first);
+    if (bits == 16) {
+        Tile tile = {
+            .operands = (const Operand *)op->input + operand_index(row, 0, depth),
+            .panel = (const Bf16 *)panel,
+            .depth = depth,
+            .sums = sums,
+            .sums_stride = PANEL,
+            .prefetch = next + from * steps,
+            .prefetch_bytes = to - from,
+        };
         multiply_tile(&tile, rows);
+    } else {
+        QuantizedTile tile = {
+            .operands = (const OperandGroup *)op->input + group_index(row, 0, depth),
+            .panel = panel,
+            .groups = steps,
+            .sums = sums,
+            .prefetch = next + from * steps,
+            .prefetch_bytes = to - from,
+        };
+        multiply_quantized_tile(&tile, rows, bits);
+    }
+}
+
+INLINE void run_task(const Op *op, int task, int thread, Finish finish) {
+    const int panels = panel_count(op->matrix), index = task % panels;
+    const RowBlock block = row_block(op, task / panels);
+    const uint8_t *panel = panel_at(op->matrix, (size_t)block.matrix * panels + index);
+    const uint8_t *next = next_panel(op, task, thread, panel);
+    const float *bias = op->matrix->bias;
+    float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
+    for (int row = block.first; row < block.end; row += TILE_ROWS) {
+        int rows = min_int(TILE_ROWS, block.end - row);
+        multiply_rows(op, panel, next, block, row, rows, sums[0]);
         for (int r = 0; r < rows; r++) {
             Vec low = vec_load(sums[r]), high = vec_load(sums[r] + LANES);
-            if (op->bias) {
-                low += vec_load(op->bias + panel * PANEL);
-                high += vec_load(op->bias + panel * PANEL + LANES);
+            if (bias) {
+                low += vec_load(bias + index * PANEL);
+                high += vec_load(bias + index * PANEL + LANES);
             }
-            finish(op, row + r, panel, low, high);
+            finish(op, row + r, index, low, high);
         }
     }
 }
@@ -67,7 +107,7 @@ INLINE void add_scaled(const Op *op, int row, int panel, Vec low, Vec high) {
     vec_store(out + LANES, vec_fma(high, vec_splat(op->scale), vec_load(out + LANES)));
 }
 
-// Both activations are the gate times a sigmoid. A gated panel holds LANES gates, then their ups.
+// Both activations are the gate times a sigmoid.
 INLINE void store_gated(const Op *op, int row, int panel, Vec gate, Vec up, Vec sigmoid_of) {
     Vec decay = vec_exp2(vec_min(vec_splat(126), sigmoid_of * -LOG2_E));
     store_operands(op->output, op->output_width, row, panel * LANES, gate / (1 + decay) * up, LANES);
@@ -81,28 +121,21 @@ INLINE void store_gelu_tanh(const Op *op, int row, int panel, Vec gate, Vec up) 
     store_gated(op, row, panel, gate, up, gate * (1.59576912f + 0.0713548163f * gate * gate));
 }
 
-static int plain_panels(const Op *op) { return ceil_div(op->output_width, PANEL); }
-static int gated_panels(const Op *op) { return ceil_div(op->output_width, LANES); }
-static int count_plain(const Op *op) { return count_tasks(op, plain_panels(op)); }
-static int count_gated(const Op *op) { return count_tasks(op, gated_panels(op)); }
-
 static void run_linear(const Op *op, int task, int thread) {
-    run_task(op, task, plain_panels(op), store_scaled);
+    run_task(op, task, thread, store_scaled);
 }
 
 static void run_add_linear(const Op *op, int task, int thread) {
-    run_task(op, task, plain_panels(op), add_scaled);
+    run_task(op, task, thread, add_scaled);
 }
 
-static void run_silu(const Op *op, int task, int thread) {
-    run_task(op, task, gated_panels(op), store_silu);
-}
+static void run_silu(const Op *op, int task, int thread) { run_task(op, task, thread, store_silu); }
 
 static void run_gelu_tanh(const Op *op, int task, int thread) {
-    run_task(op, task, gated_panels(op), store_gelu_tanh);
+    run_task(op, task, thread, store_gelu_tanh);
 }
 
-EXPORT const Kernel linear = {count_plain, run_linear};
-EXPORT const Kernel add_linear = {count_plain, run_add_linear};
-EXPORT const Kernel gated_silu = {count_gated, run_silu};
-EXPORT const Kernel gated_gelu_tanh = {count_gated, run_gelu_tanh};
+EXPORT const Kernel linear = {count_tasks, run_linear};
+EXPORT const Kernel add_linear = {count_tasks, run_add_linear};
+EXPORT const Kernel gated_silu = {count_tasks, run_silu};
+EXPORT const Kernel gated_gelu_tanh = {count_tasks, run_gelu_tanh};

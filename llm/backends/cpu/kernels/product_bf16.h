@@ -10,6 +10,14 @@ INLINE void vec_store_operands(Operand *to, Vec v) {
     _mm256_storeu_si256((__m256i *)to, (__m256i)_mm512_cvtneps_pbh(v));
 }
 
+INLINE void vec_store_operand_pair(Operand *to, Vec low, Vec high) {
+    vec_store(to, (Vec)_mm512_cvtne2ps_pbh(high, low));
+}
+
+INLINE Vec vec_load_operands(const Operand *from) {
+    return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((__m256i *)from)), 16);
+}
+
 INLINE Vec load_weights(const Bf16 *pairs, int part) { return vec_load(pairs); }
 
 INLINE Vec broadcast_operands(const Operand *pair, int part) {

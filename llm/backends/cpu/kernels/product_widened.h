@@ -7,6 +7,11 @@ typedef float Operand;
 
 INLINE Operand to_operand(float x) { return x; }
 INLINE void vec_store_operands(Operand *to, Vec v) { vec_store(to, v); }
+INLINE void vec_store_operand_pair(Operand *to, Vec low, Vec high) {
+    vec_store(to, low);
+    vec_store(to + LANES, high);
+}
+INLINE Vec vec_load_operands(const Operand *from) { return vec_load(from); }
 
 INLINE Vec load_weights(const Bf16 *pairs, int part) {
     Bits bits = (Bits)vec_load(pairs);

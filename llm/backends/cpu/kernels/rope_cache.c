@@ -31,8 +31,8 @@ static void run_rope_cache(const Op *op, int token, int thread) {
     float *row = float_row(op->input, token, op->input_width);
     const float *rotation = heads->rope_table + (size_t)place.position * heads->rope_width;
     for (int head = 0; head < heads->heads + heads->kv_heads; head++) {
-        if (op->bias)
-            normalize(row + head * dim, op->bias + (head < heads->heads ? 0 : dim), dim, op->scale);
+        if (op->norm)
+            normalize(row + head * dim, op->norm + (head < heads->heads ? 0 : dim), dim, op->scale);
         rotate(row + head * dim, rotation, heads->rope_width / 2);
     }
 

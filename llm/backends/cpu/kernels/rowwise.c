@@ -3,21 +3,9 @@
 
 static int count_rows(const Op *op) { return *op->rows; }
 
-// The table is a packed matrix, so that a tied output head needs no second copy.
-static void run_embed(const Op *op, int token, int thread) {
-    const Step *step = op->step;
-    Place place = locate_token(step, token);
-    int id = step->tokens[(size_t)place.row * step->tokens_stride + place.position];
-    int width = op->output_width;
-    const Bf16 *table = op->weights;
-    float *out = float_row(op->output, token, width);
-    for (int at = 0; at < round_up(width, PANEL); at++)
-        out[at] = at < width ? bf16_to_float(table[panel_index(id, at, width)]) * op->scale : 0;
-}
-
 static void run_rms_norm(const Op *op, int row, int thread) {
     int width = op->input_width;
-    const float *in = float_row(op->input, row, width), *weights = op->weights;
+    const float *in = float_row(op->input, row, width), *weights = op->norm;
     float factor = inverse_rms(in, width, op->scale);
     for (int at = 0; at < width; at += LANES) {
         Vec normed = vec_load(in + at) * factor * vec_load_some(weights + at, width - at, 0);
@@ -27,7 +15,7 @@ static void run_rms_norm(const Op *op, int row, int thread) {
 
 static void run_add_rms_norm(const Op *op, int row, int thread) {
     int width = op->input_width;
-    const float *in = float_row(op->input, row, width), *weights = op->weights;
+    const float *in = float_row(op->input, row, width), *weights = op->norm;
     float *out = float_row(op->output, row, width), factor = inverse_rms(in, width, op->scale);
     for (int at = 0; at < width; at++) out[at] += in[at] * factor * weights[at];
 }
@@ -42,7 +30,6 @@ static void run_logit_rows(const Op *op, int row, int thread) {
            round_up(width, PANEL) * sizeof(float));
 }
 
-EXPORT const Kernel embed = {count_rows, run_embed};
 EXPORT const Kernel rms_norm = {count_rows, run_rms_norm};
 EXPORT const Kernel add_rms_norm = {count_rows, run_add_rms_norm};
 EXPORT const Kernel logit_rows = {count_rows, run_logit_rows};

@@ -135,6 +135,7 @@ static void run_op(Team *team, const Op *op) {
 }
 
 static bool is_abandoned(const Step *step) {
+    if (!step) return false;
     for (int c = 0; c < step->chunk_count; c++)
         if (!step->abandoned[step->chunks[c].row]) return false;
     return true;

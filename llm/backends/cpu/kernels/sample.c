@@ -1,9 +1,10 @@
 // Picks a token from each row of logits, without sorting. A task is one pick.
 //
 // Each filter is a cut-off on the weights exp((logit - largest) / temperature), found by
-// bisection. `op->weights` is scratch memory: two rows of floats for each thread.
+// bisection. `op->memory` is scratch memory: two rows of floats for each thread.
 #include <float.h>
 
+#include "exp2.h"
 #include "step.h"
 
 typedef struct {
@@ -138,7 +139,7 @@ static void run_sample(const Op *op, int index, int thread) {
     if (step->sampling[pick.row].is_masked)
         apply_mask(logits, vocab, step->masks + (size_t)pick.row * step->masks_stride);
     ((int32_t *)op->output)[index] = sample_row(logits, vocab, step->sampling + pick.row,
-                                                float_row(op->weights, 2 * thread, vocab));
+                                                float_row(op->memory, 2 * thread, vocab));
 }
 
 EXPORT const Kernel sample = {count_picks, run_sample};

@@ -1,11 +1,5 @@
 #include "tile.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
-
-enum { CACHE_LINE = 64, INTO_L2 = 2 };
-
-EXPORT const Layout layout = {LANES, PANEL, TILE_ROWS, STRIP, sizeof(Operand), MAX_HEAD_DIM};
-
 // `rows` is a constant in each copy, so that the sums stay in registers.
 INLINE void multiply(const Tile *tile, const int rows) {
     Vec sums[TILE_ROWS][2];
@@ -19,13 +13,13 @@ INLINE void multiply(const Tile *tile, const int rows) {
     const char *prefetch = tile->prefetch;
     const size_t prefetch_bytes = tile->prefetch_bytes;
     for (int strip = 0; strip * STRIP < tile->depth; strip++) {
-        const Bf16 *weights = tile->panel + (tile->pages ? tile->pages[strip] * tile->page_stride
-                                                         : (size_t)strip * STRIP * PANEL);
+        const Bf16 *weights = tile->pages ? tile->pages[strip] + tile->page_offset
+                                          : tile->panel + (size_t)strip * STRIP * PANEL;
+        if (tile->pages) prefetch = (const char *)(tile->prefetch_pages[strip] + tile->page_offset);
         const Operand *pair = tile->operands + strip * STRIP * TILE_ROWS;
         const Operand *end = pair + min_int(STRIP, tile->depth - strip * STRIP);
         for (; pair < end; pair += 2, weights += 2 * PANEL, prefetch += prefetch_bytes) {
-            UNROLLED for (int line = 0; line < PAIR_BYTES; line += CACHE_LINE)
-                __builtin_prefetch(prefetch + line, 0, INTO_L2);
+            prefetch_two_vectors(prefetch);
             UNROLLED for (int part = 0; part < PARTS; part++) {
                 Vec low = load_weights(weights, part), high = load_weights(weights + PANEL, part);
                 UNROLLED for (int row = 0; row < rows; row++) {
@@ -43,13 +37,6 @@ INLINE void multiply(const Tile *tile, const int rows) {
 }
 
 void multiply_tile(const Tile *tile, int rows) {
-#define FOR_ROWS(count) \
-    case count:         \
-        if (count <= TILE_ROWS) multiply(tile, count); \
-        break;
-    switch (rows) {
-        FOR_ROWS(1) FOR_ROWS(2) FOR_ROWS(3) FOR_ROWS(4) FOR_ROWS(5) FOR_ROWS(6)
-        FOR_ROWS(7) FOR_ROWS(8) FOR_ROWS(9) FOR_ROWS(10) FOR_ROWS(11) FOR_ROWS(12)
-    }
-    _Static_assert(TILE_ROWS <= 12, "add the missing cases");
+#define MULTIPLY(count) multiply(tile, count)
+    WITH_CONSTANT_ROWS(rows, MULTIPLY)
 }

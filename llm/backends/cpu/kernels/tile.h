@@ -10,14 +10,15 @@
 #include "vector.h"
 
 enum { PANEL = 2 * LANES, STRIP = BLOCK_TOKENS, PAIR_BYTES = 2 * PANEL * sizeof(Bf16) };
+enum { CACHE_LINE = 64, INTO_L2 = 2 };
 
 typedef struct {
     const Operand *operands;
     const Bf16 *panel;
     int depth;  // Even.
-    // A paged panel: its strip s starts at panel + pages[s] * page_stride.
-    const int32_t *pages;
-    size_t page_stride;
+    // A paged panel: its strip s starts at pages[s] + page_offset. So does what it prefetches.
+    const Bf16 *const *pages, *const *prefetch_pages;
+    size_t page_offset;
     float *sums;  // [rows][PANEL], with rows sums_stride apart.
     int sums_stride;
     bool add_to_sums;
@@ -27,6 +28,23 @@ typedef struct {
 } Tile;
 
 void multiply_tile(const Tile *tile, int rows);
+
+// Calls `function` with a constant equal to `rows`, so that the compiler makes a copy for each.
+#define FOR_ROWS(count, function) \
+    case count:                   \
+        if (count <= TILE_ROWS) function(count); \
+        break;
+#define WITH_CONSTANT_ROWS(rows, f)                                                        \
+    switch (rows) {                                                                        \
+        FOR_ROWS(1, f) FOR_ROWS(2, f) FOR_ROWS(3, f) FOR_ROWS(4, f) FOR_ROWS(5, f) FOR_ROWS(6, f) \
+        FOR_ROWS(7, f) FOR_ROWS(8, f) FOR_ROWS(9, f) FOR_ROWS(10, f) FOR_ROWS(11, f) FOR_ROWS(12, f) \
+    }
+_Static_assert(TILE_ROWS <= 12, "add the missing cases");
+
+INLINE void prefetch_two_vectors(const char *from) {
+    UNROLLED for (int line = 0; line < PAIR_BYTES; line += CACHE_LINE)
+        __builtin_prefetch(from + line, 0, INTO_L2);
+}
 
 INLINE size_t panel_index(int output, int at, int depth) {
     return (size_t)(output / PANEL) * PANEL * depth + at / 2 * 2 * PANEL + output % PANEL * 2 +

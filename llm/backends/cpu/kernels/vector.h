@@ -1,7 +1,7 @@
 // The thin layer that the kernels are written over. The compiler's flags choose the build.
 //
-// A build gives LANES, TILE_ROWS, Vec, vec_fma, vec_max and vec_min. Every operation works
-// lane by lane in a fixed order, and the compiler may not fuse or reorder any (setup.py).
+// A build gives its sizes, its types, and the few operations that C has no operator for. Each
+// works lane by lane in a fixed order, and the compiler may not fuse or reorder any (setup.py).
 #pragma once
 
 #include <math.h>
@@ -11,11 +11,15 @@
 #include "abi.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 24")
+#define ROLLED _Pragma("GCC unroll 1")
 
 #if defined(__AVX512F__)
 #include "vector_avx512.h"
 #elif defined(__AVX2__)
 #include "vector_avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "vector_neon.h"
 #else
 #include "vector_portable.h"
 #endif
@@ -52,26 +56,26 @@ INLINE void vec_store_some(float *to, Vec v, int count) {
         memcpy(to, &v, count * sizeof(float));
 }
 
+INLINE Vec vec_round(Vec v) { return v + 0x1.8p23f - 0x1.8p23f; }
+
 // Lanes whose mask is clear become zero.
 INLINE Vec vec_keep(Vec v, Bits mask) { return (Vec)((Bits)v & mask); }
 
 // Swaps each lane with the one `distance` away, a power of two.
 INLINE Vec vec_swap(Vec v, int distance) {
     Vec swapped;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < LANES; lane++) swapped[lane] = v[lane ^ distance];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = v[lane ^ distance];
     return swapped;
 }
 
 INLINE float vec_sum(Vec v) {
-#pragma GCC unroll 4
-    for (int distance = LANES / 2; distance; distance /= 2) v += vec_swap(v, distance);
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) v += vec_swap(v, distance);
     return v[0];
 }
 
 INLINE float vec_largest(Vec v) {
-#pragma GCC unroll 4
-    for (int distance = LANES / 2; distance; distance /= 2) v = vec_max(v, vec_swap(v, distance));
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
+        v = vec_max(v, vec_swap(v, distance));
     return v[0];
 }
 
@@ -82,23 +86,6 @@ INLINE float inverse_rms(const float *values, int count, float epsilon) {
         squares = vec_fma(x, x, squares);
     }
     return 1 / sqrtf(vec_sum(squares) / count + epsilon);
-}
-
-#define LOG2_E 1.44269504f
-
-// 2^x for x <= 127, within 2e-7. Exactly 1 at 0, and exactly 0 from -127 down.
-INLINE Vec vec_exp2(Vec x) {
-    // Adding this leaves round(x) + 127, a float's exponent field, in the lowest bits.
-    const Vec shifter = vec_splat(0x1.8p23f + 127);
-    x = vec_max(vec_splat(-127), x);
-    Vec shifted = x + shifter;
-    Vec fraction = x - (shifted - shifter);
-    Vec power = vec_fma(vec_splat(1.32647272e-3f), fraction, vec_splat(9.67151265e-3f));
-    power = vec_fma(power, fraction, vec_splat(5.55073374e-2f));
-    power = vec_fma(power, fraction, vec_splat(2.40222421e-1f));
-    power = vec_fma(power, fraction, vec_splat(6.93146978e-1f));
-    power = vec_fma(power, fraction, vec_splat(1));
-    return power * (Vec)((Bits)shifted << 23);
 }
 
 INLINE float bf16_to_float(Bf16 x) {

@@ -1,0 +1,16 @@
+"""`hotslot check`: prints each finding as it comes."""
+
+from llm.settings import EngineSettings
+
+_VERDICTS = {True: "ok", False: "MISMATCH", None: ""}
+
+
+def check(settings: EngineSettings) -> bool:
+    """Whether nothing mismatched."""
+    from llm.check.report import check_model  # Imports torch, which takes seconds.
+
+    verdicts = []
+    for subject, text, passed in check_model(settings):
+        print(f"{subject:10}{_VERDICTS[passed]:10}{text}", flush=True)
+        verdicts.append(passed)
+    return False not in verdicts

@@ -1,0 +1,48 @@
+"""How much of a 16-row decode step is Python's: python -m benchmarks.python_share"""
+
+import time
+from functools import partial
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown
+from llm.backends.cpu.library import Team
+from llm.job import Job
+from llm.loading import load_model
+from llm.settings import EngineSettings
+
+ROWS, PROMPT_TOKENS, STEPS = 16, 230, 128
+
+
+def measure(width: str) -> Figures:
+    model = load_model(EngineSettings(model=SMOL, quantization=WIDTHS[width]), ROWS)
+    batch, run_ops, in_c = model.engine.batch, Team.run, [0.0]
+    prompts = np.random.default_rng(0).integers(100, 40000, (ROWS, PROMPT_TOKENS), np.int32)
+    for row, prompt in enumerate(prompts):
+        batch.begin(model.build_context(row), Job(prompt=prompt, max_tokens=2 * STEPS), print)
+    while batch.prompt_tokens < prompts.size:
+        batch.step()
+
+    def timed(*arguments: Any) -> None:
+        started = time.perf_counter()
+        run_ops(*arguments)
+        in_c[0] += time.perf_counter() - started
+
+    steps, pythons = [], []
+    with mock.patch.object(Team, "run", timed):
+        for _ in range(STEPS):
+            batch.outbox.clear()
+            in_c[0], started = 0, time.perf_counter()
+            batch.step()
+            steps.append(time.perf_counter() - started)
+            pythons.append(steps[-1] - in_c[0])
+    step, python = 1000 * median(steps), 1000 * median(pythons)
+    return {"step": step, "python": python, "share": 100 * python / step}
+
+
+if __name__ == "__main__":
+    results = alternate({width: partial(measure, width) for width in WIDTHS}, rounds=1)
+    print(markdown(results, {"step": "Step, ms", "python": "Python, ms", "share": "Python, %"}))

@@ -1,0 +1,24 @@
+// Multiplies a quad of 8-bit weights by a quad of 8-bit operands in one instruction.
+#pragma once
+
+typedef int8_t Small;
+
+#if defined(__AVX512VNNI__)
+// This instruction's weights are unsigned.
+enum { QUAD_PARTS = 1, WEIGHT_OFFSET = 128 };
+
+INLINE Ints add_dots(Ints sums, Ints weights, Ints operands) {
+    // With the intrinsic, GCC copies each sum to another register and back.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(operands));
+    return sums;
+}
+#else
+enum { QUAD_PARTS = 1, WEIGHT_OFFSET = 0 };
+
+INLINE Ints add_dots(Ints sums, Ints weights, Ints operands) {
+    return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)operands);
+}
+#endif
+
+INLINE int byte_in_quad(int element) { return element; }
+INLINE Ints quad_part(Ints quads, int part) { return quads; }

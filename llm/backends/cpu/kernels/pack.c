@@ -1,0 +1,111 @@
+// Packs a matrix of bf16 rows into panels, at load. A task is one panel.
+#include "matrix.h"
+
+#define AS_FLOAT(level) level
+static const float FLOAT_LEVELS[16] = {LEVELS(AS_FLOAT)};
+// The largest weight of a group is put at each of these shares of the first level in turn.
+static const float REACHES[] = {0.92f, 1, 1.08f, 1.16f};
+
+typedef Bf16 Bf16s __attribute__((vector_size(LANES * sizeof(Bf16))));
+
+// The first `count` values, which may be fewer than LANES, then zeros.
+INLINE Vec load_bf16(const Bf16 *from, int count) {
+    Bf16s values = {0};
+    if (count >= LANES)
+        memcpy(&values, from, sizeof values);
+    else if (count > 0)
+        memcpy(&values, from, count * sizeof(Bf16));
+    return (Vec)(__builtin_convertvector(values, Bits) << 16);
+}
+
+INLINE Ints nearest_levels(Vec values) {
+    Ints indexes = {0};
+    UNROLLED for (int level = 1; level < 16; level++)
+        indexes -= values > (FLOAT_LEVELS[level - 1] + FLOAT_LEVELS[level]) / 2;
+    return indexes;
+}
+
+INLINE Vec levels_at(Ints indexes) {
+    Bits stored = (Bits)look_up_bytes(STORED_LEVELS, indexes);
+    return __builtin_convertvector((Ints)((stored - WEIGHT_OFFSET) << 24) >> 24, Vec);
+}
+
+// Tries a few scales, fits each by least squares, and returns the best.
+static Bf16 choose_levels(const Vec values[GROUP_VECS], Ints best_indexes[GROUP_VECS]) {
+    Vec highest = values[0];
+    for (int v = 1; v < GROUP_VECS; v++) highest = vec_max(highest, values[v]);
+    const float largest = largest_magnitude(values);
+    const float extreme = vec_largest(highest) == largest ? largest : -largest;
+    float best_gain = 0, best_scale = 0;
+    for (size_t reach = 0; reach < sizeof REACHES / sizeof *REACHES; reach++) {
+        Ints indexes[GROUP_VECS];
+        Vec products = vec_splat(0), squares = vec_splat(0);
+        for (int v = 0; v < GROUP_VECS; v++) {
+            indexes[v] = nearest_levels(values[v] * (REACHES[reach] * FLOAT_LEVELS[0] / extreme));
+            Vec levels = levels_at(indexes[v]);
+            products = vec_fma(levels, values[v], products);
+            squares = vec_fma(levels, levels, squares);
+        }
+        float product = vec_sum(products), scale = product / vec_sum(squares);
+        if (reach && scale * product <= best_gain) continue;
+        best_gain = scale * product;
+        best_scale = scale;
+        memcpy(best_indexes, indexes, sizeof indexes);
+    }
+    return float_to_bf16(best_scale);
+}
+
+static Bf16 choose_bytes(const Vec values[GROUP_VECS], Ints bytes[GROUP_VECS]) {
+    // Not 127: the scale may be rounded down.
+    const Bf16 scale = float_to_bf16(largest_magnitude(values) / 126.9f);
+    for (int v = 0; v < GROUP_VECS; v++) {
+        Vec rounded = vec_round(values[v] * (1 / bf16_to_float(scale)));
+        bytes[v] = __builtin_convertvector(rounded, Ints) + WEIGHT_OFFSET;
+    }
+    return scale;
+}
+
+INLINE void quantize_output(const Matrix *matrix, const Bf16 *row, uint8_t *panel, int output,
+                            const int bits) {
+    for (int first = 0; first < matrix->inputs; first += GROUP, panel += group_bytes(bits)) {
+        Vec values[GROUP_VECS];
+        for (int v = 0, at = first; v < GROUP_VECS; v++, at += LANES)
+            values[v] = load_bf16(row + at, matrix->inputs - at) /
+                        (vec_load(matrix->input_scales + at) * GROUP);
+        rotate_group(values);
+        union { Ints vectors[GROUP_VECS]; int32_t each[GROUP]; } codes;
+        ((Bf16 *)panel)[scale_index(output)] =
+            bits == 8 ? choose_bytes(values, codes.vectors) : choose_levels(values, codes.vectors);
+        for (int at = 0; at < GROUP; at += QUAD * 8 / bits)
+            for (int each = at; each < at + QUAD; each++)
+                panel[weight_index(output, each, bits)] =
+                    bits == 8 ? codes.each[each] : codes.each[each] | codes.each[each + QUAD] << 4;
+    }
+}
+
+static int count_panels(const Op *op) { return panel_count(op->matrix); }
+
+// The panels come zeroed, which is right for the outputs that pad the last one.
+static void run_pack(const Op *op, int index, int thread) {
+    const Matrix *matrix = op->matrix;
+    const int depth = matrix->inputs, run = outputs_in_panel(matrix);
+    uint8_t *panel = panel_at(matrix, index);
+    for (int output = 0; output < PANEL; output++) {
+        int in_section = index * run + output % run;
+        if (in_section >= matrix->outputs) continue;
+        const Bf16 *row = (Bf16 *)op->input + (size_t)(output / run * matrix->outputs + in_section) * depth;
+        if (matrix->bits == 8)
+            quantize_output(matrix, row, panel, output, 8);
+        else if (matrix->bits == 4)
+            quantize_output(matrix, row, panel, output, 4);
+        else
+            for (int at = 0; at < depth; at += 2)
+                memcpy((Bf16 *)panel + panel_index(output, at, depth), row + at, 2 * sizeof(Bf16));
+    }
+}
+
+EXPORT const Kernel pack = {count_panels, run_pack};
+
+EXPORT size_t packed_bytes(const Matrix *matrix) {
+    return panel_count(matrix) * panel_bytes(matrix->inputs, matrix->bits);
+}

@@ -1,0 +1,41 @@
+"""Measures how fast this machine can read memory and multiply, with one build of the kernels."""
+
+import timeit
+from ctypes import addressof, c_int32
+from dataclasses import dataclass
+
+import numpy as np
+
+from llm.backends.cpu.abi import Op
+from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.memory import reserve
+
+_READ_BYTES = 1 << 30  # Beyond most caches.
+_THOUSANDS_OF_MULTIPLICATIONS = 5_000_000
+_TRIES = 7
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For each second. A multiplication and its addition are two operations."""
+
+    bytes_read: float
+    bf16_operations: float
+    int8_operations: float
+
+
+def measure_limits(kernels: Kernels, threads: int) -> Limits:
+    team, tasks, sink = Team(kernels, threads), c_int32(threads), np.zeros(threads, np.uint32)
+    memory = reserve(_READ_BYTES)
+    memory[:] = 1
+
+    def best_rate(probe: str, amount: int) -> float:
+        op = Op(kernel=kernels.address(probe), rows=addressof(tasks), input_width=amount)
+        op.input, op.output = memory.ctypes.data, sink.ctypes.data
+        return threads * amount / min(timeit.repeat(lambda: team.run(op), number=1, repeat=_TRIES))
+
+    return Limits(
+        1024 * best_rate("probe_read", _READ_BYTES // threads >> 10),
+        2000 * best_rate("probe_bf16", _THOUSANDS_OF_MULTIPLICATIONS),
+        2000 * best_rate("probe_int8", _THOUSANDS_OF_MULTIPLICATIONS),
+    )

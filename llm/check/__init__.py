@@ -1,0 +1,1 @@
+"""What `hotslot check` measures: accuracy, batch invariance and speed."""

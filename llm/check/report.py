@@ -1,0 +1,76 @@
+"""Runs every check on one model, as its settings would have it served."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llm.backends.choice import WEIGHT_BITS
+from llm.backends.cpu.library import load_kernels
+from llm.backends.cpu.limits import measure_limits
+from llm.check.accuracy import agreement, exact_logits, passages
+from llm.check.invariance import batch_drift
+from llm.check.speed import measure_speed, speed_limit
+from llm.check.subject import Subject
+from llm.engine.capacity import context_length
+from llm.errors import LoadError
+from llm.hardware import usable_threads
+from llm.models.checkpoint import Checkpoint
+from llm.models.config import read_config
+from llm.models.families import describe, is_native
+from llm.settings import EngineSettings
+from llm.text.vocabulary import load_tokenizer
+
+PASSAGE_TOKENS = 320
+# Twice or more what the smallest models show, which lose the most. A fault shows several nats.
+_MOST_KL = {None: 0.01, "int8": 0.02, "int4": 0.6}
+# Off the cpu back end, rounding depends on the batch. In bf16 that reaches a few hundredths.
+_MOST_DRIFT = 0.1
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    passed: bool | None = None  # None if it only informs.
+
+
+def check_model(settings: EngineSettings) -> Iterator[Finding]:
+    checkpoint = Checkpoint(settings.model)
+    config = read_config(checkpoint)
+    context = context_length(settings, config.max_position_embeddings)
+    if min(context, settings.max_num_batched_tokens) < PASSAGE_TOKENS:
+        raise LoadError(
+            f"the check needs a context, and max-num-batched-tokens, of at least {PASSAGE_TOKENS}"
+        )
+    texts = passages(load_tokenizer(checkpoint.folder), PASSAGE_TOKENS)
+    subject = Subject(settings, checkpoint, config, PASSAGE_TOKENS)
+    yield Finding("Back end", subject.backend.description)
+
+    drift = batch_drift(subject, texts)
+    most_drift = 0 if subject.backend.is_exact else _MOST_DRIFT
+    text = f"logits change by {drift:.2g} of their spread (at most {most_drift})"
+    yield Finding("Batching", text, drift <= most_drift)
+
+    yield from _speed(subject, settings, config)
+
+    found = agreement(exact_logits(checkpoint.folder, texts), map(subject.logits, texts))
+    most_kl = _MOST_KL[settings.quantization]
+    text = (
+        f"mean KL divergence from fp32 {found.mean_kl:.2g} (at most {most_kl}); "
+        f"top-1 agreement {found.top_1:.1%}; {texts.size:,} tokens"
+    )
+    yield Finding("Accuracy", text, found.mean_kl <= most_kl)
+
+
+def _speed(subject: Subject, settings: EngineSettings, config: Any) -> Iterator[Finding]:
+    limits = measure_limits(load_kernels(None), settings.threads or usable_threads())
+    yield Finding(
+        "Machine",
+        f"reads {limits.bytes_read / 1e9:.0f} GB/s; {limits.bf16_operations / 1e9:.0f} GFLOP/s in "
+        f"bf16; {limits.int8_operations / 1e9:.0f} GOP/s in int8",
+    )
+    speed, shares = measure_speed(subject), ["", ""]
+    if is_native(config) and settings.dtype != "float32":
+        spec, bits = describe(config, PASSAGE_TOKENS), WEIGHT_BITS[settings.quantization]
+        limit = speed_limit(spec, bits, PASSAGE_TOKENS, limits)
+        shares = [f", {a / b:.0%} of the limit" for a, b in zip(speed, limit, strict=True)]
+    for name, rate, share in zip(("Decode", "Prefill"), speed, shares, strict=True):
+        yield Finding(name, f"{rate:,.1f} tokens/s{share}")

@@ -1,0 +1,37 @@
+import subprocess
+
+import pytest
+
+from app.check import check
+from llm.backends.cpu.backend import CpuBackend, CpuGraph
+from llm.settings import EngineSettings
+from tests.support.models import SMOL
+from tests.support.server import DEADLINE, HOTSLOT
+
+
+def test_a_real_model_passes_quantized():
+    command = [HOTSLOT, "check", SMOL, "--quantization", "int8"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count(" ok ") == result.stdout.count("of the limit") == 2
+
+
+@pytest.mark.parametrize("backend", ["torch", "transformers"])
+def test_other_back_ends_pass_within_a_tolerance(tiny, backend):
+    assert check(EngineSettings(model=str(tiny), backend=backend))
+
+
+@pytest.mark.parametrize(("width", "factor"), [(None, 1.5), ("int4", -1)])
+def test_wrong_logits_are_a_mismatch(tiny, width, factor, monkeypatch, capsys):
+    monkeypatch.setattr(CpuBackend, "view", lambda self, logits, index: factor * logits[index])
+    assert not check(EngineSettings(model=str(tiny), quantization=width))
+    assert "Accuracy  MISMATCH" in capsys.readouterr().out
+
+
+def test_the_least_drift_is_a_mismatch_on_cpu(tiny, monkeypatch, capsys):
+    replay = CpuGraph.replay
+    monkeypatch.setattr(CpuGraph, "replay", lambda self, c: replay(self, c) + 1e-6 * len(c))
+    assert not check(EngineSettings(model=str(tiny)))
+    report = capsys.readouterr().out
+    assert "Batching  MISMATCH" in report
+    assert "Accuracy  ok" in report
