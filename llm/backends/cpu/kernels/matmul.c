@@ -77,8 +77,9 @@ INLINE void run_task(const Op *op, int task, int thread, Finish finish) {
     const uint8_t *next = next_panel(op, task, thread, panel);
     const float *bias = op->matrix->bias;
     float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
-    for (int row = block.first; row < block.end; row += TILE_ROWS) {
-        int rows = min_int(TILE_ROWS, block.end - row);
+    const int tile_rows = op->matrix->bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
+    for (int row = block.first; row < block.end; row += tile_rows) {
+        int rows = min_int(tile_rows, block.end - row);
         multiply_rows(op, panel, next, block, row, rows, sums[0]);
         for (int r = 0; r < rows; r++) {
             Vec low = vec_load(sums[r]), high = vec_load(sums[r] + LANES);

@@ -34,7 +34,7 @@ static void quantize_row(const Op *op, int row, int matrix) {
     const Operand *in = (const Operand *)op->input + operand_index(row, 0, width);
     OperandGroup *out = (OperandGroup *)op->output + group_index(row, 0, width);
     int at = 0;
-    for (; at + GROUP <= width; at += GROUP, out += TILE_ROWS)
+    for (; at + GROUP <= width; at += GROUP, out += QUANTIZED_ROWS)
         quantize_at(in + at * TILE_ROWS, scales + at, GROUP, out);
     if (at < width) quantize_at(in + at * TILE_ROWS, scales + at, width - at, out);
 }

@@ -6,7 +6,7 @@
 //
 // Weights lie in panels:  [depth / GROUP][scales as pairs of bf16, then [GROUP / 4][PANEL][4]]
 // With 4 bits, a byte holds two indexes into LEVELS, for this quad of the depth and the next.
-// Operands lie in tiles:  [depth / GROUP][TILE_ROWS]
+// Operands lie in tiles:  [depth / GROUP][QUANTIZED_ROWS]
 #pragma once
 
 #include "tile.h"
@@ -18,6 +18,8 @@
 #endif
 
 enum { GROUP = 64, GROUP_VECS = GROUP / LANES, QUAD = 4, SCALE_BYTES = PANEL * sizeof(Bf16) };
+// A tile needs registers for its integer dots as well as for its sums.
+enum { QUANTIZED_ROWS = TILE_ROWS > 6 ? TILE_ROWS / 2 : TILE_ROWS };
 
 // Denser near zero, for the bell curve that rotated weights follow.
 #define LEVELS(L) \
@@ -47,7 +49,8 @@ void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits);
 INLINE int group_bytes(int bits) { return SCALE_BYTES + PANEL * GROUP * bits / 8; }
 
 INLINE size_t group_index(unsigned row, int group, int depth) {
-    return ((size_t)(row / TILE_ROWS) * ceil_div(depth, GROUP) + group) * TILE_ROWS + row % TILE_ROWS;
+    const size_t tile = row / QUANTIZED_ROWS;
+    return (tile * ceil_div(depth, GROUP) + group) * QUANTIZED_ROWS + row % QUANTIZED_ROWS;
 }
 
 // In a group of a panel.

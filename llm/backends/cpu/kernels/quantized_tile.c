@@ -18,12 +18,13 @@ INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) 
     const uint8_t *weights = tile->panel;
     const OperandGroup *operands = tile->operands;
     const char *prefetch = tile->prefetch;
-    const size_t prefetch_bytes = tile->prefetch_bytes, prefetch_step = prefetch_bytes / loads;
-    float *restrict sums = tile->sums;
-    UNROLLED for (int at = 0; at < 2 * rows; at++) vec_store(sums + at * LANES, vec_splat(0));
+    // One more step than there are loads, for the scales: a line left out would stall the panel.
+    const size_t prefetch_bytes = tile->prefetch_bytes;
+    const size_t prefetch_step = ceil_div(prefetch_bytes, loads + 1);
+    Vec sums[QUANTIZED_ROWS][2] = {0};
 
-    for (int group = tile->groups; group; group--, operands += TILE_ROWS) {
-        Ints dots[TILE_ROWS][2];
+    for (int group = tile->groups; group; group--, operands += QUANTIZED_ROWS) {
+        Ints dots[QUANTIZED_ROWS][2];
         UNROLLED for (int row = 0; row < rows; row++)
             dots[row][0] = dots[row][1] = (WEIGHT_OFFSET ? operands[row].bias : 0) + (Ints){0};
         const uint8_t *scale_pairs = weights;
@@ -43,20 +44,22 @@ INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) 
                     }
             }
         }
+        prefetch_two_vectors(prefetch + loads * prefetch_step);
         prefetch += prefetch_bytes;
 
         Bits pairs = (Bits)vec_load(scale_pairs);
         Vec scales[2] = {(Vec)(pairs << 16), (Vec)(pairs & 0xffff0000)};
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int half = 0; half < 2; half++) {
-                float *sum = sums + row * PANEL + half * LANES;
                 Vec dot = __builtin_convertvector(dots[row][half], Vec);
-                vec_store(sum, vec_fma(dot, scales[half] * operands[row].scale, vec_load(sum)));
+                sums[row][half] = vec_fma(dot, scales[half] * operands[row].scale, sums[row][half]);
             }
     }
+    float *out = tile->sums;
+    UNROLLED for (int at = 0; at < 2 * rows; at++) vec_store(out + at * LANES, sums[at / 2][at % 2]);
 }
 
 void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits) {
 #define MULTIPLY(count) bits == 8 ? multiply(tile, count, 8) : multiply(tile, count, 4)
-    WITH_CONSTANT_ROWS(rows, MULTIPLY)
+    WITH_CONSTANT_ROWS(rows, QUANTIZED_ROWS, MULTIPLY)
 }

@@ -38,5 +38,5 @@ INLINE void multiply(const Tile *tile, const int rows) {
 
 void multiply_tile(const Tile *tile, int rows) {
 #define MULTIPLY(count) multiply(tile, count)
-    WITH_CONSTANT_ROWS(rows, MULTIPLY)
+    WITH_CONSTANT_ROWS(rows, TILE_ROWS, MULTIPLY)
 }

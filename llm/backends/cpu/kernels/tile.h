@@ -30,14 +30,16 @@ typedef struct {
 void multiply_tile(const Tile *tile, int rows);
 
 // Calls `function` with a constant equal to `rows`, so that the compiler makes a copy for each.
-#define FOR_ROWS(count, function) \
-    case count:                   \
-        if (count <= TILE_ROWS) function(count); \
+#define FOR_ROWS(count, most, function)     \
+    case count:                             \
+        if (count <= most) function(count); \
         break;
-#define WITH_CONSTANT_ROWS(rows, f)                                                        \
-    switch (rows) {                                                                        \
-        FOR_ROWS(1, f) FOR_ROWS(2, f) FOR_ROWS(3, f) FOR_ROWS(4, f) FOR_ROWS(5, f) FOR_ROWS(6, f) \
-        FOR_ROWS(7, f) FOR_ROWS(8, f) FOR_ROWS(9, f) FOR_ROWS(10, f) FOR_ROWS(11, f) FOR_ROWS(12, f) \
+#define WITH_CONSTANT_ROWS(rows, most, f)                                 \
+    switch (rows) {                                                       \
+        FOR_ROWS(1, most, f) FOR_ROWS(2, most, f) FOR_ROWS(3, most, f)    \
+        FOR_ROWS(4, most, f) FOR_ROWS(5, most, f) FOR_ROWS(6, most, f)    \
+        FOR_ROWS(7, most, f) FOR_ROWS(8, most, f) FOR_ROWS(9, most, f)    \
+        FOR_ROWS(10, most, f) FOR_ROWS(11, most, f) FOR_ROWS(12, most, f) \
     }
 _Static_assert(TILE_ROWS <= 12, "add the missing cases");
 
