@@ -63,8 +63,7 @@ INLINE int weight_index(int output, int at, int bits) {
 // Done twice, it multiplies by GROUP.
 INLINE void rotate_group(Vec group[GROUP_VECS]) {
     UNROLLED for (int distance = 1; distance < LANES; distance *= 2) {
-        Vec signs;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) signs[lane] = lane & distance ? -1 : 1;
+        const Vec signs = (Vec)((Bits)vec_splat(1) | (lane_numbers() / distance) << 31);
         UNROLLED for (int v = 0; v < GROUP_VECS; v++)
             group[v] = vec_fma(group[v], signs, vec_swap(group[v], distance));
     }

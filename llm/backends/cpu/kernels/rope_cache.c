@@ -46,10 +46,15 @@ static void run_rope_cache(const Op *op, int token, int thread) {
             rounded_value[at] = float_to_bf16(finite_or_zero(value[at]));
         }
         Bf16 *keys = cached_keys(op, block, head), *values = cached_values(op, block, head);
-        for (int at = 0; at < dim; at += 2)
-            memcpy(keys + panel_index(offset, at, dim), rounded_key + at, 2 * sizeof(Bf16));
-        for (int at = 0; at < dim; at++)
-            values[panel_index(at, offset, BLOCK_TOKENS)] = rounded_value[at];
+        keys += panel_index(offset, 0, dim);
+        values += panel_index(0, offset, BLOCK_TOKENS);
+        // In one loop, or GCC turns the first store into a scatter, which is slow on AMD.
+        for (unsigned at = 0; at < dim; at += 2) {
+            memcpy(keys + at * PANEL, rounded_key + at, 2 * sizeof(Bf16));
+            Bf16 *pair = values + at / PANEL * PANEL * BLOCK_TOKENS + at % PANEL * 2;
+            pair[0] = rounded_value[at];
+            pair[2] = rounded_value[at + 1];
+        }
     }
 }
 

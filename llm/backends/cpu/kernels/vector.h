@@ -58,6 +58,11 @@ INLINE void vec_store_some(float *to, Vec v, int count) {
 
 INLINE Vec vec_round(Vec v) { return v + 0x1.8p23f - 0x1.8p23f; }
 
+INLINE Bits lane_numbers(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Bits)vec_load(numbers);
+}
+
 // Lanes whose mask is clear become zero.
 INLINE Vec vec_keep(Vec v, Bits mask) { return (Vec)((Bits)v & mask); }
 
