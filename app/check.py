@@ -10,7 +10,9 @@ def check(settings: EngineSettings) -> bool:
     from llm.check.report import check_model  # Imports torch, which takes seconds.
 
     verdicts = []
-    for subject, text, passed in check_model(settings):
-        print(f"{subject:10}{_VERDICTS[passed]:10}{text}", flush=True)
-        verdicts.append(passed)
-    return False not in verdicts
+    for subject, text, verdict in check_model(settings):
+        print(f"{subject:10}{_VERDICTS[verdict]:10}{text}", flush=True)
+        verdicts.append(verdict)
+    passed = False not in verdicts
+    print("All checks passed." if passed else "A check failed.")
+    return passed

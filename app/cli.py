@@ -13,7 +13,7 @@ from app.config.sources import add_flags, read_settings, with_dashed_flags
 from app.serve import serve
 from llm.errors import LoadError
 
-INTERRUPTED = 130
+MISMATCH, INTERRUPTED = 3, 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,6 +40,9 @@ def build_parser() -> argparse.ArgumentParser:
             "check",
             help="Check a model's accuracy, batch invariance and speed on this machine.",
             usage="hotslot check [MODEL] [the options of hotslot serve]",
+            description="Loads the model as hotslot serve would, compares it with transformers in "
+            "fp32 (which needs memory for that copy), and measures its speed. Exits with 3 on a "
+            "mismatch, or 1 if it could not run. The HTTP and queue options have no effect here.",
             allow_abbrev=False,
         )
     )
@@ -60,7 +63,7 @@ def main() -> None:
         if flags.command == "serve":
             serve(read_settings(flags, os.environ))
         elif flags.command == "check":
-            sys.exit(0 if check(read_settings(flags, os.environ)) else 1)
+            sys.exit(0 if check(read_settings(flags, os.environ)) else MISMATCH)
         else:
             bench.run(flags)
     except (LoadError, bench.BenchError) as error:

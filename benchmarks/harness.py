@@ -17,7 +17,7 @@ from pathlib import Path
 from llm.settings import Quantization
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WIDTHS: dict[str, Quantization | None] = {"bf16": None, "int8": "int8", "int4": "int4"}
+WIDTHS: dict[str, Quantization] = {"bf16": "none", "int8": "int8", "int4": "int4"}
 HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
 
 Figures = dict[str, float]
@@ -66,10 +66,6 @@ def serving(model: str, *flags: str) -> Iterator[Server]:
         finally:
             process.terminate()
             process.wait()
-
-
-def width_flags(width: str) -> list[str]:
-    return ["--quantization", width] if WIDTHS[width] else []
 
 
 def output_of(command: Iterable[object]) -> str:

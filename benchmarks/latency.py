@@ -12,7 +12,6 @@ from benchmarks.harness import (
     markdown,
     output_of,
     serving,
-    width_flags,
 )
 from llm.models.checkpoint import Checkpoint
 
@@ -23,7 +22,7 @@ _IMPORTS = (
 
 
 def under_load(width: str) -> Figures:
-    with serving(SMOL, "--speculation", "auto", *width_flags(width)) as server:
+    with serving(SMOL, "--speculation", "auto", "--quantization", WIDTHS[width]) as server:
         found = server.bench("prefix,long,stall")
     wait = found["stall.first_token_s"]
     return {

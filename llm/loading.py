@@ -61,13 +61,14 @@ def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = 
     rows = Rows(row_count, capacity.max_model_len, vocabulary.size)
     backend.allocate(rows, capacity.blocks)
     dispatcher = warm_dispatcher(settings, backend, row_count)
+    speculates = {"auto": backend.is_exact, "off": False, "ngram": True}[settings.speculation]
     scheduler = Scheduler(
         BlockPool(capacity.blocks),
         settings.max_num_batched_tokens,
         Pacer(backend.attention_break_even),
-        speculates={"auto": backend.is_exact, "off": False, "ngram": True}[settings.speculation],
+        speculates,
     )
-    log.info("Back end: %s", backend.description)
+    log.info("Back end: %s. Speculation: %s", backend.description, "ngram" if speculates else "off")
     log.info(
         "Context: %d tokens. KV cache: %d tokens in up to %d MiB. Graphs: up to %d MiB",
         capacity.max_model_len,

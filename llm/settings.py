@@ -8,7 +8,7 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(min_length=1)]
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["none", "int8", "int4"]
 InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "portable"]
 
 
@@ -38,9 +38,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         ),
     ] = "auto"
     quantization: Annotated[
-        Quantization | None,
+        Quantization,
         about("Quantizes the weights as they load. With `int4` the output matrix has 8 bits."),
-    ] = None
+    ] = "none"
     speculation: Annotated[
         Literal["auto", "off", "ngram"],
         about(

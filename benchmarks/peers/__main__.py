@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown, serving, width_flags
+from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown, serving
 from benchmarks.peers.environment import FOLDER, PeerEnvironment
 
 SPEEDS = {
@@ -18,7 +18,7 @@ PEERS = ("llama.cpp", "OpenVINO GenAI")
 
 
 def hotslot(model: str, width: str) -> Figures:
-    with serving(model, *width_flags(width)) as server:
+    with serving(model, "--quantization", WIDTHS[width]) as server:
         figures = server.bench("solo,chat")
         resident = server.peak_resident_mb()
         figures |= server.bench("long")

@@ -16,7 +16,7 @@ from llm.models.checkpoint import Checkpoint
 from llm.models.families import describe, is_native
 from llm.settings import EngineSettings
 
-WEIGHT_BITS = {None: 16, "int8": 8, "int4": 4}
+WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 _DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
@@ -32,14 +32,19 @@ def choose_backend(
     threads, dtype = settings.threads or usable_threads(), _DTYPES[settings.dtype]
     if name == "cpu":
         if dtype == torch.float32:
-            raise LoadError("the cpu back end runs bfloat16 only; float32 needs --backend torch")
+            raise LoadError(
+                "the cpu back end has no float32; --backend torch has, without quantization"
+            )
         kernels = load_kernels(settings.instruction_set)
         spec, bits = describe(config, context), WEIGHT_BITS[settings.quantization]
         return partial(CpuBackend, spec=spec, kernels=kernels, threads=threads, bits=bits)
-    for option in ("instruction_set", "quantization"):
-        if getattr(settings, option):
-            flag = option.replace("_", "-")
-            raise LoadError(f"{flag} applies to the cpu back end only, and this is {name}")
+    cpu_only = {
+        "instruction-set": settings.instruction_set is not None,
+        "quantization": settings.quantization != "none",
+    }
+    for flag in filter(cpu_only.get, cpu_only):
+        reason = f"{config.model_type} models run on" if settings.backend == "auto" else "you chose"
+        raise LoadError(f"{flag} applies to the cpu back end only, and {reason} the {name} one")
     if name == "torch":
         spec = describe(config, context)
         return partial(TorchBackend, spec=spec, dtype=dtype or torch.bfloat16, threads=threads)

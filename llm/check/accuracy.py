@@ -57,6 +57,6 @@ def agreement(exact: Iterable[Floats], found: Iterable[Floats]) -> Agreement:
     divergences, agreements = [], []
     for pair in zip(exact, found, strict=True):
         p, q = (torch.from_numpy(logits).log_softmax(-1) for logits in pair)
-        divergences.append((p.exp() * (p - q)).sum(-1))
+        divergences.append((p.exp() * (p - q)).sum(-1).clamp(min=0))
         agreements.append((p.argmax(-1) == q.argmax(-1)).float())
     return Agreement(*(float(torch.cat(each).mean()) for each in (divergences, agreements)))

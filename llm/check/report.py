@@ -1,7 +1,10 @@
 """Runs every check on one model, as its settings would have it served."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from llm.backends.choice import WEIGHT_BITS
 from llm.backends.cpu.library import load_kernels
@@ -10,7 +13,6 @@ from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.invariance import batch_drift
 from llm.check.speed import measure_speed, speed_limit
 from llm.check.subject import Subject
-from llm.engine.capacity import context_length
 from llm.errors import LoadError
 from llm.hardware import usable_threads
 from llm.models.checkpoint import Checkpoint
@@ -19,9 +21,11 @@ from llm.models.families import describe, is_native
 from llm.settings import EngineSettings
 from llm.text.vocabulary import load_tokenizer
 
+log = logging.getLogger(__name__)
+
 PASSAGE_TOKENS = 320
 # Twice or more what the smallest models show, which lose the most. A fault shows several nats.
-_MOST_KL = {None: 0.01, "int8": 0.02, "int4": 0.6}
+_MOST_KL = {"none": 0.01, "int8": 0.02, "int4": 0.6}
 # Off the cpu back end, rounding depends on the batch. In bf16 that reaches a few hundredths.
 _MOST_DRIFT = 0.1
 
@@ -35,22 +39,28 @@ class Finding(NamedTuple):
 def check_model(settings: EngineSettings) -> Iterator[Finding]:
     checkpoint = Checkpoint(settings.model)
     config = read_config(checkpoint)
-    context = context_length(settings, config.max_position_embeddings)
-    if min(context, settings.max_num_batched_tokens) < PASSAGE_TOKENS:
-        raise LoadError(
-            f"the check needs a context, and max-num-batched-tokens, of at least {PASSAGE_TOKENS}"
-        )
+    if config.max_position_embeddings < PASSAGE_TOKENS:
+        raise LoadError(f"the check needs a model with a context of {PASSAGE_TOKENS} tokens")
+    settings = replace(
+        settings,
+        max_model_len=settings.max_model_len and max(settings.max_model_len, PASSAGE_TOKENS),
+        max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
+    )
     texts = passages(load_tokenizer(checkpoint.folder), PASSAGE_TOKENS)
     subject = Subject(settings, checkpoint, config, PASSAGE_TOKENS)
+    yield Finding("Model", settings.model)
     yield Finding("Back end", subject.backend.description)
 
     drift = batch_drift(subject, texts)
     most_drift = 0 if subject.backend.is_exact else _MOST_DRIFT
     text = f"logits change by {drift:.2g} of their spread (at most {most_drift})"
-    yield Finding("Batching", text, drift <= most_drift)
+    yield Finding(
+        "Batching", text if drift else "identical alone and in a batch", drift <= most_drift
+    )
 
     yield from _speed(subject, settings, config)
 
+    log.info("Comparing with transformers in fp32, which takes the longest")
     found = agreement(exact_logits(checkpoint.folder, texts), map(subject.logits, texts))
     most_kl = _MOST_KL[settings.quantization]
     text = (
@@ -71,6 +81,11 @@ def _speed(subject: Subject, settings: EngineSettings, config: Any) -> Iterator[
     if is_native(config) and settings.dtype != "float32":
         spec, bits = describe(config, PASSAGE_TOKENS), WEIGHT_BITS[settings.quantization]
         limit = speed_limit(spec, bits, PASSAGE_TOKENS, limits)
-        shares = [f", {a / b:.0%} of the limit" for a, b in zip(speed, limit, strict=True)]
+        shares = [_as_share(a / b) for a, b in zip(speed, limit, strict=True)]
     for name, rate, share in zip(("Decode", "Prefill"), speed, shares, strict=True):
-        yield Finding(name, f"{rate:,.1f} tokens/s{share}")
+        yield Finding(name, f"{rate:,.1f} tokens/s for one request{share}")
+
+
+def _as_share(share: float) -> str:
+    doubt = " (it was busy when measured, or the weights fit in its caches)" if share > 1 else ""
+    return f", {share:.0%} of the machine's limit{doubt}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from safetensors import SafetensorError, safe_open
 
@@ -104,6 +104,7 @@ class Checkpoint:
                 "(a private one needs HF_TOKEN)"
             ) from None
         except Exception as error:
+            cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else first_line(error)
             raise LoadError(
-                f"{model} is not a folder, and downloading it failed: {first_line(error)}"
+                f"{model} is not a folder, and downloading it failed: {cause}"
             ) from error

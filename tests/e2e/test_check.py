@@ -13,7 +13,7 @@ def test_a_real_model_passes_quantized():
     command = [HOTSLOT, "check", SMOL, "--quantization", "int8"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok ") == result.stdout.count("of the limit") == 2
+    assert result.stdout.count(" ok ") == result.stdout.count("of the machine's limit") == 2
 
 
 @pytest.mark.parametrize("backend", ["torch", "transformers"])
@@ -21,7 +21,11 @@ def test_other_back_ends_pass_within_a_tolerance(tiny, backend):
     assert check(EngineSettings(model=str(tiny), backend=backend))
 
 
-@pytest.mark.parametrize(("width", "factor"), [(None, 1.5), ("int4", -1)])
+def test_small_steps_and_contexts_can_be_checked(tiny):
+    assert check(EngineSettings(model=str(tiny), max_model_len=64, max_num_batched_tokens=16))
+
+
+@pytest.mark.parametrize(("width", "factor"), [("none", 1.5), ("int4", -1)])
 def test_wrong_logits_are_a_mismatch(tiny, width, factor, monkeypatch, capsys):
     monkeypatch.setattr(CpuBackend, "view", lambda self, logits, index: factor * logits[index])
     assert not check(EngineSettings(model=str(tiny), quantization=width))

@@ -40,7 +40,7 @@ class Result:
 
 
 class Harness:
-    def __init__(self, folder, build=None, quantization=None, rows=8, **settings):
+    def __init__(self, folder, build=None, quantization="none", rows=8, **settings):
         settings["quantization"] = quantization
         with mock.patch.object(choice, "load_kernels", return_value=kernels_for(build)):
             self.model = loading.load_model(EngineSettings(model=str(folder), **settings), rows)

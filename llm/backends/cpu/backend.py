@@ -61,7 +61,7 @@ class CpuBackend:
                 "use --backend torch"
             )
         torch.set_num_threads(threads)
-        self.description = f"cpu, {kernels.name} kernels, {bits}-bit weights, {threads} threads"
+        self.description = f"cpu, {kernels.name} kernels, {bits}-bit weights, threads: {threads}"
         self.block_bytes = len(spec.layers) * layer_block_bytes(spec, kernels.layout)
         self.attention_break_even = spec.attention_break_even * (_INT8_COST if bits < 16 else 1)
         self._spec = spec

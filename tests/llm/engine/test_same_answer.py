@@ -36,7 +36,7 @@ pytestmark = pytest.mark.parametrize(
 def subject(request, tiny, tiny_experts):
     name, build, width = request.param
     folder = folder_of(SMOL) if name == "smol" else {"tiny": tiny, "experts": tiny_experts}[name]
-    return folder, build, None if width == "bf16" else width
+    return folder, build, "none" if width == "bf16" else width
 
 
 @cache

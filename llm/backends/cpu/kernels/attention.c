@@ -40,7 +40,8 @@ static int tasks_per_head(const Op *op, const Chunk *chunk) {
 
 static int count_tasks(const Op *op) {
     int tasks = 0;
-    for (int c = 0; c < op->step->chunk_count; c++) tasks += tasks_per_head(op, op->step->chunks + c);
+    for (int c = 0; c < op->step->chunk_count; c++)
+        tasks += tasks_per_head(op, op->step->chunks + c);
     return tasks * op->heads->kv_heads;
 }
 
@@ -111,7 +112,8 @@ INLINE void weigh_keys(Task *task, int query, int keys, const float *scores, Ope
     task->weight_sums[query] = total;
 }
 
-static void add_values(Task *task, int first, int rows, int span, int keys, const Operand *weights) {
+static void add_values(Task *task, int first, int rows, int span, int keys,
+                       const Operand *weights) {
     const Bf16 *pages[SPAN_BLOCKS];
     for (int at = 0; at * BLOCK_TOKENS < keys; at++)
         pages[at] = cached_keys(task->op, task->reader.blocks[span / BLOCK_TOKENS + at],
@@ -168,7 +170,8 @@ static Reader locate_task(const Op *op, int index) {
     reader.kv_head = index / tasks_per_head(op, chunk);
     const int first_key = chunk->start + reader.first_query / group + 1 - op->heads->window;
     reader.first_block = max_int(0, first_key) / SPAN * SPAN_BLOCKS;
-    reader.end_block = (chunk->start + (reader.first_query + reader.count - 1) / group) / BLOCK_TOKENS + 1;
+    const int last_key = chunk->start + (reader.first_query + reader.count - 1) / group;
+    reader.end_block = last_key / BLOCK_TOKENS + 1;
     return reader;
 }
 

@@ -18,7 +18,8 @@ EXPORT bool cpu_runs(const char *instruction_set) {
     if (!strcmp(instruction_set, "avx512")) return avx512;
     bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
     if (!strcmp(instruction_set, "avx512_vnni")) return vnni;
-    if (!strcmp(instruction_set, "avx512_bf16")) return vnni && __builtin_cpu_supports("avx512bf16");
+    if (!strcmp(instruction_set, "avx512_bf16"))
+        return vnni && __builtin_cpu_supports("avx512bf16");
 #elif defined(__aarch64__) && defined(__linux__)
     if (!strcmp(instruction_set, "neon")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif

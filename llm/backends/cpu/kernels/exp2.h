@@ -8,7 +8,9 @@
 // x is a whole number plus a fraction from -1/2 to 1/2.
 #if defined(__AVX512F__)
 INLINE Vec fraction_of(Vec x) { return _mm512_reduce_ps(x, _MM_FROUND_NO_EXC); }
-INLINE Vec times_whole_power(Vec value, Vec x) { return _mm512_scalef_ps(value, x - fraction_of(x)); }
+INLINE Vec times_whole_power(Vec value, Vec x) {
+    return _mm512_scalef_ps(value, x - fraction_of(x));
+}
 #else
 // Adding this leaves round(x) + 127, a float's exponent field, in the lowest bits.
 #define SHIFTER (0x1.8p23f + 127)

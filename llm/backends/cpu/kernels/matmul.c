@@ -34,8 +34,9 @@ static const uint8_t *next_panel(const Op *op, int task, int thread, const uint8
     if (next && task + 1 == count_tasks(op) * (thread + 1) / threads)
         return panel_at(next, panel_count(next) * thread / threads);
     if ((task + 1) % panels) return panel + panel_bytes(op->input_width, op->matrix->bits);
-    bool has_expert = op->routing && (task + 1) / panels < op->routing->block_count;
-    return panel_at(op->matrix, has_expert ? op->routing->blocks[(task + 1) / panels].matrix * panels : 0);
+    const int block = (task + 1) / panels;
+    bool has_expert = op->routing && block < op->routing->block_count;
+    return panel_at(op->matrix, has_expert ? op->routing->blocks[block].matrix * panels : 0);
 }
 
 // Meanwhile fetches the part of `next` that is to a panel as these rows are to their block.
@@ -111,7 +112,8 @@ INLINE void add_scaled(const Op *op, int row, int panel, Vec low, Vec high) {
 // Both activations are the gate times a sigmoid.
 INLINE void store_gated(const Op *op, int row, int panel, Vec gate, Vec up, Vec sigmoid_of) {
     Vec decay = vec_exp2(vec_min(vec_splat(126), sigmoid_of * -LOG2_E));
-    store_operands(op->output, op->output_width, row, panel * LANES, gate / (1 + decay) * up, LANES);
+    Vec gated = gate / (1 + decay) * up;
+    store_operands(op->output, op->output_width, row, panel * LANES, gated, LANES);
 }
 
 INLINE void store_silu(const Op *op, int row, int panel, Vec gate, Vec up) {

@@ -93,7 +93,8 @@ static void run_pack(const Op *op, int index, int thread) {
     for (int output = 0; output < PANEL; output++) {
         int in_section = index * run + output % run;
         if (in_section >= matrix->outputs) continue;
-        const Bf16 *row = (Bf16 *)op->input + (size_t)(output / run * matrix->outputs + in_section) * depth;
+        const size_t row_index = output / run * matrix->outputs + in_section;
+        const Bf16 *row = (Bf16 *)op->input + row_index * depth;
         if (matrix->bits == 8)
             quantize_output(matrix, row, panel, output, 8);
         else if (matrix->bits == 4)

@@ -22,7 +22,8 @@ INLINE void quantize_at(const Operand *row, const float *scales, int count, Oper
     UNROLLED for (int at = 0; at < GROUP; at += LANES) {
         values[at / LANES] = vec_splat(0);
         if (at >= count) continue;
-        values[at / LANES] = vec_load_operands(row + operand_index(0, at, GROUP)) * vec_load(scales + at);
+        Vec operands = vec_load_operands(row + operand_index(0, at, GROUP));
+        values[at / LANES] = operands * vec_load(scales + at);
         for (int lane = count - at; lane < LANES; lane++) values[at / LANES][lane] = 0;
     }
     quantize_group(values, out);

@@ -56,7 +56,8 @@ INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) 
             }
     }
     float *out = tile->sums;
-    UNROLLED for (int at = 0; at < 2 * rows; at++) vec_store(out + at * LANES, sums[at / 2][at % 2]);
+    UNROLLED for (int at = 0; at < 2 * rows; at++)
+        vec_store(out + at * LANES, sums[at / 2][at % 2]);
 }
 
 void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits) {

@@ -95,7 +95,8 @@ static void apply_mask(float *logits, int vocab, const uint32_t *mask) {
     for (int at = 0; at < vocab; at += LANES) {
         Bits allowed = (Bits)((lane_bits & mask[at / 32] >> at % 32) != 0);
         Vec values = vec_load(logits + at);
-        vec_store(logits + at, vec_keep(values, allowed) + vec_keep(values * 0 - FLT_MAX, ~allowed));
+        Vec lowest = vec_keep(values * 0 - FLT_MAX, ~allowed);
+        vec_store(logits + at, vec_keep(values, allowed) + lowest);
     }
 }
 
@@ -110,7 +111,8 @@ static int sample_row(const float *logits, int vocab, const Sampling *settings, 
     float largest = vec_largest(lane_largest);
     if (settings->temperature == 0) {
         int at = 0;
-        while (vec_largest(vec_load_some(logits + at, vocab - at, logits[0])) < largest) at += LANES;
+        while (vec_largest(vec_load_some(logits + at, vocab - at, logits[0])) < largest)
+            at += LANES;
         while (logits[at] < largest) at++;
         return at;
     }

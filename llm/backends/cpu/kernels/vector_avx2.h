@@ -12,8 +12,6 @@ INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec vec_max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec vec_min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 
-INLINE Ints dot_short_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-
 INLINE Ints look_up_bytes(const uint8_t table[16], Ints indexes) {
     __m256i copies = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
     return (Ints)_mm256_shuffle_epi8(copies, (__m256i)indexes);

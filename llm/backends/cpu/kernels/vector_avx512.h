@@ -12,8 +12,6 @@ INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec vec_max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 INLINE Vec vec_min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 
-INLINE Ints dot_short_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
-
 INLINE Ints look_up_bytes(const uint8_t table[16], Ints indexes) {
     __m512i copies = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
     return (Ints)_mm512_shuffle_epi8(copies, (__m512i)indexes);

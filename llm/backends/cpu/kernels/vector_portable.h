@@ -15,13 +15,6 @@ INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec vec_max(Vec a, Vec b) { return vec_choose(a > b, a, b); }
 INLINE Vec vec_min(Vec a, Vec b) { return vec_choose(a < b, a, b); }
 
-INLINE Ints dot_short_pairs(Ints a, Ints b) {
-    typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
-    // Products of bytes fit 16 bits.
-    Ints products = (Ints)((Shorts)a * (Shorts)b);
-    return (products >> 16) + (products << 16 >> 16);
-}
-
 INLINE Ints look_up_bytes(const uint8_t table[16], Ints indexes) {
     typedef uint8_t Bytes __attribute__((vector_size(sizeof(Vec))));
     Bytes bytes = (Bytes)indexes;
