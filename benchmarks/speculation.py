@@ -3,11 +3,14 @@
 import colorsys
 import inspect
 import json
+import random
 import sys
 import time
 import urllib.request
 from functools import partial
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from benchmarks.harness import Figures, Server, alternate, markdown, serving
 
@@ -16,13 +19,26 @@ MODEL = "ibm-granite/granite-4.0-350m"
 ROUNDS = 7
 
 _FILE = inspect.getsource(colorsys.rgb_to_hls) + "\n" + inspect.getsource(colorsys.rgb_to_hsv)
+_WORDS = ["red", "blue", "green", "black", "white", "brown", "pink", "gray", "gold", "orange"]
+_TOKENIZER = Tokenizer.from_pretrained(MODEL)
+
+
+def _token_of(text: str) -> int:
+    [token] = _TOKENIZER.encode(text, add_special_tokens=False).ids
+    return int(token)
+
+
 TASKS = {
-    "edit": (f"Rename maxc to high. Reply with the whole file.\n\n```python\n{_FILE}```", {}),
+    "copy": (f"```python\n{_FILE}```\nRepeat this file.", {}),
+    "edit": (
+        f"```python\n{_FILE}```\nAdd type hints to each function. Reply with the whole file.",
+        {},
+    ),
     "story": ("Write a long story about a lighthouse.", {"temperature": 0.8}),
-    # The prompt is full of matches for the reply's words, and their sequels are random.
+    # The reply is random words of ten. Most runs of three are in the prompt, with other sequels.
     "misses": (
-        "Go on: " + " ".join(str(n * n * 7919 % 1009 % 10) for n in range(300)),
-        {"temperature": 2, "guided_regex": "( [0-9]){150}", "max_tokens": 100},
+        "Go on: " + " ".join(random.Random(0).choices(_WORDS, k=1500)),
+        {"temperature": 2, "logit_bias": {_token_of(f" {word}"): 100 for word in _WORDS}},
     ),
 }
 
