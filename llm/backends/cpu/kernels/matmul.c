@@ -6,6 +6,7 @@
 
 // A block of rows stays in the L2 cache while the panels stream past it.
 enum { BLOCK_BYTES = 256 << 10, MIN_BLOCK_TILES = 4 };
+enum { NEAR_BYTES = 2048 };
 
 typedef void Finish(const Op *op, int row, int panel, Vec low, Vec high);
 
@@ -27,12 +28,14 @@ static RowBlock row_block(const Op *op, int index) {
     return (RowBlock){0, index * rows, min_int((index + 1) * rows, *op->rows)};
 }
 
-// The panel that this thread will most likely multiply after this task's.
-static const uint8_t *next_panel(const Op *op, int task, int thread, const uint8_t *panel) {
+// What to fetch during a task: as a rule, the panel that this thread will multiply next.
+static const uint8_t *memory_ahead(const Op *op, int task, int thread, const uint8_t *panel) {
     const int threads = op->step->threads, panels = panel_count(op->matrix);
     const Matrix *next = op->next_matrix;
     if (next && task + 1 == count_tasks(op) * (thread + 1) / threads)
         return panel_at(next, panel_count(next) * thread / threads);
+    // With so little arithmetic, memory is faster read as one stream than as two.
+    if (*op->rows == 1 && op->matrix->bits > 4) return panel + NEAR_BYTES;
     if ((task + 1) % panels) return panel + panel_bytes(op->input_width, op->matrix->bits);
     const int block = (task + 1) / panels;
     bool has_expert = op->routing && block < op->routing->block_count;
@@ -75,7 +78,7 @@ INLINE void run_task(const Op *op, int task, int thread, Finish finish) {
     const int panels = panel_count(op->matrix), index = task % panels;
     const RowBlock block = row_block(op, task / panels);
     const uint8_t *panel = panel_at(op->matrix, (size_t)block.matrix * panels + index);
-    const uint8_t *next = next_panel(op, task, thread, panel);
+    const uint8_t *next = memory_ahead(op, task, thread, panel);
     const float *bias = op->matrix->bias;
     float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
     const int tile_rows = op->matrix->bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
