@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.harness import SMOL, alternate, markdown, serving
 
-ROUNDS = 5
+ROUNDS = 15  # The differences are smaller than the noise of one round.
 
 _SCENE = {
     "place": {"type": "string"},

@@ -43,9 +43,9 @@ def our_logits(folder, build, tokens, ends, bits=16):
 
 
 @torch.no_grad()
-def transformers_logits(folder, dtype, tokens, ends):
+def transformers_logits(folder, dtype, tokens, ends, attention="eager"):
     model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        folder, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
     )
     output = model(torch.tensor([tokens]), logits_to_keep=torch.tensor(ends) - 1, use_cache=False)
     return output.logits[0].float().numpy()

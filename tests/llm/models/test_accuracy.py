@@ -102,7 +102,7 @@ def references(model):
     folder = folder_of(model)
     tokens = real_text(folder, LONG[-1])
     exact, rounded = (
-        transformers_logits(folder, dtype, tokens, SHORT + LONG)
+        transformers_logits(folder, dtype, tokens, SHORT + LONG, attention="sdpa")
         for dtype in (torch.float32, torch.bfloat16)
     )
     return tokens, exact, rounded
