@@ -38,11 +38,8 @@ def choose_backend(
         kernels = load_kernels(settings.instruction_set)
         spec, bits = describe(config, context), WEIGHT_BITS[settings.quantization]
         return partial(CpuBackend, spec=spec, kernels=kernels, threads=threads, bits=bits)
-    cpu_only = {
-        "instruction-set": settings.instruction_set is not None,
-        "quantization": settings.quantization != "none",
-    }
-    for flag in filter(cpu_only.get, cpu_only):
+    if settings.instruction_set or settings.quantization != "none":
+        flag = "instruction-set" if settings.instruction_set else "quantization"
         reason = f"{config.model_type} models run on" if settings.backend == "auto" else "you chose"
         raise LoadError(f"{flag} applies to the cpu back end only, and {reason} the {name} one")
     if name == "torch":
