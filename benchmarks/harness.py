@@ -1,6 +1,7 @@
 """Starts real servers, measures contenders in turn, and prints tables."""
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ import time
 import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,23 +50,36 @@ class Server:
         return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
-@contextmanager
-def serving(model: str, *flags: str) -> Iterator[Server]:
+def serving(model: str, *flags: str) -> AbstractContextManager[Server]:
     """Speculation is off unless the flags turn it on: small models repeat themselves."""
+    return launched([HOTSLOT, "serve", model, "--port", "0", "--speculation", "off", *flags])
+
+
+@contextmanager
+def launched(command: list[str], url: str = "", **environment: str) -> Iterator[Server]:
+    """A server, once it is healthy. Without `url`, its log must give one."""
     with tempfile.NamedTemporaryFile("r") as log:
         started = time.perf_counter()
-        command = [HOTSLOT, "serve", model, "--port", "0", "--speculation", "off", *flags]
-        process = subprocess.Popen(command, stderr=log)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
         try:
-            while not (url := re.search(r" on (http://\S+)", Path(log.name).read_text())):
+            while not _is_healthy(url := url or _url_in(Path(log.name).read_text())):
                 if process.poll() is not None:
                     sys.exit(Path(log.name).read_text())
                 time.sleep(0.02)
-            urllib.request.urlopen(f"{url[1]}/health").close()
-            yield Server(url[1], process.pid, time.perf_counter() - started)
+            yield Server(url, process.pid, time.perf_counter() - started)
         finally:
             process.terminate()
             process.wait()
+
+
+def _url_in(log: str) -> str:
+    return found[1] if (found := re.search(r" on (http://\S+)", log)) else ""
+
+
+def _is_healthy(url: str) -> bool:
+    with suppress(OSError, ValueError), urllib.request.urlopen(f"{url}/health"):
+        return True
+    return False
 
 
 def output_of(command: Iterable[object]) -> str:
