@@ -11,6 +11,7 @@ from app.bench import command as bench
 from app.check import check
 from app.config.sources import add_flags, read_settings, with_dashed_flags
 from app.serve import serve
+from llm.devices.gaudi_mode import choose_gaudi_mode
 from llm.errors import LoadError
 
 MISMATCH, INTERRUPTED = 3, 130
@@ -60,6 +61,8 @@ def main() -> None:
     for package in ("app", "pool", "llm"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
+        if flags.command in ("serve", "check"):
+            choose_gaudi_mode(os.environ)
         if flags.command == "serve":
             serve(read_settings(flags, os.environ))
         elif flags.command == "check":

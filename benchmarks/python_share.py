@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown
 from llm.backends.cpu.library import Team
+from llm.devices.base import Device
 from llm.job import Job
 from llm.loading import load_model
 from llm.settings import EngineSettings
@@ -18,7 +19,7 @@ ROWS, PROMPT_TOKENS, STEPS = 16, 230, 128
 
 
 def measure(width: str) -> Figures:
-    model = load_model(EngineSettings(model=SMOL, quantization=WIDTHS[width]), ROWS)
+    model = load_model(EngineSettings(model=SMOL, quantization=WIDTHS[width]), Device(), ROWS)
     batch, run_ops, in_c = model.engine.batch, Team.run, [0.0]
     prompts = np.random.default_rng(0).integers(100, 40000, (ROWS, PROMPT_TOKENS), np.int32)
     for row, prompt in enumerate(prompts):

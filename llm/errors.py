@@ -5,6 +5,10 @@ class LoadError(Exception):
     """The server cannot start as configured."""
 
 
+class AbsentDeviceError(LoadError):
+    """The machine has no such device, or nothing to reach it with."""
+
+
 class RequestError(Exception):
     """The request is at fault, and would be refused again."""
 

@@ -2,10 +2,9 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
-from llm.backends.base import Backend
 from llm.backends.choice import choose_backend
+from llm.devices.base import Device
 from llm.engine.batch import Batch
 from llm.engine.blocks import BlockPool
 from llm.engine.capacity import context_length, plan_capacity
@@ -13,10 +12,8 @@ from llm.engine.context import ExecutionContext
 from llm.engine.loop import Engine
 from llm.engine.pacer import Pacer
 from llm.engine.rows import BLOCK_TOKENS, Rows
-from llm.engine.scheduler import DRAFTING_STEP_TOKENS, Scheduler
-from llm.graphs.dispatcher import GraphDispatcher
-from llm.graphs.policy import GraphPolicy
-from llm.hardware import free_memory
+from llm.engine.scheduler import Scheduler
+from llm.graphs.assembly import warm_dispatcher
 from llm.job_factory import JobFactory
 from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
@@ -41,12 +38,14 @@ class Model:
         return ExecutionContext(self.engine.batch.rows, row, vocabulary, hook)
 
 
-def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = None) -> Model:
+def load_model(
+    settings: EngineSettings, device: Device, row_count: int, hook: Factory | None = None
+) -> Model:
     """Everything that can be refused cheaply is refused before the weights are fetched."""
     checkpoint = Checkpoint(settings.model)
     config = read_config(checkpoint)
     context = context_length(settings, config.max_position_embeddings)
-    build_backend = choose_backend(settings, config, context)
+    build_backend = choose_backend(settings, device, config, context)
     tokenizer = load_tokenizer(checkpoint.folder)
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
@@ -55,12 +54,16 @@ def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = 
     if hook:
         try_factory(hook, vocabulary.tokenizer)
     checkpoint.fetch_weights()
-    backend = build_backend(checkpoint)
+    with device.holding("the weights"):
+        backend = build_backend(checkpoint)
 
-    capacity = plan_capacity(settings, row_count, context, backend.block_bytes, free_memory())
+    capacity = plan_capacity(
+        settings, row_count, context, backend.block_bytes, device.free_memory(), device.cache_share
+    )
     rows = Rows(row_count, capacity.max_model_len, vocabulary.size)
-    backend.allocate(rows, capacity.blocks)
-    dispatcher = warm_dispatcher(settings, backend, row_count)
+    with device.holding("the KV cache"):
+        backend.allocate(rows, capacity.blocks)
+    dispatcher = warm_dispatcher(settings, backend, row_count, capacity)
     speculates = {"auto": backend.is_exact, "off": False, "ngram": True}[settings.speculation]
     scheduler = Scheduler(
         BlockPool(capacity.blocks),
@@ -70,23 +73,13 @@ def load_model(settings: EngineSettings, row_count: int, hook: Factory | None = 
     )
     log.info("Back end: %s. Speculation: %s", backend.description, "ngram" if speculates else "off")
     log.info(
-        "Context: %d tokens. KV cache: %d tokens in up to %d MiB. Graphs: up to %d MiB",
+        "Context: %d tokens. KV cache: %d tokens in up to %d MiB. Graphs: %d in %d MiB",
         capacity.max_model_len,
         capacity.blocks * BLOCK_TOKENS,
         capacity.blocks * backend.block_bytes >> 20,
-        dispatcher.graph_bytes >> 20,
+        len(dispatcher.store.graphs),
+        dispatcher.store.nbytes >> 20,
     )
     log.info("Chat template: %s", encoder.template or "none, so only completions are served")
     jobs = JobFactory(encoder, vocabulary, defaults, capacity.max_model_len)
     return Model(Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook)
-
-
-def warm_dispatcher(settings: EngineSettings, backend: Backend[Any], rows: int) -> GraphDispatcher:
-    budget, limit = settings.max_num_batched_tokens, settings.max_graph_capture_tokens
-    policy = GraphPolicy(
-        budget, max(rows, DRAFTING_STEP_TOKENS), budget if limit is None else limit
-    )
-    has_graphs = backend.captures_graphs and not settings.enforce_eager
-    dispatcher = GraphDispatcher(backend, policy if has_graphs else None)
-    dispatcher.warm_up()
-    return dispatcher

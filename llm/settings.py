@@ -21,25 +21,30 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         "ibm-granite/granite-4.0-350m"
     )
     device: Annotated[
-        Literal["auto", "cpu", "cuda", "hpu"], about("Where to run. Only the CPU is supported.")
+        Literal["auto", "cpu", "cuda", "hpu"],
+        about("Where to run. `auto` is a Gaudi, else an NVIDIA card, else the CPU."),
     ] = "auto"
     backend: Annotated[
-        Literal["auto", "cpu", "torch", "transformers"],
+        Literal["auto", "cpu", "cuda", "hpu", "torch", "transformers"],
         about(
-            "`cpu` is the C kernels, `torch` the slow reference, and `transformers` runs that "
-            "library's own model classes. `auto` is `cpu` for the families that it knows."
+            "`cpu` is the C kernels, `cuda` the Triton kernels, `hpu` static shapes for Gaudi, "
+            "`torch` the slow reference, and `transformers` runs that library's own model classes. "
+            "`auto` is the device's own for the families that it knows."
         ),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
         about(
-            "Type of the weights and the KV cache. The `cpu` back end has bfloat16 only. `auto` is "
-            "bfloat16, or on `transformers` float32 if the checkpoint is."
+            "Type of the weights and the KV cache. The `cpu` back end, and `hpu` on a Gaudi, have "
+            "bfloat16 only. `auto` is bfloat16, or on `transformers` float32 if the checkpoint is."
         ),
     ] = "auto"
     quantization: Annotated[
         Quantization,
-        about("Quantizes the weights as they load. With `int4` the output matrix has 8 bits."),
+        about(
+            "Quantizes the weights as they load, on the `cpu` back end. With `int4` the output "
+            "matrix has 8 bits."
+        ),
     ] = "none"
     speculation: Annotated[
         Literal["auto", "off", "ngram"],
@@ -62,14 +67,18 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     max_num_seqs: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
-        about("Most requests in a batch. Default: 16 a usable hardware thread, at most 256."),
+        about(
+            "Most requests in a batch. Default: 16 a usable hardware thread, at most 256; on a "
+            "card, 256."
+        ),
     ] = None
     max_num_batched_tokens: Annotated[Positive, about("Most tokens in one step.")] = 2048
     kv_cache_memory_bytes: Annotated[
         Bytes | None,
         about(
             "Size of the KV cache. Default: 2,048 tokens for each slot, or one "
-            "whole context if that is more, within half of the free memory."
+            "whole context if that is more, within half of the memory that the weights and "
+            "graphs leave (80% on a card)."
         ),
     ] = None
     max_graph_capture_tokens: Annotated[
@@ -80,6 +89,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             "context counts too. Default: `max-num-batched-tokens`.",
             "max-cudagraph-capture-size",
             "prefill_cudagraph_max_handle_token",
+        ),
+    ] = None
+    graph_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=-1)] | None,
+        about(
+            "Most memory that captured graphs may hold; -1 is no limit. Default: a tenth of what "
+            "the weights leave free."
         ),
     ] = None
     enforce_eager: Annotated[bool, about("Capture no graphs.")] = False

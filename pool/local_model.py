@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Self
 
+from llm.devices.choice import find_device
 from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, RequestError
 from llm.events import Event, Started
@@ -41,13 +42,14 @@ class LocalModel:
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
-        ceiling = row_ceiling(settings, usable_threads())
+        device = find_device(settings)
+        ceiling = row_ceiling(settings, usable_threads(), device.is_card)
         hook = load_factory(settings.logits_processor) if settings.logits_processor else None
         has_single_use_hook = hook is not None and not is_reusable(hook)
         size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
         if size.pooled and settings.trust_request_chat_template:
             raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
-        served = cls(load_model(settings, size.slots, hook), size, settings)
+        served = cls(load_model(settings, device, size.slots, hook), size, settings)
         log.info("Graph queue: %s", size)
         return served
 

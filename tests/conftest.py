@@ -1,3 +1,9 @@
+import os
+
+# The tests use no card, even where there is one. Triton reads its variable on import.
+os.environ.setdefault("HOTSLOT_DEVICE", "cpu")
+os.environ["TRITON_INTERPRET"] = "1"
+
 import pytest
 from hypothesis import settings
 from transformers import AutoTokenizer

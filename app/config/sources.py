@@ -38,6 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         flags = [f"--{_canonical(name)}" for name in (option.name, *option.other_names)]
         has_default = option.default is not None and option.default is not False
         help_text = option.description + (f" Default: {option.default}." if has_default else "")
+        help_text = help_text.replace("%", "%%")  # argparse formats it.
         if isinstance(option.kinds[0], BoolType):
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help_text)
         else:

@@ -54,6 +54,8 @@ class Metrics(Collector):
             (gauge, "num_requests_waiting", "Requests waiting for a slot or a turn.", waiting),
             (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.blocks_used / engine.blocks),
             (gauge, "graph_bytes", "Memory that captured graphs own.", engine.graph_bytes),
+            (counter, "graph_captures", "Graphs captured.", engine.graph_captures),
+            (counter, "graph_evictions", "Graphs that made way.", engine.graph_evictions),
             (counter, "prompt_tokens", "Prompt tokens, cached or not.", engine.prompt_tokens),
             (counter, "generation_tokens", "Tokens generated.", engine.generation_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up.", engine.prefix_cache_queries),

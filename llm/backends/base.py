@@ -1,27 +1,40 @@
 """What the engine and the dispatcher ask of a back end."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Literal, Protocol, TypeVar
 
-from llm.engine.rows import Chunk, Floats, Pick, Rows
+from llm.engine.rows import Floats, Pick, Rows
+from llm.graphs.buckets import Bucket, Pass
 
 # Sampled in place of a token from logits that are not finite.
 NO_TOKEN = -1
+
+# Graphs each own their memory, or share one pool, or are compiled code that owns none.
+GraphKind = Literal["none", "separate", "shared", "compiled"]
+# What a back end computes: only the true tokens, padded tokens, or padded context as well.
+Padding = Literal["none", "tokens", "all"]
 
 Logits = TypeVar("Logits")
 Logits_co = TypeVar("Logits_co", covariant=True)
 
 
 class Graph(Protocol[Logits_co]):
-    nbytes: int
+    """Its memory is freed when it is dropped."""
 
-    def replay(self, chunks: list[Chunk]) -> Logits_co: ...
+    @property
+    def nbytes(self) -> int: ...
+
+    def replay(self, part: Pass) -> Logits_co: ...
 
 
 class Backend(Protocol[Logits]):
-    """Holds the weights. Logits have the rows that the chunks ask for, and last one step."""
+    """Holds the weights. A pass returns the logits of its whole step so far; they last one step."""
 
     description: str
-    captures_graphs: bool
+    graphs: GraphKind
+    padding: Padding
+    compiles_shapes: bool  # A shape's first run is slow, so none should be left to a request.
+    runs_ahead: bool  # A pass may start before `sample` is read, with PENDING for its tokens.
     is_exact: bool  # No bit of a row's logits depends on what shares its step.
     block_bytes: int
     attention_break_even: float  # Tokens of context that double the cost of a token.
@@ -29,17 +42,16 @@ class Backend(Protocol[Logits]):
     def allocate(self, rows: Rows, blocks: int) -> None:
         """Makes the KV cache, once the memory that the weights leave is known."""
 
-    def run_eager(self, chunks: list[Chunk]) -> Logits: ...
+    def run_eager(self, part: Pass) -> Logits: ...
 
-    def capture(self, bucket: int) -> Graph[Logits]:
-        """A graph for any step of up to `bucket` tokens."""
+    def capture(self, bucket: Bucket) -> Graph[Logits]: ...
 
     def view(self, logits: Logits, index: int) -> Floats:
         """One row of the logits. What is written to it counts in `sample`."""
 
-    def sample(self, logits: Logits, picks: list[Pick]) -> list[int]:
+    def sample(self, logits: Logits, picks: list[Pick]) -> Iterable[int]:
         """Applies each row's mask, temperature, top-k, top-p and min-p, in that order.
 
         Tokens tied at a cut-off are all kept. The row's draw then picks along the kept
-        tokens in the order of their ids.
+        tokens in the order of their ids. With no picks, it waits for the step to end.
         """

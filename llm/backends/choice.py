@@ -1,7 +1,9 @@
-"""Picks the back end for a model and its settings."""
+"""Picks the back end for a model, a device and the settings."""
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ import torch
 from llm.backends.base import Backend
 from llm.backends.cpu.backend import CpuBackend
 from llm.backends.cpu.library import load_kernels
+from llm.backends.hpu.backend import StaticBackend
 from llm.backends.reference.backend import TorchBackend
+from llm.devices.base import Device
 from llm.errors import LoadError
 from llm.hardware import usable_threads
 from llm.models.checkpoint import Checkpoint
@@ -18,33 +22,62 @@ from llm.settings import EngineSettings
 
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 _DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
+# The settings that not every back end has, and which do.
+_ONLY_FOR = {
+    "quantization": ("cpu",),
+    "instruction_set": ("cpu",),
+    "max_graph_capture_tokens": ("cpu", "cuda", "hpu"),
+    "graph_memory_bytes": ("cpu", "cuda", "hpu"),
+}
 
 
 def choose_backend(
-    settings: EngineSettings, config: Any, context: int
+    settings: EngineSettings, device: Device, config: Any, context: int
 ) -> Callable[[Checkpoint], Backend[Any]]:
     """Refuses what it can before the weights are fetched."""
-    if settings.device not in ("auto", "cpu"):
-        raise LoadError(f"there is no back end for the device '{settings.device}'; use cpu")
     name: str = settings.backend
     if name == "auto":
-        name = "cpu" if is_native(config) else "transformers"
+        name = device.kind if is_native(config) else "transformers"
+    _refuse_what_it_lacks(name, settings, device, config)
     threads, dtype = settings.threads or usable_threads(), _DTYPES[settings.dtype]
-    if name == "cpu":
-        if dtype == torch.float32:
-            raise LoadError(
-                "the cpu back end has no float32; --backend torch has, without quantization"
-            )
-        kernels = load_kernels(settings.instruction_set)
-        spec, bits = describe(config, context), WEIGHT_BITS[settings.quantization]
-        return partial(CpuBackend, spec=spec, kernels=kernels, threads=threads, bits=bits)
-    if settings.instruction_set or settings.quantization != "none":
-        flag = "instruction-set" if settings.instruction_set else "quantization"
-        reason = f"{config.model_type} models run on" if settings.backend == "auto" else "you chose"
-        raise LoadError(f"{flag} applies to the cpu back end only, and {reason} the {name} one")
-    if name == "torch":
-        spec = describe(config, context)
-        return partial(TorchBackend, spec=spec, dtype=dtype or torch.bfloat16, threads=threads)
-    from llm.backends.transformers_classes import TransformersBackend  # Takes seconds.
+    torch.set_num_threads(threads)
+    if name == "transformers":
+        from llm.backends.transformers_classes import TransformersBackend  # Takes seconds.
 
-    return partial(TransformersBackend, config=config, dtype=dtype, threads=threads)
+        return partial(TransformersBackend, config=config, device=device, dtype=dtype)
+    spec, dtype = describe(config, context), dtype or torch.bfloat16
+    if name == "cpu":
+        kernels, bits = load_kernels(settings.instruction_set), WEIGHT_BITS[settings.quantization]
+        return partial(CpuBackend, spec=spec, kernels=kernels, threads=threads, bits=bits)
+    if name == "cuda":
+        from llm.backends.cuda.backend import CudaBackend  # Needs Triton.
+
+        most = settings.max_num_batched_tokens
+        return partial(CudaBackend, spec=spec, device=device, dtype=dtype, max_step_tokens=most)
+    kind = StaticBackend if name == "hpu" else TorchBackend
+    return partial(kind, spec=spec, device=device, dtype=dtype)
+
+
+def _refuse_what_it_lacks(name: str, settings: EngineSettings, device: Device, config: Any) -> None:
+    for setting, backends in _ONLY_FOR.items():
+        if name not in backends and getattr(settings, setting) not in (None, "none"):
+            reason = "you chose"
+            if settings.backend == "auto":
+                reason = f"on the device {device.kind}, {config.model_type} models get"
+            raise LoadError(
+                f"{setting.replace('_', '-')} applies to the {' or '.join(backends)} back end "
+                f"only, and {reason} the {name} one"
+            )
+    if name in ("cpu", "cuda") and device.kind != name and not _is_interpreted(name, settings):
+        raise LoadError(f"the {name} back end does not run on the device {device.kind}")
+    if settings.dtype == "float32" and name == "cpu":
+        raise LoadError("the cpu back end has no float32; --backend torch has")
+    if settings.dtype == "float32" and name == device.kind == "hpu":
+        raise LoadError("the hpu back end has no float32 on a Gaudi; with --device cpu it has")
+
+
+def _is_interpreted(name: str, settings: EngineSettings) -> bool:
+    """Triton's interpreter runs kernels on the CPU, but it cannot multiply in bfloat16."""
+    if (name, settings.device, settings.dtype) != ("cuda", "cpu", "float32"):
+        return False
+    return bool(find_spec("triton") and import_module("triton").knobs.runtime.interpret)

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from llm.backends.reference.eager import EagerBackend, Shape
 from llm.backends.reference.paged import PagedStep
+from llm.backends.tensors.backend import Shape, TensorBackend
+from llm.backends.tensors.sampler import StepLogits
+from llm.devices.base import Device
 from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
 from llm.errors import LoadError, first_line
+from llm.graphs.buckets import Bucket, Pass
 from llm.models.checkpoint import Checkpoint
 from llm.models.rope import rope_kinds
 
@@ -34,34 +38,34 @@ def _attention(
 AttentionInterface.register(_ATTENTION, _attention)
 
 
-class TransformersBackend(EagerBackend):
+class TransformersBackend(TensorBackend):
+    name = "transformers"
+
     def __init__(
-        self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype | None, threads: int
+        self, checkpoint: Checkpoint, config: Any, device: Device, dtype: torch.dtype | None
     ) -> None:
         if "longrope" in rope_kinds(config):
             raise LoadError("the transformers back end cannot keep LongRoPE's factors fixed")
-        torch.set_num_threads(threads)
         self._config = config
         dtype = dtype or (torch.float32 if checkpoint.is_float32() else torch.bfloat16)
-        self.description = f"transformers, {str(dtype).removeprefix('torch.')}, {threads} threads"
         self.attention_break_even = 6.0 * config.hidden_size
         try:
-            self._model = _load(checkpoint, dtype)
-            text = torch.arange(_PROBE_TOKENS) * 37 % config.vocab_size
+            self._model = _load(checkpoint, dtype).to(device.kind)
+            text = device.upload(np.arange(_PROBE_TOKENS) * 37 % config.vocab_size)
             with torch.no_grad():
                 expected = self._model(text[None], use_cache=False).logits[0].float()
             self._model.set_attn_implementation(_ATTENTION)
-            super().__init__(self._find_kv_shapes(), dtype)
+            super().__init__(device, self._find_kv_shapes(device), dtype)
             self._check_against(text, expected)
         except LoadError:
             raise
         except Exception as error:
             raise LoadError(f"'{config.model_type}' cannot run: {first_line(error)}") from error
 
-    def run_eager(self, chunks: list[Chunk]) -> Tensor:
-        step = PagedStep(self._rows, chunks)
+    def run_eager(self, part: Pass) -> StepLogits:
+        step = PagedStep(self._device, self._rows, part.chunks)
         attend = partial(self._attend, step, iter(self._caches))
-        return self._forward(step.tokens, step.positions, step.logit_rows, attend)
+        return StepLogits(self._forward(step.tokens, step.positions, step.logit_rows, attend))
 
     @torch.no_grad()
     def _forward(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: Attend) -> Tensor:
@@ -89,7 +93,7 @@ class TransformersBackend(EagerBackend):
         slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
         return getattr(self._config, "sliding_window", None) if slides else None
 
-    def _find_kv_shapes(self) -> list[tuple[Shape, Shape]]:
+    def _find_kv_shapes(self, device: Device) -> list[tuple[Shape, Shape]]:
         shapes: list[tuple[Shape, Shape]] = []
 
         def note(module: Any, new: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
@@ -97,7 +101,7 @@ class TransformersBackend(EagerBackend):
             shapes.append((tuple(keys.shape[1:]), tuple(values.shape[1:])))
             return queries.new_zeros(*queries.shape[:2], values.shape[2])
 
-        zero = torch.zeros(1, dtype=torch.long)
+        zero = device.zeros([1], torch.long)
         self._forward(zero, zero, zero, note)
         if not shapes:
             raise LoadError(f"'{self._config.model_type}' has no attention that can be replaced")
@@ -106,13 +110,13 @@ class TransformersBackend(EagerBackend):
     def _check_against(self, text: Tensor, expected: Tensor) -> None:
         """A model that mixes tokens outside its attention would silently answer wrongly."""
         rows = Rows(2, BLOCK_TOKENS, self._config.vocab_size)
-        rows.tokens[0, : len(text)] = text.numpy()
+        rows.tokens[0, : len(text)] = text.cpu().numpy()
         rows.block_tables[1] = 1
         self.allocate(rows, blocks=2)
         found = []
         for start, end in itertools.pairwise(range(0, len(text) + 1, 3)):
             chunks = [Chunk(1, start, 3, 0, True), Chunk(0, start, end - start, 3, True)]
-            found.append(self.run_eager(chunks))
+            found.append(self.run_eager(Pass(chunks, Bucket(6))).values)
         error, spread = (x.std(dim=-1).mean() for x in (torch.cat(found) - expected, expected))
         if not error <= _PROBE_TOLERANCE[self._dtype] * spread:
             raise LoadError(

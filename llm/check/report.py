@@ -10,6 +10,7 @@ from llm.backends.choice import WEIGHT_BITS
 from llm.backends.cpu.library import load_kernels
 from llm.backends.cpu.limits import measure_limits
 from llm.check.accuracy import agreement, exact_logits, passages
+from llm.check.card_limits import measure_card
 from llm.check.invariance import batch_drift
 from llm.check.speed import measure_speed, speed_limit
 from llm.check.subject import Subject
@@ -49,6 +50,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     texts = passages(load_tokenizer(checkpoint.folder), PASSAGE_TOKENS)
     subject = Subject(settings, checkpoint, config, PASSAGE_TOKENS)
     yield Finding("Model", settings.model)
+    yield Finding("Device", subject.device.name)
     yield Finding("Back end", subject.backend.description)
 
     drift = batch_drift(subject, texts)
@@ -71,12 +73,17 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
 
 
 def _speed(subject: Subject, settings: EngineSettings, config: Any) -> Iterator[Finding]:
-    limits = measure_limits(load_kernels(None), settings.threads or usable_threads())
-    yield Finding(
-        "Machine",
-        f"reads {limits.bytes_read / 1e9:.0f} GB/s; {limits.bf16_operations / 1e9:.0f} GFLOP/s in "
-        f"bf16; {limits.int8_operations / 1e9:.0f} GOP/s in int8",
+    if subject.device.is_card:
+        limits = measure_card(subject.device)
+    else:
+        limits = measure_limits(load_kernels(None), settings.threads or usable_threads())
+    rates = (
+        f"reads {limits.bytes_read / 1e9:,.0f} GB/s; "
+        f"{limits.bf16_operations / 1e9:,.0f} GFLOP/s in bf16"
     )
+    if limits.int8_operations:
+        rates += f"; {limits.int8_operations / 1e9:,.0f} GOP/s in int8"
+    yield Finding("Machine", rates)
     speed, shares = measure_speed(subject), ["", ""]
     if is_native(config) and settings.dtype != "float32":
         spec, bits = describe(config, PASSAGE_TOKENS), WEIGHT_BITS[settings.quantization]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llm.backends.cpu.limits import Limits
+from llm.backends.cpu.packing import bits_of
 from llm.check.subject import Subject
 from llm.engine.rows import Chunk
 from llm.models.spec import ModelSpec
@@ -23,8 +24,12 @@ class Speed(NamedTuple):
 
 def measure_speed(subject: Subject) -> Speed:
     def best_seconds(chunk: Chunk, steps: int) -> float:
-        times = timeit.repeat(lambda: subject.dispatcher.run([chunk]), number=steps, repeat=_TRIES)
-        return min(times) / steps
+        def run() -> None:
+            for _ in range(steps):
+                subject.dispatcher.run([chunk])
+            subject.device.wait()
+
+        return min(timeit.repeat(run, number=1, repeat=_TRIES)) / steps
 
     length = subject.rows.tokens.shape[1]
     prefill = length / best_seconds(Chunk(0, 0, length, 1, True), 1)
@@ -34,7 +39,7 @@ def measure_speed(subject: Subject) -> Speed:
 def speed_limit(spec: ModelSpec, bits: int, length: int, limits: Limits) -> Speed:
     """Decoding must read each weight in use, and prefill must multiply by it."""
     weights = sum(map(spec.active_weights, spec.layers))
-    read_bytes = (weights * bits + spec.vocab_size * spec.hidden * max(bits, 8)) / 8
+    read_bytes = (weights * bits + spec.vocab_size * spec.hidden * bits_of("vocabulary", bits)) / 8
     # The last layer's MLP runs only for the rows that need logits.
     *layers, last = spec.layers
     weights = sum(map(spec.active_weights, [*layers, replace(last, mlp=None, experts=None)]))

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from llm.backends.choice import choose_backend
-from llm.engine.capacity import context_length
+from llm.devices.choice import find_device
+from llm.engine.capacity import Capacity, context_length, graph_budget
 from llm.engine.rows import SPARE_LOGITS, Chunk, Floats, Rows, Tokens, blocks_for
-from llm.loading import warm_dispatcher
+from llm.graphs.assembly import warm_dispatcher
 from llm.models.checkpoint import Checkpoint
 from llm.settings import EngineSettings
 
@@ -21,13 +22,18 @@ class Subject:
         self, settings: EngineSettings, checkpoint: Checkpoint, config: Any, length: int
     ) -> None:
         context = context_length(settings, config.max_position_embeddings)
-        build_backend = choose_backend(settings, config, context)
+        self.device = device = find_device(settings)
+        build_backend = choose_backend(settings, device, config, context)
         checkpoint.fetch_weights()
-        self.backend = build_backend(checkpoint)
+        with device.holding("the weights"):
+            self.backend = build_backend(checkpoint)
         self.rows = Rows(ROWS, length, config.vocab_size)
         self.rows.block_tables[:] = np.arange(ROWS * blocks_for(length)).reshape(ROWS, -1)
-        self.backend.allocate(self.rows, self.rows.block_tables.size)
-        self.dispatcher = warm_dispatcher(settings, self.backend, ROWS)
+        blocks = self.rows.block_tables.size
+        capacity = Capacity(blocks, length, graph_budget(settings, device.free_memory()))
+        with device.holding("the KV cache"):
+            self.backend.allocate(self.rows, blocks)
+        self.dispatcher = warm_dispatcher(settings, self.backend, ROWS, capacity)
 
     def step(self, *chunks: Chunk) -> Floats:
         """The logits that the last chunk asks for."""

@@ -32,6 +32,13 @@ class _Turn(NamedTuple):
     accepted: int
 
 
+class _Step(NamedTuple):
+    chunks: list[Chunk]
+    logits: Any
+    # Those that still want it. In a step that started ahead, some may have ended or paused.
+    rows: set[int]
+
+
 class Batch:
     """Lives on the engine's thread. What fails for one choice fails that choice only."""
 
@@ -47,6 +54,7 @@ class Batch:
         self.newly_paused: list[ExecutionContext] = []
         self.prompt_tokens = self.generation_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
+        self._ahead: _Step | None = None
 
     def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
         self.members[context.row] = _Member(context, observer)
@@ -57,26 +65,27 @@ class Batch:
         if member := self.members.pop(row, None):
             self.scheduler.remove(member.context.sequence)
             member.context.clear()
+            self._leave_behind(row)
 
     def step(self) -> bool:
         """Whether any choice could run."""
-        if not (chunks := self.scheduler.schedule()):
+        ahead, self._ahead = self._ahead, None
+        if not (chunks := ahead.chunks if ahead else self.scheduler.schedule()):
             return False
+        rows = ahead.rows if ahead else {chunk.row for chunk in chunks}
         try:
             started = time.perf_counter()
-            logits = self.dispatcher.run(chunks)
+            step = ahead or _Step(chunks, self.dispatcher.run(chunks), rows)
+            turns = self._sample(step.logits, self._advance(step))
+            # Only now has a card's step surely ended.
             if not self.rows.abandoned[chunks[0].row]:
                 self.scheduler.pacer.observe(chunks, time.perf_counter() - started)
-            turns = self._advance(logits, chunks)
             while turns:
-                turns = self._sample(logits, turns)
+                turns = self._sample(step.logits, turns)
         except Exception:
             log.exception("A step failed")
-            for chunk in chunks:
-                if chunk.row in self.members:
-                    self._emit(
-                        chunk.row, [Failed("The model failed while computing this request.")]
-                    )
+            for row in rows & self.members.keys():
+                self._emit(row, [Failed("The model failed while computing this request.")])
         return True
 
     def attempt(self, context: ExecutionContext, action: Callable[..., Any], *given: Any) -> bool:
@@ -92,13 +101,13 @@ class Batch:
             self._emit(context.row, events)
         return context.row in self.members
 
-    def _advance(self, logits: Any, chunks: list[Chunk]) -> list[_Turn]:
+    def _advance(self, step: _Step) -> list[_Turn]:
         """Records what the step computed, scores prompts, and lists the tokens to sample."""
         turns, end = [], 0
-        for row, start, length, logit_count, is_prompt in chunks:
+        for row, start, length, logit_count, is_prompt in step.chunks:
             first, end = end, end + logit_count
             # The back end may have cut the step short, so this chunk's blocks cannot be trusted.
-            if self.rows.abandoned[row]:
+            if self.rows.abandoned[row] or row not in step.rows:
                 continue
             context = self.members[row].context
             sequence = context.sequence
@@ -109,7 +118,7 @@ class Batch:
                 continue
             self.scheduler.advance(sequence, length)
             samples = start + length == sequence.length
-            views = (self.backend.view(logits, index) for index in range(first, end - samples))
+            views = (self.backend.view(step.logits, at) for at in range(first, end - samples))
             if all(self.attempt(context, context.score, view) for view in views) and samples:
                 turns.append(_Turn(Pick(end - 1, row), [], 0))
         return turns
@@ -117,7 +126,9 @@ class Batch:
     def _sample(self, logits: Any, turns: list[_Turn]) -> list[_Turn]:
         """Samples as if there were no drafts. After a right guess, the next logits are ready."""
         turns = [turn for turn in turns if self._steer(logits, turn.pick)]
-        tokens = self.backend.sample(logits, [turn.pick for turn in turns]) if turns else []
+        tokens = self.backend.sample(logits, [turn.pick for turn in turns])
+        if self.backend.runs_ahead and (chunks := self.scheduler.schedule_ahead(len(turns))):
+            self._ahead = _Step(chunks, self.dispatcher.run(chunks), {c.row for c in chunks})
         following = []
         for ((index, row), draft, accepted), token in zip(turns, tokens, strict=True):
             context = self.members[row].context
@@ -126,6 +137,7 @@ class Batch:
                 continue
             if sequence.paused:
                 self.newly_paused.append(context)
+                self._leave_behind(row)
             if accepted < len(draft) and token == draft[accepted] and not sequence.paused:
                 self.scheduler.advance(sequence, 1)
                 self.accepted_draft_tokens += 1
@@ -133,6 +145,10 @@ class Batch:
             elif draft:
                 sequence.drafter.observe(accepted)
         return following
+
+    def _leave_behind(self, row: int) -> None:
+        if self._ahead:
+            self._ahead.rows.discard(row)
 
     def _steer(self, logits: Any, pick: Pick) -> bool:
         context = self.members[pick.row].context

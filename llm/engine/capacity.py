@@ -1,6 +1,7 @@
-"""How many rows, KV blocks and tokens of context an engine gets."""
+"""How many rows, KV blocks, tokens of context and bytes of graphs an engine gets."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 from llm.engine.rows import BLOCK_TOKENS, blocks_for
@@ -12,16 +13,29 @@ log = logging.getLogger(__name__)
 ROWS_PER_THREAD = 16
 MAX_DEFAULT_ROWS = 256
 DEFAULT_TOKENS_PER_ROW = 2048
+DEFAULT_GRAPH_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Capacity:
     blocks: int
     max_model_len: int
+    graph_bytes: float
 
 
-def row_ceiling(settings: EngineSettings, hardware_threads: int) -> int:
-    return settings.max_num_seqs or min(ROWS_PER_THREAD * hardware_threads, MAX_DEFAULT_ROWS)
+def row_ceiling(settings: EngineSettings, hardware_threads: int, on_card: bool = False) -> int:
+    fitting = MAX_DEFAULT_ROWS if on_card else ROWS_PER_THREAD * hardware_threads
+    return settings.max_num_seqs or min(fitting, MAX_DEFAULT_ROWS)
+
+
+def graph_budget(settings: EngineSettings, free_bytes: int) -> float:
+    if settings.enforce_eager:
+        return 0
+    if settings.graph_memory_bytes is None:
+        return int(free_bytes * DEFAULT_GRAPH_SHARE)
+    if settings.graph_memory_bytes > free_bytes:
+        raise _too_much("graph-memory-bytes", settings.graph_memory_bytes, free_bytes)
+    return math.inf if settings.graph_memory_bytes < 0 else settings.graph_memory_bytes
 
 
 def context_length(settings: EngineSettings, model_limit: int) -> int:
@@ -33,19 +47,23 @@ def context_length(settings: EngineSettings, model_limit: int) -> int:
 
 
 def plan_capacity(
-    settings: EngineSettings, rows: int, context: int, block_bytes: int, free_bytes: int
+    settings: EngineSettings,
+    rows: int,
+    context: int,
+    block_bytes: int,
+    free_bytes: int,
+    cache_share: float,
 ) -> Capacity:
     """One whole context always fits, so the oldest request can always finish."""
+    graph_bytes = graph_budget(settings, free_bytes)
     if settings.kv_cache_memory_bytes:
         if settings.kv_cache_memory_bytes > free_bytes:
-            raise LoadError(
-                f"kv-cache-memory-bytes is {settings.kv_cache_memory_bytes}, "
-                f"but only {free_bytes} bytes of memory are free"
-            )
+            raise _too_much("kv-cache-memory-bytes", settings.kv_cache_memory_bytes, free_bytes)
         blocks = settings.kv_cache_memory_bytes // block_bytes
     else:
+        for_graphs = graph_bytes if graph_bytes < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
         wanted = blocks_for(max(context, rows * DEFAULT_TOKENS_PER_ROW))
-        blocks = min(wanted, free_bytes // 2 // block_bytes)
+        blocks = min(wanted, int((free_bytes - for_graphs) * cache_share) // block_bytes)
     held = blocks * BLOCK_TOKENS
     if held < context:
         needed = blocks_for(context) * block_bytes
@@ -61,4 +79,8 @@ def plan_capacity(
             context,
             needed,
         )
-    return Capacity(blocks, min(context, held))
+    return Capacity(blocks, min(context, held), graph_bytes)
+
+
+def _too_much(flag: str, asked: int, free_bytes: int) -> LoadError:
+    return LoadError(f"{flag} is {asked}, but only {free_bytes} bytes of memory are free")

@@ -90,7 +90,9 @@ class Engine:
             preemptions=scheduler.preemptions,
             draft_tokens=batch.draft_tokens,
             accepted_draft_tokens=batch.accepted_draft_tokens,
-            graph_bytes=batch.dispatcher.graph_bytes,
+            graph_bytes=batch.dispatcher.store.nbytes,
+            graph_captures=batch.dispatcher.store.captures,
+            graph_evictions=batch.dispatcher.store.evictions,
             steps={phase: dict(paths) for phase, paths in batch.dispatcher.steps.items()},
         )
 

@@ -10,6 +10,8 @@ BLOCK_TOKENS = 32
 SPARE_LOGITS = 96
 # A logit that loses to every other, yet is finite and still beats one that a mask forbids.
 NEVER = -1e30
+# Stands for a row's newest token while only the device knows it.
+PENDING = -2
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]

@@ -79,6 +79,23 @@ class Scheduler:
             return self._with_drafts(chunks)
         return chunks
 
+    def schedule_ahead(self, sampling: int) -> list[Chunk]:
+        """The next step, while `sampling` sequences still await this step's tokens.
+
+        Empty unless it can only be those sequences decoding, with nothing to admit or preempt.
+        """
+        if self._speculates or self.waiting or sampling < len(self.running):
+            return []
+        going_on = [sequence for sequence in self.running if not sequence.ends_with_next_token]
+        full = [s for s in going_on if s.length == len(s.blocks) * BLOCK_TOKENS]
+        if (blocks := self.blocks.take([], len(full))) is None:
+            return []
+        for sequence, block in zip(full, blocks, strict=True):
+            sequence.add_blocks([block])
+        for sequence in going_on:
+            sequence.write_pending()
+        return [Chunk(sequence.row, sequence.length, 1, 1, False) for sequence in going_on]
+
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         room = min(DRAFTING_STEP_TOKENS, self._token_budget) - len(chunks)
         if room <= 0 or self.waiting:

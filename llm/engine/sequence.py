@@ -3,7 +3,7 @@
 import hashlib
 
 from llm.engine.drafter import Drafter
-from llm.engine.rows import BLOCK_TOKENS, Rows, Tokens
+from llm.engine.rows import BLOCK_TOKENS, PENDING, Rows, Tokens
 
 
 class Sequence:
@@ -48,6 +48,13 @@ class Sequence:
         self._tokens[self.length] = token
         self.logits_from = self.length
         self.length += 1
+
+    @property
+    def ends_with_next_token(self) -> bool:
+        return self.length + 1 >= self._longest
+
+    def write_pending(self) -> None:
+        self._tokens[self.length] = PENDING
 
     def write_draft(self, most: int) -> None:
         """Past the sequence's end, so a draft that is rejected needs no undoing."""

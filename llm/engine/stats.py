@@ -17,4 +17,6 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     draft_tokens: int
     accepted_draft_tokens: int
     graph_bytes: int
+    graph_captures: int
+    graph_evictions: int
     steps: dict[str, dict[str, int]]  # by phase, then by path

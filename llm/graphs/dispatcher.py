@@ -1,45 +1,65 @@
-"""The one owner of captured graphs, for every back end."""
+"""Decides, for every back end, which graph a pass replays or whether it runs eagerly."""
 
-import logging
 from typing import Any
 
-from llm.backends.base import Backend, Graph
+from llm.backends.base import Backend
 from llm.engine.rows import Chunk
-from llm.errors import first_line
+from llm.errors import LoadError, first_line
+from llm.graphs.buckets import Bucket, Pass
 from llm.graphs.policy import GraphPolicy
+from llm.graphs.store import SeparateGraphs, SharedGraphs, with_progress
 
-log = logging.getLogger(__name__)
+# A step of several passes counts under the last of these that any of them took.
+_PATHS = ("replay", "eager", "bypass")
 
 
 class GraphDispatcher:
-    """With no policy, every step runs eagerly."""
+    """With a budget of 0, every step runs eagerly."""
 
-    def __init__(self, backend: Backend[Any], policy: GraphPolicy | None) -> None:
+    def __init__(self, backend: Backend[Any], policy: GraphPolicy, budget: float) -> None:
         self._backend = backend
         self._policy = policy
-        self._graphs: dict[int, Graph[Any]] = {}
-        self.graph_bytes = 0
-        self.steps = {
-            phase: {"replay": 0, "bypass": 0, "eager": 0} for phase in ("prefill", "decode")
-        }
+        self._has_graphs = budget > 0 and backend.graphs != "none"
+        store = SharedGraphs if backend.graphs == "shared" else SeparateGraphs
+        self.store = store(backend.capture, budget)
+        self.steps = {phase: dict.fromkeys(_PATHS, 0) for phase in ("prefill", "decode")}
 
     def warm_up(self) -> None:
-        """Captures every graph that a step can ask for. A bucket that fails runs eagerly."""
-        for bucket in self._policy.reachable_buckets() if self._policy else ():
-            try:
-                graph = self._backend.capture(bucket)
-            except Exception as error:
-                log.warning("No graph for %d tokens, so eager: %s", bucket, first_line(error))
-            else:
-                self._graphs[bucket] = graph
-                self.graph_bytes += graph.nbytes
+        buckets = self._policy.buckets()
+        if self._has_graphs:
+            self.store.fill(list(filter(self._is_captured_at_start, buckets)))
+        if self._backend.compiles_shapes:
+            rest = [bucket for bucket in reversed(buckets) if bucket not in self.store.graphs]
+            for bucket in with_progress(rest, "Warming up"):
+                self._rehearse(bucket)
 
     def run(self, chunks: list[Chunk]) -> Any:
         """The logits that the chunks ask for, in order."""
-        steps = self.steps["prefill" if any(chunk.is_prompt for chunk in chunks) else "decode"]
-        bucket = self._policy.choose(chunks) if self._policy else None
-        if bucket in self._graphs:
-            steps["replay"] += 1
-            return self._graphs[bucket].replay(chunks)
-        steps["bypass" if self._policy and bucket is None else "eager"] += 1
-        return self._backend.run_eager(chunks)
+        paths = []
+        for part in self._policy.passes(chunks):
+            path, logits = self._run_pass(part)
+            paths.append(path)
+        phase = "prefill" if any(chunk.is_prompt for chunk in chunks) else "decode"
+        self.steps[phase][max(paths, key=_PATHS.index)] += 1
+        return logits
+
+    def _run_pass(self, part: Pass) -> tuple[str, Any]:
+        if self._has_graphs and part.bypasses:
+            return "bypass", self._backend.run_eager(part)
+        if self._has_graphs and (graph := self.store.get(part.bucket)):
+            return "replay", graph.replay(part)
+        return "eager", self._backend.run_eager(part)
+
+    def _is_captured_at_start(self, bucket: Bucket) -> bool:
+        """Prompts on a context have many shapes. Those that cost memory wait until they come."""
+        can_wait = bucket.is_prompt and bucket.blocks > 0 and self._backend.graphs == "separate"
+        return self._policy.may_replay(bucket) and not can_wait
+
+    def _rehearse(self, bucket: Bucket) -> None:
+        try:
+            self._backend.sample(self._backend.run_eager(Pass([], bucket)), [])
+        except Exception as error:
+            raise LoadError(
+                f"a step of {bucket} cannot run: {first_line(error)}. If memory ran out, lower "
+                "kv-cache-memory-bytes, graph-memory-bytes or max-num-batched-tokens"
+            ) from error

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -123,3 +124,10 @@ def test_the_help_and_the_manual_list_every_setting(capsys):
 def test_the_command_line_loads_without_torch():
     code = "import sys, app.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda", "gaudi"])
+def test_each_image_has_an_example_whose_command_the_manual_gives(target):
+    assert f" AS {target}\n" in (ROOT / "Dockerfile").read_text()
+    [command] = re.findall("docker run .*", (ROOT / f"configs/{target}.toml").read_text())
+    assert f"\n{command}\n" in (ROOT / "docs/hardware.md").read_text()

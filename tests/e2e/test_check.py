@@ -16,26 +16,28 @@ def test_a_real_model_passes_quantized():
     assert result.stdout.count(" ok ") == result.stdout.count("of the machine's limit") == 2
 
 
-@pytest.mark.parametrize("backend", ["torch", "transformers"])
+@pytest.mark.parametrize("backend", ["torch", "transformers", "hpu"])
 def test_other_back_ends_pass_within_a_tolerance(tiny, backend):
-    assert check(EngineSettings(model=str(tiny), backend=backend))
+    assert check(EngineSettings(device="cpu", model=str(tiny), backend=backend))
 
 
 def test_small_steps_and_contexts_can_be_checked(tiny):
-    assert check(EngineSettings(model=str(tiny), max_model_len=64, max_num_batched_tokens=16))
+    assert check(
+        EngineSettings(device="cpu", model=str(tiny), max_model_len=64, max_num_batched_tokens=16)
+    )
 
 
 @pytest.mark.parametrize(("width", "factor"), [("none", 1.5), ("int4", -1)])
 def test_wrong_logits_are_a_mismatch(tiny, width, factor, monkeypatch, capsys):
     monkeypatch.setattr(CpuBackend, "view", lambda self, logits, index: factor * logits[index])
-    assert not check(EngineSettings(model=str(tiny), quantization=width))
+    assert not check(EngineSettings(device="cpu", model=str(tiny), quantization=width))
     assert "Accuracy  MISMATCH" in capsys.readouterr().out
 
 
 def test_the_least_drift_is_a_mismatch_on_cpu(tiny, monkeypatch, capsys):
     replay = CpuGraph.replay
-    monkeypatch.setattr(CpuGraph, "replay", lambda self, c: replay(self, c) + 1e-6 * len(c))
-    assert not check(EngineSettings(model=str(tiny)))
+    monkeypatch.setattr(CpuGraph, "replay", lambda self, p: replay(self, p) + 1e-6 * len(p.chunks))
+    assert not check(EngineSettings(device="cpu", model=str(tiny)))
     report = capsys.readouterr().out
     assert "Batching  MISMATCH" in report
     assert "Accuracy  ok" in report

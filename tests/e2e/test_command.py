@@ -27,6 +27,7 @@ def last_words(*arguments):
         (["--port", 0, "--graph-queue-size", "-2"], "'-2'"),
         (["--port", 0, "./no/such/folder"], "./no/such/folder is neither a folder"),
         (["--port", 0, "--logits-processor", "absent:hook"], "absent:hook"),
+        (["--port", 0, "--device", "hpu"], "the device hpu needs habana-torch-plugin"),
     ],
 )
 def test_a_bad_start_is_one_line(arguments, cause):

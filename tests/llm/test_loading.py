@@ -5,6 +5,7 @@ import httpx2
 import pytest
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+from llm.devices.base import Device
 from llm.errors import LoadError
 from llm.loading import load_model
 from llm.request import Chat, Message, Request, Sampling
@@ -18,7 +19,7 @@ def folder(tiny, tmp_path):
 
 
 def load(model, **settings):
-    return load_model(EngineSettings(model=str(model), **settings), row_count=1)
+    return load_model(EngineSettings(model=str(model), **settings), Device(), row_count=1)
 
 
 def refusal(model, **settings):
@@ -70,7 +71,10 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"device": "hpu"}, "hpu"),
+        ({"backend": "cuda", "device": "cpu"}, "does not run on the device cpu"),
+        ({"backend": "hpu", "quantization": "int4"}, "quantization applies"),
+        ({"backend": "torch", "graph_memory_bytes": 1000}, "graph-memory-bytes applies"),
+        ({"backend": "transformers", "max_graph_capture_tokens": 0}, "max-graph-capture-tokens"),
         ({"dtype": "float32"}, "--backend torch"),
         ({"backend": "torch", "quantization": "int8"}, "quantization applies"),
         ({"backend": "torch", "instruction_set": "portable"}, "cpu back end only"),
@@ -118,4 +122,4 @@ def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
 @pytest.mark.parametrize("factory", [lambda prompt, generated, logits: None, lambda tokenizer: 1])
 def test_a_hook_that_is_no_factory(tiny, factory):
     with pytest.raises(LoadError, match="factory"):
-        load_model(EngineSettings(model=str(tiny)), 1, factory)
+        load_model(EngineSettings(model=str(tiny)), Device(), 1, factory)

@@ -9,6 +9,7 @@ import numpy as np
 
 from llm import loading
 from llm.backends import choice
+from llm.devices.choice import find_device
 from llm.events import ends_choice
 from llm.job import Job
 from llm.settings import EngineSettings
@@ -42,8 +43,9 @@ class Result:
 class Harness:
     def __init__(self, folder, build=None, quantization="none", rows=8, **settings):
         settings["quantization"] = quantization
+        settings = EngineSettings(model=str(folder), **{"device": "cpu"} | settings)
         with mock.patch.object(choice, "load_kernels", return_value=kernels_for(build)):
-            self.model = loading.load_model(EngineSettings(model=str(folder), **settings), rows)
+            self.model = loading.load_model(settings, find_device(settings), rows)
         self.engine = self.model.engine
         self.backend = self.engine.batch.backend
         self.contexts = [self.model.build_context(row) for row in range(rows)]
@@ -85,6 +87,19 @@ class Harness:
         for index, row in picks:
             self._results[row].logits.append(self.backend.view(logits, index).copy())
         tokens = self._sample(logits, picks)
-        for (_, row), token in zip(picks, tokens, strict=True):
-            self._results[row].tokens.append(token)
-        return tokens
+
+        def read():  # No sooner than the engine does, which may start the next step first.
+            for (_, row), token in zip(picks, tokens, strict=True):
+                self._results[row].tokens.append(token)
+                yield token
+
+        return read()
+
+
+def assert_close(results, references, tolerance):
+    """Equal tokens, and logits within `tolerance` of their spread."""
+    for result, reference in zip(results, references, strict=True):
+        assert result.tokens == reference.tokens
+        for found, expected in zip(result.logits, reference.logits, strict=True):
+            unsteered = abs(expected) < 30
+            assert (found - expected)[unsteered].std() <= tolerance * expected[unsteered].std()

@@ -6,30 +6,40 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from llm.backends.choice import choose_backend
 from llm.backends.cpu.backend import CpuBackend
-from llm.backends.reference.backend import TorchBackend
-from llm.backends.transformers_classes import TransformersBackend
+from llm.devices.base import Device
+from llm.engine.capacity import Capacity
 from llm.engine.rows import Chunk, Rows, blocks_for
+from llm.graphs.assembly import warm_dispatcher
 from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
 from llm.models.families import describe
+from llm.settings import EngineSettings
 from tests.support.kernels import kernels_for
 
 
-def open_backend(folder, build, length, blocks, bits=16):
-    """`build` is a build of the C kernels, a dtype for the torch back end, or "transformers"."""
+def open_backend(folder, build, length, blocks, bits=16, row_count=1):
+    """`build` is a build of the C kernels, a dtype for the torch back end, or a back end's name."""
     checkpoint = Checkpoint(str(folder))
     checkpoint.fetch_weights()
-    config = read_config(checkpoint)
-    if build == "transformers":
-        backend = TransformersBackend(checkpoint, config, torch.float32, threads=2)
-    elif isinstance(build, torch.dtype):
-        backend = TorchBackend(checkpoint, describe(config, length), build, threads=2)
+    config, dtype = read_config(checkpoint), "float32"
+    if isinstance(build, torch.dtype):
+        build, dtype = "torch", str(build).removeprefix("torch.")
+    if build in ("torch", "transformers", "hpu", "cuda"):
+        settings = EngineSettings(device="cpu", backend=build, dtype=dtype, threads=2)
+        backend = choose_backend(settings, Device(), config, length)(checkpoint)
     else:
         backend = CpuBackend(checkpoint, describe(config, length), kernels_for(build), 2, bits)
-    rows = Rows(1, length, config.vocab_size)
+    rows = Rows(row_count, length, config.vocab_size)
     backend.allocate(rows, blocks)
     return backend, rows
+
+
+def eager_dispatcher(backend, rows, blocks):
+    length = rows.tokens.shape[1]
+    settings = EngineSettings(max_num_batched_tokens=length)
+    return warm_dispatcher(settings, backend, rows.count, Capacity(blocks, length, graph_bytes=0))
 
 
 def our_logits(folder, build, tokens, ends, bits=16):
@@ -38,8 +48,9 @@ def our_logits(folder, build, tokens, ends, bits=16):
     backend, rows = open_backend(folder, build, len(tokens), blocks, bits)
     rows.tokens[0] = tokens
     rows.block_tables[0] = np.random.default_rng(0).permutation(blocks)
-    chunks = [Chunk(0, start, end - start, 1, True) for start, end in pairwise([0, *ends])]
-    return np.stack([backend.view(backend.run_eager([chunk]), 0).copy() for chunk in chunks])
+    chunks = [Chunk(0, a, b - a, 1, a == 0 or b - a > 1) for a, b in pairwise([0, *ends])]
+    run = eager_dispatcher(backend, rows, blocks).run
+    return np.stack([backend.view(run([chunk]), 0).copy() for chunk in chunks])
 
 
 @torch.no_grad()

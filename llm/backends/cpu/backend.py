@@ -2,8 +2,7 @@
 
 from itertools import pairwise
 
-import torch
-
+from llm.backends.base import GraphKind, Padding
 from llm.backends.cpu.abi import Op
 from llm.backends.cpu.library import Kernels, Team
 from llm.backends.cpu.ops import KernelOps
@@ -11,8 +10,9 @@ from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler
 from llm.backends.cpu.state import SharedState, layer_block_bytes
 from llm.backends.cpu.workspace import Workspace
-from llm.engine.rows import Chunk, Floats, Pick, Rows
+from llm.engine.rows import Floats, Pick, Rows
 from llm.errors import LoadError
+from llm.graphs.buckets import Bucket, Pass
 from llm.models.checkpoint import Checkpoint
 from llm.models.decoder import forward
 from llm.models.spec import ModelSpec
@@ -34,14 +34,16 @@ class CpuGraph:
         self._team = team
         self._state = state
 
-    def replay(self, chunks: list[Chunk]) -> Floats:
-        self._state.stage(chunks)
+    def replay(self, part: Pass) -> Floats:
+        self._state.stage(part.chunks)
         self._team.run(self._ops, len(self._ops))
         return self._state.logits
 
 
 class CpuBackend:
-    captures_graphs = True
+    graphs: GraphKind = "separate"
+    padding: Padding = "none"
+    compiles_shapes = runs_ahead = False
     is_exact = True
 
     def __init__(
@@ -60,7 +62,6 @@ class CpuBackend:
                 f"the cpu back end needs even widths and heads of at most {widest}; "
                 "use --backend torch"
             )
-        torch.set_num_threads(threads)
         self.description = f"cpu, {kernels.name} kernels, {bits}-bit weights, threads: {threads}"
         self.block_bytes = len(spec.layers) * layer_block_bytes(spec, kernels.layout)
         self.attention_break_even = spec.attention_break_even * (_INT8_COST if bits < 16 else 1)
@@ -73,14 +74,14 @@ class CpuBackend:
         self._state = SharedState(self._spec, self._kernels.layout, rows, blocks, self._team.size)
         self._sampler = Sampler(self._kernels, self._team, self._state)
 
-    def run_eager(self, chunks: list[Chunk]) -> Floats:
-        self._state.stage(chunks)
+    def run_eager(self, part: Pass) -> Floats:
+        self._state.stage(part.chunks)
         ops = KernelOps(self._kernels, self._state, self._state.step.token_count, self._team.run)
         return forward(ops, self._spec, self._weights)
 
-    def capture(self, bucket: int) -> CpuGraph:
+    def capture(self, bucket: Bucket) -> CpuGraph:
         recorded: list[Op] = []
-        ops = KernelOps(self._kernels, self._state, bucket, recorded.append)
+        ops = KernelOps(self._kernels, self._state, bucket.tokens, recorded.append)
         forward(ops, self._spec, self._weights)
         return CpuGraph(recorded, ops.workspace, self._team, self._state)
 
@@ -89,4 +90,4 @@ class CpuBackend:
         return row
 
     def sample(self, logits: Floats, picks: list[Pick]) -> list[int]:
-        return self._sampler.sample(picks)
+        return self._sampler.sample(picks) if picks else []

@@ -14,6 +14,12 @@ from llm.models.weights import Linear, Role
 
 # An error in these changes which expert or which token wins.
 _FEWEST_BITS: dict[Role, int] = {"router": 16, "vocabulary": 8}
+
+
+def bits_of(role: Role, asked: int) -> int:
+    return max(asked, _FEWEST_BITS.get(role, 0))
+
+
 _SAMPLED_ROWS = 512
 
 
@@ -63,7 +69,7 @@ class PanelStore:
     def matrix(
         self, linears: Iterable[Linear], count: int = 1, role: Role = "plain"
     ) -> PackedMatrix:
-        bits, is_gated = max(self._bits, _FEWEST_BITS.get(role, 0)), role == "gated"
+        bits, is_gated = bits_of(role, self._bits), role == "gated"
         for index, linear in enumerate(linears):
             if not index:
                 rows, inputs = linear.weight.shape

@@ -1,25 +1,27 @@
 """Attention over the paged KV cache, in plain tensor code."""
 
-from itertools import accumulate
-
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
+from llm.backends.tensors.layout import TokenLayout
+from llm.devices.base import Device
+from llm.engine.rows import Chunk, Rows
 
 
 class PagedStep:
-    """Where one step's tokens lie: in their texts, and in the cache."""
-
-    def __init__(self, rows: Rows, chunks: list[Chunk]) -> None:
-        spans = [(chunk.row, slice(chunk.start, chunk.start + chunk.length)) for chunk in chunks]
-        self.tokens = torch.cat([torch.from_numpy(rows.tokens[span]) for span in spans]).long()
-        self.positions = torch.cat([torch.arange(span.start, span.stop) for _, span in spans])
+    def __init__(self, device: Device, rows: Rows, chunks: list[Chunk]) -> None:
+        layout = TokenLayout(rows, chunks)
+        self.tokens = device.upload(layout.tokens).long()
+        self.positions = device.upload(layout.positions)
+        self.logit_rows = device.upload(layout.logit_rows)
         self._lengths = [chunk.length for chunk in chunks]
-        ends = zip(chunks, accumulate(self._lengths), strict=True)
-        self.logit_rows = torch.cat([torch.arange(end - chunk.logits, end) for chunk, end in ends])
-        self._cache_places = [_cache_places(rows, chunk) for chunk in chunks]
+        # Of each chunk's row, up to the chunk's end.
+        self._cache_places = [
+            device.upload(layout.places_of(np.array(row), np.arange(start + length)))
+            for row, start, length, *_ in chunks
+        ]
 
     def attend(
         self,
@@ -38,7 +40,7 @@ class PagedStep:
             start = len(places) - len(queries)
             keys[places[start:]] = new_keys
             values[places[start:]] = new_values
-            visible = torch.ones(len(queries), len(places), dtype=torch.bool).tril(start)
+            visible = places.new_ones(len(queries), len(places), dtype=torch.bool).tril(start)
             if window:
                 visible = visible.triu(start - window + 1)
             q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys[places], values[places]))
@@ -70,10 +72,3 @@ def _attend_by_hand(
     if sinks is not None:
         total = total.logaddexp(sinks.float()[:, None, None])
     return (scores - total).exp().to(v.dtype) @ v
-
-
-def _cache_places(rows: Rows, chunk: Chunk) -> Tensor:
-    """Where each of the row's tokens lies in the cache, up to the chunk's end."""
-    positions = torch.arange(chunk.start + chunk.length)
-    blocks = torch.from_numpy(rows.block_tables[chunk.row])[positions // BLOCK_TOKENS]
-    return blocks.long() * BLOCK_TOKENS + positions % BLOCK_TOKENS

@@ -1,4 +1,4 @@
-"""The C sampler against the torch one, and that one against transformers' filters."""
+"""The C sampler and the one in torch, against transformers' filters."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,12 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from llm.backends.base import NO_TOKEN
-from llm.backends.reference.sampling import sample_row
+from llm.backends.tensors.sampler import StepLogits
+from llm.backends.tensors.sampling import draw_tokens
 from llm.engine.context import random_draw
 from llm.engine.rows import Chunk, Pick
 from tests.support.kernels import BUILDS
-from tests.support.logits import open_backend
+from tests.support.logits import eager_dispatcher, open_backend
 from tests.support.models import ODD_SHAPE
 
 VOCAB = ODD_SHAPE["vocab_size"]
@@ -30,7 +31,7 @@ FILTERS = [  # temperature, top_p, min_p, top_k
 @pytest.fixture(scope="module", params=[*BUILDS, torch.float32], ids=str)
 def sample(request, tiny):
     backend, rows = open_backend(tiny, request.param, length=32, blocks=1)
-    logits = backend.run_eager([Chunk(0, 0, 1, 1, True)])
+    logits = eager_dispatcher(backend, rows, 1).run([Chunk(0, 0, 1, 1, True)])
 
     def sample(values, filters, draw, allowed=None):
         backend.view(logits, 0)[:] = values
@@ -38,7 +39,8 @@ def sample(request, tiny):
         if allowed:
             mask = sum(1 << token for token in allowed)
             rows.set_mask(0, mask.to_bytes(rows.masks.shape[1], "little"))
-        return backend.sample(logits, [Pick(0, 0)])[0]
+        [token] = backend.sample(logits, [Pick(0, 0)])
+        return token
 
     return sample
 
@@ -92,7 +94,22 @@ def test_logits_that_are_not_finite_give_no_token(sample, bad, at):
 
 
 def test_draws_are_uniform_and_depend_on_all_three_inputs():
-    logits = torch.tensor([0.1, 0.2, 0.7]).log()
-    tokens = [sample_row(logits, None, 1, 1, 0, 3, random_draw(-5, 0, at)) for at in range(3000)]
+    logits = torch.tensor([0.1, 0.2, 0.7]).log().expand(3000, -1)
+    settings = torch.tensor([(1, 1, 0, 3, random_draw(-5, 0, at)) for at in range(3000)])
+    tokens = draw_tokens(logits, None, settings, "random")
     np.testing.assert_allclose(np.bincount(tokens) / 3000, [0.1, 0.2, 0.7], atol=0.025)
     assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4
+
+
+def test_rows_with_different_settings_sample_together_as_they_do_alone(tiny):
+    backend, rows = open_backend(tiny, torch.float32, length=32, blocks=1, row_count=40)
+    rng = np.random.default_rng(0)
+    logits = StepLogits(torch.from_numpy(3 * rng.standard_normal((40, VOCAB), np.float32)))
+    logits.values[7, 5] = np.nan
+    for row in range(40):
+        rows.sampling[row] = (*FILTERS[row % len(FILTERS)], rng.random(), row % 4 == 0)
+        rows.masks[row] = rng.integers(0, 256, rows.masks.shape[1])
+    picks = [Pick(39 - row, row) for row in range(40)]
+    alone = [token for pick in picks for token in backend.sample(logits, [pick])]
+    assert list(backend.sample(logits, picks)) == alone
+    assert alone.count(NO_TOKEN) == 1

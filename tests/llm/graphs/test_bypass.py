@@ -1,11 +1,19 @@
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.backends.cpu.backend import CpuBackend
 from llm.engine.rows import Chunk
-from llm.graphs.policy import GraphPolicy
+from llm.graphs.buckets import Bucket, Ladder
+from llm.graphs.policy import RaggedPolicy, StaticPolicy
 from tests.support.engine import Harness, job, random_prompt
+
+
+def replayed_tokens(policy, *chunks):
+    [part] = policy.passes(list(chunks))
+    return None if part.bypasses else part.bucket.tokens
 
 
 @pytest.mark.parametrize(
@@ -20,30 +28,53 @@ from tests.support.engine import Harness, job, random_prompt
     ],
 )
 def test_the_rule_of_vllm_gaudi(is_prompt, rows, query, context_blocks, replays):
-    policy = GraphPolicy(2048, max_decode_tokens=64, max_capture_tokens=2048, block_tokens=128)
+    policy = RaggedPolicy(Ladder(1, 2048), 64, max_capture_tokens=2048, block_tokens=128)
     start = context_blocks // rows * 128
-    chunks = [Chunk(row, start, query, True, is_prompt) for row in range(rows)]
-    assert policy.choose(chunks) == (rows * query if replays else None)
+    chunks = [Chunk(row, start, query, 1, is_prompt) for row in range(rows)]
+    assert replayed_tokens(policy, *chunks) == (rows * query if replays else None)
+    static = StaticPolicy(2048, 64, 2048, max_model_len=16384, max_blocks=8192)
+    assert {part.bypasses for part in static.passes(chunks)} == {not replays}
 
 
 def test_padding_counts_and_the_context_of_decoding_rows_does_not():
-    policy = GraphPolicy(2048, max_decode_tokens=8, max_capture_tokens=256)
-    assert policy.choose([Chunk(0, 128, 128, True, True)]) == 128
-    assert policy.choose([Chunk(0, 129, 65, True, True)]) is None
-    assert policy.choose([Chunk(0, 5000, 1, True, False), Chunk(1, 128, 127, True, True)]) == 128
+    policy = RaggedPolicy(Ladder(1, 2048), max_decode_tokens=8, max_capture_tokens=256)
+    assert replayed_tokens(policy, Chunk(0, 128, 128, True, True)) == 128
+    assert replayed_tokens(policy, Chunk(0, 129, 65, True, True)) is None
+    mixed = Chunk(0, 5000, 1, True, False), Chunk(1, 128, 127, True, True)
+    assert replayed_tokens(policy, *mixed) == 128
+
+
+def test_static_shapes_give_each_prompt_a_pass_and_each_drafted_token_a_row():
+    policy = StaticPolicy(2048, 12, 512, max_model_len=4096, max_blocks=128)
+    decoding = [Chunk(0, 31, 3, 3, False), Chunk(1, 4000, 1, 1, False)]
+    passes = policy.passes([*decoding, Chunk(2, 0, 130, 1, True), Chunk(3, 257, 9, 1, True)])
+    assert [part[1:] for part in passes] == [
+        (Bucket(4, 8), 0, False),
+        (Bucket(1, 128), 3, False),
+        (Bucket(192, 0, True), 4, False),
+        (Bucket(32, 16, True), 5, True),
+    ]
 
 
 @given(st.integers(1, 5000), st.integers(1, 300), st.integers(0, 9000), st.data())
 def test_warm_up_covers_every_bucket_that_is_chosen(budget, rows, limit, data):
-    policy = GraphPolicy(budget, rows, limit)
-    decoding = data.draw(st.integers(1, min(rows, budget)))
-    prompt = data.draw(st.integers(1, budget))
-    decode_bucket = policy.choose([Chunk(row, 99, 1, True, False) for row in range(decoding)])
-    assert decode_bucket in policy.reachable_buckets()
-    assert decode_bucket >= decoding
-    if (bucket := policy.choose([Chunk(0, 0, prompt, True, True)])) is not None:
-        assert bucket in policy.reachable_buckets()
-        assert prompt <= bucket <= limit
+    length, blocks = data.draw(st.integers(2, 9000)), data.draw(st.integers(1, 900))
+    starts = data.draw(st.lists(st.integers(0, length - 1), min_size=1, max_size=min(rows, budget)))
+    decoding = [Chunk(row, start, 1, 1, False) for row, start in enumerate(starts)]
+    prompt = [Chunk(0, starts[0], data.draw(st.integers(1, min(budget, length - starts[0]))), 1, 1)]
+    policies = [
+        RaggedPolicy(Ladder(1, budget, has_half_steps=True), rows, limit),
+        StaticPolicy(budget, rows, limit, length, blocks),
+    ]
+    for policy, chunks in product(policies, [decoding, prompt]):
+        for part in policy.passes(chunks):
+            assert part.bucket in policy.buckets()
+            assert part.bucket.tokens >= sum(chunk.length for chunk in part.chunks)
+            assert part.bypasses or policy.may_replay(part.bucket)
+            if chunks is decoding:
+                assert not part.bypasses
+            else:
+                assert part.bypasses or part.bucket.tokens <= limit
 
 
 def test_a_short_chunk_on_a_long_cached_context_bypasses(tiny):
@@ -79,7 +110,7 @@ def test_a_failed_capture_runs_eagerly(tiny, monkeypatch, caplog):
     capture = CpuBackend.capture
 
     def capture_small(self, bucket):
-        if bucket == 64:
+        if bucket.tokens == 64:
             raise MemoryError("no room")
         return capture(self, bucket)
 

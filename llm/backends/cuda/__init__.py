@@ -1,0 +1,1 @@
+"""The `cuda` back end: cuBLAS, Triton kernels and CUDA graphs."""

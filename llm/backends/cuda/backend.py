@@ -1,0 +1,62 @@
+"""Runs the decoder on an NVIDIA card: as CUDA graphs, or eagerly."""
+
+from functools import partial
+
+import torch
+
+from llm.backends.base import Padding
+from llm.backends.cuda.inputs import InputBuffer
+from llm.backends.cuda.ops import TritonOps
+from llm.backends.tensors.backend import DecoderBackend, TensorGraph
+from llm.backends.tensors.sampler import StepLogits
+from llm.devices.base import Device
+from llm.engine.rows import Rows
+from llm.graphs.buckets import Bucket, Pass
+from llm.models.checkpoint import Checkpoint
+from llm.models.decoder import forward
+from llm.models.spec import ModelSpec
+
+
+class CudaBackend(DecoderBackend):
+    name = "cuda"
+    padding: Padding = "tokens"
+    runs_ahead = True
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        device: Device,
+        dtype: torch.dtype,
+        max_step_tokens: int,
+    ) -> None:
+        super().__init__(checkpoint, spec, device, dtype)
+        self.graphs, self.compiles_shapes = device.graphs, device.is_card
+        self._max_step_tokens = max_step_tokens
+
+    def allocate(self, rows: Rows, blocks: int) -> None:
+        super().allocate(rows, blocks)
+        device, spec = self._device, self._spec
+        self._inputs = InputBuffer(device, spec, rows, self._spare_block, self._max_step_tokens)
+        # Outside the graphs' pool, where the next replay of any graph could overwrite them.
+        self._logits = device.zeros([rows.max_logits, spec.vocab_size], torch.float32)
+
+    def run_eager(self, part: Pass) -> StepLogits:
+        tokens = sum(chunk.length for chunk in part.chunks) or part.bucket.tokens
+        self._inputs.stage(part.chunks, tokens)
+        self._run(tokens)
+        return StepLogits(self._logits)
+
+    def capture(self, bucket: Bucket) -> TensorGraph:
+        self._stage(Pass([], bucket))
+        recording = self._device.record(partial(self._run, bucket.tokens))
+        return TensorGraph(recording, self._stage, self._logits)
+
+    def _stage(self, part: Pass) -> None:
+        self._inputs.stage(part.chunks, part.bucket.tokens)
+
+    def _run(self, tokens: int) -> None:
+        inputs = self._inputs.views(tokens)
+        ops = TritonOps(self._spec, self._caches, self._rope_tables, inputs, self._sampler.latest)
+        logits = forward(ops, self._spec, self._weights)
+        self._logits[: len(logits)].copy_(logits)

@@ -1,0 +1,1 @@
+"""The `hpu` back end: static shapes in plain torch, as a Gaudi needs them. It runs anywhere."""

@@ -1,0 +1,1 @@
+"""What the back ends written in torch share."""

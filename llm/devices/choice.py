@@ -1,0 +1,32 @@
+"""Finds the device that the settings ask for."""
+
+import logging
+
+from llm.devices.base import Device
+from llm.devices.cuda import NvidiaCard
+from llm.devices.gaudi import GaudiCard
+from llm.errors import AbsentDeviceError, LoadError
+from llm.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+_DEVICES: dict[str, type[Device]] = {"cpu": Device, "cuda": NvidiaCard, "hpu": GaudiCard}
+
+
+def find_device(settings: EngineSettings) -> Device:
+    """With `auto`, a back end that is named after a device gets that device."""
+    kind = settings.backend if settings.device == "auto" else settings.device
+    device = _DEVICES[kind]() if kind in _DEVICES else _best_present()
+    log.info("Device: %s", device.name)
+    return device
+
+
+def _best_present() -> Device:
+    for card in (GaudiCard, NvidiaCard):
+        try:
+            return card()
+        except AbsentDeviceError:
+            pass
+        except LoadError as error:
+            log.warning("A card is passed over: %s", error)
+    return Device()

@@ -1,0 +1,208 @@
+"""The real Gaudi code, against a stand-in for the bridge."""
+
+import numpy as np
+import pytest
+import torch
+
+from app.check import check
+from llm.backends.hpu import backend as hpu
+from llm.devices.gaudi import GaudiCard
+from llm.engine.rows import Chunk
+from llm.errors import LoadError
+from llm.events import Failed, Finished
+from llm.settings import EngineSettings
+from tests.support.cards.gaudi import Gaudi
+from tests.support.cards.workload import make_small, mixed_load, prompt, reference, steered
+from tests.support.engine import Harness, assert_close, job
+from tests.support.families import VARIANTS
+
+MB = 1 << 20
+SMALL = {"rows": 3, "max_model_len": 128, "max_num_batched_tokens": 64}
+BF16 = 0.03
+
+
+@pytest.fixture
+def card(monkeypatch):
+    return Gaudi(256 * MB, is_lazy=True).install(monkeypatch)
+
+
+def on_gaudi(folder, **settings):
+    return Harness(folder, device="auto", **SMALL | settings)
+
+
+@pytest.mark.parametrize("variant", ["biases", "gemma3", "granite_4_moe"])
+def test_graphs_give_the_references_answers(card, variant, tmp_path, caplog):
+    folder = make_small(tmp_path, initializer_range=0.08, **VARIANTS[variant])
+    with on_gaudi(folder, max_graph_capture_tokens=999) as harness:
+        assert_close(harness.run(*mixed_load()), reference(folder), BF16)
+        for phase in ("prefill", "decode"):
+            assert harness.steps(phase)["replay"] == sum(harness.steps(phase).values()) > 0
+    assert "No graph" not in caplog.text
+
+
+def test_nothing_compiles_after_warm_up_and_a_replay_runs_no_decoder(card, small, monkeypatch):
+    sampled = [job(prompt(40, 5), temperature=1), job(prompt(5), temperature=1, top_p=0.5)]
+    with on_gaudi(small) as harness:
+        programs = set(card.programs)
+        assert_close(harness.run(*mixed_load()), reference(small), BF16)
+        assert harness.steps("prefill")["bypass"] > 0
+        monkeypatch.setattr(hpu, "forward", None)
+        assert all(isinstance(each.events[-1], Finished) for each in harness.run(*sampled))
+    assert card.programs == programs
+
+
+def test_a_stale_input_would_be_caught(card, small, monkeypatch):
+    def into_a_new_tensor(self, packed, part):
+        self._device.upload(hpu.pack(part, self._rows, self._spare_block))
+
+    monkeypatch.setattr(hpu.StaticBackend, "_stage", into_a_new_tensor)
+    with on_gaudi(small) as harness, pytest.raises(AssertionError):
+        assert_close(harness.run(*mixed_load()), reference(small), BF16)
+
+
+def test_a_changed_shape_would_be_caught(card, small, caplog):
+    with on_gaudi(small) as harness:
+        graphs = harness.engine.batch.dispatcher.store.graphs
+        graphs.update(dict.fromkeys(graphs, graphs[max(graphs)]))
+        [result] = harness.run(job([5]))
+    assert isinstance(result.events[-1], Failed)
+    assert "an input of" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "forbidden",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.cpu(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.ones(4),
+        lambda x: x[:2].add_(1),
+        lambda x: x.double(),
+        lambda x: x.new_zeros(MB, 100),
+    ],
+)
+def test_the_stand_in_rejects_in_a_capture_what_the_bridge_does(card, forbidden):
+    device = GaudiCard()
+    values = device.zeros([4], torch.float32)
+    device.record(lambda: values.add_(1)).replay()
+    assert values.cpu().tolist() == [2] * 4
+    with pytest.raises(RuntimeError):
+        device.record(lambda: forbidden(values))
+
+
+LONG_CONTEXTS = {"rows": 1, "max_model_len": 1024, "max_num_batched_tokens": 128}
+
+
+def serve_long_and_cached_prompts(harness):
+    text = prompt(1000)
+    prompts = [text[:length] for length in (1000, 140, 300, 570, 990)]
+    return [harness.run(job(each, 2))[0].events[-1] for each in prompts]
+
+
+def test_without_the_bypass_long_and_cached_prompts_exhaust_the_card(small, monkeypatch, caplog):
+    card = Gaudi(40 * MB, is_lazy=True).install(monkeypatch)
+    unlimited = LONG_CONTEXTS | {"graph_memory_bytes": -1}
+    with on_gaudi(small, **unlimited, max_graph_capture_tokens=9999) as harness:
+        card.memory = card.in_use + 8 * MB
+        assert not card.failed_allocations
+        serve_long_and_cached_prompts(harness)
+    assert card.failed_allocations
+    assert "so eager: PT_DEVMEM Allocation failed" in caplog.text
+
+    card = Gaudi(40 * MB, is_lazy=True).install(monkeypatch)
+    with on_gaudi(small, **unlimited) as harness:
+        card.memory = card.in_use + 8 * MB
+        ends = serve_long_and_cached_prompts(harness)
+    assert not card.failed_allocations
+    assert [end.usage.cached_tokens for end in ends] == [0, 128, 288, 544, 960]
+
+
+def test_o1_a_capture_that_runs_out_of_memory_leaves_its_step_to_run_eagerly(card, small, caplog):
+    with on_gaudi(small, max_graph_capture_tokens=999) as harness:
+        held = card.graph_bytes
+        card.memory = card.in_use + MB // 3
+        for _ in range(2):
+            assert_close(harness.run(*mixed_load()), reference(small), BF16)
+        assert harness.steps("prefill")["eager"] > 1
+        assert harness.engine.stats().graph_bytes == card.graph_bytes == held
+    assert caplog.text.count("No graph for 32 prompt tokens on 4 blocks") == 1
+
+
+def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
+    budget, rng = 2 * MB, np.random.default_rng(0)
+    folder = make_small(tmp_path, num_hidden_layers=1)
+    settings = {"max_graph_capture_tokens": 9999, "graph_memory_bytes": budget}
+    dispatcher = on_gaudi(folder, **LONG_CONTEXTS | settings).engine.batch.dispatcher
+    for step in range(1000):
+        longest = (100, 800)[step // 250 % 2]  # The load shifts, and the graphs must follow.
+        start, length = int(rng.integers(longest)), int(rng.integers(1, 129))
+        is_prompt = step % 2 == 0
+        dispatcher.run([Chunk(0, start, length if is_prompt else 1, 1, is_prompt)])
+        assert card.graph_bytes == dispatcher.store.nbytes <= budget
+    assert 0 < dispatcher.store.evictions < 100
+    assert dispatcher.steps["decode"]["replay"] > dispatcher.steps["decode"]["eager"]
+    assert not card.failed_allocations
+
+
+def test_the_cache_is_sized_from_the_cards_free_memory(small, monkeypatch):
+    card = Gaudi(12 * MB, is_lazy=True).install(monkeypatch)
+    harness = on_gaudi(small, rows=64, max_num_batched_tokens=4)
+    cache_bytes = harness.engine.stats().blocks * harness.backend.block_bytes
+    assert 0.65 * card.memory < cache_bytes < 0.75 * card.memory
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "cause"),
+    [
+        (MB // 10, {}, "the device hpu cannot hold the weights"),
+        (2 * MB, LONG_CONTEXTS, "cannot run: PT_DEVMEM.*lower kv-cache-memory-bytes"),
+        (MB, {"dtype": "float32"}, "no float32 on a Gaudi"),
+        (MB, {"quantization": "int8"}, "on the device hpu, llama models get the hpu one"),
+    ],
+)
+def test_what_the_card_cannot_do_is_refused_at_start(small, monkeypatch, memory, settings, cause):
+    Gaudi(memory, is_lazy=True).install(monkeypatch)
+    with pytest.raises(LoadError, match=cause):
+        on_gaudi(small, **settings)
+
+
+def test_compiled_layers_have_no_graph_break_and_never_recompile(tmp_path, monkeypatch, caplog):
+    card = Gaudi(256 * MB, is_lazy=False).install(monkeypatch)
+    folder = make_small(tmp_path, initializer_range=0.08, num_hidden_layers=3)
+    caplog.set_level("INFO")
+    with on_gaudi(folder, max_num_batched_tokens=32, max_graph_capture_tokens=999) as harness:
+        # One graph for the last layer, and one for all the others.
+        compilations = 2 * len(harness.engine.batch.dispatcher.store.graphs)
+        assert card.compilations == compilations > 8  # Past dynamo's default limit.
+        assert_close(harness.run(*mixed_load()), reference(folder), BF16)
+        assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0
+    assert card.compilations == compilations
+    assert "A prompt that bypasses runs uncompiled" in caplog.text
+
+
+def test_one_requests_nan_reaches_no_other(tmp_path):
+    def poison(model):
+        model.model.embed_tokens.weight[299] = float("nan")
+
+    folder, healthy = make_small(tmp_path, edit=poison), steered(prompt(3))
+    with Harness(folder, backend="hpu", dtype="float32", **SMALL) as harness:
+        expected = harness.run(healthy)
+        beside, poisoned = harness.run(healthy, job([299] * 31))
+        assert_close([beside, *harness.run(healthy, healthy)], expected * 3, 1e-6)
+    assert isinstance(poisoned.events[-1], Failed)
+
+
+def test_drafts_are_verified_with_static_shapes(small):
+    repeating = job(prompt(20), 30, logit_bias=dict.fromkeys([10, 11], 50))
+    with Harness(small, backend="torch", dtype="float32") as harness:
+        expected = harness.run(repeating)
+    with Harness(small, backend="hpu", dtype="float32", speculation="ngram") as harness:
+        assert_close(harness.run(repeating), expected, 1e-4)
+        assert harness.engine.stats().accepted_draft_tokens > 0
+
+
+def test_hotslot_check_runs_on_the_card(tiny, monkeypatch, capsys):
+    Gaudi(2048 * MB, is_lazy=True).install(monkeypatch)
+    monkeypatch.setattr("llm.check.card_limits._MOST_BYTES", MB)
+    assert check(EngineSettings(model=str(tiny), device="hpu"))
+    assert "GAUDI2, lazy mode" in capsys.readouterr().out

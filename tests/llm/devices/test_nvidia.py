@@ -1,0 +1,60 @@
+"""The `cuda` back end whole, with a stand-in for `torch.cuda` and Triton's interpreter."""
+
+import pytest
+
+from llm.backends.cuda import backend as cuda
+from llm.graphs.buckets import Bucket
+from tests.support.cards.nvidia import Nvidia
+from tests.support.cards.workload import prompt
+from tests.support.engine import Harness, assert_close, job
+
+JOBS = [job(prompt(9), 3), job(prompt(2, 1), 3, temperature=0.8, top_k=5, seed=1)]
+
+
+def on_nvidia(folder, **settings):
+    sizes = {"rows": 2, "max_model_len": 64, "max_num_batched_tokens": 4}
+    return Harness(folder, device="auto", dtype="float32", **sizes | settings)
+
+
+def captured(harness):
+    return sorted(bucket.tokens for bucket in harness.engine.batch.dispatcher.store.graphs)
+
+
+def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):
+    with Harness(small, backend="torch", dtype="float32") as harness:
+        expected = harness.run(*JOBS)
+    card = Nvidia().install(monkeypatch)
+    with on_nvidia(small, max_graph_capture_tokens=512) as harness:
+        monkeypatch.setattr(cuda, "forward", None)
+        assert_close(harness.run(*JOBS), expected, 1e-4)
+        [pool] = card.pools
+        assert (pool.graphs, pool.nbytes) == (3, harness.engine.stats().graph_bytes)
+    # The next step is under way before the host waits for this one's tokens.
+    assert "record replay wait" in " ".join(card.calls)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """For tests of what is captured: the interpreter would take minutes."""
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+
+
+def test_the_capture_limit_and_the_budget_bound_the_pool(small, monkeypatch, no_kernels):
+    Nvidia().install(monkeypatch)
+    sizes = {"max_model_len": 1024, "max_num_batched_tokens": 1024}
+    limited = on_nvidia(small, **sizes, max_graph_capture_tokens=512)
+    assert captured(limited) == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512]
+    budget = limited.engine.stats().graph_bytes // 2
+    card = Nvidia().install(monkeypatch)
+    budgeted = on_nvidia(small, **sizes, graph_memory_bytes=budget)
+    assert captured(budgeted) == [1, 2, 4, 8, 16, 32, 64, 128, 192]
+    assert card.memory_reserved() == budgeted.engine.stats().graph_bytes <= budget
+
+
+def test_o1_a_failed_capture_leaves_no_memory_or_stream(small, monkeypatch, no_kernels, caplog):
+    card = Nvidia(largest_graph=1 << 20).install(monkeypatch)
+    harness = on_nvidia(small, max_model_len=1024, max_num_batched_tokens=256)
+    assert f"No graph for {Bucket(256)}, so eager: CUDA out of memory" in caplog.text
+    assert 1 in captured(harness)
+    assert card.memory_reserved() == harness.engine.stats().graph_bytes <= 1 << 20
+    assert card.current == "default"

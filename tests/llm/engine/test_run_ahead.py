@@ -1,0 +1,70 @@
+"""A step that starts before the last one's tokens are read changes no answer."""
+
+import numpy as np
+import pytest
+
+from llm.backends.reference.backend import TorchBackend
+from llm.engine.rows import BLOCK_TOKENS, PENDING
+from llm.events import Finished
+from tests.support.engine import Harness, assert_close, job, random_prompt
+
+JOBS = [
+    job(random_prompt(30), 40),
+    job(random_prompt(3, 1), 1),
+    job(random_prompt(62, 2), 25, temperature=0.9, seed=1, repetition_penalty=1.3, logprobs=2),
+    job(random_prompt(5, 3), 30, logit_bias={7: 99}, min_tokens=6, end_tokens=frozenset([7])),
+]
+SETTINGS = {"backend": "torch", "dtype": "float32"}
+
+
+@pytest.fixture
+def steps_ahead(monkeypatch):
+    """Teaches the reference back end to run ahead, since Triton's interpreter is slow."""
+    run_eager, steps = TorchBackend.run_eager, []
+
+    def run(self, part):
+        tokens = self._rows.tokens
+        if pending := [(c.row, c.start) for c in part.chunks if tokens[c.row, c.start] == PENDING]:
+            steps.append(part)
+        for row, start in pending:
+            tokens[row, start] = self._sampler.latest[row]
+        return run_eager(self, part)
+
+    monkeypatch.setattr(TorchBackend, "run_eager", run)
+    return steps
+
+
+@pytest.mark.parametrize("blocks", [64, 4])
+def test_as_requests_join_end_early_and_are_preempted(tiny, steps_ahead, blocks):
+    with Harness(tiny, **SETTINGS) as harness:
+        expected = harness.run(*JOBS)
+    assert not steps_ahead
+    size = {"kv_cache_memory_bytes": blocks * harness.backend.block_bytes}
+    with Harness(tiny, **SETTINGS, **size, max_model_len=4 * BLOCK_TOKENS) as harness:
+        harness.backend.runs_ahead = True
+        assert_close(harness.run(*JOBS), expected, 1e-4)
+        stats = harness.engine.stats()
+    assert len(steps_ahead) > 20
+    assert (stats.preemptions > 0, stats.blocks_used) == (blocks == 4, 0)
+
+
+def test_a_row_that_is_reused_or_paused_takes_nothing_from_the_step_ahead(tiny, steps_ahead):
+    with Harness(tiny, **SETTINGS) as harness:
+        [expected] = harness.run(JOBS[0])
+    harness, events = Harness(tiny, **SETTINGS), []
+    batch, context = harness.engine.batch, harness.contexts[0]
+    harness.backend.runs_ahead, prepare = True, context._prepare_draw
+    batch.begin(context, JOBS[2], events.extend)
+    batch.step()
+    batch.end(0)
+    harness._results.clear()
+    batch.begin(context, JOBS[0], events.extend)
+    context._prepare_draw = lambda: setattr(context.sequence, "paused", True)
+    while batch.step():
+        pass
+    assert context.sequence.generated == 1
+    context._prepare_draw, context.sequence.paused = prepare, False
+    while batch.step():
+        pass
+    assert isinstance(batch.outbox[-1][1][-1], Finished)
+    np.testing.assert_allclose(harness._results[0].logits, expected.logits, atol=1e-4)

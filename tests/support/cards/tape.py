@@ -1,0 +1,39 @@
+"""Records tensor operations, to replay them on the same memory without the Python around them."""
+
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+_WAITS_FOR_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+class Tape:
+    """It keeps every tensor that it saw alive, as a graph keeps its memory."""
+
+    def __init__(self):
+        self.steps = []
+
+    def check(self, op):
+        if _WAITS_FOR_THE_HOST & set(op.tags):
+            raise RuntimeError(f"{op} depends on a tensor's values, which a capture cannot")
+
+    def add(self, op, args, kwargs, result):
+        run = partial(op, *args, **kwargs)
+        if op._schema.is_mutable:
+            self.steps.append(run)
+        elif not op.is_view:
+            self.steps.append(partial(_run_into, run, tensors_in(result)))
+
+    def replay(self):
+        for step in self.steps:
+            step()
+
+
+def _run_into(run, outputs):
+    for output, fresh in zip(outputs, tensors_in(run()), strict=True):
+        output.copy_(fresh)

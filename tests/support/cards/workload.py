@@ -1,0 +1,33 @@
+"""A small model whose answers survive rounding, and requests that reach every kind of pass."""
+
+from functools import cache
+
+from tests.support.engine import Harness, job
+from tests.support.models import make_checkpoint
+
+VOCAB = 300
+
+
+def make_small(folder, model_type="llama", **config):
+    """With few logits, a stand-in's memory goes to graphs as a real card's does."""
+    return make_checkpoint(folder, model_type, vocab_size=VOCAB, **config)
+
+
+def prompt(length, seed=0):
+    return [(seed * 131 + at * at * 7 + at) % (VOCAB - 10) + 3 for at in range(length)]
+
+
+def steered(tokens, count=4, **changes):
+    """Its choices are far apart, so that bfloat16 picks the same ones."""
+    bias = {token: 400.0 - 30 * token for token in range(10, 14)}
+    return job(tokens, count, logit_bias=bias, frequency_penalty=200.0, **changes)
+
+
+def mixed_load():
+    return [steered(prompt(70)), steered(prompt(3, 1)), steered([*prompt(70)[:64], 5, 6, 7])]
+
+
+@cache
+def reference(folder):
+    with Harness(folder, backend="torch", dtype="float32") as harness:
+        return harness.run(*mixed_load())
