@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard llm/backends/cpu/kernels/*)
 
-.PHONY: run test lint
+.PHONY: run test test-hpu lint
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/installed
@@ -11,6 +11,10 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed-for-tests lint
 	$(BIN)/pytest $(ARGS)
+
+# The end-to-end tests on the Gaudi's static shapes, without a card.
+test-hpu: $(VENV)/installed-for-tests
+	HOTSLOT_BACKEND=hpu $(BIN)/pytest tests/e2e -m "not cpu_backend" $(ARGS)
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

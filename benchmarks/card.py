@@ -129,6 +129,8 @@ def main() -> None:
     flags = parser.parse_args()
     settings = EngineSettings(device=flags.device)
     device, verdicts = find_device(settings), []
+    if flags.device == "auto" and not device.is_card:
+        sys.exit("No card was found. With --device cuda or --device hpu, the message says why.")
     with tempfile.TemporaryDirectory() as scratch:
         for family, changes in FAMILIES.items():
             write_model(Path(scratch, family), Device(), family, **SMALL | changes)

@@ -58,7 +58,9 @@ def load_model(
         backend = build_backend(checkpoint)
 
     capacity = plan_capacity(
-        settings, row_count, context, backend.block_bytes, device.free_memory(), device.cache_share
+        *(settings, row_count, context, backend.block_bytes, device.free_memory()),
+        cache_share=device.cache_share,
+        graphs_hold_memory=backend.graphs in ("separate", "shared"),
     )
     rows = Rows(row_count, capacity.max_model_len, vocabulary.size)
     with device.holding("the KV cache"):

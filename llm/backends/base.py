@@ -46,6 +46,12 @@ class Backend(Protocol[Logits]):
 
     def capture(self, bucket: Bucket) -> Graph[Logits]: ...
 
+    def wait(self) -> None:
+        """Until all passes have ended. Raises if the device is lost."""
+
+    def fetch(self, logits: Logits, indices: list[int]) -> None:
+        """Brings rows that are about to be viewed to the host, all at once."""
+
     def view(self, logits: Logits, index: int) -> Floats:
         """One row of the logits. What is written to it counts in `sample`."""
 
@@ -53,5 +59,5 @@ class Backend(Protocol[Logits]):
         """Applies each row's mask, temperature, top-k, top-p and min-p, in that order.
 
         Tokens tied at a cut-off are all kept. The row's draw then picks along the kept
-        tokens in the order of their ids. With no picks, it waits for the step to end.
+        tokens in the order of their ids.
         """

@@ -22,13 +22,6 @@ from llm.settings import EngineSettings
 
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 _DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
-# The settings that not every back end has, and which do.
-_ONLY_FOR = {
-    "quantization": ("cpu",),
-    "instruction_set": ("cpu",),
-    "max_graph_capture_tokens": ("cpu", "cuda", "hpu"),
-    "graph_memory_bytes": ("cpu", "cuda", "hpu"),
-}
 
 
 def choose_backend(
@@ -59,14 +52,20 @@ def choose_backend(
 
 
 def _refuse_what_it_lacks(name: str, settings: EngineSettings, device: Device, config: Any) -> None:
-    for setting, backends in _ONLY_FOR.items():
-        if name not in backends and getattr(settings, setting) not in (None, "none"):
-            reason = "you chose"
-            if settings.backend == "auto":
-                reason = f"on the device {device.kind}, {config.model_type} models get"
+    graphs = "separate" if name == "cpu" else device.graphs if name == device.kind else "none"
+    for setting, applies, holder in (
+        ("quantization", name == "cpu", "the cpu back end"),
+        ("instruction_set", name == "cpu", "the cpu back end"),
+        ("max_graph_capture_tokens", graphs != "none", "back ends with graphs"),
+        ("graph_memory_bytes", graphs in ("separate", "shared"), "graphs that hold memory"),
+    ):
+        if not applies and getattr(settings, setting) not in (None, "none"):
+            reason = (
+                "you chose" if settings.backend != "auto" else f"{config.model_type} models get"
+            )
             raise LoadError(
-                f"{setting.replace('_', '-')} applies to the {' or '.join(backends)} back end "
-                f"only, and {reason} the {name} one"
+                f"{setting.replace('_', '-')} applies to {holder} only, and {reason} the {name} "
+                f"back end on the device {device.name}"
             )
     if name in ("cpu", "cuda") and device.kind != name and not _is_interpreted(name, settings):
         raise LoadError(f"the {name} back end does not run on the device {device.kind}")

@@ -11,6 +11,7 @@ from llm.backends.cpu.library import load_kernels
 from llm.backends.cpu.limits import measure_limits
 from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.card_limits import measure_card
+from llm.check.generation import token_shortfall
 from llm.check.invariance import batch_drift
 from llm.check.speed import measure_speed, speed_limit
 from llm.check.subject import Subject
@@ -20,7 +21,7 @@ from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
 from llm.models.families import describe, is_native
 from llm.settings import EngineSettings
-from llm.text.vocabulary import load_tokenizer
+from llm.text.vocabulary import Vocabulary, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,8 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
         max_model_len=settings.max_model_len and max(settings.max_model_len, PASSAGE_TOKENS),
         max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
     )
-    texts = passages(load_tokenizer(checkpoint.folder), PASSAGE_TOKENS)
+    tokenizer = load_tokenizer(checkpoint.folder)
+    texts = passages(tokenizer, PASSAGE_TOKENS)
     subject = Subject(settings, checkpoint, config, PASSAGE_TOKENS)
     yield Finding("Model", settings.model)
     yield Finding("Device", subject.device.name)
@@ -58,6 +60,13 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     text = f"logits change by {drift:.2g} of their spread (at most {most_drift})"
     yield Finding(
         "Batching", text if drift else "identical alone and in a batch", drift <= most_drift
+    )
+
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, config.vocab_size, frozenset())
+    shortfall = token_shortfall(subject, vocabulary, texts)
+    text = f"tokens fall {shortfall:.2g} of that spread below those allowed (at most {most_drift})"
+    yield Finding(
+        "Sampling", text if shortfall else "every token is allowed", shortfall <= most_drift
     )
 
     yield from _speed(subject, settings, config)

@@ -27,7 +27,7 @@ def measure_speed(subject: Subject) -> Speed:
         def run() -> None:
             for _ in range(steps):
                 subject.dispatcher.run([chunk])
-            subject.device.wait()
+            subject.backend.wait()
 
         return min(timeit.repeat(run, number=1, repeat=_TRIES)) / steps
 

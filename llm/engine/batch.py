@@ -86,6 +86,7 @@ class Batch:
             log.exception("A step failed")
             for row in rows & self.members.keys():
                 self._emit(row, [Failed("The model failed while computing this request.")])
+            self.backend.wait()  # A card that is lost for good ends the engine here.
         return True
 
     def attempt(self, context: ExecutionContext, action: Callable[..., Any], *given: Any) -> bool:
@@ -125,7 +126,11 @@ class Batch:
 
     def _sample(self, logits: Any, turns: list[_Turn]) -> list[_Turn]:
         """Samples as if there were no drafts. After a right guess, the next logits are ready."""
-        turns = [turn for turn in turns if self._steer(logits, turn.pick)]
+        reading = (turn.pick for turn in turns if self.members[turn.pick.row].context.reads_logits)
+        self.backend.fetch(logits, [pick.logits_index for pick in reading])
+        if not (turns := [turn for turn in turns if self._steer(logits, turn.pick)]):
+            self.backend.wait()
+            return []
         tokens = self.backend.sample(logits, [turn.pick for turn in turns])
         if self.backend.runs_ahead and (chunks := self.scheduler.schedule_ahead(len(turns))):
             self._ahead = _Step(chunks, self.dispatcher.run(chunks), {c.row for c in chunks})

@@ -53,15 +53,18 @@ def plan_capacity(
     block_bytes: int,
     free_bytes: int,
     cache_share: float,
+    graphs_hold_memory: bool = True,
 ) -> Capacity:
     """One whole context always fits, so the oldest request can always finish."""
     graph_bytes = graph_budget(settings, free_bytes)
     if settings.kv_cache_memory_bytes:
-        if settings.kv_cache_memory_bytes > free_bytes:
-            raise _too_much("kv-cache-memory-bytes", settings.kv_cache_memory_bytes, free_bytes)
+        left = free_bytes - max(0, settings.graph_memory_bytes or 0)
+        if settings.kv_cache_memory_bytes > left:
+            raise _too_much("kv-cache-memory-bytes", settings.kv_cache_memory_bytes, left)
         blocks = settings.kv_cache_memory_bytes // block_bytes
     else:
         for_graphs = graph_bytes if graph_bytes < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
+        for_graphs *= graphs_hold_memory
         wanted = blocks_for(max(context, rows * DEFAULT_TOKENS_PER_ROW))
         blocks = min(wanted, int((free_bytes - for_graphs) * cache_share) // block_bytes)
     held = blocks * BLOCK_TOKENS

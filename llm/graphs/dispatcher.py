@@ -26,12 +26,14 @@ class GraphDispatcher:
 
     def warm_up(self) -> None:
         buckets = self._policy.buckets()
+        # A Gaudi's workspace grows with each larger shape, which no graph should be charged for.
+        is_rehearsed = self._backend.graphs == "separate"
+        if is_rehearsed:
+            self._rehearse(buckets)
         if self._has_graphs:
             self.store.fill(list(filter(self._is_captured_at_start, buckets)))
-        if self._backend.compiles_shapes:
-            rest = [bucket for bucket in reversed(buckets) if bucket not in self.store.graphs]
-            for bucket in with_progress(rest, "Warming up"):
-                self._rehearse(bucket)
+        rest = [] if is_rehearsed else [b for b in buckets[:-1] if b not in self.store.graphs]
+        self._rehearse([*rest, buckets[-1]])  # The largest must fit beside the graphs.
 
     def run(self, chunks: list[Chunk]) -> Any:
         """The logits that the chunks ask for, in order."""
@@ -55,11 +57,15 @@ class GraphDispatcher:
         can_wait = bucket.is_prompt and bucket.blocks > 0 and self._backend.graphs == "separate"
         return self._policy.may_replay(bucket) and not can_wait
 
-    def _rehearse(self, bucket: Bucket) -> None:
-        try:
-            self._backend.sample(self._backend.run_eager(Pass([], bucket)), [])
-        except Exception as error:
-            raise LoadError(
-                f"a step of {bucket} cannot run: {first_line(error)}. If memory ran out, lower "
-                "kv-cache-memory-bytes, graph-memory-bytes or max-num-batched-tokens"
-            ) from error
+    def _rehearse(self, buckets: list[Bucket]) -> None:
+        if not self._backend.compiles_shapes:
+            return
+        for bucket in with_progress(buckets[::-1], "Warming up"):
+            try:
+                self._backend.run_eager(Pass([], bucket))
+                self._backend.wait()
+            except Exception as error:
+                raise LoadError(
+                    f"a step of {bucket} cannot run: {first_line(error)}. If memory ran out, "
+                    "lower kv-cache-memory-bytes, graph-memory-bytes or max-num-batched-tokens"
+                ) from error

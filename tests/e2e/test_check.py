@@ -4,16 +4,19 @@ import pytest
 
 from app.check import check
 from llm.backends.cpu.backend import CpuBackend, CpuGraph
+from llm.check.report import check_model
 from llm.settings import EngineSettings
 from tests.support.models import SMOL
 from tests.support.server import DEADLINE, HOTSLOT
 
 
+@pytest.mark.cpu_backend
 def test_a_real_model_passes_quantized():
     command = [HOTSLOT, "check", SMOL, "--quantization", "int8"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok ") == result.stdout.count("of the machine's limit") == 2
+    assert result.stdout.count(" ok ") == 3
+    assert result.stdout.count("of the machine's limit") == 2
 
 
 @pytest.mark.parametrize("backend", ["torch", "transformers", "hpu"])
@@ -41,3 +44,16 @@ def test_the_least_drift_is_a_mismatch_on_cpu(tiny, monkeypatch, capsys):
     report = capsys.readouterr().out
     assert "Batching  MISMATCH" in report
     assert "Accuracy  ok" in report
+
+
+@pytest.mark.parametrize("fault", ["masks", "order"])
+def test_a_faulty_sampler_is_a_mismatch(tiny, fault, monkeypatch):
+    sample = CpuBackend.sample
+
+    def faulty(self, logits, picks):
+        self._state.rows.sampling["is_masked"] *= fault != "masks"
+        return sample(self, logits, picks[:: -1 if fault == "order" else 1])
+
+    monkeypatch.setattr(CpuBackend, "sample", faulty)
+    findings = check_model(EngineSettings(device="cpu", model=str(tiny)))
+    assert not next(finding for finding in findings if finding.subject == "Sampling").passed

@@ -1,4 +1,4 @@
-"""The Gaudi path on a CPU. `HOTSLOT_BACKEND=hpu` runs this folder's other tests on it too."""
+"""The Gaudi path on a CPU. `make test-hpu` runs this folder's other tests on it too."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

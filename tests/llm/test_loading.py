@@ -73,7 +73,7 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
     [
         ({"backend": "cuda", "device": "cpu"}, "does not run on the device cpu"),
         ({"backend": "hpu", "quantization": "int4"}, "quantization applies"),
-        ({"backend": "torch", "graph_memory_bytes": 1000}, "graph-memory-bytes applies"),
+        ({"backend": "hpu", "graph_memory_bytes": 1000}, "graph-memory-bytes applies"),
         ({"backend": "transformers", "max_graph_capture_tokens": 0}, "max-graph-capture-tokens"),
         ({"dtype": "float32"}, "--backend torch"),
         ({"backend": "torch", "quantization": "int8"}, "quantization applies"),

@@ -85,9 +85,15 @@ class CpuBackend:
         forward(ops, self._spec, self._weights)
         return CpuGraph(recorded, ops.workspace, self._team, self._state)
 
+    def wait(self) -> None:
+        pass
+
+    def fetch(self, logits: Floats, indices: list[int]) -> None:
+        pass
+
     def view(self, logits: Floats, index: int) -> Floats:
         row: Floats = logits[index]
         return row
 
     def sample(self, logits: Floats, picks: list[Pick]) -> list[int]:
-        return self._sampler.sample(picks) if picks else []
+        return self._sampler.sample(picks)

@@ -40,11 +40,13 @@ class CudaBackend(DecoderBackend):
         self._inputs = InputBuffer(device, spec, rows, self._spare_block, self._max_step_tokens)
         # Outside the graphs' pool, where the next replay of any graph could overwrite them.
         self._logits = device.zeros([rows.max_logits, spec.vocab_size], torch.float32)
+        if self.compiles_shapes:
+            self._sampler.warm_up(self._logits)
 
     def run_eager(self, part: Pass) -> StepLogits:
         tokens = sum(chunk.length for chunk in part.chunks) or part.bucket.tokens
         self._inputs.stage(part.chunks, tokens)
-        self._run(tokens)
+        self._run(tokens, sum(chunk.logits for chunk in part.chunks) or 1)
         return StepLogits(self._logits)
 
     def capture(self, bucket: Bucket) -> TensorGraph:
@@ -55,8 +57,9 @@ class CudaBackend(DecoderBackend):
     def _stage(self, part: Pass) -> None:
         self._inputs.stage(part.chunks, part.bucket.tokens)
 
-    def _run(self, tokens: int) -> None:
+    def _run(self, tokens: int, logit_count: int | None = None) -> None:
         inputs = self._inputs.views(tokens)
+        inputs = inputs._replace(logit_rows=inputs.logit_rows[:logit_count])
         ops = TritonOps(self._spec, self._caches, self._rope_tables, inputs, self._sampler.latest)
         logits = forward(ops, self._spec, self._weights)
         self._logits[: len(logits)].copy_(logits)

@@ -40,7 +40,8 @@ class StaticBackend(DecoderBackend):
         # A step's passes all write here, and their padding to the last row.
         shape = [rows.max_logits + 1, self._spec.vocab_size]
         self._logits = self._device.zeros(shape, torch.float32)
-        self._sampler.warm_up(self._logits)
+        if self.compiles_shapes:
+            self._sampler.warm_up(self._logits)
 
     def run_eager(self, part: Pass) -> StepLogits:
         packed = self._device.upload(pack(part, self._rows, self._spare_block))
@@ -69,6 +70,7 @@ class StaticBackend(DecoderBackend):
         ops = StaticOps(spec, self._rope_tables, inputs, attentions)
         logits = forward(ops, spec, self._weights, partial(self._run_layer, run))
         self._logits.index_copy_(0, inputs.logit_places, logits)
+        del logits, ops, attentions, inputs  # A graph keeps what is alive at a launch.
         self._device.launch()
 
     def _run_layer(

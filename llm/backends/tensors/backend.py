@@ -68,6 +68,12 @@ class TensorBackend:
     def capture(self, bucket: Bucket) -> Graph[StepLogits]:
         raise NotImplementedError
 
+    def wait(self) -> None:
+        self._device.wait()
+
+    def fetch(self, logits: StepLogits, indices: list[int]) -> None:
+        self._sampler.fetch(logits, indices)
+
     def view(self, logits: StepLogits, index: int) -> Floats:
         return self._sampler.view(logits, index)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import product
-from typing import get_args
+from itertools import islice, product
+from typing import TypeVar, get_args
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from llm.graphs.buckets import Ladder
 
 # Sorting takes about 30 bytes a logit, so more rows than this take turns.
 _MOST_ROWS = 32
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -36,40 +38,50 @@ class Sampler:
         self._bits = device.upload(1 << np.arange(8, dtype=np.int32))
 
     def warm_up(self, values: Tensor) -> None:
-        """Runs every static shape."""
-        if not self._sizes:
-            return
+        """Runs every static shape, or else the largest."""
         self._device.launch()
-        self._write_back(values, 0, self.view(StepLogits(values), 0))
-        for size, effort, is_masked in product(self._sizes, get_args(Effort), (False, True)):
-            self._draw(values, np.zeros((size, 2), np.int64), effort, is_masked)()
+        for size in self._sizes or [min(_MOST_ROWS, self._rows.count)]:
+            self.fetch(logits := StepLogits(values), list(range(size)))
+            self._write_back(logits, list(range(size)))
+            for effort, is_masked in product(get_args(Effort), (False, True)):
+                self._draw(values, np.zeros((size, 2), np.int64), effort, is_masked)()
+
+    def fetch(self, logits: StepLogits, indices: list[int]) -> None:
+        device = self._device
+        missing = [index for index in indices if index not in logits.viewed and device.is_card]
+        copies = [
+            (group, device.download(logits.values.index_select(0, device.upload(np.array(group)))))
+            for group in self._groups(missing)
+        ]
+        for group, rows in copies:
+            logits.viewed.update(zip(group, rows().numpy(), strict=True))
 
     def view(self, logits: StepLogits, index: int) -> Floats:
         if not self._device.is_card:
             return logits.values[index].numpy()
-        if index not in logits.viewed:
-            row = logits.values.index_select(0, self._device.upload(np.array([index])))
-            logits.viewed[index] = self._device.download(row)().numpy()[0]
+        self.fetch(logits, [index])
         return logits.viewed[index]
 
     def sample(self, logits: StepLogits, picks: list[Pick]) -> Iterable[int]:
-        if not picks:
-            self._device.wait()
-        for index, _ in picks:
-            if (row := logits.viewed.get(index)) is not None:
-                self._write_back(logits.values, index, row)
-        groups = [picks[at : at + _MOST_ROWS] for at in range(0, len(picks), _MOST_ROWS)]
-        results = [(self._start(logits.values, group), len(group)) for group in groups]
-        return (token for result, count in results for token in result()[:count].tolist())
+        self._write_back(logits, [index for index, _ in picks if index in logits.viewed])
+        results = [self._start(logits.values, group) for group in self._groups(picks)]
+        return islice((token for result in results for token in result().tolist()), len(picks))
 
-    def _write_back(self, logits: Tensor, index: int, row: Floats) -> None:
+    def _groups(self, items: list[Item]) -> list[list[Item]]:
+        """For static shapes, the last is padded with its own last item."""
+        groups = [items[at : at + _MOST_ROWS] for at in range(0, len(items), _MOST_ROWS)]
+        if groups and self._sizes:
+            groups[-1] += items[-1:] * (self._sizes.pad(len(groups[-1])) - len(groups[-1]))
+        return groups
+
+    def _write_back(self, logits: StepLogits, indices: list[int]) -> None:
         upload = self._device.upload
-        logits.index_copy_(0, upload(np.array([index])), upload(row[None]))
-        self._device.launch()
+        for group in self._groups(indices):
+            rows = np.stack([logits.viewed[index] for index in group])
+            logits.values.index_copy_(0, upload(np.array(group)), upload(rows))
+            self._device.launch()
 
     def _start(self, logits: Tensor, picks: list[Pick]) -> Callable[[], Tensor]:
-        if self._sizes:
-            picks = picks + picks[-1:] * (self._sizes.pad(len(picks)) - len(picks))
         settings = self._rows.sampling[[pick.row for pick in picks]]
         is_random = settings["temperature"] > 0
         is_filtered = (settings["top_k"] < logits.shape[1]) | (settings["top_p"] < 1)

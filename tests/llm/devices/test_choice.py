@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -53,6 +54,8 @@ def test_an_absent_device_names_what_to_install(monkeypatch):
     Gaudi(1, is_lazy=True).install(monkeypatch)
     sys.modules["habana_frameworks.torch"].hpu.is_available = lambda: False
     assert "Gaudi driver" in refusal("hpu")
+    sys.modules["habana_frameworks.torch"].hpu.is_available = Mock(side_effect=RuntimeError("busy"))
+    assert "in use" in refusal("hpu")
     monkeypatch.setitem(sys.modules, "habana_frameworks.torch", None)
     assert "does not load" in refusal("hpu")
     card = Nvidia().install(monkeypatch)

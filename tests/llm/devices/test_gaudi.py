@@ -156,8 +156,9 @@ def test_the_cache_is_sized_from_the_cards_free_memory(small, monkeypatch):
     [
         (MB // 10, {}, "the device hpu cannot hold the weights"),
         (2 * MB, LONG_CONTEXTS, "cannot run: PT_DEVMEM.*lower kv-cache-memory-bytes"),
+        (MB, {"graph_memory_bytes": MB // 2, "kv_cache_memory_bytes": MB // 2}, "only .* bytes"),
         (MB, {"dtype": "float32"}, "no float32 on a Gaudi"),
-        (MB, {"quantization": "int8"}, "on the device hpu, llama models get the hpu one"),
+        (MB, {"quantization": "int8"}, "llama models get the hpu back end on the device hpu"),
     ],
 )
 def test_what_the_card_cannot_do_is_refused_at_start(small, monkeypatch, memory, settings, cause):
@@ -178,6 +179,15 @@ def test_compiled_layers_have_no_graph_break_and_never_recompile(tmp_path, monke
         assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0
     assert card.compilations == compilations
     assert "A prompt that bypasses runs uncompiled" in caplog.text
+
+
+def test_a_card_that_is_lost_ends_the_engine(card, small, monkeypatch):
+    with on_gaudi(small) as harness:
+        monkeypatch.setattr(GaudiCard, "launch", lambda self: 1 / 0)
+        monkeypatch.setattr(GaudiCard, "stage", lambda *_: 1 / 0)
+        [result] = harness.run(job([5]))
+        assert isinstance(result.events[-1], Failed)
+        assert not harness.engine.stats().alive
 
 
 def test_one_requests_nan_reaches_no_other(tmp_path):

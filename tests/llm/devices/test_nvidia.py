@@ -1,5 +1,7 @@
 """The `cuda` back end whole, with a stand-in for `torch.cuda` and Triton's interpreter."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from llm.backends.cuda import backend as cuda
@@ -8,11 +10,11 @@ from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.workload import prompt
 from tests.support.engine import Harness, assert_close, job
 
-JOBS = [job(prompt(9), 3), job(prompt(2, 1), 3, temperature=0.8, top_k=5, seed=1)]
+JOBS = [job(prompt(20), 3), job(prompt(2, 1), 3, temperature=0.8, top_k=5, seed=1)]
 
 
 def on_nvidia(folder, **settings):
-    sizes = {"rows": 2, "max_model_len": 64, "max_num_batched_tokens": 4}
+    sizes = {"rows": 2, "max_model_len": 64, "max_num_batched_tokens": 16}
     return Harness(folder, device="auto", dtype="float32", **sizes | settings)
 
 
@@ -24,11 +26,14 @@ def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):
     with Harness(small, backend="torch", dtype="float32") as harness:
         expected = harness.run(*JOBS)
     card = Nvidia().install(monkeypatch)
-    with on_nvidia(small, max_graph_capture_tokens=512) as harness:
-        monkeypatch.setattr(cuda, "forward", None)
+    with on_nvidia(small, max_graph_capture_tokens=16) as harness:
+        forward = Mock(side_effect=cuda.forward)
+        monkeypatch.setattr(cuda, "forward", forward)
         assert_close(harness.run(*JOBS), expected, 1e-4)
+        assert harness.steps("prefill") == {"replay": 2, "bypass": 1, "eager": 0}
+        assert forward.call_count == 1
         [pool] = card.pools
-        assert (pool.graphs, pool.nbytes) == (3, harness.engine.stats().graph_bytes)
+        assert (pool.graphs, pool.nbytes) == (5, harness.engine.stats().graph_bytes)
     # The next step is under way before the host waits for this one's tokens.
     assert "record replay wait" in " ".join(card.calls)
 

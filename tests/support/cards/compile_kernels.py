@@ -23,6 +23,7 @@ LLAMA_8B = ModelSpec(
     **{"activation": "silu", "attention_scale": 0.09},
 )
 GEMMA_1B = replace(LLAMA_8B, heads=4, kv_heads=1, head_dim=256, activation="gelu_tanh")
+PHI_3 = replace(LLAMA_8B, kv_heads=32, head_dim=96)
 
 
 class AbsentCard:
@@ -42,16 +43,19 @@ def bf16(*shape):
 
 def launch_all():
     indices, picks = torch.empty(4, dtype=torch.int32), torch.empty(256, dtype=torch.long)
-    for spec, tokens, window, rope, norms in [
-        (LLAMA_8B, 1, None, torch.empty(1, 128), None),
-        (GEMMA_1B, 128, 512, None, torch.empty(512)),
+    rope = torch.empty(1, 128)
+    for spec, tokens, window, rope_table, norms, dtype in [
+        *((LLAMA_8B, tokens, None, rope, None, torch.bfloat16) for tokens in (1, 32, 128)),
+        (GEMMA_1B, 128, 512, rope, torch.empty(512), torch.bfloat16),
+        (PHI_3, 1, 2047, None, None, torch.float32),
     ]:
-        qkv, cache = bf16(tokens, 1), (bf16(1), bf16(1))
-        rope_and_cache(qkv, cache, indices, indices, rope, norms, spec)
+        qkv, cache = torch.empty(tokens, 1, dtype=dtype), [torch.empty(1, dtype=dtype)] * 2
+        rope_and_cache(qkv, cache, indices, indices, rope_table, norms, spec)
         attend(qkv, cache, indices, indices, window, spec)
         activate(bf16(1, 2 * 14336), spec.activation)
     rms_norm(bf16(1, 4096), torch.empty(4096), 1e-5)
-    multiply_picks(bf16(128, 1024), bf16(8 * 512, 1024), picks, picks[:8])
+    for tokens in (1, 128):
+        multiply_picks(bf16(tokens, 1024), bf16(8 * 512, 1024), picks[: 2 * tokens], picks[:8])
 
 
 def main():

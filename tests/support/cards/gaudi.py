@@ -85,7 +85,7 @@ class HPUGraph:
         self.tape.replay()
 
     def __del__(self):
-        self.card.was_capture_cut = True  # Destroying any graph ends the capture under way.
+        self.card.capturing = None  # Destroying any graph ends the capture under way.
 
 
 class Gaudi:
@@ -95,9 +95,11 @@ class Gaudi:
         self.graphs = weakref.WeakSet()
         self.programs = set()  # What lazy mode would compile: the operations between two marks.
         self.compilations = 0
+        self._workspace = 0  # For the largest result so far. It never shrinks.
+        self._failure = None
         self._storages = set()
         self._queued = []
-        self._capturing = None
+        self.capturing = None
 
     @property
     def graph_bytes(self):
@@ -138,34 +140,38 @@ class Gaudi:
             self.refuse_in_capture("a new input")
             garbage = empty(*shape, **options)
             garbage.view(-1).view(torch.uint8).fill_(0xFF)
-            return self._adopt(garbage) if self.is_lazy else garbage
+            return self._adopt(garbage, is_result=False) if self.is_lazy else garbage
 
         monkeypatch.setattr(torch, "empty", empty_anywhere)
         return self
 
     def refuse_in_capture(self, what):
-        if self._capturing:
+        if self.capturing:
             raise RuntimeError(f"{what} is not supported during HPU graph capture")
 
     def mark_step(self):
         if self._queued:
             self.programs.add(hash(tuple(self._queued)))
             self._queued.clear()
+        # Memory is allocated when the operations are launched, so that is where it runs out.
+        failure, self._failure = self._failure, None
+        if failure:
+            raise RuntimeError(failure)
 
     @contextmanager
     def capture(self, graph, stream=None, dry_run=False):
         self.refuse_in_capture("another capture")
         self.mark_step()
-        self._capturing, self.was_capture_cut = graph, False
+        self.capturing = weakref.proxy(graph)
         try:
             yield
+            assert self.capturing, "another graph was destroyed during this capture"
         finally:
-            self.mark_step()
-            self._capturing = None
-        assert not self.was_capture_cut
+            self.mark_step()  # If this raises, the capture lasts until its graph is destroyed.
+            self.capturing = None
 
     def run(self, op, args, kwargs):
-        name, graph = op.overloadpacket.__name__, self._capturing
+        name, graph = op.overloadpacket.__name__, self.capturing
         tensors = tensors_in(args, kwargs)
         is_transfer = any(each.ndim and not isinstance(each, CardTensor) for each in tensors)
         if is_transfer:
@@ -191,20 +197,25 @@ class Gaudi:
             graph.tape.add(op, inner_args, kwargs, result)
         return wrapped
 
-    def _adopt(self, inner):
+    def _adopt(self, inner, is_result=True):
         if inner.dtype == torch.float64:
             raise RuntimeError("a Gaudi has no float64")
         storage = inner.untyped_storage()
         key, size = storage.data_ptr(), storage.nbytes()
         if key not in self._storages:
-            if self.in_use + size > self.memory:
+            growth = max(0, size - self._workspace) if is_result else 0
+            if self.in_use + size + growth > self.memory:
                 self.failed_allocations += 1
-                raise RuntimeError(f"PT_DEVMEM Allocation failed for size::{size}")
-            self.in_use += size
+                self._failure = f"PT_DEVMEM Allocation failed for size::{size}"
+                if not is_result:
+                    self.mark_step()
+                return CardTensor(self, inner)
+            self._workspace += growth
+            self.in_use += size + growth
             self._storages.add(key)
             weakref.finalize(storage, self._free, key, size)
-            if self._capturing:
-                self._capturing.made.append(size)
+            if self.capturing:
+                self.capturing.made.append(size)
         return CardTensor(self, inner)
 
     def _free(self, key, size):
