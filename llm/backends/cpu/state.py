@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from llm.backends.cpu.abi import Heads, Layout, Step
-from llm.backends.cpu.memory import reserve, round_up
+from llm.backends.cpu.memory import reserve, round_up, staggered
 from llm.engine.rows import BLOCK_TOKENS, Chunk, Pick, Rows, Tokens
 from llm.models.spec import ModelSpec
 
@@ -29,7 +29,7 @@ class SharedState:
     ) -> None:
         self.spec = spec
         self.rows = rows
-        self.caches = [reserve(blocks * layer_block_bytes(spec, layout)) for _ in spec.layers]
+        self.caches = staggered(len(spec.layers), blocks * layer_block_bytes(spec, layout))
         logits = reserve(rows.max_logits * round_up(spec.vocab_size, layout.panel) * 4)
         self.logits = logits.view(np.float32).reshape(rows.max_logits, -1)[:, : spec.vocab_size]
         self._picks = np.zeros(rows.count * len(Pick._fields), np.int32)
