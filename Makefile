@@ -10,7 +10,7 @@ run: $(VENV)/installed
 	$(BIN)/hotslot serve $(ARGS)
 
 test: $(VENV)/installed-for-tests lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The end-to-end tests on the Gaudi's static shapes, without a card.
 test-hpu: $(VENV)/installed-for-tests

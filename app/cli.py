@@ -1,20 +1,24 @@
 """The `hotslot` command."""
 
 import argparse
-import logging
 import os
 import sys
+from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
 
 from app.bench import command as bench
 from app.check import check
-from app.config.sources import add_flags, read_settings, with_dashed_flags
+from app.config.deployment import read_deployment
+from app.config.sources import add_flags, read_environment, read_flags, with_dashed_flags
+from app.logs import set_up_logs
+from app.ovms import export
 from app.serve import serve
+from app.state import Configuration
 from llm.devices.gaudi_mode import choose_gaudi_mode
 from llm.errors import LoadError
 
-MISMATCH, INTERRUPTED = 3, 130
+FAILED, MISMATCH, INTERRUPTED = 1, 3, 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(
         commands.add_parser(
             "serve",
-            help="Serve a model.",
+            help="Serve a model, or those of a config file.",
             usage="hotslot serve [MODEL] [options]",
             allow_abbrev=False,
             epilog="A flag beats the environment (HOTSLOT_MAX_NUM_SEQS=8), which beats the config "
@@ -52,24 +56,39 @@ def build_parser() -> argparse.ArgumentParser:
             "bench", help="Measure any OpenAI-compatible server.", allow_abbrev=False
         )
     )
+    export.add_flags(
+        commands.add_parser(
+            "export", help="Write a model and its config files to a folder.", allow_abbrev=False
+        )
+    )
     return parser
 
 
 def main() -> None:
     flags = build_parser().parse_args(with_dashed_flags(sys.argv[1:]))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("app", "pool", "llm"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    set_up_logs("text")
     try:
-        if flags.command in ("serve", "check"):
-            choose_gaudi_mode(os.environ)
-        if flags.command == "serve":
-            serve(read_settings(flags, os.environ))
-        elif flags.command == "check":
-            sys.exit(0 if check(read_settings(flags, os.environ)) else MISMATCH)
-        else:
-            bench.run(flags)
+        status = _run(flags)
     except (LoadError, bench.BenchError) as error:
-        sys.exit(f"hotslot: {error}")
+        print(f"hotslot: {error}", file=sys.stderr)
+        status = FAILED
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        status = INTERRUPTED
+    sys.stdout.flush()
+    # Python would wait for a model that is still loading, or for an engine that has hung.
+    os._exit(status)
+
+
+def _run(flags: argparse.Namespace) -> int:
+    if flags.command in ("bench", "export"):
+        (bench if flags.command == "bench" else export).run(flags)
+        return 0
+    choose_gaudi_mode(os.environ)
+    set_up_logs((read_environment(os.environ) | read_flags(flags)).get("log_format", "text"))
+    configuration = Configuration(partial(read_deployment, flags, os.environ))
+    set_up_logs(configuration.first.settings.log_format)
+    if flags.command == "check":
+        verdicts = list(map(check, configuration.first.models.values()))
+        return 0 if all(verdicts) else MISMATCH
+    serve(configuration)
+    return 0

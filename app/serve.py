@@ -1,4 +1,4 @@
-"""`hotslot serve`: claims the port, loads the model, and serves until told to stop."""
+"""`hotslot serve`: claims the port, loads the models, and serves until told to stop."""
 
 import asyncio
 import contextlib
@@ -6,95 +6,72 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
-from collections.abc import AsyncIterator, Iterator
 
-from aiohttp import web
-
-from app.config.settings import Settings
-from app.http.routes import build_app
+from app.listener import Listener
+from app.state import Configuration, ServerState
 from llm.errors import LoadError
-from pool.service import ModelService
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 2048
-# Above the 90 seconds for which proxies keep an idle connection.
-KEEP_ALIVE_SECONDS = 120
-SHUTDOWN_GRACE_SECONDS = 5
+# After an engine's end, so that a load balancer sees the 503 before the port closes.
+_UNHEALTHY_SECONDS = 3
 
 
-def serve(settings: Settings) -> None:
-    # Claimed first, so that a busy port is known before a long download.
-    with bind(settings) as listener:
-        log.info("Loading %s", settings.model)
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        from pool.local_model import LocalModel  # Imports torch, which takes seconds.
+def serve(configuration: Configuration) -> None:
+    listener = Listener(configuration.first.settings)
+    if not (listener.is_loopback or configuration.first.keys):
+        log.warning("There is no API key, and the port is open to other machines")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The files are watched once the models serve.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from pool.catalog import Catalog  # Imports torch, which takes seconds.
 
-        model = LocalModel.load(settings)
-        # A full collection of the libraries' objects would stall every stream.
-        gc.freeze()
-        # The engine needs the GIL back after each C call, even while a template renders.
-        sys.setswitchinterval(0.001)
-
-        async def run() -> None:
-            async with model, listening(listener, settings, model) as url:
-                log.info("Serving %s on %s", settings.served_model_name or settings.model, url)
-                await _until_stopped(model)
-
-        asyncio.run(run())
+    # A full collection of the libraries' objects would stall every stream.
+    gc.freeze()
+    # The engine needs the GIL back after each C call, even while a template renders.
+    sys.setswitchinterval(0.001)
+    asyncio.run(_run(listener, ServerState(Catalog(), configuration)))
 
 
-def bind(settings: Settings) -> socket.socket:
-    with _naming_the_address(settings):
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            settings.host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        return listener
+async def _run(listener: Listener, state: ServerState) -> None:
+    await state.load()
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    reloads: set[asyncio.Task[object]] = {asyncio.create_task(state.watch_files())}
 
+    def reload() -> None:
+        reloads.add(task := asyncio.create_task(state.reload()))
+        task.add_done_callback(reloads.discard)
 
-@contextlib.asynccontextmanager
-async def listening(
-    listener: socket.socket, settings: Settings, model: ModelService
-) -> AsyncIterator[str]:
-    """Serves the API inside the block. Yields its URL."""
-    runner = web.AppRunner(
-        build_app(model, settings),
-        handler_cancellation=True,  # A client that leaves must give its slot back.
-        keepalive_timeout=KEEP_ALIVE_SECONDS,
-        shutdown_timeout=SHUTDOWN_GRACE_SECONDS / 2,  # aiohttp waits twice.
-        access_log=None,
-    )
-    await runner.setup()
-    try:
-        site = web.SockSite(runner, listener, backlog=BACKLOG)
-        with _naming_the_address(settings):
-            await site.start()
-        yield site.name
-    finally:
-        await runner.cleanup()
-
-
-@contextlib.contextmanager
-def _naming_the_address(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise LoadError(f"cannot listen on {settings.host}:{settings.port}: {reason}") from error
-
-
-async def _until_stopped(model: ModelService) -> None:
-    stop = asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, reload)
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    while not stop.is_set():
-        if not model.stats().engine.alive:
-            raise LoadError("the engine died; the log above has the cause")
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), 1)
-    log.info("Shutting down")
+        loop.add_signal_handler(number, stop.set)
+    async with listener.serving(state) as url:
+        log.info("Serving %s on %s", ", ".join(state.catalog.models), url)
+        while state.is_alive and not await _happens(stop, within=0.5):
+            pass
+        for task in reloads:
+            task.cancel()
+        has_failed = await _drain(state, stop)
+    if has_failed:
+        raise LoadError("an engine died or hung; the log above has the cause")
+
+
+async def _drain(state: ServerState, stop: asyncio.Event) -> bool:
+    """Whether an engine has failed. Another signal cuts the grace time short."""
+    state.is_draining = True
+    grace = state.settings.shutdown_grace_seconds
+    log.info("Shutting down. Open requests have %d seconds to finish", grace)
+    stop.clear()
+    ends = [asyncio.create_task(state.catalog.drained()), asyncio.create_task(stop.wait())]
+    await asyncio.wait(ends, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+    has_failed = not state.is_alive
+    await state.catalog.close()
+    if has_failed:
+        await _happens(stop, within=_UNHEALTHY_SECONDS)
+    return has_failed
+
+
+async def _happens(event: asyncio.Event, within: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), within)
+    return event.is_set()

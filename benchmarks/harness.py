@@ -36,11 +36,11 @@ class Server:
         results = json.loads(output_of(command))
         return {f"{name}.{key}": value for name in results for key, value in results[name].items()}
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, label: str = "") -> float:
         with urllib.request.urlopen(f"{self.url}/metrics") as response:
             lines = response.read().decode().splitlines()
-        [value] = (line.split()[-1] for line in lines if line.startswith(f"hotslot_{name}{{"))
-        return float(value)
+        [line] = (each for each in lines if each.startswith(f"hotslot_{name}{{") and label in each)
+        return float(line.split()[-1])
 
     def peak_resident_mb(self) -> float:
         return self.memory_mb("VmHWM")

@@ -23,7 +23,7 @@ class GenerationError(Exception):
 
 
 class OverloadedError(Exception):
-    """The waiting line is full."""
+    """The waiting line is full, or the request has waited too long."""
 
 
 class UnavailableError(Exception):

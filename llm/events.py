@@ -51,6 +51,8 @@ class Logprobs(Struct, frozen=True):
 class Started(Struct, frozen=True, tag=True):
     """The request holds a slot."""
 
+    prompt_tokens: int = 0
+
 
 class Echo(Struct, frozen=True, tag=True):
     """The prompt. Nothing predicts its first token, whose logprob is given as 0."""

@@ -1,5 +1,7 @@
 """How much of the machine this process may use."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -35,6 +37,12 @@ def free_memory(root: Path = Path("/")) -> int:
             stat = group / "memory.stat"
             free = min(free, int(limit[0]) - (_figure(stat, "anon") or _figure(stat, "total_rss")))
     return free
+
+
+def return_freed_memory() -> None:
+    """To the system. Otherwise glibc keeps much of a retired model's for itself."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -15,6 +15,7 @@ class Job:
     choice: int = 0  # Its number in the reply.
     sibling: int = 0  # Its number among the choices for its prompt.
     min_tokens: int = 0
+    cache_scope: str = ""
 
     temperature: float = 0  # 0 is greedy.
     top_p: float = 1

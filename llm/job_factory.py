@@ -39,10 +39,12 @@ class JobFactory:
         vocabulary: Vocabulary,
         defaults: GenerationDefaults,
         max_model_len: int,
+        max_reply_tokens: int | None = None,
     ) -> None:
         self.encoder = encoder
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
+        self._max_reply_tokens = max_reply_tokens or max_model_len
         self._defaults = defaults
         self.grammars = GrammarCompiler(vocabulary)
         self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
@@ -102,13 +104,14 @@ class JobFactory:
             tokens = self._raw_tokens(prompt)
         if request.constraint and not source:
             source = GrammarSource(syntax, request.constraint, (), None)
-        room = self.max_model_len - len(tokens) if runs else 0
+        room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if runs else 0
         job = Job(
             prompt=self._checked(tokens, request.max_tokens != 0, param)
             if runs
             else np.array(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             min_tokens=request.min_tokens,
+            cache_scope=request.cache_scope,
             stop=request.stop,
             continues_text=isinstance(prompt, RawPrompt) or prompt.ending == "continue",
             syntax=syntax,

@@ -57,13 +57,15 @@ def load_model(
     with device.holding("the weights"):
         backend = build_backend(checkpoint)
 
+    with backend.turn:
+        free = device.free_memory()
     capacity = plan_capacity(
-        *(settings, row_count, context, backend.block_bytes, device.free_memory()),
+        *(settings, row_count, context, backend.block_bytes, free),
         cache_share=device.cache_share,
         graphs_hold_memory=backend.graphs in ("separate", "shared"),
     )
     rows = Rows(row_count, capacity.max_model_len, vocabulary.size)
-    with device.holding("the KV cache"):
+    with backend.turn, device.holding("the KV cache"):
         backend.allocate(rows, capacity.blocks)
     dispatcher = warm_dispatcher(settings, backend, row_count, capacity)
     speculates = {"auto": backend.is_exact, "off": False, "ngram": True}[settings.speculation]
@@ -83,5 +85,7 @@ def load_model(
         dispatcher.store.nbytes >> 20,
     )
     log.info("Chat template: %s", encoder.template or "none, so only completions are served")
-    jobs = JobFactory(encoder, vocabulary, defaults, capacity.max_model_len)
+    jobs = JobFactory(
+        encoder, vocabulary, defaults, capacity.max_model_len, settings.max_reply_tokens
+    )
     return Model(Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook)

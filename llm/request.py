@@ -90,6 +90,7 @@ class Request(Struct, frozen=True, kw_only=True):
     tool_use: ToolUse = ToolUse()
     reasoning_budget: int | None = None  # In tokens; 0 turns thinking off.
     echo: bool = False
+    cache_scope: str = ""  # Only requests of one scope share cached prefixes.
     # How many of the likeliest tokens to list beside each token's own logprob.
     logprobs: int | None = None
     prompt_logprobs: int | None = None

@@ -65,6 +65,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
         about("Context length in tokens. Default: the model's, or what the KV cache holds."),
     ] = None
+    max_reply_tokens: Annotated[
+        Positive | None,
+        about("Most tokens in a reply, whatever it asks for. Default: the rest of the context."),
+    ] = None
     max_num_seqs: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
         about(
@@ -76,7 +80,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: Annotated[
         Bytes | None,
         about(
-            "Size of the KV cache. Default: 2,048 tokens for each slot, or one "
+            "Size of the KV cache. Default: 2,048 tokens for each of `max-num-seqs`, or one "
             "whole context if that is more, within half of the memory that the weights and "
             "graphs leave (80% on a card)."
         ),

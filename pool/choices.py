@@ -6,9 +6,13 @@ from functools import partial
 
 from llm.engine.context import ExecutionContext
 from llm.engine.loop import Engine
+from llm.errors import OverloadedError
 from llm.events import Event, Failed, Started, ends_choice
 from llm.job import Job
 from pool.graph_queue import GraphQueue, Ticket
+
+# With this many events unread, a request starts no more of its prompts.
+_MOST_UNREAD = 4096
 
 
 class Choices:
@@ -21,13 +25,20 @@ class Choices:
         self._running: set[ExecutionContext] = set()
         self._inbox: list[Event] = []
         self._has_mail = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
         self._unfinished = 0
         self._failed = False
 
-    async def run(self, groups: list[list[Job]]) -> AsyncGenerator[list[Event], None]:
-        """A group is the choices for one prompt. They lease their slots together."""
+    async def run(
+        self, groups: list[list[Job]], deadline: float | None
+    ) -> AsyncGenerator[list[Event], None]:
+        """A group is the choices for one prompt. They lease their slots together.
+
+        `deadline` is for the first lease, on the event loop's clock.
+        """
         self._unfinished = sum(map(len, groups))
-        feeder = asyncio.create_task(self._feed(groups))
+        feeder = asyncio.create_task(self._feed(groups, deadline))
         try:
             while self._inbox or (self._unfinished and not self._failed):
                 await self._has_mail.wait()
@@ -35,24 +46,29 @@ class Choices:
                 if feeder.done():
                     feeder.result()
                 events, self._inbox = self._inbox, []
+                self._has_room.set()
                 yield events
         finally:
             feeder.cancel()
             for context in self._running:
                 self._engine.withdraw(context)
 
-    async def _feed(self, groups: list[list[Job]]) -> None:
+    async def _feed(self, groups: list[list[Job]], deadline: float | None) -> None:
         try:
             for jobs in groups:
-                slots = await self._queue.lease(self._ticket, len(jobs))
+                await self._has_room.wait()
+                async with asyncio.timeout_at(deadline if jobs is groups[0] else None):
+                    slots = await self._queue.lease(self._ticket, len(jobs))
                 for slot, job in zip(slots, jobs, strict=True):
                     inlet = slot.observe(partial(self._receive, slot.context))
                     self._engine.submit(slot.context, job, inlet)
                     self._running.add(slot.context)
                 if jobs is groups[0]:
-                    self._post([Started()])
-        except Exception:
+                    self._post([Started(sum(len(group[0].prompt) for group in groups))])
+        except Exception as error:
             self._has_mail.set()
+            if isinstance(error, TimeoutError):
+                raise OverloadedError("The server is at capacity: no slot came in time.") from None
             raise
 
     def _receive(self, context: ExecutionContext, events: list[Event]) -> None:
@@ -66,4 +82,6 @@ class Choices:
         if not self._failed:
             self._failed = isinstance(events[-1], Failed)
             self._inbox += events
+            if len(self._inbox) > _MOST_UNREAD:
+                self._has_room.clear()
             self._has_mail.set()

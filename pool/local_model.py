@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import chain
 from typing import Self
 
 from llm.devices.choice import find_device
@@ -18,7 +20,7 @@ from llm.job import Job
 from llm.job_factory import Draft
 from llm.loading import Model, load_model
 from llm.request import Chat, Request
-from llm.sampling.hook import is_reusable, load_factory
+from llm.sampling.hook import Factory, is_reusable, load_factory
 from pool.choices import Choices
 from pool.graph_queue import GraphQueue
 from pool.service import Stats
@@ -35,9 +37,10 @@ class LocalModel:
     """Serves inside `async with`."""
 
     def __init__(self, model: Model, size: PoolSize, settings: ModelSettings) -> None:
-        self._model = model
+        self.settings = settings
         self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
-        self._trusts_templates = settings.trust_request_chat_template
+        self.open_requests = 0
+        self._model = model
         self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
 
     @classmethod
@@ -45,48 +48,71 @@ class LocalModel:
         device = find_device(settings)
         ceiling = row_ceiling(settings, usable_threads(), device.is_card)
         hook = load_factory(settings.logits_processor) if settings.logits_processor else None
-        has_single_use_hook = hook is not None and not is_reusable(hook)
-        size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
-        if size.pooled and settings.trust_request_chat_template:
-            raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
-        served = cls(load_model(settings, device, size.slots, hook), size, settings)
+        size = _pool_size(settings, ceiling, hook)
+        # The engine has a row for every slot that the pool may ever have, so that it can grow.
+        served = cls(load_model(settings, device, ceiling, hook), size, settings)
         log.info("Graph queue: %s", size)
         return served
+
+    def pool_size_for(self, settings: ModelSettings) -> PoolSize:
+        return _pool_size(settings, self._model.engine.batch.rows.count, self._model.hook_factory)
+
+    def retune(self, settings: ModelSettings) -> None:
+        """Takes settings that differ only beyond the engine's."""
+        self.queue.resize(self.pool_size_for(settings), settings.max_waiting)
+        self.settings = settings
 
     async def __aenter__(self) -> Self:
         self._model.engine.start(asyncio.get_running_loop().call_soon_threadsafe)
         self._model.jobs.grammars.warm_up()
+        self._watchdog = asyncio.create_task(self._watch_engine())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._tokenizers.shutdown(wait=False, cancel_futures=True)
-        self._model.jobs.grammars.close()
+        self._watchdog.cancel()
         await asyncio.to_thread(self._model.engine.stop)
+        self._model.engine.fail_open_requests()
+        self._tokenizers.shutdown(wait=False)
+        self._model.jobs.grammars.close()
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    async def generate(
+        self, request: Request, waiting_since: float | None = None
+    ) -> AsyncGenerator[list[Event], None]:
+        """`waiting_since` is for a request that has moved here from another model's line."""
         self._refuse_what_no_slot_can_serve(request)
-        with self.queue.enter() as ticket:
-            jobs = await self._prepare(request)
-            groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
-            if not jobs[0].needs_model:
-                choices = (job for group in groups for job in group)
-                yield [Started(), *(event for c in choices for event in c.events_without_model())]
-                return
-            running = Choices(self.queue, ticket, self._model.engine).run(groups)
-            async with aclosing(running):
-                async for events in running:
-                    yield events
+        since, limit = waiting_since or time.monotonic(), self.settings.max_wait_seconds
+        self.open_requests += 1
+        try:
+            with self.queue.enter(has_moved=waiting_since is not None) as ticket:
+                jobs = await self._prepare(request)
+                groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
+                if not jobs[0].needs_model:
+                    echoes = (job.events_without_model() for group in groups for job in group)
+                    yield [Started(sum(len(job.prompt) for job in jobs)), *chain(*echoes)]
+                    return
+                choices = Choices(self.queue, ticket, self._model.engine)
+                async with aclosing(choices.run(groups, since + limit if limit else None)) as run:
+                    async for events in run:
+                        yield events
+        finally:
+            self.open_requests -= 1
 
     def stats(self) -> Stats:
         queue = self.queue
         return Stats(
             engine=self._model.engine.stats(),
             max_model_len=self._model.jobs.max_model_len,
+            pool=queue.size,
             slots_free=queue.free,
-            slots_busy=queue.size.slots - queue.free,
+            slots_busy=queue.busy,
             slots_built=queue.slots_built,
             waiting_for_slot=queue.waiting,
         )
+
+    async def _watch_engine(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._model.engine.give_up_if_hung(self.settings.max_step_seconds)
 
     async def _prepare(self, request: Request) -> list[Job]:
         run = asyncio.get_running_loop().run_in_executor
@@ -97,12 +123,20 @@ class LocalModel:
         if request.n > (slots := self.queue.size.slots):
             raise RequestError(f"n can be at most {slots}, the number of this model's slots.", "n")
         has_template = any(isinstance(p, Chat) and p.template is not None for p in request.prompts)
-        if has_template and not self._trusts_templates:
+        if has_template and not self.settings.trust_request_chat_template:
             raise RequestError(
                 "A request cannot bring its own chat_template, unless the server runs with "
                 "--graph-queue-size 0 and --trust-request-chat-template.",
                 "chat_template",
             )
+
+
+def _pool_size(settings: ModelSettings, ceiling: int, hook: Factory | None) -> PoolSize:
+    has_single_use_hook = hook is not None and not is_reusable(hook)
+    size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
+    if size.pooled and settings.trust_request_chat_template:
+        raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
+    return size
 
 
 async def _with_grammar(draft: Draft) -> Job:

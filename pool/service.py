@@ -8,11 +8,13 @@ from msgspec import Struct
 from llm.engine.stats import EngineStats
 from llm.events import Event
 from llm.request import Request
+from pool.sizing import PoolSize
 
 
 class Stats(Struct, frozen=True, kw_only=True):
     engine: EngineStats
     max_model_len: int
+    pool: PoolSize
     slots_free: int
     slots_busy: int
     slots_built: int

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from llm.settings import Count, EngineSettings, about
+from llm.settings import Count, EngineSettings, Positive, about
 
 
 class ModelSettings(EngineSettings, frozen=True, kw_only=True):
@@ -15,6 +15,12 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
         ),
     ] = None
     max_waiting: Annotated[Count, about("Most requests that may wait for a slot.")] = 1024
+    max_wait_seconds: Annotated[
+        Count, about("A request that gets no slot in this time is refused. 0 is no limit.")
+    ] = 300
+    max_step_seconds: Annotated[
+        Positive, about("An engine that spends this long on one step counts as hung.")
+    ] = 300
     trust_request_chat_template: Annotated[
         bool, about("Let a request bring its own `chat_template`. Needs the graph queue off.")
     ] = False

@@ -3,6 +3,8 @@ import os
 # The tests use no card, even where there is one. Triton reads its variable on import.
 os.environ.setdefault("HOTSLOT_DEVICE", "cpu")
 os.environ["TRITON_INTERPRET"] = "1"
+# Two workers share the cores, so torch's threads must not spin.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 import pytest
 from hypothesis import settings

@@ -1,12 +1,12 @@
 """Every setting of `hotslot serve`: the served model's, and the server's own."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
 
-from llm.settings import Bytes, Count, Name, about
+from llm.settings import Bytes, Count, Name, Positive, about
 from pool.settings import ModelSettings
 
 
@@ -22,6 +22,30 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     sse_keep_alive_seconds: Annotated[
         Count, about("A stream that is silent for this long gets a comment. 0 sends none.")
     ] = 15
+    client_timeout_seconds: Annotated[
+        Positive, about("A client that sends or reads nothing for this long is dropped.")
+    ] = 60
+    keep_alive_seconds: Annotated[
+        Positive, about("How long a connection may stay idle between two requests.")
+    ] = 120  # Above the 90 seconds for which proxies keep one.
+    shutdown_grace_seconds: Annotated[
+        Count, about("How long open requests may take to finish after SIGTERM.")
+    ] = 25
+    api_key: Annotated[
+        tuple[Name, ...], about("Keys that clients must bring, separated by commas.")
+    ] = ()
+    api_key_file: Annotated[
+        Name | None, about("A file with a key on each line, or a name, a space and a key.")
+    ] = None
+    allowed_origins: Annotated[
+        tuple[Name, ...],
+        about("Web pages' origins that may call the API, separated by commas, or `*`."),
+    ] = ()
+    ssl_certfile: Annotated[Name | None, about("A PEM certificate chain, to serve HTTPS.")] = None
+    ssl_keyfile: Annotated[
+        Name | None, about("Its PEM private key. Default: the one in `ssl-certfile`.")
+    ] = None
+    log_format: Annotated[Literal["text", "json"], about("How log lines are written.")] = "text"
 
 
 @dataclass(frozen=True)
@@ -40,6 +64,10 @@ class Option:
         info = msgspec.inspect.type_info(self.type)
         kinds = info.types if isinstance(info, msgspec.inspect.UnionType) else (info,)
         return tuple(kind for kind in kinds if not isinstance(kind, msgspec.inspect.NoneType))
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.kinds[0], msgspec.inspect.VarTupleType)
 
     @property
     def choices(self) -> tuple[Any, ...]:

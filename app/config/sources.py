@@ -1,27 +1,28 @@
-"""Reads settings from flags, the environment and a TOML file, in that order of precedence."""
+"""Reads settings from flags and the environment, and converts them as people write them."""
 
 import argparse
 import difflib
 import re
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.inspect import BoolType, IntType
 
-from app.config.settings import OPTIONS, Option, Settings
+from app.config.settings import OPTIONS, Option
 from llm.errors import LoadError
 
 _PREFIX = "HOTSLOT_"
-_CONFIG_VARIABLE = "HOTSLOT_CONFIG"
+CONFIG_VARIABLE = "HOTSLOT_CONFIG"
 # Kubernetes sets these for any service whose name starts with "hotslot".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=(tcp|udp)://")
 # As in vLLM, lower case is decimal and upper case binary.
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _SUFFIXED = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?)([kmgKMG])")
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+Values = dict[str, Any]
 
 
 def _canonical(name: str) -> str:
@@ -33,27 +34,24 @@ _BY_NAME = {_canonical(n): option for option in OPTIONS for n in (option.name, *
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="The same as --model.")
-    parser.add_argument("--config", metavar="FILE", help="A TOML file of these settings.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="A TOML file, or OVMS's config.json or graph.pbtxt."
+    )
     for option in OPTIONS:
         flags = [f"--{_canonical(name)}" for name in (option.name, *option.other_names)]
-        has_default = option.default is not None and option.default is not False
+        has_default = option.default not in (None, False, ())
         help_text = option.description + (f" Default: {option.default}." if has_default else "")
         help_text = help_text.replace("%", "%%")  # argparse formats it.
         if isinstance(option.kinds[0], BoolType):
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help_text)
         else:
-            parser.add_argument(*flags, metavar=_placeholder(option), help=help_text)
+            action = "append" if option.is_list else "store"
+            parser.add_argument(*flags, action=action, metavar=_placeholder(option), help=help_text)
 
 
 def with_dashed_flags(arguments: list[str]) -> list[str]:
     """Lets any flag be spelt with underscores."""
     return [re.sub(r"^--[\w-]+", lambda flag: _canonical(flag[0]), text) for text in arguments]
-
-
-def read_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
-    config = flags.config or environment.get(_CONFIG_VARIABLE)
-    from_file = _read_file(Path(config)) if config else {}
-    return Settings(**from_file | _read_environment(environment) | _read_flags(flags))
 
 
 def _placeholder(option: Option) -> str:
@@ -62,38 +60,28 @@ def _placeholder(option: Option) -> str:
     return "N" if isinstance(option.kinds[0], IntType) else "TEXT"
 
 
-def _read_flags(flags: argparse.Namespace) -> dict[str, Any]:
+def read_flags(flags: argparse.Namespace) -> Values:
     given = [(f"--{_canonical(o.name)}", o.name, getattr(flags, o.name)) for o in OPTIONS]
     given.append(("MODEL", "model", flags.model_argument))
-    return _convert_all([entry for entry in given if entry[2] is not None])
+    return convert_all([entry for entry in given if entry[2] is not None])
 
 
-def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    return _convert_all(
+def read_environment(environment: Mapping[str, str]) -> Values:
+    """An empty variable is unset, but a secret that came out empty must not open the server."""
+    return convert_all(
         [
             (name, name.removeprefix(_PREFIX), value)
             for name, value in environment.items()
-            if name.startswith(_PREFIX) and name != _CONFIG_VARIABLE and value
+            if name.startswith(_PREFIX) and name != CONFIG_VARIABLE
+            if value or name.startswith(f"{_PREFIX}API_KEY")
             if not _SERVICE_LINK.search(f"{name}={value}")
         ]
     )
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise LoadError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise LoadError(f"{path} is not valid TOML: {error}") from error
-    return _convert_all([(f"{path}: {key!r}", key, value) for key, value in table.items()])
-
-
-def _convert_all(entries: list[tuple[str, str, Any]]) -> dict[str, Any]:
+def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
     """Each entry is where the user wrote it, the setting's name, and its value."""
-    values: dict[str, Any] = {}
+    values: Values = {}
     for origin, name, value in entries:
         if not (option := _BY_NAME.get(_canonical(name))):
             close = difflib.get_close_matches(_canonical(name), _BY_NAME, n=1)
@@ -105,11 +93,15 @@ def _convert_all(entries: list[tuple[str, str, Any]]) -> dict[str, Any]:
             values[option.name] = _convert(option, value)
         except msgspec.ValidationError as error:
             reason = f"use one of {', '.join(option.choices)}" if option.choices else error
-            raise LoadError(f"{origin} cannot be {value!r}: {reason}") from error
+            shown = "that" if option.name == "api_key" else repr(value)
+            raise LoadError(f"{origin} cannot be {shown}: {reason}") from error
     return values
 
 
 def _convert(option: Option, value: Any) -> Any:
+    if option.is_list:
+        texts = msgspec.convert([value] if isinstance(value, str) else value, list[str])
+        value = [item.strip() for text in texts for item in text.split(",")]
     if isinstance(value, str):
         value = value.strip()
         if option.choices:

@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from app.http.record import CLIENT_LEFT
 from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -19,8 +21,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         kind = "invalid_request_error" if status < 500 else "server_error"
-        if status == 429:
-            kind = "rate_limit_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -47,7 +48,9 @@ def as_api_error(error: Exception, request: web.Request) -> ApiError:
             return ApiError(413, message, code="request_too_large")
         case web.HTTPException():
             return ApiError(error.status, f"{error.reason}: {request.method} {request.raw_path}")
-        case web.RequestPayloadError():
+        case ConnectionError():
+            return ApiError(CLIENT_LEFT, "The client has left.")
+        case web.RequestPayloadError() | HttpProcessingError():
             return ApiError(400, "The request body is not encoded as its headers say.")
     log.error("A handler failed", exc_info=error)
     return ApiError(500, "The server failed to handle this request.")
@@ -64,4 +67,8 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
             response.headers["Allow"] = error.headers["Allow"]
         if isinstance(error, OverloadedError):
             response.headers["Retry-After"] = "1"
+        if api_error.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        if api_error.status in (408, 503):
+            response.force_close()
         return response

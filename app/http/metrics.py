@@ -1,94 +1,78 @@
-"""Prometheus metrics: vLLM's names under our prefix, and those of the graphs and the pool."""
+"""Prometheus metrics of requests. vLLM's names are used where it has one."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from llm.events import Event, Finished, Token
-from pool.service import ModelService
+from app.http.model_metrics import ModelMetrics
+from app.http.record import Record
+from app.state import ServerState
+from llm.events import Event, Finished, Started, Token
 
-_SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 4, 7)]
+_SECONDS = [round(scale * 10.0**power, 3) for power in range(-3, 3) for scale in (1, 2, 4, 7)]
 
 
-class Metrics(Collector):
-    def __init__(self, model: ModelService, model_name: str) -> None:
-        self._model = model
-        self._model_name = model_name
+class Metrics:
+    def __init__(self, state: ServerState) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(self)
+        self.registry.register(ModelMetrics(state))
         ProcessCollector(registry=self.registry)
+        self._slot_wait = self._histogram("request_queue_time", "From arrival to a slot.")
         self._first_token = self._histogram("time_to_first_token", "From arrival to first token.")
         self._between_tokens = self._histogram("inter_token_latency", "Between two tokens.")
         self._whole_request = self._histogram("e2e_request_latency", "From arrival to the end.")
+        self._requests = self._counter("http_requests", "Requests ended.", "route", "status")
+        self._key_requests = self._counter("key_requests", "By API key.", "key", "model_name")
+        self._key_tokens = self._counter("key_tokens", "By API key.", "key", "model_name", "kind")
+        for name in state.catalog.models:  # So that a rate can start from zero.
+            for each in (self._slot_wait, self._first_token, self._between_tokens):
+                each.labels(name)
+            self._whole_request.labels(name)
 
-    async def timed(
-        self, batches: AsyncGenerator[list[Event], None]
+    async def observed(
+        self, batches: AsyncGenerator[list[Event], None], record: Record
     ) -> AsyncGenerator[list[Event], None]:
-        """Passes a request's events on, timing them."""
-        arrived = time.perf_counter()
+        """Passes a request's events on, timing and counting them."""
+        between_tokens, counts = self._between_tokens.labels(record.model), record.counts
         latest: dict[int, float] = {}
         async with aclosing(batches):
             async for events in batches:
                 now = time.perf_counter()
                 for event in events:
                     if isinstance(event, Token):
-                        is_first = event.choice not in latest
-                        histogram = self._first_token if is_first else self._between_tokens
-                        histogram.observe(now - latest.get(event.choice, arrived))
+                        counts["completion_tokens"] += 1
+                        if event.choice in latest:
+                            between_tokens.observe(now - latest[event.choice])
+                        else:
+                            self._first_token.labels(record.model).observe(now - record.arrived)
+                        if not latest:
+                            record.mark("first_token")
                         latest[event.choice] = now
+                    elif isinstance(event, Started):
+                        counts["prompt_tokens"] = event.prompt_tokens
+                        counts["cached_tokens"] = counts["completion_tokens"] = 0
+                        self._slot_wait.labels(record.model).observe(record.mark("slot"))
                     elif isinstance(event, Finished):
-                        self._whole_request.observe(now - arrived)
+                        counts["cached_tokens"] += event.usage.cached_tokens
+                        self._whole_request.labels(record.model).observe(now - record.arrived)
                 yield events
 
-    def collect(self) -> Iterator[Metric]:
-        stats = self._model.stats()
-        engine = stats.engine
-        waiting = engine.waiting + stats.waiting_for_slot
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, description, value in (
-            (gauge, "num_requests_running", "Requests in the batch.", engine.running),
-            (gauge, "num_requests_waiting", "Requests waiting for a slot or a turn.", waiting),
-            (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.blocks_used / engine.blocks),
-            (gauge, "graph_bytes", "Memory that captured graphs own.", engine.graph_bytes),
-            (counter, "graph_captures", "Graphs captured.", engine.graph_captures),
-            (counter, "graph_evictions", "Graphs that made way.", engine.graph_evictions),
-            (counter, "prompt_tokens", "Prompt tokens, cached or not.", engine.prompt_tokens),
-            (counter, "generation_tokens", "Tokens generated.", engine.generation_tokens),
-            (counter, "prefix_cache_queries", "Tokens looked up.", engine.prefix_cache_queries),
-            (counter, "prefix_cache_hits", "Tokens found.", engine.prefix_cache_hits),
-            (counter, "num_preemptions", "Requests set aside for blocks.", engine.preemptions),
-            (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", engine.draft_tokens),
-            (
-                counter,
-                "spec_decode_num_accepted_tokens",
-                "Guessed right.",
-                engine.accepted_draft_tokens,
-            ),
-            (counter, "slots_built", "Execution contexts built.", stats.slots_built),
-        ):
-            family = kind(f"hotslot_{name}", description, labels=["model_name"])
-            family.add_metric([self._model_name], value)
-            yield family
-
-        slots = gauge("hotslot_slots", "Slots of the graph queue.", labels=["model_name", "state"])
-        slots.add_metric([self._model_name, "free"], stats.slots_free)
-        slots.add_metric([self._model_name, "busy"], stats.slots_busy)
-        yield slots
-        steps = counter("hotslot_steps", "Engine steps.", labels=["model_name", "phase", "path"])
-        for phase, paths in engine.steps.items():
-            for path, count in paths.items():
-                steps.add_metric([self._model_name, phase, path], count)
-        yield steps
+    def count(self, record: Record) -> None:
+        """A request that has ended, even if its client left first."""
+        self._requests.labels(record.route, record.status).inc()
+        if record.key and record.counts:
+            self._key_requests.labels(record.key.name, record.model).inc()
+            for name, tokens in record.counts.items():
+                kind = name.removesuffix("_tokens")
+                self._key_tokens.labels(record.key.name, record.model, kind).inc(tokens)
 
     def _histogram(self, name: str, description: str) -> Histogram:
+        name = f"hotslot_{name}_seconds"
         return Histogram(
-            f"hotslot_{name}_seconds",
-            description,
-            ["model_name"],
-            buckets=[round(bound, 3) for bound in _SECONDS],
-            registry=self.registry,
-        ).labels(self._model_name)
+            name, description, ["model_name"], buckets=_SECONDS, registry=self.registry
+        )
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"hotslot_{name}", description, labels, registry=self.registry)

@@ -11,6 +11,7 @@ from aiohttp import web
 from sse_starlette import ServerSentEvent
 
 from app.http.errors import as_api_error
+from app.http.record import RECORD
 
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -42,9 +43,11 @@ async def stream(
                 if batch:
                     await writer.write(b"".join(map(frame, batch)))
         except Exception as error:
-            if isinstance(error, ConnectionError) or not writer.response.prepared:
+            if not writer.response.prepared:
                 raise
-            await writer.write(frame(as_api_error(error, request).body))
+            failure = as_api_error(error, request)
+            request[RECORD].status = failure.status
+            await writer.write(frame(failure.body))
         finally:
             keep_alive.cancel()
     return writer.response

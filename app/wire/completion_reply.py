@@ -1,7 +1,7 @@
 """Renders events as a text completion, or as its chunks."""
 
 from app.wire.completion_request import CompletionBody
-from app.wire.reply import ChoiceEvent, Json, Reply, finish_reason
+from app.wire.reply import ChoiceEvent, Json, Reply, ReplyName, finish_reason
 from llm.events import Candidate, Echo, Logprobs, Started, Text, Token
 from llm.request import Request
 
@@ -12,8 +12,8 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str, request: Request, body: CompletionBody) -> None:
-        super().__init__(model, request, body.includes_usage)
+    def __init__(self, name: ReplyName, request: Request, body: CompletionBody) -> None:
+        super().__init__(name, request, body.includes_usage)
         self._body = body
         self._offsets = [0] * self._choices
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from itertools import starmap
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from llm.errors import GenerationError
 from llm.events import Echo, Event, Failed, Finished, Started, Token, Usage
@@ -16,16 +15,21 @@ Json = dict[str, Any]
 ChoiceEvent = Echo | Token | Finished
 
 
+class ReplyName(NamedTuple):
+    request_id: str
+    model: str
+
+
 class Reply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, request: Request, include_usage: bool) -> None:
+    def __init__(self, name: ReplyName, request: Request, include_usage: bool) -> None:
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{name.request_id}",
             "created": int(time.time()),
-            "model": model,
+            "model": name.model,
         }
         self._choices = len(request.prompts) * request.n
         self._has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None

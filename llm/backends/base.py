@@ -5,6 +5,7 @@ from typing import Literal, Protocol, TypeVar
 
 from llm.engine.rows import Floats, Pick, Rows
 from llm.graphs.buckets import Bucket, Pass
+from llm.turns import Turn
 
 # Sampled in place of a token from logits that are not finite.
 NO_TOKEN = -1
@@ -31,6 +32,7 @@ class Backend(Protocol[Logits]):
     """Holds the weights. A pass returns the logits of its whole step so far; they last one step."""
 
     description: str
+    turn: Turn  # Whoever runs anything on the device holds it.
     graphs: GraphKind
     padding: Padding
     compiles_shapes: bool  # A shape's first run is slow, so none should be left to a request.

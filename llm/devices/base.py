@@ -14,6 +14,7 @@ from torch.nn import functional
 from llm.backends.base import GraphKind
 from llm.errors import LoadError, first_line
 from llm.hardware import free_memory
+from llm.turns import TURNS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,7 +58,9 @@ class Device:
 
     def copy(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Of a tensor on the host, at load."""
-        return self.empty(values.shape, dtype).copy_(values.to(dtype))
+        values = values.to(dtype)
+        with TURNS[self.kind]:
+            return self.empty(values.shape, dtype).copy_(values)
 
     def stage(self, target: Tensor, values: NDArray[Any]) -> Tensor:
         """Queues a step's copy to the device. The caller must not change `values` afterwards."""

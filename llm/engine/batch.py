@@ -67,10 +67,10 @@ class Batch:
             member.context.clear()
             self._leave_behind(row)
 
-    def step(self) -> bool:
+    def step(self, shares_device: bool = False) -> bool:
         """Whether any choice could run."""
         ahead, self._ahead = self._ahead, None
-        if not (chunks := ahead.chunks if ahead else self.scheduler.schedule()):
+        if not (chunks := ahead.chunks if ahead else self.scheduler.schedule(shares_device)):
             return False
         rows = ahead.rows if ahead else {chunk.row for chunk in chunks}
         try:

@@ -55,7 +55,8 @@ class ExecutionContext:
 
     def begin(self, job: Job) -> None:
         self.job = job
-        self.sequence.reset(job.prompt, job.prompt_logprobs is not None, job.max_tokens)
+        scores_prompt = job.prompt_logprobs is not None
+        self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope)
         self._rows.sampling[self.row] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
         self._rows.abandoned[self.row] = False
         before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None

@@ -1,11 +1,15 @@
 """The engine's thread: takes commands, steps the batch, and posts its events."""
 
 import logging
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from llm.engine.batch import Batch, Deliveries
@@ -22,6 +26,8 @@ log = logging.getLogger(__name__)
 Post = Callable[[Callable[[], None]], object]
 
 _STOPPED = "The engine has stopped."
+# A step that has not ended by then is left to itself.
+_STOP_SECONDS = 3
 
 
 class _Begin(NamedTuple):
@@ -49,6 +55,7 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._alive = False
         self._alive_lock = threading.Lock()
+        self._busy_since: float | None = None
 
     def start(self, post: Post) -> None:
         self._alive = True
@@ -61,8 +68,21 @@ class Engine:
         self.batch.rows.abandoned[:] = True
         self._commands.put(None)
         if self._thread:
-            self._thread.join()
+            self._thread.join(_STOP_SECONDS)
         self._slow_masks.shutdown(wait=False, cancel_futures=True)
+
+    def give_up_if_hung(self, seconds: float) -> None:
+        """Fails the open requests if one step has taken this long. On the observers' thread."""
+        since, thread = self._busy_since, self._thread
+        if self._alive and since and thread and time.monotonic() - since > seconds:
+            stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
+            log.error("The engine has hung for %g seconds, in:\n%s", seconds, "".join(stack))
+            self._refuse_new_work()
+            self.fail_open_requests()
+
+    def fail_open_requests(self) -> None:
+        """For an engine whose own thread cannot. On the observers' thread."""
+        _deliver(self._failures())
 
     def submit(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
         with self._alive_lock:
@@ -99,15 +119,24 @@ class Engine:
     def _run(self, post: Post) -> None:
         try:
             while self._alive:
-                if not (self._commands.empty() and self.batch.step()):
+                if not (self._commands.empty() and self._step()):
                     self._obey(self._commands.get())
                 self._hand_over_slow_masks()
                 self._flush(post)
         except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("The engine died")
         self._refuse_new_work()
-        self._fail_open_requests()
+        self.batch.outbox += self._failures()
         self._flush(post)
+
+    def _step(self) -> bool:
+        if not self.batch.members:
+            return False
+        with (turn := self.batch.backend.turn):
+            self._busy_since = time.monotonic()
+            ran = self.batch.step(turn.is_shared)
+        self._busy_since = None
+        return ran
 
     def _obey(self, command: _Begin | _End | _Resume | None) -> None:
         match command:
@@ -134,12 +163,13 @@ class Engine:
         with self._alive_lock:
             self._alive = False
 
-    def _fail_open_requests(self) -> None:
-        observers = [member.observer for member in self.batch.members.values()]
-        while not self._commands.empty():
-            if isinstance(command := self._commands.get(), _Begin):
-                observers.append(command.observer)
-        self.batch.outbox += [(observer, [Failed(_STOPPED)]) for observer in observers]
+    def _failures(self) -> Deliveries:
+        observers = [member.observer for member in list(self.batch.members.values())]
+        with suppress(Empty):
+            while True:
+                if isinstance(command := self._commands.get_nowait(), _Begin):
+                    observers.append(command.observer)
+        return [(observer, [Failed(_STOPPED)]) for observer in observers]
 
     def _flush(self, post: Post) -> None:
         if deliveries := self.batch.outbox:

@@ -39,7 +39,7 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._release_blocks(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, shares_device: bool = False) -> list[Chunk]:
         """Empty if every sequence is paused."""
         may_admit = not self._make_room()
         chunks = [
@@ -49,7 +49,7 @@ class Scheduler:
         ][: self._token_budget]
         budget, spare_logits = self._token_budget - len(chunks), SPARE_LOGITS
         streaming = chunks or any(sequence.is_decoding for sequence in self.running)
-        allowance = self.pacer.allowance if streaming else math.inf
+        allowance = self.pacer.allowance if streaming or shares_device else math.inf
         sequence = next((s for s in self.running[-1:] if not s.is_decoding), None)
         being_filled: set[bytes] = set()
         while budget > 0:

@@ -20,7 +20,11 @@ class Sequence:
         self.blocks: list[int] = []
         self._digests: list[bytes] = []
 
-    def reset(self, prompt: Tokens, scores_prompt: bool = False, max_tokens: int = 0) -> None:
+    def reset(
+        self, prompt: Tokens, scores_prompt: bool = False, max_tokens: int = 0, scope: str = ""
+    ) -> None:
+        """Only sequences of one `scope` share cached blocks."""
+        self._first_parent = hashlib.sha256(scope.encode()).digest()
         self._tokens[: len(prompt)] = prompt
         self.prompt_length = self.length = len(prompt)
         self._longest = len(prompt) + max_tokens
@@ -74,7 +78,7 @@ class Sequence:
     def digest(self, index: int) -> bytes:
         """Names a full block by every token up to its end. Cryptographic: a hit is a match."""
         while (known := len(self._digests)) <= index:
-            parent = self._digests[-1] if known else b""
+            parent = self._digests[-1] if known else self._first_parent
             tokens = self._tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
             self._digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return self._digests[index]

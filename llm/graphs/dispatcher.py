@@ -1,13 +1,15 @@
 """Decides, for every back end, which graph a pass replays or whether it runs eagerly."""
 
+from functools import partial
 from typing import Any
 
-from llm.backends.base import Backend
+from llm.backends.base import Backend, Graph
 from llm.engine.rows import Chunk
 from llm.errors import LoadError, first_line
 from llm.graphs.buckets import Bucket, Pass
 from llm.graphs.policy import GraphPolicy
-from llm.graphs.store import SeparateGraphs, SharedGraphs, with_progress
+from llm.graphs.store import SeparateGraphs, SharedGraphs
+from llm.progress import with_progress
 
 # A step of several passes counts under the last of these that any of them took.
 _PATHS = ("replay", "eager", "bypass")
@@ -21,7 +23,7 @@ class GraphDispatcher:
         self._policy = policy
         self._has_graphs = budget > 0 and backend.graphs != "none"
         store = SharedGraphs if backend.graphs == "shared" else SeparateGraphs
-        self.store = store(backend.capture, budget)
+        self.store = store(partial(_capture, backend), budget)
         self.steps = {phase: dict.fromkeys(_PATHS, 0) for phase in ("prefill", "decode")}
 
     def warm_up(self) -> None:
@@ -60,12 +62,18 @@ class GraphDispatcher:
     def _rehearse(self, buckets: list[Bucket]) -> None:
         if not self._backend.compiles_shapes:
             return
-        for bucket in with_progress(buckets[::-1], "Warming up"):
+        for bucket in with_progress(buckets[::-1], "Warming up", "shape", delay=1):
             try:
-                self._backend.run_eager(Pass([], bucket))
-                self._backend.wait()
+                with self._backend.turn:
+                    self._backend.run_eager(Pass([], bucket))
+                    self._backend.wait()
             except Exception as error:
                 raise LoadError(
                     f"a step of {bucket} cannot run: {first_line(error)}. If memory ran out, "
                     "lower kv-cache-memory-bytes, graph-memory-bytes or max-num-batched-tokens"
                 ) from error
+
+
+def _capture(backend: Backend[Any], bucket: Bucket) -> Graph[Any]:
+    with backend.turn:
+        return backend.capture(bucket)

@@ -2,23 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
-
-from tqdm import tqdm
 
 from llm.backends.base import Graph
 from llm.errors import first_line
 from llm.graphs.buckets import Bucket
+from llm.progress import with_progress
 
 log = logging.getLogger(__name__)
 
 # Demand fades by half over this many passes, so that the graphs follow the load.
 _HALF_LIFE = 512
-
-
-def with_progress(buckets: list[Bucket], task: str) -> Iterable[Bucket]:
-    return tqdm(buckets, desc=task, unit="shape", delay=1, mininterval=1)
 
 
 class GraphStore:
@@ -63,7 +58,7 @@ class SharedGraphs(GraphStore):
             self.nbytes = 0
 
     def _first_misfit(self, buckets: list[Bucket]) -> Bucket | None:
-        for bucket in with_progress(buckets, "Capturing graphs"):
+        for bucket in with_progress(buckets, "Capturing graphs", "shape", delay=1):
             if not self._keep(bucket, self._try_capture(bucket)):
                 return bucket  # A failed capture may have left its memory in the pool.
             if self.nbytes > self._budget:
@@ -82,7 +77,7 @@ class SeparateGraphs(GraphStore):
         self._passes = 0
 
     def fill(self, buckets: list[Bucket]) -> None:
-        for bucket in with_progress(buckets, "Capturing graphs"):
+        for bucket in with_progress(buckets, "Capturing graphs", "shape", delay=1):
             self._admit(bucket)
 
     def get(self, bucket: Bucket) -> Graph[Any] | None:

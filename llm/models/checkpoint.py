@@ -33,6 +33,13 @@ class Checkpoint:
             if self.folder.exists():
                 raise LoadError(f"{model} is a file; give the folder that holds config.json")
             self.folder = self._download(_SMALL_FILES)
+        if any(self.folder.glob("openvino*_model.xml")) and not any(
+            map(self.has_file, (_SINGLE_FILE, _SHARD_INDEX))
+        ):
+            raise LoadError(
+                f"{model} holds only OpenVINO IR, which hotslot cannot run; give the original "
+                "safetensors, which hotslot export fetches"
+            )
         self._file_of: dict[str, Path] = {}
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -61,6 +68,11 @@ class Checkpoint:
                     self._file_of |= dict.fromkeys(file.keys(), self.folder / name)
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"cannot read {name} of {self._model}: {error}") from error
+
+    def files(self) -> set[Path]:
+        """Those that a load reads, once the weights are fetched."""
+        small = (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern))
+        return {*small, *self._file_of.values()}
 
     def is_float32(self) -> bool:
         """Whether all its tensors are."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
-from tqdm import tqdm
 
 from llm.models.checkpoint import Checkpoint
 from llm.models.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
+from llm.progress import with_progress
 
 Matrix = TypeVar("Matrix", covariant=True)
 Vector = TypeVar("Vector", covariant=True)
@@ -82,8 +82,8 @@ class WeightReader(Generic[Matrix, Vector]):
         embedding = head = self._matrix(
             root, {"embed_tokens": spec.vocab_size}, spec.hidden, "vocabulary"
         )
-        with tqdm(spec.layers, desc="Loading weights", unit="layer", mininterval=0.5) as specs:
-            layers = [self._layer(f"{root}layers.{i}.", layer) for i, layer in enumerate(specs)]
+        specs = with_progress(spec.layers, "Loading weights", "layer")
+        layers = [self._layer(f"{root}layers.{i}.", layer) for i, layer in enumerate(specs)]
         if not spec.tied_embeddings:
             outside = root.removesuffix("model.") if root.endswith(".model.") else ""
             head = self._matrix(outside, {"lm_head": spec.vocab_size}, spec.hidden, "vocabulary")

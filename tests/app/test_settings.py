@@ -5,17 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from app.cli import build_parser
 from app.config.settings import OPTIONS, Settings
-from app.config.sources import read_settings, with_dashed_flags
+from app.listener import Listener
 from llm.errors import LoadError
+from tests.support.settings import deployment
 
 ROOT = Path(__file__).parents[2]
 
 
 def read(*arguments, **environment):
-    flags = build_parser().parse_args(with_dashed_flags(["serve", *map(str, arguments)]))
-    return read_settings(flags, environment)
+    return deployment(*arguments, **environment).settings
 
 
 @pytest.fixture
@@ -86,7 +85,15 @@ def test_a_file_as_windows_saves_it(config):
     [
         ("max_num_seq = 2", "'max_num_seq' is not a setting; did you mean max-num-seqs"),
         ("[server]\nport = 1", "'server' is not a setting"),
-        ("port = 70000", "'port' cannot be 70000"),
+        ("port = 70000", ":1: 'port' cannot be 70000"),
+        ("threads = 1\n[models.a]\n[models.b]\n\nthreads = 0", ":5: 'threads' cannot be 0"),
+        ("[models.a]\nPort = 1", ":2: port is the whole server's"),
+        ("[models.granite-4.0]\nthreads = 1", ":1: quote a name with a dot"),
+        ("\n[[models]]\nmodel = 'a'", ":2: give each model a table"),
+        ("model = 'a'\n[models.b]", "lists its models"),
+        ("served_model_name = 'a'\n[models.a]\n[models.b]", "names each of its models"),
+        ("api_key = [7]", ":1: 'api_key' cannot be that"),
+        ("\r\n", "is empty"),
         ("port = true", "'port' cannot be True"),
         ("device = 'tpu'", "use one of auto, cpu, cuda, hpu"),
         ("port = 1\nPORT = 2", "sets port a second time"),
@@ -108,7 +115,7 @@ def test_a_bad_variable_is_named():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
 def test_the_example_configurations_load(path):
-    assert read("--config", path) != Settings()
+    assert deployment("--config", path) != deployment()
 
 
 def test_the_help_and_the_manual_list_every_setting(capsys):
@@ -131,3 +138,53 @@ def test_each_image_has_an_example_whose_command_the_manual_gives(target):
     assert f" AS {target}\n" in (ROOT / "Dockerfile").read_text()
     [command] = re.findall("docker run .*", (ROOT / f"configs/{target}.toml").read_text())
     assert f"\n{command}\n" in (ROOT / "docs/hardware.md").read_text()
+
+
+def test_a_models_table_lies_between_the_files_top_and_the_environment(config):
+    file = config("threads = 1\nmax_waiting = 1\n[models.a]\nthreads = 2\n[models.'org/b']")
+    a, b = deployment("--config", file, HOTSLOT_MAX_WAITING="3").models.values()
+    assert (a.model, a.threads, a.max_waiting, b.model, b.threads) == ("a", 2, 3, "org/b", 1)
+
+
+def test_keys_come_from_flags_the_environment_and_a_file(config):
+    file = config("# A comment\nana k3\nk4")
+    keys = deployment("--api-key", "k1, k2", "--api-key-file", file).keys
+    assert [key.name for key in keys] == ["key-1", "key-2", "ana", "key-4"]
+    assert deployment(HOTSLOT_API_KEY="k1,k2").keys == keys[:2]
+    assert deployment("--api-key", "k1", "--api-key", "k2").keys == keys[:2]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("# None", "holds no key"),
+        ("a secret\nb secret", ":2: this key was given before"),
+        ("\nana: secret", ":2: give a key"),
+        ("ana 'secret'", ":1: .*quotes"),
+    ],
+)
+def test_a_bad_file_of_keys_is_refused_without_showing_one(config, text, cause):
+    with pytest.raises(LoadError, match=cause) as raised:
+        deployment("--api-key-file", config(text))
+    assert "secret" not in str(raised.value).rpartition("hotslot.toml")[2]
+
+
+@pytest.mark.parametrize("name", ["HOTSLOT_API_KEY", "HOTSLOT_API_KEY_FILE"])
+def test_a_secret_that_came_out_empty_does_not_open_the_server(name):
+    with pytest.raises(LoadError, match=name):
+        deployment(**{name: ""})
+
+
+@pytest.mark.parametrize(("host", "is_loopback"), [("localhost", True), ("0.0.0.0", False)])
+def test_which_addresses_call_for_a_key(host, is_loopback):
+    assert Listener(Settings(host=host, port=0)).is_loopback == is_loopback
+
+
+def test_the_operations_page_gives_each_metric_once():
+    source = "".join(path.read_text() for path in ROOT.glob("app/http/*metrics.py"))
+    names = re.findall(r'(?:gauge, |counter, |Family, |_histogram\(|_counter\()"(\w+)"', source)
+    section = (ROOT / "docs/operations.md").read_text().partition("## Metrics")[2]
+    listed = re.findall(
+        r"`(\w+?)(?:_total|_seconds)?[`{]", " ".join(re.findall(r"(?m)^\| `.*? \|", section))
+    )
+    assert sorted(listed) == sorted(names)

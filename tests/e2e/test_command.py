@@ -27,6 +27,8 @@ def last_words(*arguments):
         (["--port", 0, "--graph-queue-size", "-2"], "'-2'"),
         (["--port", 0, "./no/such/folder"], "./no/such/folder is neither a folder"),
         (["--port", 0, "--logits-processor", "absent:hook"], "absent:hook"),
+        (["--ssl-certfile", __file__], "give a PEM certificate"),
+        (["--allowed-origins", "example.com"], "https://example.com"),
         (["--port", 0, "--device", "hpu"], "the device hpu needs habana-torch-plugin"),
     ],
 )
@@ -46,7 +48,7 @@ def test_bench_with_no_server_is_one_line():
         assert "cannot reach" in last_words("bench", f"127.0.0.1:{closed.getsockname()[1]}")
 
 
-def test_the_default_model_answers_and_sigterm_ends_cleanly():
+def test_o2_the_default_model_answers_and_sigterm_ends_cleanly():
     with Server(GRANITE) as server:
         assert "Loading weights" in server.log
         reply = server.chat(messages=user("What is the capital of France?"), max_tokens=30)

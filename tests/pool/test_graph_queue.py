@@ -168,3 +168,17 @@ def test_the_null_observer_reports_a_stray_event_without_its_text(caplog):
     slot.deliver(slot.timestamp, [said("secret")])
     assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "secret" not in caplog.text
+
+
+async def test_a_pool_that_shrinks_drops_busy_slots_as_they_end_and_strands_nobody():
+    queue = queue_of(3)
+    running, wide = Client(queue, wanted=3), Client(queue, wanted=2)
+    await settle()
+    queue.resize(PoolSize(1, True, ""), max_waiting=5)
+    assert (queue.busy, queue.free) == (3, 0)
+    running.leave.set()
+    await settle()
+    assert len(wide.slots) == 2
+    wide.leave.set()
+    await wide.task
+    assert (queue.free, list(queue._slots)) == (1, [0])

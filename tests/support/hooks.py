@@ -1,8 +1,12 @@
 """Logits processors for servers under test."""
 
+import os
 import re
+import time
+from pathlib import Path
 
 END = 2
+GATE_VARIABLE = "TEST_GATE_FILE"
 
 
 def script(tokens):
@@ -37,3 +41,21 @@ def counting(tokenizer):
         return forced
 
     return process
+
+
+def faulty(tokenizer):
+    """Does what a word in the prompt says. GATE goes on, slowly, until a file exists."""
+    from llm.engine.scheduler import Scheduler
+
+    def process(prompt, generated, logits):
+        text = tokenizer.decode(prompt.tolist())
+        if "DIE" in text:
+            Scheduler.schedule = None
+        time.sleep(9999 if "HANG" in text else 0.05 * ("SLOW" in text or "GATE" in text))
+        if "GATE" in text:
+            logits[END] = 1000 if Path(os.environ[GATE_VARIABLE]).exists() else -1000
+
+    return process
+
+
+faulty.reusable = True

@@ -1,11 +1,17 @@
 """Every build of the kernels that this machine can run."""
 
+import ctypes
+import os
 import subprocess
 import tempfile
+import weakref
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 import setup
+from llm.backends.cpu import memory, sampler, state, workspace
 from llm.backends.cpu.library import Kernels, load_kernels, supported_instruction_sets
 
 EMULATED = "avx512_bf16_emulated"
@@ -14,21 +20,37 @@ if BUILDS[0] in ("avx512", "avx512_vnni"):
     BUILDS.append(EMULATED)
 
 
+SANITIZERS = os.environ.get("KERNEL_SANITIZERS")
+
+
 @cache
 def kernels_for(build):
-    if build != EMULATED:
+    if build != EMULATED and not SANITIZERS:
         return load_kernels(build)
     sources = (Path(setup.__file__).parent / setup.KERNELS).glob("*.c")
-    stand_in = Path(__file__).with_name("emulated_bf16.h")
+    flags = [*setup.COMMON_FLAGS, *setup.BUILDS.get(build, setup.BUILDS[BUILDS[0]])]
+    if build == EMULATED:
+        flags += ["-include", Path(__file__).with_name("emulated_bf16.h")]
+    if SANITIZERS:
+        flags += ["-O1", "-g", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/kernels.so"
-        flags = [
-            *setup.COMMON_FLAGS,
-            *setup.BUILDS[BUILDS[0]],
-            "-include",
-            stand_in,
-            "-shared",
-            "-fPIC",
-        ]
-        subprocess.run(["cc", *flags, *sources, "-o", library, "-lm", "-lpthread"], check=True)
-        return Kernels(build, library)
+        command = ["cc", *flags, "-shared", "-fPIC", *sources, "-o", library, "-lm", "-lpthread"]
+        subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
+        return Kernels(build or BUILDS[0], library)
+
+
+def _reserve_exactly(size):
+    """The address sanitizer guards the heap, but not mappings, nor an arena's pieces."""
+    libc, address = ctypes.CDLL(None), ctypes.c_void_p()
+    assert libc.posix_memalign(ctypes.byref(address), 64, ctypes.c_size_t(max(size, 1))) == 0
+    ctypes.memset(address, 0, size)
+    block = (ctypes.c_uint8 * size).from_address(address.value)
+    weakref.finalize(block, libc.free, address).atexit = False
+    return np.frombuffer(block, np.uint8)
+
+
+if SANITIZERS:
+    for module in (memory, sampler, state, workspace):
+        module.reserve = _reserve_exactly
+    memory.Arena.take = lambda self, size: _reserve_exactly(size)

@@ -82,11 +82,11 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *flags, environment=None):
-        self.name = str(model)
+    def __init__(self, model, *flags, environment=None, headers=None, tls=None):
+        self.name, self._headers, self._tls = str(model), headers or {}, tls
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [HOTSLOT, "serve", self.name, "--port", "0", *map(str, flags)],
+            [HOTSLOT, "serve", *[self.name] * bool(model), "--port", "0", *map(str, flags)],
             stderr=self._log,
             cwd=Path(__file__).parents[2],
             env=os.environ | (environment or {}),
@@ -95,7 +95,7 @@ class Server:
     def __enter__(self):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r" on (http://.*:(\d+))", self.log)
+            return re.search(r" on (https?://[\d.]*:(\d+))", self.log)
 
         try:
             self.url, self.port = wait_until(announced).groups()
@@ -116,9 +116,10 @@ class Server:
 
     def request(self, path, body=None, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
+        headers = self._headers | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
-            response = urllib.request.urlopen(request, timeout=DEADLINE)
+            response = urllib.request.urlopen(request, timeout=DEADLINE, context=self._tls)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -149,8 +150,9 @@ class Server:
         """Sends a request and returns its socket, for a client that may leave."""
         body = json.dumps(chat_body(**fields)).encode()
         connection = socket.create_connection(("127.0.0.1", int(self.port)), timeout=DEADLINE)
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall(head.encode() + body)
+        headers = {"Host": "test", "Content-Length": len(body)} | self._headers
+        lines = [f"POST {CHAT} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
+        connection.sendall("\r\n".join(lines).encode() + body)
         return connection
 
     def metric(self, name, **labels):

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from llm.backends.base import GraphKind, Padding
 from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.library import Kernels, Team, shared_team
 from llm.backends.cpu.ops import KernelOps
 from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler
@@ -17,6 +17,7 @@ from llm.models.checkpoint import Checkpoint
 from llm.models.decoder import forward
 from llm.models.spec import ModelSpec
 from llm.models.weights import WeightReader
+from llm.turns import TURNS
 
 # A quantized matmul takes this share of the time of one in bf16. Attention is always in bf16.
 _INT8_COST = 0.65
@@ -45,6 +46,7 @@ class CpuBackend:
     padding: Padding = "none"
     compiles_shapes = runs_ahead = False
     is_exact = True
+    turn = TURNS["cpu"]
 
     def __init__(
         self,
@@ -67,7 +69,7 @@ class CpuBackend:
         self.attention_break_even = spec.attention_break_even * (_INT8_COST if bits < 16 else 1)
         self._spec = spec
         self._kernels = kernels
-        self._team = Team(kernels, threads)
+        self._team = shared_team(kernels, threads)
         self._weights = WeightReader(checkpoint, spec, PanelStore(kernels, self._team, bits)).read()
 
     def allocate(self, rows: Rows, blocks: int) -> None:

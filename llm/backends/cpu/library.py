@@ -43,6 +43,14 @@ class Team:
         self._run_ops(self._handle, ctypes.byref(ops), count)
 
 
+_teams: weakref.WeakValueDictionary[tuple[Kernels, int], Team] = weakref.WeakValueDictionary()
+
+
+def shared_team(kernels: Kernels, size: int) -> Team:
+    """For callers that hold the CPU's turn. An idle team would spin against a busy one."""
+    return _teams.get((kernels, size)) or _teams.setdefault((kernels, size), Team(kernels, size))
+
+
 def supported_instruction_sets() -> list[str]:
     """Best first."""
     cpu_runs = _load("portable").library.cpu_runs

@@ -11,6 +11,7 @@ from llm.backends.cpu.library import Kernels, Team
 from llm.backends.cpu.memory import Arena, round_up
 from llm.engine.rows import Floats
 from llm.models.weights import Linear, Role
+from llm.turns import TURNS
 
 # An error in these changes which expert or which token wins.
 _FEWEST_BITS: dict[Role, int] = {"router": 16, "vocabulary": 8}
@@ -75,7 +76,8 @@ class PanelStore:
                 rows, inputs = linear.weight.shape
                 struct = Matrix(inputs, rows // 2 if is_gated else rows, bits, is_gated)
                 packed = PackedMatrix(struct, count, self._kernels, self._arena)
-            packed.fill(index, linear, self._team)
+            with TURNS["cpu"]:
+                packed.fill(index, linear, self._team)
         return packed
 
     def vector(self, values: torch.Tensor) -> Floats:

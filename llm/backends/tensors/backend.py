@@ -16,6 +16,7 @@ from llm.graphs.buckets import Bucket, Pass
 from llm.models.checkpoint import Checkpoint
 from llm.models.spec import ModelSpec
 from llm.models.weights import WeightReader
+from llm.turns import TURNS
 
 Shape = tuple[int, ...]
 Cache = tuple[Tensor, Tensor]  # One layer's keys and values, each [place, head, dim].
@@ -50,6 +51,7 @@ class TensorBackend:
     ) -> None:
         """Each layer has the shape of one token's keys, and of its values."""
         self.description = f"{self.name}, {str(dtype).removeprefix('torch.')}"
+        self.turn = TURNS[device.kind]
         self._device = device
         self._kv_shapes = kv_shapes
         self._dtype = dtype

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tests.support.families import VARIANTS
 
 from llm.backends.cuda.inputs import InputBuffer
 from llm.backends.cuda.kernels.attention import attend
@@ -20,6 +19,7 @@ from llm.devices.base import Device
 from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
 from tests.support.cards.compile_kernels import LLAMA_8B
 from tests.support.cards.workload import make_small, prompt
+from tests.support.families import VARIANTS
 from tests.support.logits import our_logits
 from tests.support.server import DEADLINE
 

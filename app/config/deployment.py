@@ -1,0 +1,72 @@
+"""All that a server is told: flags beat the environment, which beats the config file."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.config.files import ConfigFiles
+from app.config.keys import ApiKey, read_keys
+from app.config.listing import Listing
+from app.config.settings import Settings
+from app.config.sources import CONFIG_VARIABLE, Values, read_environment, read_flags
+from app.config.toml_file import read_toml
+from llm.errors import LoadError
+from pool.settings import ModelSettings
+
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    settings: Settings  # The server's, and what its models have in common.
+    models: dict[str, ModelSettings]
+    keys: list[ApiKey]
+    ovms_slots: dict[str, int]
+
+
+def read_deployment(
+    flags: argparse.Namespace, environment: Mapping[str, str], files: ConfigFiles
+) -> Deployment:
+    config = flags.config or environment.get(CONFIG_VARIABLE)
+    listing = _read_listing(Path(config), environment, files) if config else Listing()
+    overrides = read_environment(environment) | read_flags(flags)
+    given = listing.shared | overrides
+    settings = Settings(**given)
+    if listing.models and "model" in given:
+        raise LoadError(f"{config} lists its models, so no other model can be given")
+    if len(listing.models) > 1 and settings.served_model_name:
+        raise LoadError(f"{config} names each of its models, so served-model-name cannot be given")
+    models = {
+        settings.served_model_name or name: _model_settings(listing.shared | own | overrides)
+        for name, own in (listing.models or {settings.model: {}}).items()
+    }
+    for origin in settings.allowed_origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")
+    key_file = files.read(Path(settings.api_key_file)) if settings.api_key_file else None
+    ovms_slots = {settings.served_model_name or n: size for n, size in listing.ovms_slots.items()}
+    return Deployment(settings, models, read_keys(settings.api_key, key_file), ovms_slots)
+
+
+def _read_listing(path: Path, environment: Mapping[str, str], files: ConfigFiles) -> Listing:
+    file = files.read(path)
+    # An editor may have been caught saving it. That must not bring up the default model.
+    if not file.text.strip():
+        raise LoadError(f"{path} is empty")
+    if path.suffix.lower() not in (".json", ".pbtxt"):
+        return read_toml(file)
+    # These import protobuf, which no other start should wait for.
+    from app.ovms.config import read_ovms_config
+    from app.ovms.graph import read_graph
+
+    if path.suffix.lower() == ".json":
+        return read_ovms_config(file, files, environment)
+    return read_graph(file, path.absolute().parent.name, environment)
+
+
+def _model_settings(values: Values) -> ModelSettings:
+    return ModelSettings(
+        **{k: v for k, v in values.items() if k in ModelSettings.__struct_fields__}
+    )

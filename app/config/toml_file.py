@@ -1,0 +1,52 @@
+"""Our own config file: settings, and a `[models.NAME]` table for each of several models."""
+
+import re
+import tomllib
+from typing import Any
+
+from app.config.files import ConfigText
+from app.config.listing import Listing
+from app.config.sources import Values, convert_all
+from llm.errors import LoadError
+from pool.settings import ModelSettings
+
+
+def read_toml(file: ConfigText) -> Listing:
+    try:
+        table = tomllib.loads(file.text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise LoadError(f"{file.path} is not valid TOML: {error}") from error
+    models: dict[str, Values] = {}
+    for key in [key for key in table if key.lower() == "models"]:
+        tables = table.pop(key)
+        if not (isinstance(tables, dict) and tables):
+            raise LoadError(f"{file.at(_key(key))}: give each model a table, as [models.NAME]")
+        for name, own in tables.items():
+            if name in models:
+                raise LoadError(f"{file.at(_header(key, name))}: {name!r} is listed twice")
+            models[name] = _read_model(file, _header(key, name), name, own)
+    return Listing(_convert(file, table), models)
+
+
+def _read_model(file: ConfigText, header: str, name: str, table: Any) -> Values:
+    if not (name and isinstance(table, dict)):
+        raise LoadError(f"{file.at(header)}: give each model a table, as [models.NAME]")
+    if inner := next((key for key, value in table.items() if isinstance(value, dict)), None):
+        raise LoadError(f'{file.at(header)}: quote a name with a dot: [models."{name}.{inner}"]')
+    values = _convert(file, table, header)
+    for setting in values.keys() - set(ModelSettings.__struct_fields__):
+        where = file.at(header, "(?i)" + _key(setting).replace("_", "[-_]"))
+        raise LoadError(f"{where}: {setting} is the whole server's; put it above the first table")
+    return {"model": name} | values
+
+
+def _convert(file: ConfigText, table: dict[str, Any], *after: str) -> Values:
+    return convert_all([(f"{file.at(*after, _key(k))}: {k!r}", k, v) for k, v in table.items()])
+
+
+def _key(name: str) -> str:
+    return rf"^[ \t\[]*[\"']?{re.escape(name)}[\"']?[ \t]*[=\].]"
+
+
+def _header(key: str, name: str) -> str:
+    return rf"^[ \t\[]*({key}[ \t]*\.[ \t]*)?[\"']?{re.escape(name)}[\"']?[ \t]*[=\].]"

@@ -1,0 +1,89 @@
+"""The routes that run a model or its tokenizer."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec.structs import replace
+
+from app.http import sse
+from app.http.bodies import Bodies
+from app.http.errors import json_response
+from app.http.metrics import Metrics
+from app.http.record import RECORD
+from app.http.status import find_model, refuse_unless_ready
+from app.state import ServerState
+from app.wire.chat_reply import ChatReply
+from app.wire.chat_request import decode_chat
+from app.wire.completion_reply import CompletionReply
+from app.wire.completion_request import decode_completion
+from app.wire.reply import Reply, ReplyName
+from app.wire.tokenize import decode_detokenize, decode_tokenize
+from llm.events import Echo
+from llm.request import Request
+from pool.service import ModelService
+
+
+class Generation:
+    def __init__(self, state: ServerState, metrics: Metrics) -> None:
+        self._state = state
+        self._metrics = metrics
+        self._bodies = Bodies(state.settings.max_body_bytes)
+
+    def with_body(
+        self, route: Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]
+    ) -> Handler:
+        async def handle(http: web.Request) -> web.StreamResponse:
+            async with self._bodies.read(http, self._state.settings.client_timeout_seconds) as data:
+                return await route(http, data)
+
+        return handle
+
+    async def chat(self, http: web.Request, data: bytes) -> web.StreamResponse:
+        body = decode_chat(data)
+        name, model = self._model(http, body.model)
+        request = body.to_request()
+        reply = ChatReply(name, request, body.includes_usage)
+        return await self._answer(http, model, request, reply, bool(body.stream))
+
+    async def complete(self, http: web.Request, data: bytes) -> web.StreamResponse:
+        body = decode_completion(data)
+        name, model = self._model(http, body.model)
+        request = body.to_request()
+        reply = CompletionReply(name, request, body)
+        return await self._answer(http, model, request, reply, bool(body.stream))
+
+    async def tokenize(self, http: web.Request, data: bytes) -> web.Response:
+        name, request = decode_tokenize(data)
+        _, model = self._model(http, name)
+        tokens, limit = (await _echo(model, request)).tokens, model.stats().max_model_len
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+
+    async def detokenize(self, http: web.Request, data: bytes) -> web.Response:
+        name, request = decode_detokenize(data)
+        return json_response({"prompt": (await _echo(self._model(http, name)[1], request)).text})
+
+    def _model(self, http: web.Request, asked: str | None) -> tuple[ReplyName, ModelService]:
+        refuse_unless_ready(self._state)
+        name, model = find_model(self._state, asked)
+        http[RECORD].model = name
+        return ReplyName(http[RECORD].id, name), model
+
+    async def _answer(
+        self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
+    ) -> web.StreamResponse:
+        if key := http[RECORD].key:
+            request = replace(request, cache_scope=key.digest)
+        async with aclosing(
+            self._metrics.observed(model.generate(request), http[RECORD])
+        ) as events:
+            if not streams:
+                return json_response(await reply.whole(events))
+            async with aclosing(reply.chunks(events)) as chunks:
+                return await sse.stream(http, chunks, self._state.settings.sse_keep_alive_seconds)
+
+
+async def _echo(model: ModelService, request: Request) -> Echo:
+    events = [event async for batch in model.generate(request) for event in batch]
+    return next(event for event in events if isinstance(event, Echo))

@@ -1,0 +1,61 @@
+"""Prometheus metrics that are read from the models at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from app.state import ServerState
+from pool.service import Stats
+
+Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
+Sample = tuple[Kind, str, str, float, dict[str, str]]
+
+
+class ModelMetrics(Collector):
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for kind, name, description, value, labels in self._samples():
+            if name not in families:
+                families[name] = kind(f"hotslot_{name}", description, labels=list(labels))
+            families[name].add_metric(list(labels.values()), value)
+        yield from families.values()
+
+    def _samples(self) -> Iterator[Sample]:
+        catalog = self._state.catalog
+        yield GaugeMetricFamily, "models_retiring", "Not yet freed.", catalog.retiring, {}
+        for outcome, count in self._state.reloads.items():
+            yield CounterMetricFamily, "config_reloads", "By outcome.", count, {"outcome": outcome}
+        for name, model in list(catalog.models.items()):
+            yield from _of_model({"model_name": name}, model.stats())
+
+
+def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
+    engine, gauge, counter = stats.engine, GaugeMetricFamily, CounterMetricFamily
+    waiting, accepted = engine.waiting + stats.waiting_for_slot, engine.accepted_draft_tokens
+    for kind, name, description, value in (
+        (gauge, "num_requests_running", "Requests in the batch.", engine.running),
+        (gauge, "num_requests_waiting", "Requests waiting for a slot or a turn.", waiting),
+        (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.blocks_used / engine.blocks),
+        (gauge, "graph_bytes", "Memory that captured graphs own.", engine.graph_bytes),
+        (counter, "graph_captures", "Graphs captured.", engine.graph_captures),
+        (counter, "graph_evictions", "Graphs that made way.", engine.graph_evictions),
+        (counter, "prompt_tokens", "Prompt tokens, cached or not.", engine.prompt_tokens),
+        (counter, "generation_tokens", "Tokens generated.", engine.generation_tokens),
+        (counter, "prefix_cache_queries", "Tokens looked up.", engine.prefix_cache_queries),
+        (counter, "prefix_cache_hits", "Tokens found.", engine.prefix_cache_hits),
+        (counter, "num_preemptions", "Requests set aside for blocks.", engine.preemptions),
+        (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", engine.draft_tokens),
+        (counter, "spec_decode_num_accepted_tokens", "Guessed right.", accepted),
+        (counter, "slots_built", "Execution contexts built.", stats.slots_built),
+    ):
+        yield kind, name, description, value, labels
+    for state, count in {"free": stats.slots_free, "busy": stats.slots_busy}.items():
+        yield gauge, "slots", "Slots of the graph queue.", count, labels | {"state": state}
+    for phase, paths in engine.steps.items():
+        for path, count in paths.items():
+            yield counter, "steps", "Engine steps.", count, labels | {"phase": phase, "path": path}

@@ -1,0 +1,75 @@
+"""What is known of one request, for its line in the log. Never its text, nor its key."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from app.config.keys import ApiKey
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+
+
+@dataclass
+class Record:
+    route: str
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    arrived: float = field(default_factory=time.perf_counter)
+    key: ApiKey | None = None
+    model: str | None = None
+    status: int | None = None  # Set early by a failure that a stream's 200 would hide.
+    counts: dict[str, int] = field(default_factory=dict)
+    milliseconds: dict[str, int] = field(default_factory=dict)
+
+    def mark(self, moment: str) -> float:
+        seconds = time.perf_counter() - self.arrived
+        self.milliseconds[f"{moment}_ms"] = round(seconds * 1000)
+        return seconds
+
+
+RECORD = web.RequestKey("record", Record)
+
+
+class Journal:
+    """Logs and counts each request once. `quiet_routes` are polled, so they are only counted."""
+
+    def __init__(self, quiet_routes: set[str], count: Callable[[Record], None]) -> None:
+        self._quiet_routes = quiet_routes
+        self._count = count
+
+    @web.middleware
+    async def keep(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        # The route's pattern: the path itself is the client's text.
+        resource = request.match_info.route.resource
+        record = request[RECORD] = Record(resource.canonical if resource else "unknown")
+        try:
+            response = await handler(request)
+            record.status = record.status or response.status
+            return response
+        except asyncio.CancelledError:
+            record.status = CLIENT_LEFT
+            raise
+        finally:
+            record.mark("total")
+            self._count(record)
+            if record.route not in self._quiet_routes:
+                _log(record)
+
+
+def _log(record: Record) -> None:
+    fields = {"id": record.id, "route": record.route, "status": record.status}
+    fields |= {"key": record.key and record.key.name, "model": record.model}
+    known = {name: value for name, value in fields.items() if value is not None}
+    log.info("Request", extra={"fields": known | record.counts | record.milliseconds})
+
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    if record := request.get(RECORD):
+        response.headers["X-Request-Id"] = record.id

@@ -1,0 +1,91 @@
+"""The server's socket, and TLS on it."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+
+from aiohttp import web
+
+from app.config.settings import Settings
+from app.http.connections import Connections
+from app.http.routes import build_app
+from app.state import ServerState
+from llm.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4096
+# The system would otherwise queue megabytes for a client that does not read.
+_MOST_UNSENT_BYTES = 128 << 10
+# For the last replies to leave, once no request is open.
+_FLUSH_SECONDS = 2
+
+
+class Listener:
+    """Made before any model loads, so that a busy port or a bad certificate is known early."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._tls = _tls_context(settings)
+        with self._naming_the_address():
+            family, kind, protocol, _, address = socket.getaddrinfo(
+                settings.host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+            )[0]
+            self._socket = socket.socket(family, kind, protocol)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.setsockopt(protocol, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+            self._socket.bind(address)
+        self.is_loopback = ipaddress.ip_address(address[0]).is_loopback
+
+    @contextlib.asynccontextmanager
+    async def serving(self, state: ServerState) -> AsyncIterator[str]:
+        """Serves the API inside the block. Yields its URL."""
+        connections = Connections(lambda: state.settings.client_timeout_seconds)
+        runner = web.AppRunner(
+            build_app(state, connections),
+            handler_cancellation=True,  # A client that leaves must give its slot back.
+            keepalive_timeout=self._settings.keep_alive_seconds,
+            shutdown_timeout=_FLUSH_SECONDS / 2,  # aiohttp waits twice.
+            access_log=None,
+        )
+        await runner.setup()
+        assert runner.server
+        watching = asyncio.create_task(connections.watch(runner.server))
+        try:
+            site = web.SockSite(runner, self._socket, backlog=BACKLOG, ssl_context=self._tls)
+            with self._naming_the_address():
+                await site.start()
+            yield site.name
+        finally:
+            watching.cancel()
+            await runner.cleanup()
+
+    @contextlib.contextmanager
+    def _naming_the_address(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            address = f"{self._settings.host}:{self._settings.port}"
+            reason = getattr(error, "strerror", None) or error
+            raise LoadError(f"cannot listen on {address}: {reason}") from error
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.ssl_certfile:
+        if settings.ssl_keyfile:
+            raise LoadError("ssl-keyfile needs ssl-certfile")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        files = " and ".join(filter(None, [settings.ssl_certfile, settings.ssl_keyfile]))
+        reason = error.strerror
+        if isinstance(error, ssl.SSLError):
+            reason = "give a PEM certificate, and its own key without a password"
+        raise LoadError(f"cannot use {files} for TLS: {reason}") from error
+    return context

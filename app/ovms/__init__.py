@@ -1,0 +1,1 @@
+"""The files of OpenVINO Model Server (OVMS): read, and written."""

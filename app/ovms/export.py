@@ -1,0 +1,63 @@
+"""`hotslot export`: writes a folder in OVMS's layout that `--config` serves as it is."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from llm.errors import LoadError
+from pool.sizing import size_pool
+
+_GRAPH = """\
+# OVMS_GRAPH_QUEUE_MAX_SIZE: {size}
+input_stream: "HTTP_REQUEST_PAYLOAD:input"
+output_stream: "HTTP_RESPONSE_PAYLOAD:output"
+node {{
+  calculator: "HttpLLMCalculator"
+  input_stream: "HTTP_REQUEST_PAYLOAD:input"
+  output_stream: "HTTP_RESPONSE_PAYLOAD:output"
+  node_options {{
+    [type.googleapis.com/mediapipe.LLMCalculatorOptions] {{
+      models_path: "./"
+    }}
+  }}
+}}
+"""
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A Hugging Face model id, or a folder.")
+    parser.add_argument("--output", type=Path, default="models", help="Default: %(default)s.")
+    parser.add_argument("--served-model-name", help="Default: MODEL's id, or its folder's name.")
+    parser.add_argument("--graph-queue-size", default="AUTO", help="Default: %(default)s.")
+
+
+def run(flags: argparse.Namespace) -> None:
+    size, output, source = flags.graph_queue_size.strip().upper(), flags.output, Path(flags.model)
+    size_pool(size, ceiling=1 << 62, environment={})
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise LoadError(f"{output} is in the way; name a new or empty folder with --output")
+    # These import torch, which takes seconds.
+    from llm.models.checkpoint import Checkpoint
+    from llm.models.config import read_config
+
+    checkpoint = Checkpoint(flags.model)
+    read_config(checkpoint)
+    checkpoint.fetch_weights()
+    base = source.resolve().name
+    name = flags.served_model_name or (base if source.is_dir() else flags.model)
+    config = {"model_config_list": [], "mediapipe_config_list": [{"name": name, "base_path": base}]}
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        # A copy that breaks off leaves nothing behind.
+        with tempfile.TemporaryDirectory(dir=output) as scratch:
+            (folder := Path(scratch, base)).mkdir()
+            for path in checkpoint.files():
+                shutil.copyfile(path, folder / path.name)
+            (folder / "graph.pbtxt").write_text(_GRAPH.format(size=size))
+            folder.rename(output / base)
+        (output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    except OSError as error:
+        raise LoadError(f"cannot write {output}: {error.strerror}") from error
+    print(f"Serve it with: hotslot serve --config {output / 'config.json'}")

@@ -1,0 +1,39 @@
+"""Many connections at once, while another client watches /health."""
+
+import asyncio
+import resource
+import threading
+import time
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.endurance.client import ask, chat, session
+from benchmarks.harness import Server
+
+
+async def burst(server: Server, connections: int) -> tuple[Counter[str], float]:
+    """How the requests ended, and the slowest health check in seconds."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    is_over = threading.Event()
+
+    def watch_health() -> float:
+        slowest = 0.0
+        while not is_over.wait(0.05):
+            started = time.perf_counter()
+            urllib.request.urlopen(f"{server.url}/health").close()
+            slowest = max(slowest, time.perf_counter() - started)
+        return slowest
+
+    async with session() as http:
+        expected = (await ask(http, server.url, chat("Hi", max_tokens=3))).text
+        bodies = (chat("Hi", max_tokens=3, stream=n % 2 == 0) for n in range(connections))
+        with ThreadPoolExecutor() as threads:
+            slowest = threads.submit(watch_health)
+            try:
+                outcomes = await asyncio.gather(*(ask(http, server.url, body) for body in bodies))
+            finally:
+                is_over.set()
+    verdicts = ("wrong" if v == "whole" and text != expected else v for v, text in outcomes)
+    return Counter(verdicts), slowest.result()

@@ -1,0 +1,136 @@
+"""The served models by name, and how they are added, reloaded and retired."""
+
+import asyncio
+import gc
+import logging
+import time
+from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+from llm.errors import LoadError
+from llm.events import Event
+from llm.hardware import return_freed_memory
+from llm.request import Request
+from llm.settings import EngineSettings
+from pool.graph_queue import MovedError
+from pool.local_model import LocalModel
+from pool.service import Stats
+from pool.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+class NamedModel:
+    """Whichever model bears one name now. A request that waits follows the name."""
+
+    def __init__(self, local: LocalModel, source: object) -> None:
+        self.local = local
+        self.source = source
+
+    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        arrived, waiting_since = time.monotonic(), None
+        while True:
+            with suppress(MovedError):
+                async with aclosing(self.local.generate(request, waiting_since)) as batches:
+                    async for events in batches:
+                        yield events
+                return
+            waiting_since = arrived
+
+    def stats(self) -> Stats:
+        return self.local.stats()
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.models: dict[str, NamedModel] = {}
+        self._retiring: set[LocalModel] = set()
+        self._retirements: set[asyncio.Task[None]] = set()
+        self._loader = ThreadPoolExecutor(1, "loader")
+
+    @property
+    def retiring(self) -> int:
+        return len(self._retirements)
+
+    async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
+        """Whether anything changed. If a model cannot load, nothing does. One call at a time."""
+        sources = {name: _source_of(settings) for name, settings in wanted.items()}
+        kept = {name for name, model in self.models.items() if model.source == sources.get(name)}
+        retuned = [name for name in kept if self.models[name].local.settings != wanted[name]]
+        for name in retuned:
+            self.models[name].local.pool_size_for(wanted[name])  # May refuse.
+        loaded = {name: await self._load(name, wanted) for name in wanted if name not in kept}
+
+        # Nothing below waits, so no request sees half of the change.
+        gone = self.models.keys() - wanted.keys()
+        for name in gone:
+            log.info("Retiring %s", name)
+            self._retire(self.models.pop(name).local)
+        for name in retuned:
+            self.models[name].local.retune(wanted[name])
+            log.info("Graph queue of %s: %s", name, self.models[name].local.queue.size)
+        for name, local in loaded.items():
+            await local.__aenter__()
+            if named := self.models.get(name):
+                named.local.queue.move_line()
+                self._retire(named.local)
+                named.local, named.source = local, sources[name]
+            else:
+                self.models[name] = NamedModel(local, sources[name])
+        return bool(gone or retuned or loaded)
+
+    async def drained(self) -> None:
+        while any(local.open_requests for local in self._all()):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def close(self) -> None:
+        """Fails the requests that are still open."""
+        await asyncio.gather(*(local.__aexit__() for local in self._all()))
+
+    def _all(self) -> list[LocalModel]:
+        return [*(named.local for named in self.models.values()), *self._retiring]
+
+    async def _load(self, name: str, wanted: Mapping[str, ModelSettings]) -> LocalModel:
+        settings, run = wanted[name], asyncio.get_running_loop().run_in_executor
+        log.info("Loading %s", name if name == settings.model else f"{name} from {settings.model}")
+        try:
+            return await run(self._loader, LocalModel.load, settings)
+        except LoadError as error:
+            raise LoadError(f"{name}: {error}" if len(wanted) > 1 else str(error)) from error
+
+    def _retire(self, local: LocalModel) -> None:
+        async def retire(local: LocalModel) -> None:
+            while local.open_requests:
+                await asyncio.sleep(_POLL_SECONDS)
+            await local.__aexit__()
+            self._retiring.remove(local)
+            del local
+            await asyncio.sleep(_POLL_SECONDS)  # For its last handlers and threads to let go.
+            await self.free_memory()
+
+        self._retiring.add(local)
+        task = asyncio.create_task(retire(local))
+        self._retirements.add(task)
+        task.add_done_callback(self._retirements.remove)
+
+    async def free_memory(self) -> None:
+        """That of models which nothing uses any more."""
+        gc.collect()
+        await asyncio.to_thread(return_freed_memory)
+
+
+def _source_of(settings: ModelSettings) -> object:
+    """Differs whenever the weights must be loaded again."""
+    stamps = []
+    with suppress(OSError):  # A model on the hub has no folder.
+        for path in sorted(Path(settings.model).expanduser().iterdir()):
+            if path.suffix in (".safetensors", ".json", ".jinja"):
+                stamps.append((path.resolve(), path.stat().st_mtime_ns))
+    with suppress(OSError, ValueError):  # A template may be given as its text.
+        if template := settings.chat_template:
+            stamps.append((Path(template), Path(template).expanduser().stat().st_mtime_ns))
+    return [getattr(settings, name) for name in EngineSettings.__struct_fields__], stamps

@@ -1,0 +1,26 @@
+"""Short versions of `benchmarks.endurance`."""
+
+from benchmarks.endurance.burst import burst
+from benchmarks.endurance.reloads import reloads, write_config
+from benchmarks.endurance.soak import soak
+from benchmarks.harness import HOTSLOT, launched, serving
+
+
+async def test_l5_a_burst_and_then_a_soak_on_a_full_cache(tiny):
+    flags = "--max-waiting", "64", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "512K"
+    with serving(str(tiny), *flags, "--max-model-len", "512") as server:
+        verdicts, _ = await burst(server, 500)
+        assert set(verdicts) == {"whole", "refused"}
+        soaked = await soak(server, seconds=3, cache_tokens=4000)
+        assert server.metric("num_preemptions_total") > 0
+    assert {"whole"} < set(soaked.verdicts) <= {"whole", "bad request", "left"}
+    assert soaked.held == 0
+    assert soaked.resident_mb[1] < 1.05 * soaked.resident_mb[0]
+
+
+async def test_reloads_lose_no_request_and_leave_no_memory(tiny, tmp_path):
+    write_config(config := tmp_path / "hotslot.toml", str(tiny))
+    with launched([HOTSLOT, "serve", "--config", str(config), "--port", "0"]) as server:
+        verdicts, (before, after) = await reloads(server, config, str(tiny), rounds=3, clients=20)
+    assert set(verdicts) == {"whole"}
+    assert after < 1.1 * before

@@ -1,0 +1,74 @@
+"""No request, however wrong, gets a 500."""
+
+import copy
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from app.wire.chat_request import ChatBody
+from app.wire.completion_request import CompletionBody
+from tests.support.server import CHAT
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"$ref": "#"}}}}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "ok"},
+]
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+SOUND = [
+    (CHAT, {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "required"}),
+    (CHAT, {"messages": MESSAGES[:1], "response_format": FORMAT, "temperature": 1}),
+    ("/v1/completions", {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "stream": True}),
+    ("/v1/completions", {"prompt": "Hi", "structured_outputs": {"regex": "a+"}}),
+    ("/tokenize", {"messages": MESSAGES}),
+    ("/detokenize", {"tokens": [5, 6]}),
+]
+FIELDS = sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__} - {"model"})
+EDGES = [
+    0,
+    1,
+    -1,
+    2,
+    2**31,
+    2**63,
+    -(2**63),
+    10**30,
+    1e-300,
+    1e308,
+    "",
+    "\0",
+    "\ud800",
+    "{",
+    "$ref",
+]
+values = st.recursive(
+    st.none() | st.booleans() | st.sampled_from(EDGES) | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from([*SCHEMA, *CALL, "enum", "$ref", "7", "json"]), inner)
+    ),
+    max_leaves=4,
+)
+
+
+def places(value):
+    for key in range(len(value)) if isinstance(value, list) else value:
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(SOUND), st.data())
+def test_a_mutated_request_is_answered_or_refused(tiny_server, sound, data):
+    path, body = copy.deepcopy(sound)
+    for _ in range(data.draw(st.integers(1, 2))):
+        spots = [*places(body), *((body, field) for field in FIELDS)]
+        holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+        holder[key] = data.draw(values)
+    reply = tiny_server.request(path, body | {"max_tokens": 2, "max_completion_tokens": None})
+    assert reply.status == 200 or reply.error(400)
+    assert "server_error" not in reply.text
