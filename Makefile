@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard llm/backends/cpu/kernels/*)
 
-.PHONY: run test test-hpu lint
+.PHONY: run test test-hpu sanitize lint
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/installed
@@ -15,6 +15,11 @@ test: $(VENV)/installed-for-tests lint
 # The end-to-end tests on the Gaudi's static shapes, without a card.
 test-hpu: $(VENV)/installed-for-tests
 	HOTSLOT_BACKEND=hpu $(BIN)/pytest tests/e2e -m "not cpu_backend" $(ARGS)
+
+# The C kernels' tests under the address, undefined-behaviour and thread sanitizers.
+sanitize: $(VENV)/installed-for-tests
+	PYTHON=$(BIN)/python tests/sanitize.sh address,undefined $(ARGS)
+	PYTHON=$(BIN)/python tests/sanitize.sh thread $(ARGS)
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .

@@ -42,9 +42,10 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(address[0]).is_loopback
 
     @contextlib.asynccontextmanager
-    async def serving(self, state: ServerState) -> AsyncIterator[str]:
-        """Serves the API inside the block. Yields its URL."""
-        connections = Connections(lambda: state.settings.client_timeout_seconds)
+    async def serving(
+        self, state: ServerState, connections: Connections
+    ) -> AsyncIterator[tuple[str, web.Server]]:
+        """Serves the API inside the block. Yields its URL, and what holds its connections."""
         runner = web.AppRunner(
             build_app(state, connections),
             handler_cancellation=True,  # A client that leaves must give its slot back.
@@ -54,14 +55,21 @@ class Listener:
         )
         await runner.setup()
         assert runner.server
-        watching = asyncio.create_task(connections.watch(runner.server))
+        handshake = self._settings.client_timeout_seconds if self._tls else None
+        with self._naming_the_address():
+            listening = await asyncio.get_running_loop().create_server(
+                runner.server,
+                sock=self._socket,
+                backlog=BACKLOG,
+                ssl=self._tls,
+                ssl_handshake_timeout=handshake,
+            )
+        host, port = self._socket.getsockname()[:2]
         try:
-            site = web.SockSite(runner, self._socket, backlog=BACKLOG, ssl_context=self._tls)
-            with self._naming_the_address():
-                await site.start()
-            yield site.name
+            scheme = "https" if self._tls else "http"
+            yield f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}", runner.server
         finally:
-            watching.cancel()
+            listening.close()
             await runner.cleanup()
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 
+from app.http.connections import Connections
 from app.listener import Listener
 from app.state import Configuration, ServerState
 from llm.errors import LoadError
@@ -20,9 +21,10 @@ _UNHEALTHY_SECONDS = 3
 
 def serve(configuration: Configuration) -> None:
     listener = Listener(configuration.first.settings)
-    if not (listener.is_loopback or configuration.first.keys):
+    if not (listener.is_loopback or configuration.keyring.keys):
         log.warning("There is no API key, and the port is open to other machines")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The files are watched once the models serve.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until then there is nothing to drain.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from pool.catalog import Catalog  # Imports torch, which takes seconds.
 
@@ -36,39 +38,41 @@ def serve(configuration: Configuration) -> None:
 async def _run(listener: Listener, state: ServerState) -> None:
     await state.load()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    reloads: set[asyncio.Task[object]] = {asyncio.create_task(state.watch_files())}
-
-    def reload() -> None:
-        reloads.add(task := asyncio.create_task(state.reload()))
-        task.add_done_callback(reloads.discard)
-
-    loop.add_signal_handler(signal.SIGHUP, reload)
+    connections = Connections(lambda: state.settings.client_timeout_seconds)
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
-    async with listener.serving(state) as url:
+    async with listener.serving(state, connections) as (url, server), asyncio.TaskGroup() as group:
+        # If one of these fails, the group ends the server.
+        watchers = [connections.watch(server), state.watch_files(), state.keyring.watch()]
+        tasks: set[asyncio.Task[object]] = set(map(group.create_task, watchers))
+
+        def reload() -> None:
+            tasks.add(task := group.create_task(state.reload()))
+            task.add_done_callback(tasks.discard)
+
+        loop.add_signal_handler(signal.SIGHUP, reload)
         log.info("Serving %s on %s", ", ".join(state.catalog.models), url)
-        while state.is_alive and not await _happens(stop, within=0.5):
+        while not (state.catalog.has_failed or await _happens(stop, within=0.5)):
             pass
-        for task in reloads:
+        loop.add_signal_handler(signal.SIGHUP, lambda: None)
+        await _drain(state, connections, stop)
+        for task in tasks:
             task.cancel()
-        has_failed = await _drain(state, stop)
-    if has_failed:
+    if state.catalog.has_failed:
         raise LoadError("an engine died or hung; the log above has the cause")
 
 
-async def _drain(state: ServerState, stop: asyncio.Event) -> bool:
-    """Whether an engine has failed. Another signal cuts the grace time short."""
-    state.is_draining = True
+async def _drain(state: ServerState, connections: Connections, stop: asyncio.Event) -> None:
+    """Another signal cuts the grace time short."""
+    state.catalog.is_draining = True
     grace = state.settings.shutdown_grace_seconds
     log.info("Shutting down. Open requests have %d seconds to finish", grace)
     stop.clear()
-    ends = [asyncio.create_task(state.catalog.drained()), asyncio.create_task(stop.wait())]
+    ends = [asyncio.create_task(connections.settled()), asyncio.create_task(stop.wait())]
     await asyncio.wait(ends, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-    has_failed = not state.is_alive
     await state.catalog.close()
-    if has_failed:
+    if state.catalog.has_failed:
         await _happens(stop, within=_UNHEALTHY_SECONDS)
-    return has_failed
 
 
 async def _happens(event: asyncio.Event, within: float) -> bool:

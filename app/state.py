@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from app.config.deployment import Deployment
 from app.config.files import ConfigFiles
 from app.config.settings import Settings
+from app.keyring import Keyring
 from llm.errors import LoadError, first_line
 from pool.settings import ModelSettings
 
@@ -19,7 +20,6 @@ log = logging.getLogger(__name__)
 
 Reader = Callable[[ConfigFiles], Deployment]
 
-_POLL_SECONDS = 0.5
 _FIXED_AT_START = (
     *("host", "port", "max_body_bytes", "keep_alive_seconds"),
     *("ssl_certfile", "ssl_keyfile", "log_format"),
@@ -33,17 +33,21 @@ class Configuration:
         self._read = read
         self.files = ConfigFiles()
         self.first = read(self.files)
+        self.keyring = Keyring(self.first.settings)
 
     def read_again(self) -> Deployment:
-        self.files = ConfigFiles()
-        return self._read(self.files)
+        deployment = self._read(self.files.forget())
+        if self.first.names_models and not deployment.names_models:
+            raise LoadError("it names no model any more")
+        self.keyring.update(deployment.settings)
+        return deployment
 
 
 class ServerState:
     def __init__(self, catalog: "Catalog", configuration: Configuration) -> None:
         self.catalog = catalog
+        self.keyring = configuration.keyring
         self.deployment = configuration.first
-        self.is_draining = False
         self.reloads = Counter({"applied": 0, "failed": 0})
         self._configuration = configuration
         self._reloading = asyncio.Lock()
@@ -51,10 +55,6 @@ class ServerState:
     @property
     def settings(self) -> Settings:
         return self.deployment.settings
-
-    @property
-    def is_alive(self) -> bool:
-        return all(model.stats().engine.alive for model in self.catalog.models.values())
 
     async def load(self) -> None:
         await self._apply(self.deployment, before={})
@@ -64,8 +64,6 @@ class ServerState:
         async with self._reloading:
             try:
                 deployment = self._configuration.read_again()
-                if self.deployment.keys and not deployment.keys:
-                    raise LoadError("it has no API key left; restart to serve without any")
                 changed = await self._apply(deployment, self.deployment.models)
             except Exception as error:
                 is_fault = not isinstance(error, LoadError)
@@ -81,12 +79,9 @@ class ServerState:
             return refusal
 
     async def watch_files(self) -> None:
-        seen = None
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            before, seen = seen, self._configuration.files.changes()
-            if seen and seen == before:  # Otherwise a file may be half written.
-                await self.reload()
+            await self._configuration.files.changed()
+            await self.reload()
 
     async def _apply(self, deployment: Deployment, before: dict[str, ModelSettings]) -> bool:
         changed = await self.catalog.apply(deployment.models)

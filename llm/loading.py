@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Model:
+    device: Device
     engine: Engine
     jobs: JobFactory
     hook_factory: Factory | None
@@ -88,4 +89,4 @@ def load_model(
     jobs = JobFactory(
         encoder, vocabulary, defaults, capacity.max_model_len, settings.max_reply_tokens
     )
-    return Model(Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook)
+    return Model(device, Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook)

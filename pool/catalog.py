@@ -51,6 +51,14 @@ class Catalog:
         self._retiring: set[LocalModel] = set()
         self._retirements: set[asyncio.Task[None]] = set()
         self._loader = ThreadPoolExecutor(1, "loader")
+        self._has_failed = False
+        self.is_draining = False
+
+    @property
+    def has_failed(self) -> bool:
+        """For good, once any engine has: a hung one keeps its device from all the others."""
+        self._has_failed |= any(local.has_failed for local in self._all())
+        return self._has_failed
 
     @property
     def retiring(self) -> int:
@@ -64,6 +72,8 @@ class Catalog:
         for name in retuned:
             self.models[name].local.pool_size_for(wanted[name])  # May refuse.
         loaded = {name: await self._load(name, wanted) for name in wanted if name not in kept}
+        if self.is_draining or self.has_failed:
+            raise LoadError("the server is shutting down")
 
         # Nothing below waits, so no request sees half of the change.
         gone = self.models.keys() - wanted.keys()
@@ -83,10 +93,6 @@ class Catalog:
                 self.models[name] = NamedModel(local, sources[name])
         return bool(gone or retuned or loaded)
 
-    async def drained(self) -> None:
-        while any(local.open_requests for local in self._all()):
-            await asyncio.sleep(_POLL_SECONDS)
-
     async def close(self) -> None:
         """Fails the requests that are still open."""
         await asyncio.gather(*(local.__aexit__() for local in self._all()))
@@ -104,13 +110,16 @@ class Catalog:
 
     def _retire(self, local: LocalModel) -> None:
         async def retire(local: LocalModel) -> None:
-            while local.open_requests:
+            while not local.is_idle:
                 await asyncio.sleep(_POLL_SECONDS)
             await local.__aexit__()
+            self._has_failed |= local.has_failed
             self._retiring.remove(local)
+            device = local.device
             del local
             await asyncio.sleep(_POLL_SECONDS)  # For its last handlers and threads to let go.
             await self.free_memory()
+            await asyncio.to_thread(device.release_unused_memory)
 
         self._retiring.add(local)
         task = asyncio.create_task(retire(local))

@@ -39,6 +39,7 @@ class LocalModel:
     def __init__(self, model: Model, size: PoolSize, settings: ModelSettings) -> None:
         self.settings = settings
         self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
+        self.device = model.device
         self.open_requests = 0
         self._model = model
         self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
@@ -53,6 +54,15 @@ class LocalModel:
         served = cls(load_model(settings, device, ceiling, hook), size, settings)
         log.info("Graph queue: %s", size)
         return served
+
+    @property
+    def is_idle(self) -> bool:
+        """A step may outlive its clients. If it hangs, the watchdog must still be there."""
+        return not self.open_requests and (self.has_failed or not self._model.engine.is_busy)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._model.engine.has_failed
 
     def pool_size_for(self, settings: ModelSettings) -> PoolSize:
         return _pool_size(settings, self._model.engine.batch.rows.count, self._model.hook_factory)

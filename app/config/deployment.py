@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.config.files import ConfigFiles
-from app.config.keys import ApiKey, read_keys
 from app.config.listing import Listing
 from app.config.settings import Settings
 from app.config.sources import CONFIG_VARIABLE, Values, read_environment, read_flags
@@ -22,7 +21,7 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
 class Deployment:
     settings: Settings  # The server's, and what its models have in common.
     models: dict[str, ModelSettings]
-    keys: list[ApiKey]
+    names_models: bool  # Otherwise it has the default one.
     ovms_slots: dict[str, int]
 
 
@@ -45,9 +44,8 @@ def read_deployment(
     for origin in settings.allowed_origins:
         if not _ORIGIN.fullmatch(origin):
             raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")
-    key_file = files.read(Path(settings.api_key_file)) if settings.api_key_file else None
     ovms_slots = {settings.served_model_name or n: size for n, size in listing.ovms_slots.items()}
-    return Deployment(settings, models, read_keys(settings.api_key, key_file), ovms_slots)
+    return Deployment(settings, models, bool(listing.models) or "model" in given, ovms_slots)
 
 
 def _read_listing(path: Path, environment: Mapping[str, str], files: ConfigFiles) -> Listing:
@@ -63,7 +61,8 @@ def _read_listing(path: Path, environment: Mapping[str, str], files: ConfigFiles
 
     if path.suffix.lower() == ".json":
         return read_ovms_config(file, files, environment)
-    return read_graph(file, path.absolute().parent.name, environment)
+    folder = path.parent if path.parent.name.strip(".") else path.parent.resolve()
+    return read_graph(file, folder.name, environment)
 
 
 def _model_settings(values: Values) -> ModelSettings:

@@ -1,13 +1,16 @@
 """Reads config files, and remembers them so that a change can be noticed."""
 
+import asyncio
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
+from typing import Self
 
 from llm.errors import LoadError
 
 MAX_FILE_BYTES = 1 << 20
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,27 @@ class ConfigFiles:
     def __init__(self) -> None:
         self._stamps: dict[Path, object] = {}
 
-    def changes(self) -> dict[Path, object]:
+    def _changes(self) -> dict[Path, object]:
         """The new state of each file that has changed since it was read."""
         return {path: new for path, old in self._stamps.items() if (new := _stamp(path)) != old}
+
+    async def changed(self) -> None:
+        """Returns once a file has changed and then rested, so that it is not half written."""
+        before, seen = None, self._changes()
+        while not seen or seen != before:
+            await asyncio.sleep(_POLL_SECONDS)
+            before, seen = seen, self._changes()
+
+    def forget(self) -> Self:
+        """Before reading anew, since other files may be named then."""
+        self._stamps.clear()
+        return self
 
     def read(self, path: Path) -> ConfigText:
         self._stamps[path] = _stamp(path)
         try:
+            if not S_ISREG(path.stat().st_mode):
+                raise LoadError(f"{path} is not a plain file, which a reload could read again")
             with path.open(encoding="utf-8-sig") as file:
                 text = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
@@ -50,9 +67,9 @@ class ConfigFiles:
 
 
 def _stamp(path: Path) -> object:
-    """Follows links, which is how Kubernetes swaps a mounted file. A pipe never changes."""
+    """Follows links, which is how Kubernetes swaps a mounted file."""
     try:
         status = path.stat()
     except OSError:
         return None
-    return (status.st_ino, status.st_mtime_ns, status.st_size) if S_ISREG(status.st_mode) else None
+    return status.st_ino, status.st_mtime_ns, status.st_size

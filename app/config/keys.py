@@ -3,12 +3,16 @@
 import hashlib
 import hmac
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from app.config.files import ConfigText
+from app.config.files import ConfigFiles, ConfigText
+from app.config.settings import Settings
 from llm.errors import LoadError
 
 _KEY = re.compile(r"[!-~]+")
+_LONG_KEY = re.compile(r"[^#].{15}")
 _NAME = re.compile(r"[\w.@-]{1,64}")
 
 
@@ -28,21 +32,30 @@ def find_key(keys: list[ApiKey], offered: str) -> ApiKey | None:
     return matches[0] if matches else None
 
 
-def read_keys(given: tuple[str, ...], file: ConfigText | None) -> list[ApiKey]:
-    """A key without a name is called key-1, key-2 and so on."""
-    entries = [("api-key", [key]) for key in given]
-    if file:
-        lines = enumerate(map(str.split, file.text.split("\n")), 1)
-        entries += [(file.at_line(n), words) for n, words in lines if words and words[0][0] != "#"]
+def read_keys(settings: Settings, files: ConfigFiles) -> list[ApiKey]:
+    """The keys of `api_key` are called key-1, key-2 and so on."""
+    entries = [("api-key", f"key-{n}", key) for n, key in enumerate(settings.api_key, 1)]
+    if settings.api_key_file:
+        entries += _entries_in(file := files.read(Path(settings.api_key_file)))
         if not entries:
             raise LoadError(f"{file.path} holds no key")
     keys: dict[str, ApiKey] = {}
-    for number, (origin, (*names, key)) in enumerate(entries, 1):
-        if len(names) > 1 or not all(map(_NAME.fullmatch, names)):
-            raise LoadError(f"{origin}: give a key, or a name of letters and digits and then a key")
+    for origin, name, key in entries:
         if not _KEY.fullmatch(key) or key[0] in "\"'":
             raise LoadError(f"{origin}: a key is printable ASCII, without spaces or quotes")
         if (digest := _digest(key)) in keys:
             raise LoadError(f"{origin}: this key was given before")
-        keys[digest] = ApiKey(names[0] if names else f"key-{number}", digest)
+        keys[digest] = ApiKey(name, digest)
     return list(keys.values())
+
+
+def _entries_in(file: ConfigText) -> Iterator[tuple[str, str, str]]:
+    """A name alone must not become a key, nor a key with a remark after it a name."""
+    for line, words in enumerate(map(str.split, file.text.split("\n")), 1):
+        if not words or words[0].startswith("#"):
+            continue
+        if len(words) != 2 or not _NAME.fullmatch(words[0]) or not _LONG_KEY.match(words[1]):
+            raise LoadError(
+                f"{file.at_line(line)}: give a name, a space, and a key of 16 characters or more"
+            )
+        yield file.at_line(line), words[0], words[1]

@@ -35,7 +35,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         tuple[Name, ...], about("Keys that clients must bring, separated by commas.")
     ] = ()
     api_key_file: Annotated[
-        Name | None, about("A file with a key on each line, or a name, a space and a key.")
+        Name | None, about("A file with a name, a space and a key on each line.")
     ] = None
     allowed_origins: Annotated[
         tuple[Name, ...],

@@ -45,8 +45,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         if isinstance(option.kinds[0], BoolType):
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help_text)
         else:
-            action = "append" if option.is_list else "store"
-            parser.add_argument(*flags, action=action, metavar=_placeholder(option), help=help_text)
+            listing: Any = {"action": "extend", "nargs": "+"} if option.is_list else {}
+            parser.add_argument(*flags, metavar=_placeholder(option), help=help_text, **listing)
 
 
 def with_dashed_flags(arguments: list[str]) -> list[str]:

@@ -34,7 +34,7 @@ def _read_model(file: ConfigText, header: str, name: str, table: Any) -> Values:
     if inner := next((key for key, value in table.items() if isinstance(value, dict)), None):
         raise LoadError(f'{file.at(header)}: quote a name with a dot: [models."{name}.{inner}"]')
     values = _convert(file, table, header)
-    for setting in values.keys() - set(ModelSettings.__struct_fields__):
+    for setting in values.keys() - (set(ModelSettings.__struct_fields__) - {"threads"}):
         where = file.at(header, "(?i)" + _key(setting).replace("_", "[-_]"))
         raise LoadError(f"{where}: {setting} is the whole server's; put it above the first table")
     return {"model": name} | values

@@ -37,11 +37,20 @@ class Connections:
         finally:
             connection.is_busy, connection.moved_at = False, time.monotonic()
 
+    async def settled(self) -> None:
+        """Returns once no request is open and every reply has left."""
+        while any(
+            protocol.transport and (each.is_busy or each.transport.get_write_buffer_size())
+            for protocol, each in self._known.items()
+        ):
+            await asyncio.sleep(0.05)
+
     async def watch(self, server: web.Server) -> None:
         most = min(MAX_CONNECTIONS, _raise_file_limit() - _SPARE_FILES)
         while True:
             await asyncio.sleep(0.5)
-            self._known = {p: found for p in server.connections if (found := self._connection(p))}
+            live = (protocol for protocol in server.connections if protocol.transport)
+            self._known = {p: found for p in live if (found := self._connection(p))}
             connections = self._known.values()
             now, timeout = time.monotonic(), self._timeout_seconds()
             for each in connections:
@@ -64,6 +73,6 @@ class Connections:
 def _raise_file_limit() -> int:
     """Many systems start a process with room for 1,024 files, and let it ask for more."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, 4 * MAX_CONNECTIONS))
+    soft = max(soft, min(hard, MAX_CONNECTIONS + 4096))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     return soft

@@ -33,9 +33,9 @@ def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]
 
 
 def refuse_unless_ready(state: ServerState) -> None:
-    if not state.is_alive:
+    if state.catalog.has_failed:
         raise UnavailableError("The engine has stopped.")
-    if state.is_draining:
+    if state.catalog.is_draining:
         raise ApiError(503, "The server is shutting down.", code="shutting_down")
 
 
@@ -50,7 +50,7 @@ class Status:
 
     async def live(self, http: web.Request) -> web.Response:
         """A draining server is still live: a restart would cut its requests off."""
-        if not self._state.is_alive:
+        if self._state.catalog.has_failed:
             refuse_unless_ready(self._state)
         return json_response({"status": "ok"})
 

@@ -1,6 +1,7 @@
 """Turns a `graph.pbtxt` into one model's settings."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -58,7 +59,7 @@ def _refuse_other_nodes(file: ConfigText) -> None:
 
 def _mapped(file: ConfigText, given: dict[str, Any], lines: dict[str, int]) -> Values:
     options, folder = dict(given), file.path.parent / given["models_path"]
-    if not folder.is_dir():
+    if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises where it may not look.
         raise LoadError(f"{file.at_line(lines['models_path'])}: {folder} is not a folder")
     options["models_path"] = str(folder)
     if gigabytes := options.pop("cache_size", 0):

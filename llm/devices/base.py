@@ -37,6 +37,9 @@ class Device:
     def free_memory(self) -> int:
         return free_memory()
 
+    def release_unused_memory(self) -> None:
+        """What torch keeps for later, so that other programs can have it."""
+
     @contextmanager
     def holding(self, what: str) -> Iterator[None]:
         """For a load. A card's own errors, out of memory among them, are RuntimeErrors."""

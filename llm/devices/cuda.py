@@ -12,6 +12,7 @@ from torch import Tensor
 from llm.backends.base import GraphKind
 from llm.devices.base import Device, Recording
 from llm.errors import AbsentDeviceError, LoadError
+from llm.turns import TURNS
 
 _FIRST_WITH_BF16 = (8, 0)
 
@@ -45,6 +46,10 @@ class NvidiaCard(Device):
     def free_memory(self) -> int:
         cuda.empty_cache()
         return int(cuda.mem_get_info()[0])
+
+    def release_unused_memory(self) -> None:
+        with TURNS[self.kind]:
+            cuda.empty_cache()
 
     def stage(self, target: Tensor, values: NDArray[Any]) -> Tensor:
         # torch keeps a pool of pinned buffers, and reuses one only when its copy has ended.

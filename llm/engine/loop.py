@@ -50,12 +50,17 @@ class Engine:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
+        self.has_failed = False  # It died or hung, and was not just stopped.
         self._commands: SimpleQueue[_Begin | _End | _Resume | None] = SimpleQueue()
         self._slow_masks = ThreadPoolExecutor(1, "masks")
         self._thread: threading.Thread | None = None
         self._alive = False
         self._alive_lock = threading.Lock()
         self._busy_since: float | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.batch.members or self._busy_since)
 
     def start(self, post: Post) -> None:
         self._alive = True
@@ -74,9 +79,10 @@ class Engine:
     def give_up_if_hung(self, seconds: float) -> None:
         """Fails the open requests if one step has taken this long. On the observers' thread."""
         since, thread = self._busy_since, self._thread
-        if self._alive and since and thread and time.monotonic() - since > seconds:
+        if not self.has_failed and since and thread and time.monotonic() - since > seconds:
             stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
             log.error("The engine has hung for %g seconds, in:\n%s", seconds, "".join(stack))
+            self.has_failed = True
             self._refuse_new_work()
             self.fail_open_requests()
 
@@ -125,6 +131,7 @@ class Engine:
                 self._flush(post)
         except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("The engine died")
+            self.has_failed = True
         self._refuse_new_work()
         self.batch.outbox += self._failures()
         self._flush(post)

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from app.config.files import ConfigFiles
+from app.config.keys import read_keys
 from app.config.settings import OPTIONS, Settings
 from app.listener import Listener
 from llm.errors import LoadError
 from tests.support.settings import deployment
 
 ROOT = Path(__file__).parents[2]
+SECRET = "0123456789abcdef"
 
 
 def read(*arguments, **environment):
@@ -86,7 +89,7 @@ def test_a_file_as_windows_saves_it(config):
         ("max_num_seq = 2", "'max_num_seq' is not a setting; did you mean max-num-seqs"),
         ("[server]\nport = 1", "'server' is not a setting"),
         ("port = 70000", ":1: 'port' cannot be 70000"),
-        ("threads = 1\n[models.a]\n[models.b]\n\nthreads = 0", ":5: 'threads' cannot be 0"),
+        ("max_waiting = 1\n[models.a]\n[models.b]\n\nmax_waiting = -1", ":5: 'max_waiting' cannot"),
         ("[models.a]\nPort = 1", ":2: port is the whole server's"),
         ("[models.granite-4.0]\nthreads = 1", ":1: quote a name with a dot"),
         ("\n[[models]]\nmodel = 'a'", ":2: give each model a table"),
@@ -141,32 +144,37 @@ def test_each_image_has_an_example_whose_command_the_manual_gives(target):
 
 
 def test_a_models_table_lies_between_the_files_top_and_the_environment(config):
-    file = config("threads = 1\nmax_waiting = 1\n[models.a]\nthreads = 2\n[models.'org/b']")
-    a, b = deployment("--config", file, HOTSLOT_MAX_WAITING="3").models.values()
-    assert (a.model, a.threads, a.max_waiting, b.model, b.threads) == ("a", 2, 3, "org/b", 1)
+    text = "max_num_seqs = 1\nmax_waiting = 1\n[models.a]\nmax_num_seqs = 2\n[models.'org/b']"
+    a, b = deployment("--config", config(text), HOTSLOT_MAX_WAITING="3").models.values()
+    assert (a.model, a.max_num_seqs, a.max_waiting) == ("a", 2, 3)
+    assert (b.model, b.max_num_seqs) == ("org/b", 1)
+
+
+def keys_of(*arguments, **environment):
+    return read_keys(read(*arguments, **environment), ConfigFiles())
 
 
 def test_keys_come_from_flags_the_environment_and_a_file(config):
-    file = config("# A comment\nana k3\nk4")
-    keys = deployment("--api-key", "k1, k2", "--api-key-file", file).keys
-    assert [key.name for key in keys] == ["key-1", "key-2", "ana", "key-4"]
-    assert deployment(HOTSLOT_API_KEY="k1,k2").keys == keys[:2]
-    assert deployment("--api-key", "k1", "--api-key", "k2").keys == keys[:2]
+    keys = keys_of("--api-key", "k1, k2", "--api-key-file", config(f"# Ours\nana {SECRET}"))
+    assert [key.name for key in keys] == ["key-1", "key-2", "ana"]
+    assert keys_of(HOTSLOT_API_KEY="k1,k2") == keys_of("--api-key", "k1", "k2") == keys[:2]
+    assert keys_of("--api-key", "k1", "--api-key", "k2") == keys[:2]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("# None", "holds no key"),
-        ("a secret\nb secret", ":2: this key was given before"),
-        ("\nana: secret", ":2: give a key"),
-        ("ana 'secret'", ":1: .*quotes"),
+        (f"a {SECRET}\nb {SECRET}", ":2: this key was given before"),
+        (f"ana '{SECRET}'", ":1: .*quotes"),
+        *((f"\n{line}", ":2: give a name") for line in ("ana", SECRET, f"ana: {SECRET}")),
+        *((f"{SECRET} {remark}", ":1: give a name") for remark in ("ana", "#for-the-whole-team")),
     ],
 )
 def test_a_bad_file_of_keys_is_refused_without_showing_one(config, text, cause):
     with pytest.raises(LoadError, match=cause) as raised:
-        deployment("--api-key-file", config(text))
-    assert "secret" not in str(raised.value).rpartition("hotslot.toml")[2]
+        keys_of("--api-key-file", config(text))
+    assert SECRET not in str(raised.value).rpartition("hotslot.toml")[2]
 
 
 @pytest.mark.parametrize("name", ["HOTSLOT_API_KEY", "HOTSLOT_API_KEY_FILE"])

@@ -26,7 +26,9 @@ def bearer(key):
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
     path = tmp_path_factory.mktemp("keys") / "keys.txt"
-    path.write_bytes(b"\xef\xbb\xbf# The team\r\nana  secret-a\r\n\r\nbo\tsecret-b\r\n")
+    path.write_bytes(
+        b"\xef\xbb\xbf# The team\r\nana  secret-0123456789-a\r\n\r\nbo\tsecret-0123456789-b\r\n"
+    )
     return path
 
 
@@ -36,6 +38,7 @@ def guarded(tmp_path_factory, keys):
         make_checkpoint(tmp_path_factory.mktemp("guarded"), max_position_embeddings=4096),
         *("--api-key-file", keys, "--allowed-origins", f"{ORIGIN}/", "--log-format", "json"),
         *("--client-timeout-seconds", 2, "--max-body-bytes", "128K", "--graph-queue-size", 2),
+        *("--logits-processor", "tests.support.hooks:faulty"),
         environment={"HOTSLOT_API_KEY": "secret-c"},
         headers=bearer("secret-c"),
     ) as server:
@@ -59,15 +62,21 @@ def test_o5_every_route_but_health_needs_a_key(guarded):
     registered_routes = [(r.method, r.resource.canonical.format(name="a")) for r in routes]
     assert len(registered_routes) > 20
     for method, path in [*registered_routes, ("GET", "/no/such/route"), ("OPTIONS", CHAT)]:
-        for key in ("", "Bearer secret-", "Bearer secret-aa", "Basic secret-a", "Bearer é"):
+        for key in (
+            "",
+            "Bearer secret-",
+            "Bearer secret-0123456789-aa",
+            "Basic secret-0123456789-a",
+            "Bearer é",
+        ):
             reply = guarded.request(path, method=method, headers={"Authorization": key})
             assert reply.status == (200 if "health" in path else 401), path
     assert reply.error(401)["code"] == "invalid_api_key"
     assert reply.headers["WWW-Authenticate"] == "Bearer"
     with pytest.raises(openai.AuthenticationError):
         guarded.client.models.list()
-    assert guarded.client.with_options(api_key="secret-b").models.list().data
-    by_other_header = {"Authorization": "", "x-api-key": "secret-a"}
+    assert guarded.client.with_options(api_key="secret-0123456789-b").models.list().data
+    by_other_header = {"Authorization": "", "x-api-key": "secret-0123456789-a"}
     assert guarded.request("/v1/models", headers=by_other_header).status == 200
 
 
@@ -92,7 +101,9 @@ def test_o4_cors(guarded, tiny_server):
 
 def test_o6_keys_share_no_prefix_and_have_their_own_usage(guarded):
     body = chat_body(messages=user("private " * 100), max_tokens=3, ignore_eos=True)
-    replies = [guarded.request(CHAT, body, headers=bearer(f"secret-{key}")) for key in "aab"]
+    replies = [
+        guarded.request(CHAT, body, headers=bearer(f"secret-0123456789-{key}")) for key in "aab"
+    ]
     usages = [reply.json["usage"] for reply in replies]
     cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages]
     assert cached == [0, 128, 0]
@@ -111,9 +122,14 @@ def test_o6_keys_share_no_prefix_and_have_their_own_usage(guarded):
 
 def test_a_key_is_withdrawn_without_a_restart(guarded, keys):
     original = keys.read_bytes()
-    keys.write_text("ana secret-a\ncy secret-d")
-    wait_until(lambda: guarded.request("/v1/models", headers=bearer("secret-d")).status == 200)
-    assert guarded.request("/v1/models", headers=bearer("secret-b")).status == 401
+    keys.write_text("ana\nbo secret-0123456789-b")
+    wait_until(lambda: "The old API keys stay in force" in guarded.log)
+    assert guarded.request("/v1/models", headers=bearer("ana")).status == 401
+    keys.write_text("ana secret-0123456789-a\ncy secret-0123456789-d")
+    wait_until(
+        lambda: guarded.request("/v1/models", headers=bearer("secret-0123456789-d")).status == 200
+    )
+    assert guarded.request("/v1/models", headers=bearer("secret-0123456789-b")).status == 401
     keys.write_bytes(original)
     assert guarded.request("/v1/config/reload", b"").status == 200
 
@@ -141,9 +157,10 @@ def test_silent_and_malformed_connections_are_dropped(guarded):
         connection.sendall(data.encode())
         return connection
 
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer secret-a\r\n"
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer secret-0123456789-a\r\n"
     silent, headless, bodiless, malformed = map(
-        opened, ["", head, f"{head}Content-Length: 9\r\n\r\n{{", f"{head}secret-a\r\n\r\n"]
+        opened,
+        ["", head, f"{head}Content-Length: 9\r\n\r\n{{", f"{head}secret-0123456789-a\r\n\r\n"],
     )
     assert read_to_the_end(silent) == read_to_the_end(headless) == b""
     with bodiless:
@@ -153,7 +170,7 @@ def test_silent_and_malformed_connections_are_dropped(guarded):
 
 def test_large_bodies_share_a_limit_that_small_ones_are_free_of(guarded):
     padding = "x" * (127 << 10)
-    hogs = [guarded.connect(user=padding, n=2, logprobs=True, **ENDLESS) for _ in range(16)]
+    hogs = [guarded.connect(user=padding, n=2, messages=user("SLOW"), **ENDLESS) for _ in range(16)]
     wait_until(lambda: guarded.metric("num_requests_waiting") == 15)
     assert guarded.chat(user=padding).error(429)
     assert guarded.request("/tokenize", {"prompt": "x" * (60 << 10)}).status == 200

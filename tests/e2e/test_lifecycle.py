@@ -25,17 +25,20 @@ def test_l4_an_engine_that_hangs_or_dies_fails_its_requests_and_the_process(tiny
         slow = {"messages": user("SLOW"), "max_tokens": 900, "ignore_eos": True}
         bystander = threads.submit(server.chat, stream=True, **slow)
         wait_until(lambda: server.metric("generation_tokens_total"))
+        # Its body never ends, so the server drains for as long as the test needs.
+        lingering = server.connect(is_whole=False)
         assert server.chat(messages=user(fault)).error(500)
         assert server.request("/health").error(503)
         assert server.chat().error(503)["code"] == "engine_stopped"
         assert last_error(bystander.result())
+        lingering.close()
         assert server.process.wait(DEADLINE) == 1
         assert server.log.splitlines()[-1].startswith("hotslot: an engine died or hung")
 
 
 def test_o7_sigterm_lets_requests_finish_and_cuts_those_that_outlast_the_grace(tiny, tmp_path):
     gate = tmp_path / "gate"
-    flags = "--shutdown-grace-seconds", 5, "--graph-queue-size", 2
+    flags = "--shutdown-grace-seconds", DEADLINE, "--graph-queue-size", 2
     with (
         Server(tiny, *FAULTY, *flags, environment={GATE_VARIABLE: str(gate)}) as server,
         ThreadPoolExecutor() as threads,
@@ -53,19 +56,32 @@ def test_o7_sigterm_lets_requests_finish_and_cuts_those_that_outlast_the_grace(t
         gate.touch()
         assert gated.result().chunks[-1]["choices"][0]["finish_reason"] == "stop"
         assert waiting.result().status == 200
+        assert not endless.done()
+        server.process.send_signal(signal.SIGTERM)  # Ends the grace, as its running out would.
         assert last_error(endless.result())
         assert server.process.wait(DEADLINE) == 0
         assert "Traceback" not in server.log
 
 
+def test_o7_the_grace_runs_out(tiny):
+    with Server(tiny, *FAULTY, "--shutdown-grace-seconds", 1) as server, ThreadPoolExecutor() as t:
+        endless = t.submit(server.chat, messages=user("SLOW"), max_tokens=900, ignore_eos=True)
+        wait_until(lambda: server.metric("num_requests_running"))
+        server.process.send_signal(signal.SIGTERM)
+        assert endless.result().error(500)
+        assert server.process.wait(DEADLINE) == 0
+
+
 def test_o3_idle_connections_outlast_a_proxys_and_the_client_timeout(tiny):
     assert Settings().keep_alive_seconds > 95
-    flags = "--keep-alive-seconds", 4, "--client-timeout-seconds", 1
+    flags = "--keep-alive-seconds", 6, "--client-timeout-seconds", 1
     with Server(tiny, *flags) as server:
         connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=DEADLINE)
-        connection.request("GET", "/health")
-        answered = time.monotonic()
-        connection.getresponse().read()
+        for pause in (2, 0):
+            asked = time.monotonic()
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+            time.sleep(pause)
         assert connection.sock.recv(1) == b""
-        assert time.monotonic() - answered > 3.5
+        assert time.monotonic() - asked > 6
         connection.close()

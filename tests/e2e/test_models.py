@@ -60,7 +60,7 @@ def test_an_edit_is_noticed_and_a_bad_one_changes_nothing(deployed):
     wait_until(lambda: deployed.contexts() == {"a": 1024, "c": 1024})
     for bad, cause in [
         ("max_model_len = many", "line 9"),
-        ("threads = 0", "hotslot.toml:9: 'threads' cannot be 0"),
+        ("max_num_seqs = 0", "hotslot.toml:9: 'max_num_seqs' cannot be 0"),
         ("max_model_len = 5000", "d: max-model-len is 5000"),
         ("graph_queue_size = -7", "-7"),
     ]:
@@ -68,6 +68,7 @@ def test_an_edit_is_noticed_and_a_bad_one_changes_nothing(deployed):
         assert cause in server.log
         assert deployed.contexts() == {"a": 1024, "c": 1024}
         assert server.chat(model="c").status == 200
+    assert "names no model" in deployed.apply().error(412)["message"]
     failed = server.metric("config_reloads_total", outcome="failed")
     server.process.send_signal(signal.SIGHUP)
     wait_until(lambda: server.metric("config_reloads_total", outcome="failed") > failed)
@@ -109,6 +110,15 @@ def test_a_pool_grows_and_shrinks_without_loading_the_weights(deployed):
         assert running.result().status == 200
     assert server.log.count("INFO Loading") == loads
     assert server.metric("slots", state="free") == 1
+
+
+@pytest.mark.cpu_backend
+def test_o1_a_model_with_no_room_for_graphs_serves_eagerly(deployed):
+    deployed.apply(a="", b="graph_memory_bytes = 1")
+    replies = [deployed.server.chat(model=name).content for name in "ab"]
+    assert replies[0] == replies[1]
+    assert deployed.server.metric("graph_bytes", model_name="b") == 0
+    assert deployed.server.metric("steps_total", model_name="b", path="eager") > 0
 
 
 def test_a_retired_model_finishes_its_line(deployed):

@@ -146,11 +146,11 @@ class Server:
         [count] = {self.ask(stream, **fields).usage["prompt_tokens"] for stream in (False, True)}
         return count
 
-    def connect(self, **fields):
+    def connect(self, is_whole=True, **fields):
         """Sends a request and returns its socket, for a client that may leave."""
         body = json.dumps(chat_body(**fields)).encode()
         connection = socket.create_connection(("127.0.0.1", int(self.port)), timeout=DEADLINE)
-        headers = {"Host": "test", "Content-Length": len(body)} | self._headers
+        headers = {"Host": "test", "Content-Length": len(body) + (not is_whole)} | self._headers
         lines = [f"POST {CHAT} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
         connection.sendall("\r\n".join(lines).encode() + body)
         return connection
