@@ -98,8 +98,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     graph_memory_bytes: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
         about(
-            "Most memory that captured graphs may hold; -1 is no limit. Default: a tenth of what "
-            "the weights leave free."
+            "Most memory that captured graphs may hold: 0 is none, -1 no limit. Default: a "
+            "tenth of what the weights leave free."
         ),
     ] = None
     enforce_eager: Annotated[bool, about("Capture no graphs.")] = False

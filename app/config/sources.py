@@ -93,6 +93,8 @@ def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
             values[option.name] = _convert(option, value)
         except msgspec.ValidationError as error:
             reason = f"use one of {', '.join(option.choices)}" if option.choices else error
+            if isinstance(option.kinds[0], IntType) and "got `str`" in str(error):
+                reason = "give a whole number, which may end in k, m, g or K, M, G"
             shown = "that" if option.name == "api_key" else repr(value)
             raise LoadError(f"{origin} cannot be {shown}: {reason}") from error
     return values

@@ -56,19 +56,25 @@ def _refuse_what_it_lacks(name: str, settings: EngineSettings, device: Device, c
     for setting, applies, holder in (
         ("quantization", name == "cpu", "the cpu back end"),
         ("instruction_set", name == "cpu", "the cpu back end"),
-        ("max_graph_capture_tokens", graphs != "none", "back ends with graphs"),
+        ("max_graph_capture_tokens", graphs != "none", "a back end with graphs on its device"),
         ("graph_memory_bytes", graphs in ("separate", "shared"), "graphs that hold memory"),
     ):
-        if not applies and getattr(settings, setting) not in (None, "none"):
-            reason = (
-                "you chose" if settings.backend != "auto" else f"{config.model_type} models get"
+        if getattr(settings, setting) in (None, "none"):
+            continue
+        flag = setting.replace("_", "-")
+        if not applies:
+            chooser = (
+                f"{config.model_type} models get" if settings.backend == "auto" else "you chose"
             )
             raise LoadError(
-                f"{setting.replace('_', '-')} applies to {holder} only, and {reason} the {name} "
-                f"back end on the device {device.name}"
+                f"{flag} applies to {holder} only, and {chooser} the {name} back end on the "
+                f"device {device.name}"
             )
+        if settings.enforce_eager and "graph" in setting:
+            raise LoadError(f"{flag} cannot go with enforce-eager, which captures no graphs")
     if name in ("cpu", "cuda") and device.kind != name and not _is_interpreted(name, settings):
-        raise LoadError(f"the {name} back end does not run on the device {device.kind}")
+        hint = ", unless with TRITON_INTERPRET=1 and --dtype float32" if name == "cuda" else ""
+        raise LoadError(f"the {name} back end does not run on the device {device.kind}{hint}")
     if settings.dtype == "float32" and name == "cpu":
         raise LoadError("the cpu back end has no float32; --backend torch has")
     if settings.dtype == "float32" and name == device.kind == "hpu":

@@ -39,7 +39,7 @@ class NvidiaCard(Device):
         if cuda.get_device_capability() < _FIRST_WITH_BF16:
             raise LoadError(f"the device {self.name} has no bfloat16: it needs Ampere or later")
         if not find_spec("triton"):
-            raise LoadError("the device cuda needs Triton: install hotslot[cuda]")
+            raise LoadError("the device cuda needs Triton: install hotslot's cuda extra")
         self._side_stream = cuda.Stream()
         self._graphs: WeakSet[Any] = WeakSet()
 

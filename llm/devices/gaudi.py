@@ -22,8 +22,8 @@ class GaudiCard(Device):
     def __init__(self) -> None:
         if not find_spec("habana_frameworks"):
             raise AbsentDeviceError(
-                "the device hpu needs habana-torch-plugin: install hotslot[gaudi] in Intel's "
-                "Gaudi image, or use the Dockerfile's gaudi target"
+                "the device hpu needs habana-torch-plugin: install hotslot's gaudi extra in "
+                "Intel's image, or use the Dockerfile's gaudi target"
             )
         try:
             bridge: Any = import_module("habana_frameworks.torch")

@@ -86,4 +86,6 @@ def plan_capacity(
 
 
 def _too_much(flag: str, asked: int, free_bytes: int) -> LoadError:
-    return LoadError(f"{flag} is {asked}, but only {free_bytes} bytes of memory are free")
+    return LoadError(
+        f"{flag} is {asked / 2**20:,.1f} MiB, but only {free_bytes / 2**20:,.1f} MiB are free"
+    )

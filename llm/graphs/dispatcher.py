@@ -1,5 +1,6 @@
 """Decides, for every back end, which graph a pass replays or whether it runs eagerly."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from llm.graphs.policy import GraphPolicy
 from llm.graphs.store import SeparateGraphs, SharedGraphs
 from llm.progress import with_progress
 
+log = logging.getLogger(__name__)
+
 # A step of several passes counts under the last of these that any of them took.
 _PATHS = ("replay", "eager", "bypass")
 
@@ -21,6 +24,7 @@ class GraphDispatcher:
     def __init__(self, backend: Backend[Any], policy: GraphPolicy, budget: float) -> None:
         self._backend = backend
         self._policy = policy
+        self._budget = budget
         self._has_graphs = budget > 0 and backend.graphs != "none"
         store = SharedGraphs if backend.graphs == "shared" else SeparateGraphs
         self.store = store(partial(_capture, backend), budget)
@@ -33,7 +37,12 @@ class GraphDispatcher:
         if is_rehearsed:
             self._rehearse(buckets)
         if self._has_graphs:
-            self.store.fill(list(filter(self._is_captured_at_start, buckets)))
+            self.store.fill(wanted := list(filter(self._is_captured_at_start, buckets)))
+            if missing := len(wanted) - len(self.store.graphs):
+                log.warning(
+                    "%d of %d graphs failed, or do not fit in graph-memory-bytes (%.1f MiB)",
+                    *(missing, len(wanted), self._budget / 2**20),
+                )
         rest = [] if is_rehearsed else [b for b in buckets[:-1] if b not in self.store.graphs]
         self._rehearse([*rest, buckets[-1]])  # The largest must fit beside the graphs.
 

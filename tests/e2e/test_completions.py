@@ -55,6 +55,7 @@ def test_every_form_of_prompt(smol, tokenizer):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 2])
+@pytest.mark.cpu_backend
 def test_echo_scores_a_prompt_even_if_it_is_cached(smol, tokenizer, max_tokens):
     text = " ".join(f"Day {day} was é{'warm' if day % 3 else 'cold'}." for day in range(25))
     tokens = tokenizer.encode(text)
@@ -134,6 +135,7 @@ def test_tokenize_counts_a_chat_as_the_chat_route_does(smol):
     assert reply.json["count"] == smol.prompt_tokens(user("Hi"), tools=[WEATHER])
 
 
+@pytest.mark.cpu_backend
 def test_gpt2_is_batched_on_transformers_classes_and_has_no_chat():
     def answer(prompt):
         return post(server, prompt=prompt, max_tokens=12).json["choices"][0]["text"]

@@ -1,9 +1,13 @@
 """Short versions of `benchmarks.endurance`."""
 
+import pytest
+
 from benchmarks.endurance.burst import burst
 from benchmarks.endurance.reloads import reloads, write_config
 from benchmarks.endurance.soak import soak
 from benchmarks.harness import HOTSLOT, launched, serving
+
+pytestmark = pytest.mark.cpu_backend
 
 
 async def test_l5_a_burst_and_then_a_soak_on_a_full_cache(tiny):

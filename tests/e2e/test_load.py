@@ -75,6 +75,7 @@ def test_nothing_of_one_request_reaches_the_next(one_slot):
     assert "ERROR" not in one_slot.log
 
 
+@pytest.mark.cpu_backend
 def test_l3_streams_move_and_health_answers_during_a_long_prompt(smol):
     with smol.connect(stream=True, **ENDLESS), ThreadPoolExecutor() as threads:
         wait_until(lambda: smol.metric("num_requests_running"))
@@ -92,6 +93,7 @@ def test_l3_streams_move_and_health_answers_during_a_long_prompt(smol):
     wait_until(smol.is_idle)
 
 
+@pytest.mark.cpu_backend
 def test_l6_many_requests_at_once_get_the_answers_they_get_alone(smol):
     def ask(index):
         text = f"<|im_end|> Say {index % 4}."
@@ -102,6 +104,7 @@ def test_l6_many_requests_at_once_get_the_answers_they_get_alone(smol):
         assert list(threads.map(ask, range(64))) == alone * 16
 
 
+@pytest.mark.cpu_backend
 def test_metrics_count_a_request(smol):
     counts = {
         "prompt_tokens_total": 31,

@@ -57,6 +57,7 @@ def test_p2_top_logprobs_are_whole_finite_and_best_first(smol, fields):
         assert sum(map(math.exp, values)) <= 1.0001
 
 
+@pytest.mark.cpu_backend
 def test_logprobs_are_the_models_own(smol, tokenizer):
     [position] = smol.both_ways(
         logprobs=True, top_logprobs=2, max_tokens=1, logit_bias={CAT: 100}, temperature=0.5

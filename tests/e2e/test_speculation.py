@@ -26,6 +26,7 @@ def plain():
     ],
     ids=["greedy", "sampled", "logprobs", "stop", "schema"],
 )
+@pytest.mark.cpu_backend
 def test_speculation_changes_no_answer(smol, plain, stream, fields):
     accepted = smol.metric("spec_decode_num_accepted_tokens_total")
     assert (

@@ -72,6 +72,7 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
     ("settings", "cause"),
     [
         ({"backend": "cuda", "device": "cpu"}, "does not run on the device cpu"),
+        ({"enforce_eager": True, "graph_memory_bytes": 5}, "cannot go with enforce-eager"),
         ({"backend": "hpu", "quantization": "int4"}, "quantization applies"),
         ({"backend": "hpu", "graph_memory_bytes": 1000}, "graph-memory-bytes applies"),
         ({"backend": "transformers", "max_graph_capture_tokens": 0}, "max-graph-capture-tokens"),

@@ -32,6 +32,7 @@ class CudaBackend(DecoderBackend):
     ) -> None:
         super().__init__(checkpoint, spec, device, dtype)
         self.graphs, self.compiles_shapes = device.graphs, device.is_card
+        self.description += "" if device.is_card else ", in Triton's interpreter"
         self._max_step_tokens = max_step_tokens
 
     def allocate(self, rows: Rows, blocks: int) -> None:

@@ -12,6 +12,14 @@ from llm.engine.rows import BLOCK_TOKENS
 _UNSEEN = -1e30
 
 
+def finite(values: Tensor) -> Tensor:
+    """For what requests share. Masks and sums multiply by zero, which would spread a NaN.
+
+    The request that made it still fails, since its hidden state keeps it.
+    """
+    return values.nan_to_num(0, 0, 0)
+
+
 def _is_unseen(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     """From their positions."""
     distance = queries - keys
@@ -78,7 +86,7 @@ class FlatAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, scale: float) -> Tensor:
         rows, heads, _ = q.shape
         keys, values = (_read(each, self._blocks).transpose(1, 2) for each in cache)
-        queries = torch.unflatten(q.index_select(0, self._owners), 1, (keys.shape[1], -1))
+        queries = torch.unflatten(finite(q).index_select(0, self._owners), 1, (keys.shape[1], -1))
         scores = ((queries @ keys.mT).float() * scale + self._bias).flatten(1, 2)
 
         # A softmax over all of a row's blocks. Scores are [block, head, token in the block].

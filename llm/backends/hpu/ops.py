@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from llm.backends.hpu.attention import FlatAttention, PromptAttention
+from llm.backends.hpu.attention import FlatAttention, PromptAttention, finite
 from llm.backends.hpu.inputs import StaticInputs
 from llm.backends.tensors.backend import Cache
 from llm.backends.tensors.ops import TensorOps
@@ -36,11 +36,9 @@ class StaticOps(TensorOps):
         self._attend = self._attentions[layer.window]
 
     def attention(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        # Masks and sums multiply by zero, which would spread one request's NaN to the others.
-        # Its own hidden state keeps the NaN, so it still fails.
-        q, k, v = self._heads(qkv.nan_to_num(0, 0, 0), head_norms, self._rotation)
-        self._cache[0].index_copy_(0, self._places, k)
-        self._cache[1].index_copy_(0, self._places, v)
+        q, k, v = self._heads(qkv, head_norms, self._rotation)
+        for cache, new in zip(self._cache, (k, v), strict=True):
+            cache.index_copy_(0, self._places, finite(new))
         return self._attend(q, k, v, self._cache, self._spec.attention_scale)
 
     def _mix(

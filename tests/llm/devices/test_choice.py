@@ -49,7 +49,7 @@ def test_an_absent_device_names_what_to_install(monkeypatch):
             kind(device=device)
         return str(raised.value)
 
-    assert "hotslot[gaudi]" in refusal("hpu")
+    assert "gaudi extra" in refusal("hpu")
     assert "CUDA build of torch" in refusal("cuda")
     Gaudi(1, is_lazy=True).install(monkeypatch)
     sys.modules["habana_frameworks.torch"].hpu.is_available = lambda: False
@@ -60,7 +60,7 @@ def test_an_absent_device_names_what_to_install(monkeypatch):
     assert "does not load" in refusal("hpu")
     card = Nvidia().install(monkeypatch)
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert "hotslot[cuda]" in refusal("cuda")
+    assert "cuda extra" in refusal("cuda")
     card.is_available = lambda: False
     assert "NVIDIA's driver" in refusal("cuda")
 

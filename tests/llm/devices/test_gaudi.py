@@ -156,7 +156,7 @@ def test_the_cache_is_sized_from_the_cards_free_memory(small, monkeypatch):
     [
         (MB // 10, {}, "the device hpu cannot hold the weights"),
         (2 * MB, LONG_CONTEXTS, "cannot run: PT_DEVMEM.*lower kv-cache-memory-bytes"),
-        (MB, {"graph_memory_bytes": MB // 2, "kv_cache_memory_bytes": MB // 2}, "only .* bytes"),
+        (MB, {"graph_memory_bytes": MB // 2, "kv_cache_memory_bytes": MB // 2}, "only .* MiB"),
         (MB, {"dtype": "float32"}, "no float32 on a Gaudi"),
         (MB, {"quantization": "int8"}, "llama models get the hpu back end on the device hpu"),
     ],

@@ -46,7 +46,7 @@ def test_the_budget_holds(budget, requests):
         assert sum(held(store)) == store.nbytes <= budget
 
 
-def test_a_small_budget_on_the_cpu_changes_no_answer(tiny):
+def test_a_small_budget_on_the_cpu_changes_no_answer(tiny, caplog):
     request = job(random_prompt(300))
     with Harness(tiny) as harness:
         [expected] = harness.run(request)
@@ -55,3 +55,4 @@ def test_a_small_budget_on_the_cpu_changes_no_answer(tiny):
         assert 0 < harness.engine.stats().graph_bytes <= 200_000
         assert harness.steps("prefill") == {"replay": 0, "bypass": 0, "eager": 1}
         assert harness.steps("decode")["eager"] == 0
+    assert "do not fit in graph-memory-bytes (0.2 MiB)" in caplog.text
