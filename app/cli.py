@@ -9,12 +9,12 @@ from typing import NoReturn
 
 from app.bench import command as bench
 from app.check import check
+from app.config.configuration import Configuration
 from app.config.deployment import read_deployment
 from app.config.sources import add_flags, read_environment, read_flags, with_dashed_flags
-from app.logs import set_up_logs
+from app.logs import say_last_words, set_up_logs
 from app.ovms import export
 from app.serve import serve
-from app.state import Configuration
 from llm.devices.gaudi_mode import choose_gaudi_mode
 from llm.errors import LoadError
 
@@ -65,12 +65,15 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    flags = build_parser().parse_args(with_dashed_flags(sys.argv[1:]))
+    parser = build_parser()
+    flags, unknown = parser.parse_known_args(with_dashed_flags(sys.argv[1:]))
+    if unknown:  # Only the first is shown: what follows a misspelt flag may be a key.
+        parser.error(f"unrecognized argument: {unknown[0].partition('=')[0]}")
     set_up_logs("text")
     try:
         status = _run(flags)
     except (LoadError, bench.BenchError) as error:
-        print(f"hotslot: {error}", file=sys.stderr)
+        say_last_words(error)
         status = FAILED
     except KeyboardInterrupt:
         status = INTERRUPTED

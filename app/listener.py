@@ -26,11 +26,11 @@ _FLUSH_SECONDS = 2
 
 
 class Listener:
-    """Made before any model loads, so that a busy port or a bad certificate is known early."""
+    """Made before any model loads, so that a busy port is known early."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
         self._settings = settings
-        self._tls = _tls_context(settings)
+        self._tls = tls
         with self._naming_the_address():
             family, kind, protocol, _, address = socket.getaddrinfo(
                 settings.host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -80,20 +80,3 @@ class Listener:
             address = f"{self._settings.host}:{self._settings.port}"
             reason = getattr(error, "strerror", None) or error
             raise LoadError(f"cannot listen on {address}: {reason}") from error
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.ssl_certfile:
-        if settings.ssl_keyfile:
-            raise LoadError("ssl-keyfile needs ssl-certfile")
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
-    except OSError as error:
-        files = " and ".join(filter(None, [settings.ssl_certfile, settings.ssl_keyfile]))
-        reason = error.strerror
-        if isinstance(error, ssl.SSLError):
-            reason = "give a PEM certificate, and its own key without a password"
-        raise LoadError(f"cannot use {files} for TLS: {reason}") from error
-    return context

@@ -3,9 +3,13 @@
 import json
 import logging
 import os
+import sys
 from datetime import UTC, datetime
 
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.web import RequestPayloadError
+
+_CLIENTS_FAULTS = (HttpProcessingError, RequestPayloadError)
 
 
 class _Json(logging.Formatter):
@@ -25,7 +29,7 @@ class _Text(logging.Formatter):
 
 def _without_the_request(record: logging.LogRecord) -> bool:
     """aiohttp would quote a malformed request, which may hold a key."""
-    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+    if record.exc_info and isinstance(error := record.exc_info[1], _CLIENTS_FAULTS):
         record.msg, record.args = "A request is not valid HTTP: %s", (type(error).__name__,)
         record.exc_info, record.levelname = None, "INFO"
     return True
@@ -43,3 +47,10 @@ def set_up_logs(log_format: str) -> None:
     logging.getLogger("aiohttp.server").addFilter(_without_the_request)
     for package in ("app", "pool", "llm"):
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def say_last_words(error: Exception) -> None:
+    if any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
+        logging.critical("%s", error)
+    else:
+        print(f"hotslot: {error}", file=sys.stderr)

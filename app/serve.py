@@ -8,9 +8,10 @@ import os
 import signal
 import sys
 
+from app.config.configuration import Configuration
 from app.http.connections import Connections
 from app.listener import Listener
-from app.state import Configuration, ServerState
+from app.state import ServerState
 from llm.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -20,8 +21,8 @@ _UNHEALTHY_SECONDS = 3
 
 
 def serve(configuration: Configuration) -> None:
-    listener = Listener(configuration.first.settings)
-    if not (listener.is_loopback or configuration.keyring.keys):
+    listener = Listener(configuration.first.settings, configuration.tls)
+    if not (listener.is_loopback or configuration.keys):
         log.warning("There is no API key, and the port is open to other machines")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The files are watched once the models serve.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until then there is nothing to drain.
@@ -36,20 +37,25 @@ def serve(configuration: Configuration) -> None:
 
 
 async def _run(listener: Listener, state: ServerState) -> None:
-    await state.load()
+    await state.apply()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     connections = Connections(lambda: state.settings.client_timeout_seconds)
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     async with listener.serving(state, connections) as (url, server), asyncio.TaskGroup() as group:
-        # If one of these fails, the group ends the server.
-        watchers = [connections.watch(server), state.watch_files(), state.keyring.watch()]
-        tasks: set[asyncio.Task[object]] = set(map(group.create_task, watchers))
 
         def reload() -> None:
             tasks.add(task := group.create_task(state.reload()))
             task.add_done_callback(tasks.discard)
 
+        async def watch_files() -> None:
+            while True:
+                await state.configuration.files.changed()
+                reload()
+
+        # If one of these fails, the group ends the server.
+        tasks: set[asyncio.Task[object]] = set()
+        tasks.update(map(group.create_task, [connections.watch(server), watch_files()]))
         loop.add_signal_handler(signal.SIGHUP, reload)
         log.info("Serving %s on %s", ", ".join(state.catalog.models), url)
         while not (state.catalog.has_failed or await _happens(stop, within=0.5)):
@@ -68,8 +74,12 @@ async def _drain(state: ServerState, connections: Connections, stop: asyncio.Eve
     grace = state.settings.shutdown_grace_seconds
     log.info("Shutting down. Open requests have %d seconds to finish", grace)
     stop.clear()
+    if state.catalog.has_hung:  # It keeps its device, so the others cannot finish.
+        await state.catalog.close()
     ends = [asyncio.create_task(connections.settled()), asyncio.create_task(stop.wait())]
     await asyncio.wait(ends, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+    if left := state.catalog.open_requests:
+        log.warning("Cutting off %d open requests", left)
     await state.catalog.close()
     if state.catalog.has_failed:
         await _happens(stop, within=_UNHEALTHY_SECONDS)

@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from llm.errors import GenerationError, UnavailableError
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -91,6 +93,10 @@ class Finished(Struct, frozen=True, tag=True):
 
 class Failed(Struct, frozen=True, tag=True):
     message: str
+    is_unavailable: bool = False  # The request is not at fault, and may be tried elsewhere.
+
+    def error(self) -> Exception:
+        return (UnavailableError if self.is_unavailable else GenerationError)(self.message)
 
 
 Event = Started | Echo | Token | Finished | Failed

@@ -78,12 +78,12 @@ def load_model(
     )
     log.info("Back end: %s. Speculation: %s", backend.description, "ngram" if speculates else "off")
     log.info(
-        "Context: %d tokens. KV cache: %d tokens in up to %d MiB. Graphs: %d in %d MiB",
+        "Context: %d tokens. KV cache: %d tokens in up to %.1f MiB. Graphs: %d in %.1f MiB",
         capacity.max_model_len,
         capacity.blocks * BLOCK_TOKENS,
-        capacity.blocks * backend.block_bytes >> 20,
+        capacity.blocks * backend.block_bytes / 2**20,
         len(dispatcher.store.graphs),
-        dispatcher.store.nbytes >> 20,
+        dispatcher.store.nbytes / 2**20,
     )
     log.info("Chat template: %s", encoder.template or "none, so only completions are served")
     jobs = JobFactory(

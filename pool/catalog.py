@@ -4,9 +4,9 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 
 from llm.errors import LoadError
@@ -64,13 +64,22 @@ class Catalog:
     def retiring(self) -> int:
         return len(self._retirements)
 
+    @property
+    def has_hung(self) -> bool:
+        return any(local.has_hung for local in self._all())
+
+    @property
+    def open_requests(self) -> int:
+        return sum(local.open_requests for local in self._all())
+
     async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
         """Whether anything changed. If a model cannot load, nothing does. One call at a time."""
         sources = {name: _source_of(settings) for name, settings in wanted.items()}
         kept = {name for name, model in self.models.items() if model.source == sources.get(name)}
         retuned = [name for name in kept if self.models[name].local.settings != wanted[name]]
         for name in retuned:
-            self.models[name].local.pool_size_for(wanted[name])  # May refuse.
+            with _naming(name, wanted):
+                self.models[name].local.pool_size_for(wanted[name])  # May refuse.
         loaded = {name: await self._load(name, wanted) for name in wanted if name not in kept}
         if self.is_draining or self.has_failed:
             raise LoadError("the server is shutting down")
@@ -103,10 +112,8 @@ class Catalog:
     async def _load(self, name: str, wanted: Mapping[str, ModelSettings]) -> LocalModel:
         settings, run = wanted[name], asyncio.get_running_loop().run_in_executor
         log.info("Loading %s", name if name == settings.model else f"{name} from {settings.model}")
-        try:
+        with _naming(name, wanted):
             return await run(self._loader, LocalModel.load, settings)
-        except LoadError as error:
-            raise LoadError(f"{name}: {error}" if len(wanted) > 1 else str(error)) from error
 
     def _retire(self, local: LocalModel) -> None:
         async def retire(local: LocalModel) -> None:
@@ -130,6 +137,14 @@ class Catalog:
         """That of models which nothing uses any more."""
         gc.collect()
         await asyncio.to_thread(return_freed_memory)
+
+
+@contextmanager
+def _naming(name: str, wanted: Mapping[str, ModelSettings]) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise LoadError(f"{name}: {error}" if len(wanted) > 1 else str(error)) from error
 
 
 def _source_of(settings: ModelSettings) -> object:

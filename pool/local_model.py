@@ -64,6 +64,10 @@ class LocalModel:
     def has_failed(self) -> bool:
         return self._model.engine.has_failed
 
+    @property
+    def has_hung(self) -> bool:
+        return self._model.engine.has_hung
+
     def pool_size_for(self, settings: ModelSettings) -> PoolSize:
         return _pool_size(settings, self._model.engine.batch.rows.count, self._model.hook_factory)
 

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
-from typing import Self
 
 from llm.errors import LoadError
 
@@ -45,14 +44,15 @@ class ConfigFiles:
             await asyncio.sleep(_POLL_SECONDS)
             before, seen = seen, self._changes()
 
-    def forget(self) -> Self:
+    def forget(self) -> None:
         """Before reading anew, since other files may be named then."""
         self._stamps.clear()
-        return self
 
     def read(self, path: Path) -> ConfigText:
         self._stamps[path] = _stamp(path)
         try:
+            if path.is_dir():
+                raise LoadError(f"{path} is a folder; name the file, such as its config.json")
             if not S_ISREG(path.stat().st_mode):
                 raise LoadError(f"{path} is not a plain file, which a reload could read again")
             with path.open(encoding="utf-8-sig") as file:
@@ -61,6 +61,8 @@ class ConfigFiles:
             raise LoadError(f"cannot read {path}: {error.strerror}") from error
         except UnicodeDecodeError as error:
             raise LoadError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        except ValueError as error:
+            raise LoadError(f"{str(path)!r} cannot be a file's name") from error
         if len(text) > MAX_FILE_BYTES:
             raise LoadError(f"{path} is over the limit of {MAX_FILE_BYTES} characters")
         return ConfigText(path, text)
@@ -70,6 +72,6 @@ def _stamp(path: Path) -> object:
     """Follows links, which is how Kubernetes swaps a mounted file."""
     try:
         status = path.stat()
-    except OSError:
+    except (OSError, ValueError):
         return None
     return status.st_ino, status.st_mtime_ns, status.st_size

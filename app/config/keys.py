@@ -13,7 +13,8 @@ from llm.errors import LoadError
 
 _KEY = re.compile(r"[!-~]+")
 _LONG_KEY = re.compile(r"[^#].{15}")
-_NAME = re.compile(r"[\w.@-]{1,64}")
+# Shorter than any key, so that a key in its place is refused and never logged.
+_NAME = re.compile(r"[\w.@-]{1,15}")
 
 
 class ApiKey(NamedTuple):
@@ -56,6 +57,7 @@ def _entries_in(file: ConfigText) -> Iterator[tuple[str, str, str]]:
             continue
         if len(words) != 2 or not _NAME.fullmatch(words[0]) or not _LONG_KEY.match(words[1]):
             raise LoadError(
-                f"{file.at_line(line)}: give a name, a space, and a key of 16 characters or more"
+                f"{file.at_line(line)}: give a name of up to 15 characters, a space, and a key of "
+                "16 or more"
             )
         yield file.at_line(line), words[0], words[1]

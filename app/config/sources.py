@@ -104,6 +104,8 @@ def _convert(option: Option, value: Any) -> Any:
     if option.is_list:
         texts = msgspec.convert([value] if isinstance(value, str) else value, list[str])
         value = [item.strip() for text in texts for item in text.split(",")]
+        if option.name == "api_key" and not (value and all(value)):
+            raise msgspec.ValidationError("a key is empty")
     if isinstance(value, str):
         value = value.strip()
         if option.choices:

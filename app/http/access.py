@@ -10,7 +10,7 @@ from app.http.errors import ApiError
 from app.http.record import RECORD
 from app.state import ServerState
 
-_HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]*")
+_HEADER_NAMES = re.compile(r"[ -~]*")
 
 
 class Access:
@@ -22,11 +22,12 @@ class Access:
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers:
             return self._preflight(request)
-        keys, record = self._state.keyring.keys, request[RECORD]
+        keys, record = self._state.configuration.keys, request[RECORD]
         if keys and record.route not in self._open_routes:
             scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-            offered = bearer if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
-            record.key = find_key(keys, offered.strip())
+            offered = [bearer * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key", "")]
+            by_bearer, by_header = (find_key(keys, each.strip()) for each in offered)
+            record.key = by_bearer or by_header
             if not record.key:
                 message = "Give a valid API key, as the header Authorization: Bearer KEY."
                 raise ApiError(401, message, code="invalid_api_key")

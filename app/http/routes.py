@@ -37,6 +37,7 @@ def build_app(state: ServerState, connections: Connections) -> web.Application:
     app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))
     app.router.add_get("/v2/health/ready", status.health)
     app.router.add_get("/v2/health/live", status.live)
+    app.router.add_get("/v2/models/{name:.+}/versions/1/ready", status.model_ready)
     app.router.add_get("/v2/models/{name:.+}/ready", status.model_ready)
     app.router.add_get("/v1/config", status.config)
     app.router.add_post("/v1/config/reload", status.reload)

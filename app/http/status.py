@@ -34,7 +34,7 @@ def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]
 
 def refuse_unless_ready(state: ServerState) -> None:
     if state.catalog.has_failed:
-        raise UnavailableError("The engine has stopped.")
+        raise UnavailableError("The engine has failed.")
     if state.catalog.is_draining:
         raise ApiError(503, "The server is shutting down.", code="shutting_down")
 

@@ -51,7 +51,9 @@ def read_ovms_config(
         try:
             graph = files.read(path)
         except LoadError as error:
-            raise LoadError(f"{file.at(named)}: only LLM graphs can run, and {error}") from error
+            raise LoadError(
+                f"{file.at(named)}: {entry.name!r} needs a local graph: {error}"
+            ) from error
         found = read_graph(graph, entry.name, environment)
         listing.models.update(found.models)
         listing.ovms_slots.update(found.ovms_slots)

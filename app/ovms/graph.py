@@ -1,5 +1,6 @@
 """Turns a `graph.pbtxt` into one model's settings."""
 
+import difflib
 import logging
 import os
 import re
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # A comment, so protobuf does not see it.
 _DIRECTIVE = re.compile(r"\s*#\s*OVMS_GRAPH_QUEUE_(?:MAX_)?SIZE\b\s*[:=]?(.*)", re.IGNORECASE)
+_FORM = "a whole line: # OVMS_GRAPH_QUEUE_MAX_SIZE: v"
 _SETTINGS = {"models_path": "model", "cache_size": "kv_cache_memory_bytes"}
 _SETTINGS |= {"max_tokens_limit": "max_reply_tokens"}
 
@@ -37,8 +39,11 @@ def read_graph(file: ConfigText, name: str, environment: Mapping[str, str]) -> L
     if len(blocks) != 1 or "models_path" not in blocks[0]:
         raise LoadError(f"{file.at(LLM_CALCULATOR)}: it needs one {OPTIONS}, with a models_path")
     options = _mapped(file, blocks[0], lines)
-    if unused := [option for option in lines if option not in options and option != "cache_size"]:
-        log.warning("%s: these options have no meaning here: %s", file.path, ", ".join(unused))
+    for option in (each for each in lines if each not in options and each != "cache_size"):
+        close = difflib.get_close_matches(option, OPTION_FIELDS.keys() - {option}, 1, cutoff=0.9)
+        subject = f"device {blocks[0]['device']}" if option == "device" else option
+        hint = f"; did you mean {close[0]}?" if close else ""
+        log.warning("%s: %s has no meaning here%s", file.at_line(lines[option]), subject, hint)
     values = convert_all(
         [(f"{file.at_line(lines[o])}: {o}", _SETTINGS.get(o, o), v) for o, v in options.items()]
     )
@@ -74,6 +79,8 @@ def _queue_directive(file: ConfigText) -> str | None:
     size = None
     for line, text in enumerate(file.text.split("\n"), 1):
         if not (found := _DIRECTIVE.match(text)):
+            if "OVMS_GRAPH_QUEUE" in text.upper():
+                log.warning("%s: not a directive, which is %s", file.at_line(line), _FORM)
             continue
         value = found[1].strip().strip("\"'").upper()
         if size not in (None, value):

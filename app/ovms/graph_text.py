@@ -1,5 +1,6 @@
 """Parses a `graph.pbtxt` with protobuf, which is told only of the fields that matter here."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -54,6 +55,8 @@ def option_lines(file: ConfigText) -> Iterator[tuple[str, int]]:
     depth, previous = None, ("", 0)
     while not tokens.AtEnd():
         token = tokens.token
+        if depth is None and token == ":" and previous[0] in OPTION_FIELDS:
+            raise LoadError(f"{file.at_line(previous[1])}: {previous[0]} belongs inside {OPTIONS}")
         if token.endswith(OPTIONS):
             depth = 0
         elif depth is not None:
@@ -72,10 +75,13 @@ def _parse(file: ConfigText, message: str) -> Any:
             file.text, _class_of(message)(), allow_unknown_field=True, descriptor_pool=_pool()
         )
     except text_format.ParseError as error:
-        line = error.GetLine()
-        where = file.at_line(line) if line else file.at(r"\[\s*type\.")
-        reason = str(error).split(" : ", 1)[-1]
-        raise LoadError(f"{where}: not a valid graph: {reason[-300:]}") from error
+        line, reason = error.GetLine(), str(error).split(" : ", 1)[-1][-300:]
+        _, is_value, value = reason.partition("Invalid field value: ")
+        # protobuf gives no line for a bad value, or for an unknown type.
+        pattern = rf":\s*{re.escape(value)}" if is_value else r"\[\s*type\."
+        hint = " (text goes between two plain quotes: \" or ')" if is_value else ""
+        where = file.at_line(line) if line else file.at(pattern)
+        raise LoadError(f"{where}: not a valid graph: {reason}{hint}") from error
     except RecursionError:
         raise LoadError(f"{file.path}: not a valid graph: it is nested too deeply") from None
 

@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from itertools import starmap
 from typing import Any, ClassVar, NamedTuple
 
-from llm.errors import GenerationError
 from llm.events import Echo, Event, Failed, Finished, Started, Token, Usage
 from llm.request import Request
 
@@ -41,7 +40,7 @@ class Reply(ABC):
         async for events in batches:
             for event in events:
                 if isinstance(event, Failed):
-                    raise GenerationError(event.message)
+                    raise event.error()
                 if not isinstance(event, Started):
                     by_choice[event.choice].append(event)
                     self._count(event)
@@ -59,7 +58,7 @@ class Reply(ABC):
             for event in events:
                 if isinstance(event, Failed):
                     yield chunks
-                    raise GenerationError(event.message)
+                    raise event.error()
                 self._count(event)
                 chunks += (self._chunk([delta], None) for delta in self._deltas(event))
             yield chunks

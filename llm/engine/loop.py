@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 # Runs a function on the observers' thread.
 Post = Callable[[Callable[[], None]], object]
 
-_STOPPED = "The engine has stopped."
 # A step that has not ended by then is left to itself.
 _STOP_SECONDS = 3
 
@@ -50,7 +49,7 @@ class Engine:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.has_failed = False  # It died or hung, and was not just stopped.
+        self.has_failed = self.has_hung = False  # Failed: it died or hung, and was not stopped.
         self._commands: SimpleQueue[_Begin | _End | _Resume | None] = SimpleQueue()
         self._slow_masks = ThreadPoolExecutor(1, "masks")
         self._thread: threading.Thread | None = None
@@ -82,7 +81,7 @@ class Engine:
         if not self.has_failed and since and thread and time.monotonic() - since > seconds:
             stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
             log.error("The engine has hung for %g seconds, in:\n%s", seconds, "".join(stack))
-            self.has_failed = True
+            self.has_failed = self.has_hung = True
             self._refuse_new_work()
             self.fail_open_requests()
 
@@ -93,7 +92,7 @@ class Engine:
     def submit(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
         with self._alive_lock:
             if not self._alive:
-                raise UnavailableError(_STOPPED)
+                raise UnavailableError(self._why_stopped)
             self._commands.put(_Begin(context, job, observer))
 
     def withdraw(self, context: ExecutionContext) -> None:
@@ -170,13 +169,19 @@ class Engine:
         with self._alive_lock:
             self._alive = False
 
+    @property
+    def _why_stopped(self) -> str:
+        return "The engine has failed." if self.has_failed else "The server is shutting down."
+
     def _failures(self) -> Deliveries:
         observers = [member.observer for member in list(self.batch.members.values())]
         with suppress(Empty):
             while True:
                 if isinstance(command := self._commands.get_nowait(), _Begin):
                     observers.append(command.observer)
-        return [(observer, [Failed(_STOPPED)]) for observer in observers]
+        return [
+            (observer, [Failed(self._why_stopped, is_unavailable=True)]) for observer in observers
+        ]
 
     def _flush(self, post: Post) -> None:
         if deliveries := self.batch.outbox:

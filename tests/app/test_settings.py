@@ -1,10 +1,14 @@
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from app.cli import build_parser
+from app.config.configuration import Configuration
+from app.config.deployment import read_deployment
 from app.config.files import ConfigFiles
 from app.config.keys import read_keys
 from app.config.settings import OPTIONS, Settings
@@ -96,6 +100,7 @@ def test_a_file_as_windows_saves_it(config):
         ("model = 'a'\n[models.b]", "lists its models"),
         ("served_model_name = 'a'\n[models.a]\n[models.b]", "names each of its models"),
         ("api_key = [7]", ":1: 'api_key' cannot be that"),
+        ("api_key = []", "a key is empty"),
         ("\r\n", "is empty"),
         ("port = true", "'port' cannot be True"),
         ("device = 'tpu'", "use one of auto, cpu, cuda, hpu"),
@@ -168,7 +173,7 @@ def test_keys_come_from_flags_the_environment_and_a_file(config):
         (f"a {SECRET}\nb {SECRET}", ":2: this key was given before"),
         (f"ana '{SECRET}'", ":1: .*quotes"),
         *((f"\n{line}", ":2: give a name") for line in ("ana", SECRET, f"ana: {SECRET}")),
-        *((f"{SECRET} {remark}", ":1: give a name") for remark in ("ana", "#for-the-whole-team")),
+        *((f"{SECRET} {remark}", ":1: give a name") for remark in ("ana", "production-frontend")),
     ],
 )
 def test_a_bad_file_of_keys_is_refused_without_showing_one(config, text, cause):
@@ -185,7 +190,7 @@ def test_a_secret_that_came_out_empty_does_not_open_the_server(name):
 
 @pytest.mark.parametrize(("host", "is_loopback"), [("localhost", True), ("0.0.0.0", False)])
 def test_which_addresses_call_for_a_key(host, is_loopback):
-    assert Listener(Settings(host=host, port=0)).is_loopback == is_loopback
+    assert Listener(Settings(host=host, port=0), None).is_loopback == is_loopback
 
 
 def test_the_operations_page_gives_each_metric_once():
@@ -196,3 +201,22 @@ def test_the_operations_page_gives_each_metric_once():
         r"`(\w+?)(?:_total|_seconds)?[`{]", " ".join(re.findall(r"(?m)^\| `.*? \|", section))
     )
     assert sorted(listed) == sorted(names)
+
+
+def test_keys_follow_their_file_though_it_comes_late_or_the_config_is_broken(config, tmp_path):
+    def names_after_a_failed_reload():
+        with pytest.raises(LoadError):
+            configuration.read_again()
+        return [key.name for key in configuration.keys]
+
+    file = config("api_key = 'old'")
+    flags = build_parser().parse_args(["serve", "--config", str(file)])
+    configuration = Configuration(partial(read_deployment, flags, {}))
+    config(f"api_key_file = '{tmp_path}/keys'")
+    assert names_after_a_failed_reload() == ["key-1"]
+    (tmp_path / "keys").write_text(f"ana {SECRET}")
+    assert configuration.files._changes()
+    config("broken")
+    assert names_after_a_failed_reload() == ["ana"]
+    config("port = 1")
+    assert names_after_a_failed_reload() == ["ana"]

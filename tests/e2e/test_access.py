@@ -7,9 +7,10 @@ import socket
 import openai
 import pytest
 
+from app.config.configuration import Configuration
 from app.http.connections import Connections
 from app.http.routes import build_app
-from app.state import Configuration, ServerState
+from app.state import ServerState
 from pool.catalog import Catalog
 from tests.support.models import make_checkpoint
 from tests.support.server import CHAT, DEADLINE, Server, chat_body, user, wait_until
@@ -123,7 +124,7 @@ def test_o6_keys_share_no_prefix_and_have_their_own_usage(guarded):
 def test_a_key_is_withdrawn_without_a_restart(guarded, keys):
     original = keys.read_bytes()
     keys.write_text("ana\nbo secret-0123456789-b")
-    wait_until(lambda: "The old API keys stay in force" in guarded.log)
+    wait_until(lambda: "keys.txt:1: give a name" in guarded.log)
     assert guarded.request("/v1/models", headers=bearer("ana")).status == 401
     keys.write_text("ana secret-0123456789-a\ncy secret-0123456789-d")
     wait_until(
@@ -165,6 +166,7 @@ def test_silent_and_malformed_connections_are_dropped(guarded):
     assert read_to_the_end(silent) == read_to_the_end(headless) == b""
     with bodiless:
         assert bodiless.recv(99).startswith(b"HTTP/1.1 408")
+    assert guarded.request(CHAT, chat_body(), headers={"Content-Encoding": "gzip"}).error(400)
     assert b" 400 " in read_to_the_end(malformed)
 
 

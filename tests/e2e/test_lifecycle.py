@@ -27,7 +27,7 @@ def test_l4_an_engine_that_hangs_or_dies_fails_its_requests_and_the_process(tiny
         wait_until(lambda: server.metric("generation_tokens_total"))
         # Its body never ends, so the server drains for as long as the test needs.
         lingering = server.connect(is_whole=False)
-        assert server.chat(messages=user(fault)).error(500)
+        assert server.chat(messages=user(fault)).error(503)
         assert server.request("/health").error(503)
         assert server.chat().error(503)["code"] == "engine_stopped"
         assert last_error(bystander.result())
@@ -68,7 +68,7 @@ def test_o7_the_grace_runs_out(tiny):
         endless = t.submit(server.chat, messages=user("SLOW"), max_tokens=900, ignore_eos=True)
         wait_until(lambda: server.metric("num_requests_running"))
         server.process.send_signal(signal.SIGTERM)
-        assert endless.result().error(500)
+        assert endless.result().error(503)
         assert server.process.wait(DEADLINE) == 0
 
 

@@ -28,6 +28,12 @@ def test_an_exported_folder_is_served_under_v3_over_tls(tiny, tmp_path):
         assert version["state"] == "AVAILABLE"
         assert "299 slots (graph-queue-size 300). In OVMS: " in server.log
 
+        subprocess.run(request.split(), check=True, capture_output=True)
+        assert server.request("/v1/config/reload", b"").status == 200
+        assert (
+            ssl.get_server_certificate(("127.0.0.1", int(server.port))) == certificate.read_text()
+        )
+
         graph = moved / tiny.name / "graph.pbtxt"
         graph.write_text(graph.read_text().replace(": 300", ": 0"))
         wait_until(lambda: "off (graph-queue-size 0)" in server.log)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -62,7 +63,8 @@ def test_a_graphs_options_are_mapped_or_named(write, saved, caplog):
     mapped = {"kv_cache_memory_bytes": 2 << 30, "max_num_seqs": 64, "max_reply_tokens": 100}
     expected = ModelSettings(model=str(path.parent), device="cpu", graph_queue_size="3", **mapped)
     assert deployment("--config", path).models == {"smol": expected}
-    assert caplog.text.endswith("here: plugin_config, cache_eviction_config, pipeline_type\n")
+    named = re.findall(r":\d+: (\w+) has no meaning", caplog.text)
+    assert named == ["plugin_config", "cache_eviction_config", "pipeline_type"]
     assert deployment("--config", path, "--max-num-seqs", 5).models["smol"].max_num_seqs == 5
 
 
@@ -103,6 +105,8 @@ def test_the_four_sizing_rules(write, spelling, value, is_off, has_hook, ours, t
         (GRAPH.replace('"./"', '"absent"'), ":8: .*absent is not a folder"),
         (GRAPH.replace("models_path", "path"), ":4: .*models_path"),
         (GRAPH.replace("LLMCalculatorOptions", "Other"), ":7: not a valid graph"),
+        (GRAPH.replace("  name:", "  max_tokens_limit: 5 name:"), ":3: max_tokens_limit belongs"),
+        (GRAPH.replace("LM_CB", '"hermes3'), ":13: .*plain quotes"),
         (GRAPH[:200], ":\\d+: not a valid graph"),
         ("node {" * 9999, "nested too deeply|not a valid graph"),
     ],
@@ -111,6 +115,15 @@ def test_the_four_sizing_rules(write, spelling, value, is_off, has_hook, ours, t
 def test_a_bad_graph_names_its_line_and_cause(write, text, cause):
     with pytest.raises(LoadError, match=rf"graph\.pbtxt.*({cause})"):
         deployment("--config", write("graph.pbtxt", text))
+
+
+@pytest.mark.parametrize("line", ["OVMS_GRAPH_QUEUE_SIZE: 1", "# OVMS_GRAPH_QUEUE_MAXSIZE: 1"])
+def test_a_near_miss_of_the_directive_or_an_option_is_pointed_out(write, line, caplog):
+    deployment(
+        "--config", write("graph.pbtxt", GRAPH.replace("tokens_limit", "token_limit") + line)
+    )
+    assert ":23: not a directive" in caplog.text
+    assert ":15: max_token_limit has no meaning here; did you mean max_tokens_limit" in caplog.text
 
 
 @pytest.mark.parametrize("saved", ["clean", "windows"])
@@ -132,9 +145,10 @@ def test_config_json_lists_graphs_in_three_ways(write, saved, tmp_path, caplog):
     ("entries", "cause"),
     [
         ('{"name": "a"},\n{"name": "a"}', ":3: 'a' is listed twice"),
-        ('{"name": "a"},\n{"name": "resnet"}', ":3: only LLM graphs can run"),
+        ('{"name": "a"},\n{"name": "resnet"}', ":3: 'resnet' needs a local graph"),
         ('{"name": "a"},\n{"name": 7}', ":3: Expected `str`"),
         ('{"name": "a",\n"name": "b"}', ":3: 'name' is given twice"),
+        ('{"name": "a\\u0000"}', ":1: .*cannot be a file's name"),
         ("{'name': 'a'}", ":2: not valid JSON"),
         ("", ":1: no model"),
     ],
