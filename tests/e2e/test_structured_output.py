@@ -86,6 +86,7 @@ def test_j5_json_object_whatever_the_prompt(granite):
     assert granite.both_ways(max_tokens=1, **fields).finish_reason == "length"
 
 
+@pytest.mark.cpu_backend
 def test_j6_each_request_in_a_batch_keeps_its_own_mask(smol):
     kinds = [{}, {"guided_regex": "[0-9]{9}"}, {"response_format": as_format(CITY)}, {"top_k": 3}]
 
