@@ -6,7 +6,7 @@ import sys
 from llm.engine.rows import Chunk
 
 # A step with prompt tokens may take as long as this many steps without.
-DECODE_STEPS_PER_PROMPT_STEP = 10
+DECODE_STEPS_PER_PROMPT_STEP = 12
 # Smaller chunks would spend their time reading the weights.
 MIN_CHUNK_TOKENS = 48
 
