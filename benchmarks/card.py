@@ -34,7 +34,7 @@ from llm.models.families import describe
 from llm.settings import EngineSettings
 
 SMALL = {
-    **{"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512},
+    **{"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512},
     **{"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128},
     **{"initializer_range": 0.06, "max_position_embeddings": 1024},
 }

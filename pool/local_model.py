@@ -43,6 +43,8 @@ class LocalModel:
         self.open_requests = 0
         self._model = model
         self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+        # A backlog inside the executor would keep taking the GIL from a loop that is behind.
+        self._free_tokenizers = asyncio.Semaphore(TOKENIZER_THREADS)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -130,7 +132,8 @@ class LocalModel:
 
     async def _prepare(self, request: Request) -> list[Job]:
         run = asyncio.get_running_loop().run_in_executor
-        drafts = await run(self._tokenizers, self._model.jobs.draft, request)
+        async with self._free_tokenizers:
+            drafts = await run(self._tokenizers, self._model.jobs.draft, request)
         return [await _with_grammar(draft) for draft in drafts]
 
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
