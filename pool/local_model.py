@@ -88,7 +88,6 @@ class LocalModel:
         self._watchdog.cancel()
         await asyncio.to_thread(self._model.engine.stop)
         self._model.engine.fail_open_requests()
-        self._tokenizers.shutdown(wait=False)
         self._model.jobs.grammars.close()
 
     async def generate(

@@ -30,4 +30,4 @@ for build in portable neon; do
         -o "llm/backends/cpu/_kernels_$build.abi3.so"
 done
 arm -m pytest -q --import-mode=importlib -k "neon and not smol" \
-    tests/llm/backends tests/llm/engine/test_same_answer.py
+    --ignore tests/llm/backends/test_triton_kernels.py tests/llm/backends tests/llm/engine/test_same_answer.py

@@ -112,15 +112,6 @@ def test_a_pool_grows_and_shrinks_without_loading_the_weights(deployed):
     assert server.metric("slots", state="free") == 1
 
 
-@pytest.mark.cpu_backend
-def test_o1_a_model_with_no_room_for_graphs_serves_eagerly(deployed):
-    deployed.apply(a="", b="graph_memory_bytes = 1")
-    replies = [deployed.server.chat(model=name).content for name in "ab"]
-    assert replies[0] == replies[1]
-    assert deployed.server.metric("graph_bytes", model_name="b") == 0
-    assert deployed.server.metric("steps_total", model_name="b", path="eager") > 0
-
-
 def test_a_retired_model_finishes_its_line(deployed):
     server = deployed.server
     deployed.apply(a="graph_queue_size = 1", b="")
@@ -133,3 +124,16 @@ def test_a_retired_model_finishes_its_line(deployed):
         deployed.gate.touch()
         assert running.result().status == waiting.result().status == 200
     assert server.chat().json["usage"]["completion_tokens"] == 2
+
+
+@pytest.mark.cpu_backend
+def test_o1_a_model_whose_captures_run_out_of_memory_serves_eagerly(deployed):
+    server, long = deployed.server, user("word " * 100)
+    deployed.apply(a="", b='logits_processor = "tests.support.hooks:short_of_memory"')
+    assert "No graph for 256 tokens, so eager: out of memory" in server.log
+    assert (
+        server.chat(model="b", messages=long).content
+        == server.chat(model="a", messages=long).content
+    )
+    assert server.metric("steps_total", model_name="b", phase="prefill", path="eager") > 0
+    assert server.metric("steps_total", model_name="b", phase="decode", path="replay") > 0

@@ -59,3 +59,16 @@ def faulty(tokenizer):
 
 
 faulty.reusable = True
+
+
+def short_of_memory(tokenizer):
+    """Leaves the logits alone, but makes the large graphs' captures fail."""
+    from llm.backends.cpu.backend import CpuBackend
+
+    def capture_if_small(self, bucket):
+        if bucket.tokens > 32:
+            raise MemoryError("out of memory")
+        return capture(self, bucket)
+
+    capture, CpuBackend.capture = CpuBackend.capture, capture_if_small
+    return lambda prompt, generated, logits: None
