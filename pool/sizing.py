@@ -37,14 +37,21 @@ def size_pool(
         if has_single_use_hook:
             return PoolSize(ceiling, False, "the logits processor is not declared reusable")
         return PoolSize(ceiling, True, "AUTO")
-    value = str(explicit).strip()
-    reason = f"graph-queue-size {value}"
-    if value.upper() == "AUTO":
+    slots, reason = read_size(explicit), f"graph-queue-size {str(explicit).strip()}"
+    if slots is None:
         return PoolSize(ceiling, True, reason)
+    if slots <= 0:
+        return PoolSize(ceiling, False, reason)
+    if slots > ceiling:
+        log.warning("graph-queue-size %s is above max-num-seqs; using %d", slots, ceiling)
+    return PoolSize(min(slots, ceiling), True, reason)
+
+
+def read_size(explicit: int | str) -> int | None:
+    """None for AUTO."""
+    value = str(explicit).strip()
+    if value.upper() == "AUTO":
+        return None
     if not re.fullmatch(r"-1|[0-9]{1,18}", value):
         raise LoadError(f"graph-queue-size must be AUTO, -1, 0 or more, not {explicit!r}")
-    if int(value) <= 0:
-        return PoolSize(ceiling, False, reason)
-    if int(value) > ceiling:
-        log.warning("graph-queue-size %s is above max-num-seqs; using %d", value, ceiling)
-    return PoolSize(min(int(value), ceiling), True, reason)
+    return int(value)

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from llm.errors import LoadError
-from pool.sizing import size_pool
+from pool.sizing import read_size
 
 _GRAPH = """\
 # OVMS_GRAPH_QUEUE_MAX_SIZE: {size}
@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     size, output, source = flags.graph_queue_size.strip().upper(), flags.output, Path(flags.model)
-    size_pool(size, ceiling=1 << 62, environment={})
+    read_size(size)
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise LoadError(f"{output} is in the way; name a new or empty folder with --output")
     # These import torch, which takes seconds.

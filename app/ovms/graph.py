@@ -14,7 +14,7 @@ from app.ovms import graph_text
 from app.ovms.graph_text import LLM_CALCULATOR, OPTION_FIELDS, OPTIONS
 from llm.errors import LoadError
 from llm.hardware import usable_threads
-from pool.sizing import size_pool
+from pool.sizing import read_size
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _queue_directive(file: ConfigText) -> str | None:
         if size not in (None, value):
             raise LoadError(f"{file.at_line(line)}: the queue's size was already set to {size}")
         try:
-            size_pool(size := value, ceiling=1 << 62, environment={})
+            read_size(size := value)
         except LoadError as error:
             raise LoadError(f"{file.at_line(line)}: {error}") from error
     return size
