@@ -3,11 +3,14 @@
 import argparse
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
 
+from app.api_client import RemoteError
 from app.bench import command as bench
+from app.chat import command as chat
 from app.check import check
 from app.config.configuration import Configuration
 from app.config.deployment import read_deployment
@@ -51,6 +54,9 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
     )
+    chat.add_flags(
+        commands.add_parser("chat", help="Chat with a running server.", allow_abbrev=False)
+    )
     bench.add_flags(
         commands.add_parser(
             "bench", help="Measure any OpenAI-compatible server.", allow_abbrev=False
@@ -72,19 +78,20 @@ def main() -> None:
     set_up_logs("text")
     try:
         status = _run(flags)
-    except (LoadError, bench.BenchError) as error:
+    except (LoadError, RemoteError) as error:
         say_last_words(error)
         status = FAILED
     except KeyboardInterrupt:
         status = INTERRUPTED
-    sys.stdout.flush()
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
     # Python would wait for a model that is still loading, or for an engine that has hung.
     os._exit(status)
 
 
 def _run(flags: argparse.Namespace) -> int:
-    if flags.command in ("bench", "export"):
-        (bench if flags.command == "bench" else export).run(flags)
+    if run := {"chat": chat.run, "bench": bench.run, "export": export.run}.get(flags.command):
+        run(flags)
         return 0
     choose_gaudi_mode(os.environ)
     set_up_logs((read_environment(os.environ) | read_flags(flags)).get("log_format", "text"))

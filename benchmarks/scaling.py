@@ -7,7 +7,8 @@ from functools import partial
 
 import aiohttp
 
-from app.bench.client import Client, Reply
+from app.api_client import Reply
+from app.bench.client import Client
 from benchmarks.harness import SMOL, Figures, Server, alternate, markdown, serving
 from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config

@@ -3,7 +3,7 @@
 import math
 from itertools import pairwise
 
-from app.bench.client import Reply
+from app.api_client import Reply
 
 Figures = dict[str, float]
 

@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from app.bench.client import BenchError, Client, Reply
+from app.api_client import RemoteError, Reply
+from app.bench.client import Client
 
 Outcome = tuple[dict[str, float], list[Reply]]
 
@@ -17,9 +18,8 @@ _LONG_WORDS = 3960
 async def _solo(client: Client) -> Outcome:
     replies = [await client.ask(20, 128) for _ in range(3)]
     if any(len(reply.arrivals) < 2 for reply in replies):
-        raise BenchError("a reply came in one piece, so its decode speed is unknown")
-    rates = [(r.output_tokens - 1) / (r.arrivals[-1] - r.arrivals[0]) for r in replies]
-    return {"decode_tok_s": statistics.median(rates)}, replies
+        raise RemoteError("a reply came in one piece, so its decode speed is unknown")
+    return {"decode_tok_s": statistics.median(reply.decode_tok_s for reply in replies)}, replies
 
 
 async def _chat(client: Client) -> Outcome:

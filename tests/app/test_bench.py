@@ -1,7 +1,6 @@
 import pytest
 
-from app.bench.client import Reply
-from app.bench.command import api_root
+from app.api_client import Reply, api_root
 from app.bench.report import percentile, summarize
 
 

@@ -1,0 +1,1 @@
+"""`hotslot chat`: a terminal chat with any OpenAI-compatible server."""
