@@ -112,6 +112,8 @@ def api_root(url: str) -> str:
 @asynccontextmanager
 async def connect(root: str, api_key: str | None) -> AsyncIterator[aiohttp.ClientSession]:
     """Whatever goes wrong with the server inside the block leaves it as a RemoteError."""
+    if api_key and re.match(r"\w+://[^/]*@", root):
+        raise RemoteError("give a password in the URL or an API key, not both")
     try:
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
@@ -121,12 +123,12 @@ async def connect(root: str, api_key: str | None) -> AsyncIterator[aiohttp.Clien
             yield http
     except aiohttp.ClientPayloadError as error:
         raise RemoteError(_CUT_OFF) from error
-    except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, LineTooLong) as error:
+        raise RemoteError(f"{root} does not answer in OpenAI's format: {error}") from error
+    except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, UnicodeError) as error:
         raise RemoteError(f"{root} is not a valid HTTP URL") from error
     except (aiohttp.ClientError, TimeoutError) as error:
         raise RemoteError(f"cannot reach {root}: {first_line(error)}") from error
-    except (msgspec.DecodeError, UnicodeDecodeError, LineTooLong) as error:
-        raise RemoteError(f"{root} does not answer in OpenAI's format: {error}") from error
 
 
 async def first_model(http: aiohttp.ClientSession, root: str) -> str:

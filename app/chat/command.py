@@ -79,7 +79,7 @@ def _talk(conversation: Conversation, screen: Screen) -> None:
             is_full = error.code == "context_length_exceeded" and conversation.turns
             print(f"hotslot: {error}{' /clear makes room.' if is_full else ''}", file=sys.stderr)
         except KeyboardInterrupt:
-            screen.note("")
+            screen.end_reply()
         except EOFError:
             print()
             return

@@ -167,13 +167,17 @@ def test_a_failure_in_a_pipe_is_one_line_and_a_status(scripted, text, flags, cau
     assert cause in line
 
 
-def test_no_server_is_one_line():
+@pytest.mark.parametrize(
+    ("prefix", "cause"),
+    [("", "cannot reach http://127.0.0.1:"), ("ftp://", "not a valid"), ("a:b@", "not both")],
+)
+def test_an_address_that_leads_to_no_server_is_one_line(prefix, cause):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        result = piped(f"127.0.0.1:{closed.getsockname()[1]}", "Hi")
+        result = piped(f"{prefix}127.0.0.1:{closed.getsockname()[1]}", "Hi")
     [line] = result.stderr.decode().splitlines()
     assert (result.returncode, result.stdout) == (1, b"")
-    assert line.startswith("hotslot: cannot reach http://127.0.0.1:")
+    assert cause in line
 
 
 def test_a_reader_may_leave_early(scripted):
