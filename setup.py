@@ -1,9 +1,12 @@
 """Builds the C kernels once for each instruction set. They are loaded with ctypes."""
 
 import platform
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 KERNELS = Path("llm/backends/cpu/kernels")
 
@@ -19,6 +22,34 @@ if platform.machine() == "x86_64":
 elif platform.machine() == "aarch64":
     BUILDS["neon"] = ["-march=armv8.2-a+dotprod"]
 
+ADVICE = (
+    "Install GCC 10 or later (apt install gcc libc6-dev, or dnf install gcc), "
+    "name another compiler with CC, or install a hotslot wheel."
+)
+
+
+class BuildKernels(build_ext):
+    """Tries the compiler first, so that a failed install ends by saying what is missing."""
+
+    def build_extensions(self) -> None:
+        compiler = self.compiler.compiler_so[0]
+        self._require("int x;", [], f"a C compiler, and {compiler} does not run")
+        self._require("#include <stdlib.h>", [], "the C library's headers")
+        for name, flags in BUILDS.items():
+            self._require("int x;", flags, f"a newer C compiler: {compiler} cannot build {name}")
+        super().build_extensions()
+
+    def _require(self, code: str, flags: list[str], need: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text(f"{code}\n")
+            try:
+                self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=flags)
+            except CompileError:
+                # An editable install would bury any other exception in a traceback.
+                raise SystemExit(f"error: hotslot needs {need}. {ADVICE}") from None
+
+
 if __name__ == "__main__":
     setup(
         ext_modules=[
@@ -32,5 +63,6 @@ if __name__ == "__main__":
             )
             for name, flags in BUILDS.items()
         ],
+        cmdclass={"build_ext": BuildKernels},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )
