@@ -9,7 +9,7 @@ import { Turn } from "./turn.js";
 const [field, button, turns] = [byId("message"), byId("send"), byId("turns")];
 const scrollToEnd = followEnd(byId("log"), turns);
 
-let history = [];
+let conversation = [];
 let running = null;
 let unanswered = null;
 
@@ -17,7 +17,7 @@ function requestFor(message, { system, ...sampling }) {
   const opening = system ? [{ role: "system", content: system }] : [];
   return {
     model: byId("model").value || undefined,
-    messages: [...opening, ...history, { role: "user", content: message }],
+    messages: [...opening, ...conversation, { role: "user", content: message }],
     ...sampling,
     stream: true,
     stream_options: { include_usage: true },
@@ -56,7 +56,8 @@ async function send() {
   turn.end(outcome);
   if (!turn.node.isConnected) return; // A new chat has begun.
   unanswered = outcome.error || (outcome.isStopped && !turn.content) ? turn : null;
-  if (!unanswered) history.push(request.messages.at(-1), { role: "assistant", content: turn.content });
+  const reply = { role: "assistant", content: turn.content };
+  if (!unanswered) conversation.push(request.messages.at(-1), reply);
   else if (!field.value) setMessage(message);
 }
 
@@ -91,7 +92,7 @@ export function startChat() {
   });
   byId("new-chat").addEventListener("click", () => {
     running?.abort();
-    history = [];
+    conversation = [];
     turns.replaceChildren();
     field.focus();
   });

@@ -77,7 +77,7 @@ function showCache(metrics) {
   const queries = metrics.sum("prefix_cache_queries_total");
   const found = queries && metrics.sum("prefix_cache_hits_total") / queries;
   showShares(byId("cache-bar"), { hot: used });
-  showReading("cache", percent(used), "in use", `${percent(found)} of prompt tokens reused`);
+  showReading("cache", percent(used), "in use", `${percent(found)} prefix cache hits`);
 }
 
 function showOutput(id, metrics) {

@@ -21,10 +21,7 @@ export class Turn {
 
   constructor(message, request) {
     this.message = message;
-    this.#footer.append(
-      copyButton("Copy reply", () => this.content),
-      copyButton("Copy as curl", () => asCurl(request)),
-    );
+    this.#footer.append(copyButton("Copy as curl", () => asCurl(request)));
     const question = element("p", { className: "question" }, message);
     this.node = element("article", { ariaBusy: "true" }, question, this.#answer, this.#footer);
   }
@@ -51,6 +48,7 @@ export class Turn {
     this.#reasoning?.end();
     this.#showFigures(isStopped ? "Stopped" : this.#isCutShort && "Reached the token limit");
     if (error) this.#footer.before(element("p", { className: "error", role: "alert" }, error.message));
+    if (this.content) this.#figures.after(copyButton("Copy reply", () => this.content));
     this.node.ariaBusy = "false";
   }
 

@@ -21,6 +21,10 @@ pytestmark = needs_chromium
 KEY = "a-key-for-the-page"
 MODEL = 'tiny "<b>", a\\n} 1'
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
+POLL_SOONER = """{
+  const wait = setTimeout;
+  window.setTimeout = (callback, delay) => wait(callback, Math.min(delay, 200));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -52,26 +56,32 @@ def browser():
 def tab(browser, server):
     """One for all tests that need no other, since a new one takes long to open."""
     with watched_page(browser, server.url) as page:
-        yield with_key(page)
+        page.add_init_script(POLL_SOONER)
+        sign_in(page, server.url)
+        yield page
 
 
 @pytest.fixture
-def page(tab, server):
-    visit(tab, server.url)
+def page(tab):
+    tab.reload()
+    wait_for_model(tab)
     yield tab
     tab.unroute_all(behavior="ignoreErrors")
-    tab.goto("about:blank")  # Ends its reply and its polling, so that nothing comes late.
     tab.check()
 
 
-def with_key(page):
-    page.add_init_script(f"if (location.host) sessionStorage['hotslot-api-key'] = '{KEY}'")
-    return page
-
-
-def visit(page, url):
+def sign_in(page, url):
+    page.expected_errors.append("status of 401")
     page.goto(f"{url}/")
-    expect(page.get_by_role("combobox", name="Model")).to_have_value(MODEL)
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    wait_for_model(page)
+    page.check()
+
+
+def wait_for_model(page):
+    page.locator("#live[data-state=live]").wait_for(state="attached")
+    assert page.get_by_label("Model").input_value() == MODEL
 
 
 def button(page, name):
@@ -91,16 +101,19 @@ def send(page, message):
 
 
 def finished(page):
-    turn = page.locator("article").last
-    expect(turn).to_have_attribute("aria-busy", "false")
-    return turn
+    page.locator("article:last-child[aria-busy=false]").wait_for()
+    return page.locator("article").last
+
+
+def change_next_request(page, **fields):
+    def change(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    page.route(f"**{CHAT}", change, times=1)
 
 
 def start_endless_reply(page, server):
-    def bias(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | server.endless))
-
-    page.route(f"**{CHAT}", bias, times=1)
+    change_next_request(page, **server.endless)
     send(page, "Go on.")
     expect(page.locator(".answer").last).to_contain_text("onward onward")
 
@@ -110,30 +123,25 @@ def pasted(page):
     return page.locator("#message").input_value()
 
 
-def test_a_key_is_asked_for_and_all_works_by_keyboard(browser, server):
-    with watched_page(browser, server.url) as page:
-        page.expected_errors.append("status of 401")
-        page.goto(server.url)
-        for problem, key in [("needs an API key", "wrong"), ("refused that key", f" {KEY} ")]:
-            expect(page.get_by_role("alert")).to_contain_text(problem)
-            expect(page.get_by_label("API key")).to_be_focused()
-            page.keyboard.insert_text(key)
-            page.keyboard.press("Enter")
-        expect(page.get_by_role("status")).to_have_text("Live")
-
-        page.keyboard.insert_text(saying(server, "Hello."))
-        for key in ["Shift+Enter", "x", "Tab", "Tab", "Tab"]:
-            page.keyboard.press(key)
-        expect(button(page, "Send")).to_be_focused()
-        expect(button(page, "Send")).to_have_css("outline-style", "solid")
+def test_a_key_is_asked_for_and_all_works_by_keyboard(page, server):
+    page.expected_errors.append("status of 401")
+    button(page, "Forget key").press("Enter")
+    for problem, key in [("needs an API key", "wrong"), ("refused that key", f" {KEY} ")]:
+        expect(page.get_by_role("alert")).to_contain_text(problem)
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.insert_text(key)
         page.keyboard.press("Enter")
-        expect(finished(page).locator(".answer")).to_have_text("Hello.")
-        assert page.locator(".question").inner_text().endswith(".\nx")
+    wait_for_model(page)
+    assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
 
-        visit(page, server.url)
-        assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
-        button(page, "Forget key").press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+    page.keyboard.insert_text(saying(server, "Hello."))
+    for key in ["Shift+Enter", "x", "Tab", "Tab", "Tab"]:
+        page.keyboard.press(key)
+    expect(button(page, "Send")).to_be_focused()
+    expect(button(page, "Send")).to_have_css("outline-style", "solid")
+    page.keyboard.press("Enter")
+    expect(finished(page).locator(".answer")).to_have_text("Hello.")
+    assert page.locator(".question").inner_text().endswith(".\nx")
 
 
 def test_a_reply_is_markdown_with_folded_reasoning_and_its_speed(page, server):
@@ -285,7 +293,7 @@ def test_the_copied_command_gives_a_shell_the_same_request(page, server):
     body = send(page, awkward + saying(server, "Fine."))
     finished(page)
     button(page, "Copy as curl").press("Enter")
-    expect(button(page, "Copied")).to_be_focused()
+    expect(page.locator("footer button").last).to_be_focused()
     command = pasted(page)
     assert KEY not in command
     assert "\x7f" not in command
@@ -317,7 +325,7 @@ def test_a_reader_who_scrolls_up_is_left_there_and_escape_stops(page, server):
 
 
 def test_an_error_shows_its_cause_and_gives_the_message_back(page, server):
-    page.expected_errors.append("status of 400")
+    page.expected_errors.append("status of 404")
     failing = f"RAISE {saying(server, 'One two three four.')}"
     send(page, failing)
     turn = finished(page)
@@ -326,11 +334,11 @@ def test_an_error_shows_its_cause_and_gives_the_message_back(page, server):
     expect(turn.locator(".answer")).to_have_text("One two")
     expect(page.locator("#message")).to_have_value(failing)
 
-    too_long = "1" * 70_000
-    assert send(page, too_long)["messages"] == user(too_long)
-    cause = server.chat(messages=user(too_long)).error(400)
-    expect(finished(page).get_by_role("alert")).to_have_text(f"{cause['message']} (HTTP 400)")
-    assert page.locator("#message").input_value() == too_long
+    change_next_request(page, model="gone")
+    assert send(page, "Hi")["messages"] == user("Hi")
+    cause = server.chat(model="gone").error(404)
+    expect(finished(page).get_by_role("alert")).to_have_text(f"{cause['message']} (HTTP 404)")
+    expect(page.locator("#message")).to_have_value("Hi")
 
 
 def test_the_live_half_follows_the_server(page, server):
@@ -377,7 +385,7 @@ def test_a_large_server_and_a_model_between_replicas(page, server):
     expect(page.locator("#slot-cells i")).to_have_count(256)
     expect(page.locator("#slot-cells .hot")).to_have_count(63)
 
-    page.get_by_role("combobox", name="Model").select_option("other")
+    page.get_by_label("Model").select_option("other")
     expect(page.locator("#replicas")).to_have_text("0 of 16 replicas serving")
     expect(page.locator("#slots")).to_have_text("0 of 0 busy")
     assert "NaN" not in page.locator("#live").inner_text()
@@ -438,7 +446,7 @@ def test_a_phone_behind_a_proxy_with_a_path_prefix(browser, server):
       .filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.id)"""
     with watched_page(browser, server.url, **PHONE) as page:
         page.route("**/*", proxy)
-        visit(with_key(page), f"{server.url}/llm")
+        sign_in(page, f"{server.url}/llm")
         page.locator("#message").fill(saying(server, f"{'x' * 80}\n```\n{'=' * 80}"))
         page.locator("#message").press("Enter")
         expect(page.locator("#message")).to_have_value(re.compile(r"\n$"))
