@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard llm/backends/cpu/kernels/*)
 
-.PHONY: run test test-hpu sanitize lint
+.PHONY: run test test-clients test-packages test-hpu sanitize lint
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/installed
@@ -11,6 +11,14 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed-for-tests lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Agent frameworks, load and evaluation tools and the Node SDK, each against a real server.
+test-clients: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m clients tests/clients $(ARGS)
+
+# Installs a wheel, an sdist and a git URL outside the checkout, and serves from each.
+test-packages: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m packages tests/packaging $(ARGS)
 
 # The end-to-end tests on the Gaudi's static shapes, without a card.
 test-hpu: $(VENV)/installed-for-tests

@@ -12,6 +12,7 @@ from app.config.configuration import Configuration
 from app.http.connections import Connections
 from app.listener import Listener
 from app.state import ServerState
+from app.summary import invite
 from llm.errors import LoadError
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ async def _run(listener: Listener, state: ServerState) -> None:
         tasks: set[asyncio.Task[object]] = set()
         tasks.update(map(group.create_task, [connections.watch(server), watch_files()]))
         loop.add_signal_handler(signal.SIGHUP, reload)
-        log.info("Serving %s on %s", ", ".join(state.catalog.models), url)
+        invite(url, list(state.catalog.models), needs_key=bool(state.configuration.keys))
         while not (state.catalog.has_failed or await _happens(stop, within=0.5)):
             pass
         loop.add_signal_handler(signal.SIGHUP, lambda: None)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from app.config.configuration import Configuration
 from app.config.deployment import Deployment
 from app.config.settings import Settings
+from app.summary import describe_model
 from llm.errors import LoadError, first_line
 
 if TYPE_CHECKING:
@@ -34,7 +35,11 @@ class ServerState:
         """Serves the models that were last read. Whether any changed."""
         async with self._applying:
             deployment = self.configuration.latest
+            before = {name: model.source for name, model in self.catalog.models.items()}
             changed = await self.catalog.apply(deployment.models)
+            for name, model in self.catalog.models.items():
+                if model.source != before.get(name):
+                    describe_model(name, model.stats())
             self._log_differences(deployment)
             self._applied, self.settings = deployment, deployment.settings
             return changed

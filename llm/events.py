@@ -89,6 +89,7 @@ class Finished(Struct, frozen=True, tag=True):
     choice: int
     reason: FinishReason
     usage: Usage
+    stop: str | None = None  # The stop string that ended it.
 
 
 class Failed(Struct, frozen=True, tag=True):

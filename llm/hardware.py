@@ -39,6 +39,10 @@ def free_memory(root: Path = Path("/")) -> int:
     return free
 
 
+def resident_memory() -> int:
+    return _figure(Path("/proc/self/status"), "VmRSS:") * 1024
+
+
 def return_freed_memory() -> None:
     """To the system. Otherwise glibc keeps much of a retired model's for itself."""
     with contextlib.suppress(AttributeError):

@@ -87,8 +87,7 @@ class JobFactory:
         self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]
     ) -> tuple[Job, GrammarSource | None]:
         runs = request.max_tokens != 0 or request.prompt_logprobs is not None
-        param = "messages" if isinstance(prompt, Chat) else prompt.param
-        self._refuse_huge(prompt, runs, param)
+        self._refuse_huge(prompt, runs)
         syntax, source = ReplySyntax(), None
         if isinstance(prompt, Chat):
             template = self.encoder.template_for(prompt)
@@ -106,7 +105,7 @@ class JobFactory:
             source = GrammarSource(syntax, request.constraint, (), None)
         room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if runs else 0
         job = Job(
-            prompt=self._checked(tokens, request.max_tokens != 0, param)
+            prompt=self._checked(tokens, request.max_tokens != 0, prompt.param)
             if runs
             else np.array(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
@@ -115,7 +114,7 @@ class JobFactory:
             stop=request.stop,
             continues_text=isinstance(prompt, RawPrompt) or prompt.ending == "continue",
             syntax=syntax,
-            reasoning_budget=request.reasoning_budget,
+            reasoning_budget=request.reasoning_budget if syntax.reasoning else None,
             echo=self._text_of(prompt, tokens) if request.echo else None,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
@@ -135,15 +134,15 @@ class JobFactory:
         text: str = self.vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
         return text
 
-    def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool, param: str) -> None:
+    def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool) -> None:
         """Costs nothing, unlike tokenizing it."""
         characters = len(
             prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
         )
         if runs and (fewest := characters // self._longest_token) >= self.max_model_len:
-            raise self._too_long(f"at least {fewest}", param)
+            raise self._too_long(f"at least {fewest}", prompt.param)
         if characters > MAX_CHARACTERS:
-            raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", param)
+            raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", prompt.param)
 
     def _checked(self, tokens: list[int], has_reply: bool, param: str) -> Tokens:
         if not tokens:

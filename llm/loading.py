@@ -1,6 +1,5 @@
 """Assembles a model from its settings."""
 
-import logging
 from dataclasses import dataclass
 
 from llm.backends.choice import choose_backend
@@ -14,6 +13,7 @@ from llm.engine.pacer import Pacer
 from llm.engine.rows import BLOCK_TOKENS, Rows
 from llm.engine.scheduler import Scheduler
 from llm.graphs.assembly import warm_dispatcher
+from llm.hardware import resident_memory
 from llm.job_factory import JobFactory
 from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
@@ -23,8 +23,6 @@ from llm.settings import EngineSettings
 from llm.text.prompt import ChatEncoder, read_template
 from llm.text.vocabulary import Vocabulary, load_tokenizer
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Model:
@@ -32,6 +30,7 @@ class Model:
     engine: Engine
     jobs: JobFactory
     hook_factory: Factory | None
+    facts: dict[str, str]  # For people to read.
 
     def build_context(self, row: int) -> ExecutionContext:
         vocabulary = self.jobs.vocabulary
@@ -76,17 +75,24 @@ def load_model(
         Pacer(backend.attention_break_even),
         speculates,
     )
-    log.info("Back end: %s. Speculation: %s", backend.description, "ngram" if speculates else "off")
-    log.info(
-        "Context: %d tokens. KV cache: %d tokens in up to %.1f MiB. Graphs: %d in %.1f MiB",
-        capacity.max_model_len,
-        capacity.blocks * BLOCK_TOKENS,
-        capacity.blocks * backend.block_bytes / 2**20,
-        len(dispatcher.store.graphs),
-        dispatcher.store.nbytes / 2**20,
-    )
-    log.info("Chat template: %s", encoder.template or "none, so only completions are served")
+    with backend.turn:
+        left = device.free_memory()
+    facts = {
+        "Device": device.name,
+        "Back end": f"{backend.description}; speculation {'ngram' if speculates else 'off'}",
+        "Context": f"{capacity.max_model_len:,} tokens",
+        "KV cache": f"{capacity.blocks * BLOCK_TOKENS:,} tokens, "
+        f"in up to {_size(capacity.blocks * backend.block_bytes)}",
+        "Graphs": f"{len(dispatcher.store.graphs)} in {_size(dispatcher.store.nbytes)}",
+        "Memory": f"{_size(resident_memory())} in use by the process, "
+        f"{_size(left)} free on the {'card' if device.is_card else 'machine'}",
+        "Chat": str(encoder.template or "no template, so only completions are served"),
+    }
     jobs = JobFactory(
         encoder, vocabulary, defaults, capacity.max_model_len, settings.max_reply_tokens
     )
-    return Model(device, Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook)
+    return Model(device, Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook, facts)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

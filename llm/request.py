@@ -37,6 +37,7 @@ class Chat(Struct, frozen=True, tag=True):
     ending: Literal["new_reply", "continue", "none"] = "new_reply"
     template_variables: dict[str, Any] = {}
     template: str | None = None
+    param: str = "messages"
 
 
 class RawPrompt(Struct, frozen=True, tag=True):

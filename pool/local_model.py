@@ -1,7 +1,6 @@
 """A model served from this process: its graph queue in front of its engine."""
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import AsyncGenerator
@@ -27,8 +26,6 @@ from pool.service import Stats
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
 
-log = logging.getLogger(__name__)
-
 # More than one, so that a huge prompt holds nobody up; few, since the kernels need the cores.
 TOKENIZER_THREADS = 4
 
@@ -53,9 +50,7 @@ class LocalModel:
         hook = load_factory(settings.logits_processor) if settings.logits_processor else None
         size = _pool_size(settings, ceiling, hook)
         # The engine has a row for every slot that the pool may ever have, so that it can grow.
-        served = cls(load_model(settings, device, ceiling, hook), size, settings)
-        log.info("Graph queue: %s", size)
-        return served
+        return cls(load_model(settings, device, ceiling, hook), size, settings)
 
     @property
     def is_idle(self) -> bool:
@@ -116,6 +111,7 @@ class LocalModel:
         queue = self.queue
         return Stats(
             engine=self._model.engine.stats(),
+            facts=self._model.facts,
             max_model_len=self._model.jobs.max_model_len,
             pool=queue.size,
             slots_free=queue.free,

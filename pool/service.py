@@ -13,6 +13,7 @@ from pool.sizing import PoolSize
 
 class Stats(Struct, frozen=True, kw_only=True):
     engine: EngineStats
+    facts: dict[str, str]
     max_model_len: int
     pool: PoolSize
     slots_free: int

@@ -19,6 +19,10 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         Name | None, about("The model's name in the API. Default: MODEL as given.")
     ] = None
     max_body_bytes: Annotated[Bytes, about("The largest request body.")] = 32 << 20
+    response_store_bytes: Annotated[
+        Annotated[int, Meta(ge=0)],
+        about("Most memory that the Responses API's stored responses may take. 0 stores none."),
+    ] = 256 << 20
     sse_keep_alive_seconds: Annotated[
         Count, about("A stream that is silent for this long gets a comment. 0 sends none.")
     ] = 15

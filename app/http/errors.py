@@ -1,4 +1,4 @@
-"""Every error leaves as OpenAI's error object."""
+"""Every error leaves as OpenAI's error object, or on Anthropic's routes as theirs."""
 
 import logging
 from typing import Any
@@ -8,10 +8,19 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from app.http.record import CLIENT_LEFT
+from app.http.record import CLIENT_LEFT, RECORD
 from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -19,10 +28,26 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, kind)
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status, self.param, self.code = status, param, code
+
+    def body(self, request: web.Request) -> dict[str, Any]:
+        message = str(self)
+        if _speaks_anthropic(request):
+            if self.param and self.param not in message:  # Their error has no field for it.
+                message = f"{self.param}: {message}"
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            error = {"type": kind, "message": message}
+            return {"type": "error", "error": error, "request_id": request[RECORD].id}
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _OPENAI_TYPES.get(self.status, kind)
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def _speaks_anthropic(request: web.Request) -> bool:
+    is_shared_route = request.path.startswith("/v1/models")
+    return request.path.startswith("/v1/messages") or (
+        is_shared_route and "anthropic-version" in request.headers
+    )
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:
@@ -62,7 +87,7 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         return await handler(request)
     except Exception as error:
         api_error = as_api_error(error, request)
-        response = json_response(api_error.body, api_error.status)
+        response = json_response(api_error.body(request), api_error.status)
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]
         if isinstance(error, OverloadedError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,11 +15,16 @@ from app.http.metrics import Metrics
 from app.http.record import RECORD
 from app.http.status import find_model, refuse_unless_ready
 from app.state import ServerState
+from app.wire.anthropic.reply import MessagesReply
+from app.wire.anthropic.request import decode_messages
 from app.wire.chat_reply import ChatReply
 from app.wire.chat_request import decode_chat
 from app.wire.completion_reply import CompletionReply
 from app.wire.completion_request import decode_completion
 from app.wire.reply import Reply, ReplyName
+from app.wire.responses.reply import ResponsesReply
+from app.wire.responses.request import decode_responses
+from app.wire.responses.store import ResponseStore
 from app.wire.tokenize import decode_detokenize, decode_tokenize
 from llm.events import Echo
 from llm.request import Request
@@ -26,7 +32,8 @@ from pool.service import ModelService
 
 
 class Generation:
-    def __init__(self, state: ServerState, metrics: Metrics) -> None:
+    def __init__(self, state: ServerState, metrics: Metrics, store: ResponseStore) -> None:
+        self._store = store
         self._state = state
         self._metrics = metrics
         self._bodies = Bodies(state.settings.max_body_bytes)
@@ -54,6 +61,29 @@ class Generation:
         reply = CompletionReply(name, request, body)
         return await self._answer(http, model, request, reply, bool(body.stream))
 
+    async def respond(self, http: web.Request, data: bytes) -> web.StreamResponse:
+        body = decode_responses(data)
+        name, model = self._model(http, body.model)
+        shelf = self._store.shelf(http[RECORD].scope)
+        conversation = body.conversation(shelf)
+        request = body.to_request(conversation)
+        is_kept = body.store is not False and shelf.is_open
+        keep = partial(shelf.put, conversation) if is_kept else None
+        reply = ResponsesReply(name, body.echo(), keep)
+        return await self._answer(http, model, request, reply, bool(body.stream))
+
+    async def message(self, http: web.Request, data: bytes) -> web.StreamResponse:
+        body = decode_messages(data)
+        name, model = self._model(http, body.model)
+        reply = MessagesReply(name, body.hides_thinking)
+        return await self._answer(http, model, body.to_request(), reply, bool(body.stream))
+
+    async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
+        body = decode_messages(data)
+        _, model = self._model(http, body.model)
+        echo = await _echo(model, replace(body.to_request(), max_tokens=0))
+        return json_response({"input_tokens": len(echo.tokens)})
+
     async def tokenize(self, http: web.Request, data: bytes) -> web.Response:
         name, request = decode_tokenize(data)
         _, model = self._model(http, name)
@@ -73,15 +103,15 @@ class Generation:
     async def _answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
-        if key := http[RECORD].key:
-            request = replace(request, cache_scope=key.digest)
+        request = replace(request, cache_scope=http[RECORD].scope)
         async with aclosing(
             self._metrics.observed(model.generate(request), http[RECORD])
         ) as events:
             if not streams:
                 return json_response(await reply.whole(events))
             async with aclosing(reply.chunks(events)) as chunks:
-                return await sse.stream(http, chunks, self._state.settings.sse_keep_alive_seconds)
+                silence = self._state.settings.sse_keep_alive_seconds
+                return await sse.stream(http, chunks, reply.failure, silence)
 
 
 async def _echo(model: ModelService, request: Request) -> Echo:

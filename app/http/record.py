@@ -28,6 +28,11 @@ class Record:
     counts: dict[str, int] = field(default_factory=dict)
     milliseconds: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def scope(self) -> str:
+        """Only requests of one scope share cached prefixes and stored responses."""
+        return self.key.digest if self.key else ""
+
     def mark(self, moment: str) -> float:
         seconds = time.perf_counter() - self.arrived
         self.milliseconds[f"{moment}_ms"] = round(seconds * 1000)
@@ -72,4 +77,5 @@ def _log(record: Record) -> None:
 
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     if record := request.get(RECORD):
-        response.headers["X-Request-Id"] = record.id
+        # OpenAI's SDKs read the first, Anthropic's the second.
+        response.headers["X-Request-Id"] = response.headers["Request-Id"] = record.id

@@ -8,17 +8,21 @@ from app.http.connections import Connections
 from app.http.errors import json_errors
 from app.http.generation import Generation
 from app.http.metrics import Metrics
+from app.http.page import Page
 from app.http.record import Journal, add_request_id
 from app.http.status import Status
+from app.http.stored_responses import StoredResponses
 from app.state import ServerState
+from app.wire.responses.store import ResponseStore
 
 # The only routes that need no key.
-OPEN_ROUTES = {"/health", "/v2/health/ready", "/v2/health/live"}
+OPEN_ROUTES = {"/health", "/v2/health/ready", "/v2/health/live", "/", "/page/{name}"}
 
 
 def build_app(state: ServerState, connections: Connections) -> web.Application:
     metrics, status, access = Metrics(state), Status(state), Access(state, OPEN_ROUTES)
-    generation = Generation(state, metrics)
+    store = ResponseStore(lambda: state.settings.response_store_bytes)
+    generation, stored, page = Generation(state, metrics, store), StoredResponses(store), Page()
     journal = Journal({*OPEN_ROUTES, "/metrics"}, metrics.count)
     app = web.Application(
         middlewares=[connections.track, journal.keep, json_errors, access.check],
@@ -28,11 +32,18 @@ def build_app(state: ServerState, connections: Connections) -> web.Application:
     for version in ("/v1", "/v3"):  # OVMS serves the same API under /v3.
         app.router.add_post(f"{version}/chat/completions", generation.with_body(generation.chat))
         app.router.add_post(f"{version}/completions", generation.with_body(generation.complete))
+        app.router.add_post(f"{version}/responses", generation.with_body(generation.respond))
+        app.router.add_get(f"{version}/responses/{{name}}", stored.get)
+        app.router.add_delete(f"{version}/responses/{{name}}", stored.delete)
         app.router.add_get(f"{version}/models", status.models)
         app.router.add_get(f"{version}/models/{{name:.+}}", status.model)
+    app.router.add_post("/v1/messages", generation.with_body(generation.message))
+    app.router.add_post("/v1/messages/count_tokens", generation.with_body(generation.count_tokens))
     for version in ("", "/v1", "/v3"):
         app.router.add_post(f"{version}/tokenize", generation.with_body(generation.tokenize))
         app.router.add_post(f"{version}/detokenize", generation.with_body(generation.detokenize))
+    app.router.add_get("/", page.file)
+    app.router.add_get("/page/{name}", page.file)
     app.router.add_get("/health", status.health)
     app.router.add_get("/metrics", make_aiohttp_handler(metrics.registry))
     app.router.add_get("/v2/health/ready", status.health)

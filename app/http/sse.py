@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 from aiohttp import web
@@ -12,6 +11,7 @@ from sse_starlette import ServerSentEvent
 
 from app.http.errors import as_api_error
 from app.http.record import RECORD
+from app.wire.reply import Json
 
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -23,18 +23,26 @@ _KEEP_ALIVE = ServerSentEvent(comment="keep-alive", sep="\n").encode()
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-def frame(payload: Any) -> bytes:
-    """A string, such as `[DONE]`, is sent as it is; anything else as JSON."""
-    text = payload if isinstance(payload, str) else msgspec.json.encode(payload).decode()
+def frame(payload: Json | str) -> bytes:
+    """A string, such as `[DONE]`, is sent as it is; anything else as JSON, named by its `type`."""
+    if isinstance(payload, str):
+        return ServerSentEvent(payload, sep="\n").encode()
+    text = msgspec.json.encode(payload).decode()
     if not text.isascii():
         text = text.translate(_LINE_BREAKS)
-    return ServerSentEvent(text, sep="\n").encode()
+    return ServerSentEvent(text, event=payload.get("type"), sep="\n").encode()
 
 
 async def stream(
-    request: web.Request, batches: AsyncIterator[list[Any]], keep_alive_seconds: float
+    request: web.Request,
+    batches: AsyncIterator[list[Json | str]],
+    ending: Callable[[Json], list[Json]],
+    keep_alive_seconds: float,
 ) -> web.StreamResponse:
-    """Sends each batch in one write. An error before any byte is still a plain HTTP error."""
+    """Sends each batch in one write. An error before any byte is still a plain HTTP error.
+
+    `ending` makes a later error's body into the stream's last events.
+    """
     writer = _Writer(request)
     keep_alive = asyncio.create_task(writer.keep_alive(keep_alive_seconds))
     with contextlib.suppress(ConnectionError):  # The client has left.
@@ -47,7 +55,7 @@ async def stream(
                 raise
             failure = as_api_error(error, request)
             request[RECORD].status = failure.status
-            await writer.write(frame(failure.body))
+            await writer.write(b"".join(map(frame, ending(failure.body(request)))))
         finally:
             keep_alive.cancel()
     return writer.response

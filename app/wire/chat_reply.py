@@ -4,7 +4,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable
 
-from app.wire.reply import ChoiceEvent, Json, Reply, finish_reason
+from app.wire.reply import ChoiceEvent, ChoicesReply, Json, finish_reason
 from llm.events import (
     CallArguments,
     CallStart,
@@ -19,7 +19,7 @@ from llm.events import (
 )
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -89,12 +89,12 @@ def _call(index: int, name: str | None, arguments: str) -> Json:
 
 
 def _logprobs(positions: Iterable[Logprobs]) -> Json:
-    content = [
-        _candidate(position.chosen) | {"top_logprobs": list(map(_candidate, position.likeliest))}
-        for position in positions
-        if not position.is_end
-    ]
+    content = [token_logprobs(position) for position in positions if not position.is_end]
     return {"content": content, "refusal": None}
+
+
+def token_logprobs(position: Logprobs) -> Json:
+    return _candidate(position.chosen) | {"top_logprobs": list(map(_candidate, position.likeliest))}
 
 
 def _candidate(candidate: Candidate) -> Json:

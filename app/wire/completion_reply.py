@@ -1,12 +1,12 @@
 """Renders events as a text completion, or as its chunks."""
 
 from app.wire.completion_request import CompletionBody
-from app.wire.reply import ChoiceEvent, Json, Reply, ReplyName, finish_reason
+from app.wire.reply import ChoiceEvent, ChoicesReply, Json, ReplyName, finish_reason
 from llm.events import Candidate, Echo, Logprobs, Started, Text, Token
 from llm.request import Request
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     """A chunk has the shape of a whole choice, so one function renders both."""
 
     id_prefix = "cmpl"

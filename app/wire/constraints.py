@@ -10,7 +10,7 @@ from llm.request import Constraint
 
 _Schema = dict[str, Any]
 _Choices = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 
 class _TextFormat(Struct, tag="text"):
@@ -50,7 +50,7 @@ class ConstraintFields(Struct, kw_only=True):
 
     def constraint(self) -> Constraint | None:
         outputs = self.structured_outputs or _StructuredOutputs()
-        any_object = _ANY_OBJECT if outputs.json_object else None
+        any_object = ANY_OBJECT if outputs.json_object else None
         candidates = [
             Constraint("json", self._format_schema(), "response_format"),
             Constraint("json", any_object, "structured_outputs.json_object"),
@@ -62,6 +62,7 @@ class ConstraintFields(Struct, kw_only=True):
             Constraint("regex", self.guided_regex, "guided_regex"),
             Constraint("choice", self.guided_choice, "guided_choice"),
             Constraint("grammar", self.guided_grammar, "guided_grammar"),
+            *self._own_constraints(),
         ]
         given = [candidate for candidate in candidates if candidate.value is not None]
         if len(given) > 1:
@@ -69,10 +70,14 @@ class ConstraintFields(Struct, kw_only=True):
             raise RequestError(f"{first} and {second} both constrain the answer; give one.", second)
         return given[0] if given else None
 
+    def _own_constraints(self) -> list[Constraint]:
+        """Those that one format has a field of its own for."""
+        return []
+
     def _format_schema(self) -> _Schema | None:
         match self.response_format:
             case _ObjectFormat(schema):
-                return schema or _ANY_OBJECT
+                return schema or ANY_OBJECT
             case _SchemaFormat(named):
                 return named.schema
         return None

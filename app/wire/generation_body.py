@@ -1,4 +1,4 @@
-"""The fields that chat and text completions share. Null means absent; unknown ones are skipped."""
+"""The fields that all formats share. Null means absent; unknown ones are skipped."""
 
 from typing import Annotated, Any
 
@@ -19,6 +19,7 @@ LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 
 
 class _StreamOptions(Struct):
@@ -39,7 +40,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     seed: int | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] | None = None
+    stop: _Stop | Stops | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     min_tokens: Count | None = None
     ignore_eos: bool | None = None

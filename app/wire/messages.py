@@ -1,25 +1,42 @@
-"""A chat's messages, as OpenAI's API writes them."""
+"""A chat's messages, as OpenAI's API writes them, and the text parts that all formats have."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from llm.errors import RequestError
 from llm.request import Message, ToolCall
 
+Value = TypeVar("Value")
 
-class _Part(Struct):
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+
+
+def needed(value: Value | None, param: str) -> Value:
+    """For a field that only some kinds of an object must have."""
+    if value is None:
+        raise RequestError(f"{param} is missing.", param)
+    return value
+
+
+class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
 
     def read(self, param: str) -> str:
-        if self.type not in ("text", "refusal"):
+        if self.type not in (*_TEXT_PARTS, "refusal"):
             raise RequestError(f"This model reads text only, not {self.type[:40]!r} parts.", param)
-        text = self.text if self.type == "text" else self.refusal
-        if text is None:
-            raise RequestError(f"A {self.type} part needs its '{self.type}' field.", param)
-        return text
+        field = "refusal" if self.type == "refusal" else "text"
+        if (text := getattr(self, field)) is None:
+            raise RequestError(f"A {self.type} part needs its '{field}' field.", param)
+        return str(text)
+
+
+def join_parts(content: str | list[Part], param: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.read(f"{param}[{i}]") for i, part in enumerate(content))
 
 
 class _Function(Struct):
@@ -34,7 +51,7 @@ class _ToolCall(Struct):
 
 class WireMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[Part] | None = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -44,16 +61,12 @@ class WireMessage(Struct):
     reasoning_content: str | None = None
 
     def to_message(self, param: str) -> Message:
-        content = self.content
-        if isinstance(content, list):
-            parts = (part.read(f"{param}.content[{i}]") for i, part in enumerate(content))
-            content = "\n".join(parts)
-        if content is None and self.role != "assistant":
+        if self.content is None and self.role != "assistant":
             raise RequestError(f"A {self.role} message needs content.", f"{param}.content")
         calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
         return Message(
             self.role,
-            content or self.refusal or "",
+            join_parts(self.content or "", f"{param}.content") or self.refusal or "",
             self.name,
             tuple(ToolCall(c.id or "", c.function.name, c.function.arguments or "") for c in calls),
             self.tool_call_id,

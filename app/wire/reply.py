@@ -1,11 +1,11 @@
-"""What chat and text completions share: the envelope around their choices, whole or in chunks."""
+"""What every reply can do, and the envelope that chat and text completions share."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from itertools import starmap
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from llm.events import Echo, Event, Failed, Finished, Started, Token, Usage
 from llm.request import Request
@@ -19,7 +19,18 @@ class ReplyName(NamedTuple):
     model: str
 
 
-class Reply(ABC):
+class Reply(Protocol):
+    async def whole(self, batches: AsyncIterator[list[Event]]) -> Json: ...
+
+    def chunks(
+        self, batches: AsyncIterator[list[Event]]
+    ) -> AsyncGenerator[list[Json | str], None]: ...
+
+    def failure(self, error: Json) -> list[Json]:
+        """What ends a stream that has failed."""
+
+
+class ChoicesReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -65,6 +76,9 @@ class Reply(ABC):
         yield (
             [self._chunk([], _usage(self._usage)), "[DONE]"] if self._include_usage else ["[DONE]"]
         )
+
+    def failure(self, error: Json) -> list[Json]:
+        return [error]
 
     @abstractmethod
     def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:

@@ -1,8 +1,8 @@
-"""`tools` and `tool_choice`, as OpenAI's API writes them."""
+"""`tools` and `tool_choice`, as chat completions write them, and the checks for every format."""
 
 import re
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 from msgspec import Meta, Struct
 
@@ -43,32 +43,45 @@ WireToolChoice = Literal["none", "auto", "required"] | _NamedChoice | _AllowedCh
 
 
 def read_tools(given: WireTools) -> tuple[Tool, ...]:
-    functions = [tool.function for tool in given]
-    for name, count in Counter(function.name for function in functions).items():
-        if count > 1:
-            raise RequestError(f"Two tools are named {name}.", "tools")
-    for index, function in enumerate(functions):
-        if not re.fullmatch(TOOL_NAME, function.name):
-            param = f"tools[{index}].function.name"
-            raise RequestError(f"{param} may hold only letters, digits and _ . : / -", param)
-        if "object" not in str((function.parameters or {}).get("type") or "object").lower():
-            param = f"tools[{index}].function.parameters"
-            raise RequestError(f"The parameters of {function.name} must be an object.", param)
-    return tuple(Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions)
+    functions = (tool.function for tool in given)
+    tools = tuple(Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions)
+    check_tools(tools, "function.name", "function.parameters")
+    return tools
 
 
-def read_tool_use(choice: WireToolChoice, parallel: bool, tools: tuple[Tool, ...]) -> ToolUse:
+def read_tool_use(choice: WireToolChoice, parallel: bool) -> ToolUse:
     match choice:
         case _NamedChoice(function):
-            use = ToolUse("required", (function.name,), parallel=False)
+            return ToolUse("required", (function.name,), parallel=False)
         case _AllowedChoice(allowed):
-            use = ToolUse(allowed.mode, tuple(t.function.name for t in allowed.tools), parallel)
+            return ToolUse(allowed.mode, tuple(t.function.name for t in allowed.tools), parallel)
         case _:
-            use = ToolUse(choice, None, parallel)
+            return ToolUse(choice, None, parallel)
+
+
+def check_tools(tools: tuple[Tool, ...], name_field: str, schema_field: str) -> None:
+    for index, tool in enumerate(tools):
+        if not re.fullmatch(TOOL_NAME, tool.name):
+            param = f"tools[{index}].{name_field}"
+            raise RequestError(f"{param} may hold only 256 letters, digits and _ . : / -", param)
+        if "object" not in str((tool.parameters or {}).get("type") or "object").lower():
+            param = f"tools[{index}].{schema_field}"
+            raise RequestError(f"The parameters of {tool.name} must be an object.", param)
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise RequestError(f"Two tools are named {name}.", "tools")
+
+
+def check_tool_use(use: ToolUse, tools: tuple[Tool, ...]) -> None:
     names = {tool.name for tool in tools}
     for name in use.only or ():
         if name not in names:
-            raise RequestError(f"tool_choice names {name}, which is not in tools.", "tool_choice")
+            message = f"tool_choice names {name[:256]}, which is not in tools."
+            raise RequestError(message, "tool_choice")
     if use.mode == "required" and (not tools or use.only == ()):
         raise RequestError("tool_choice requires a call, but no tool is offered.", "tool_choice")
-    return use
+
+
+def refuse_tool_type(kind: str, param: str) -> NoReturn:
+    message = f"The tool type {kind[:60]!r} is not supported, only functions that the client runs."
+    raise RequestError(message, param, "unsupported_parameter")

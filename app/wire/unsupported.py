@@ -32,13 +32,13 @@ _EVERYWHERE: _Fields = {
     "repeat_penalty": (1,),
     "typical_p": (1,),
     "n_predict": (),
-    # SGLang's, transformers' and Anthropic's
+    # SGLang's and transformers'
     "ebnf": (),
     "regex": (),
     "max_new_tokens": (),
     "no_repeat_ngram_size": (0,),
-    "stop_sequences": ([],),
 }
+_ANTHROPIC_ONLY: _Fields = {"stop_sequences": ([],)}
 _IN_ANY_CHAT: _Fields = {"add_special_tokens": (False,), "documents": ([],), "functions": ([],)}
 _IN_CHAT: _Fields = {
     "audio": (),
@@ -52,6 +52,36 @@ _IN_CHAT: _Fields = {
     "web_search_options": (),
 }
 _IN_COMPLETIONS: _Fields = {"max_completion_tokens": (), "prompt_embeds": (), "suffix": ("",)}
+# Of chat completions. Someone who moves from there may leave them in.
+_CHAT_ONLY: _Fields = {
+    "n": (1,),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "reasoning_effort": (),
+    "continue_final_message": (False,),
+    "add_generation_prompt": (True,),
+}
+_IN_RESPONSES: _Fields = {
+    "background": (False,),
+    "context_management": ([],),
+    "conversation": (),
+    "max_tokens": (),
+    "messages": (),
+    "prompt": (),
+    "truncation": ("disabled",),
+}
+_IN_MESSAGES: _Fields = {
+    "compaction": (),
+    "container": (),
+    "context_management": (
+        *({}, {"edits": []}),
+        {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    ),
+    "mcp_servers": ([],),
+    "parallel_tool_calls": (True,),
+    "stop": ([],),
+    "thread": (),
+}
 _IN_TOKENIZE: _Fields = {"return_token_strs": (False,)}
 
 
@@ -64,13 +94,19 @@ class Unsupported:
         body = decode_body(data, self._body)
         for name, neutral in self._fields.items():
             if (value := getattr(body, name)) is not None and value not in neutral:
-                values = (msgspec.json.encode(each).decode() for each in neutral)
-                allowed = "".join(f" or set it to {each}" for each in values)
-                message = f"{name} is not supported: leave it out{allowed}."
-                raise RequestError(message, name, "unsupported_parameter")
+                raise refusal(name, neutral)
 
 
-CHAT = Unsupported(_EVERYWHERE | _IN_ANY_CHAT | _IN_CHAT)
-COMPLETIONS = Unsupported(_EVERYWHERE | _IN_COMPLETIONS)
+def refusal(name: str, neutral: tuple[Any, ...]) -> RequestError:
+    allowed = "".join(f" or set it to {msgspec.json.encode(each).decode()}" for each in neutral)
+    message = f"{name} is not supported: leave it out{allowed}."
+    return RequestError(message, name, "unsupported_parameter")
+
+
+_CONVERSING = _EVERYWHERE | _IN_ANY_CHAT | _IN_CHAT
+CHAT = Unsupported(_CONVERSING | _ANTHROPIC_ONLY)
+RESPONSES = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _CHAT_ONLY | _IN_RESPONSES)
+MESSAGES = Unsupported(_CONVERSING | _CHAT_ONLY | _IN_MESSAGES)
+COMPLETIONS = Unsupported(_EVERYWHERE | _ANTHROPIC_ONLY | _IN_COMPLETIONS)
 TOKENIZE_CHAT = Unsupported(_IN_ANY_CHAT | _IN_TOKENIZE)
 TOKENIZE_TEXT = Unsupported(_IN_TOKENIZE)

@@ -168,4 +168,4 @@ class ExecutionContext:
     def _finished(self, reason: FinishReason) -> Finished:
         sequence, reasoning = self.sequence, self._writer.reasoning_tokens
         usage = self.job.usage(sequence.cached_tokens or 0, sequence.generated, reasoning)
-        return Finished(self.job.choice, reason, usage)
+        return Finished(self.job.choice, reason, usage, self._writer.stops.stopped)

@@ -54,7 +54,7 @@ class ChatEncoder:
             turns = [turn(message, template.tool_format.id_length) for message in messages]
         else:
             turns, tools = list(map(turn, with_tools_as_text(messages, chat.tools))), []
-        self._check_keys(turns, "messages")
+        self._check_keys(turns, chat.param)
         self._check_keys(chat.template_variables, "chat_template_kwargs")
         try:
             tokens: list[int] = self._renderer.apply_chat_template(
@@ -69,7 +69,7 @@ class ChatEncoder:
             )
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(
-                f"The chat template refused the messages: {first_line(error)}", "messages"
+                f"The chat template refused the messages: {first_line(error)}", chat.param
             ) from error
         return tokens
 

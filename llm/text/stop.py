@@ -11,7 +11,7 @@ class StopMatcher:
         self._stops = stops
         self._held = ""
         self._matched = [0] * len(stops)  # How much of each stop string the text ends with.
-        self.stopped = False
+        self.stopped: str | None = None  # The string that was found.
 
     @property
     def is_holding(self) -> bool:
@@ -22,12 +22,12 @@ class StopMatcher:
         if not self._stops:
             return piece
         text = self._held + piece
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
             # The string that is complete first wins, as it would a character at a time.
-            self.stopped = True
-            self._held = ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
         held = len(self._held)
         starts = [
             start_of_partial(text, stop, held - matched)

@@ -1,7 +1,9 @@
 import pytest
 
+from tests.support.hooks import script
 from tests.support.models import GRANITE, SMOL, make_checkpoint
 from tests.support.server import Server
+from tests.support.templates import QWEN, make_marked_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -28,4 +30,16 @@ def tiny_server(tmp_path_factory):
     """Random weights: fast, where the answer does not matter."""
     folder = make_checkpoint(tmp_path_factory.mktemp("fast"), max_position_embeddings=4096)
     with Server(folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """Says the words that `script` has put into a message."""
+    folder = tmp_path_factory.mktemp("marked")
+    tokenizer = make_marked_checkpoint(folder)
+    flags = ["--graph-queue-size", 0, "--trust-request-chat-template", "--chat-template", QWEN]
+    with Server(folder, *flags, "--logits-processor", "tests.support.hooks:scripted") as server:
+        server.tokenizer = tokenizer
+        server.script = lambda words: script(tokenizer.encode(words))
         yield server

@@ -57,7 +57,10 @@ def log_line(server, request_id):
     return line
 
 
-def test_o5_every_route_but_health_needs_a_key(guarded):
+OPEN = {"/": 200, "/page/a": 404, "/health": 200, "/v2/health/ready": 200, "/v2/health/live": 200}
+
+
+def test_o5_every_route_but_health_and_the_page_needs_a_key(guarded):
     state = ServerState(Catalog(), Configuration(lambda files: deployment()))
     routes = build_app(state, Connections(int)).router.routes()
     registered_routes = [(r.method, r.resource.canonical.format(name="a")) for r in routes]
@@ -71,7 +74,7 @@ def test_o5_every_route_but_health_needs_a_key(guarded):
             "Bearer é",
         ):
             reply = guarded.request(path, method=method, headers={"Authorization": key})
-            assert reply.status == (200 if "health" in path else 401), path
+            assert reply.status == OPEN.get(path, 401), path
     assert reply.error(401)["code"] == "invalid_api_key"
     assert reply.headers["WWW-Authenticate"] == "Bearer"
     with pytest.raises(openai.AuthenticationError):
@@ -180,3 +183,15 @@ def test_large_bodies_share_a_limit_that_small_ones_are_free_of(guarded):
         connection.close()
     wait_until(guarded.is_idle)
     assert guarded.chat(user=padding).status == 200
+
+
+def test_a_stored_response_is_private_to_its_key(guarded):
+    mine, theirs = ({"Authorization": "", "x-api-key": f"secret-0123456789-{k}"} for k in "ab")
+    body = {"input": "Hi", "max_output_tokens": 1}
+    stored = guarded.request("/v1/responses", body, headers=mine).json
+    path, item = f"/v1/responses/{stored['id']}", {"id": stored["output"][0]["id"]}
+    for headers, (used, found) in ((theirs, (400, 404)), (mine, (200, 200))):
+        for fields in ({"previous_response_id": stored["id"]}, {"input": [item]}):
+            assert guarded.request("/v1/responses", body | fields, headers=headers).status == used
+        for method in ("GET", "DELETE"):
+            assert guarded.request(path, method=method, headers=headers).status == found

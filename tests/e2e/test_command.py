@@ -1,3 +1,5 @@
+import json
+import re
 import signal
 import socket
 import subprocess
@@ -51,6 +53,10 @@ def test_bench_with_no_server_is_one_line():
 def test_o2_the_default_model_answers_and_sigterm_ends_cleanly():
     with Server(GRANITE) as server:
         assert "Loading weights" in server.log
+        for row in ("Device +cpu", "Context +[1-9]", r"Pool +\d+ slots \(AUTO\)", "Memory +[1-9]"):
+            assert re.search(row, server.log)
+        [curl] = re.findall(r"curl +(curl .*)", server.log)
+        assert json.loads(subprocess.check_output(curl, shell=True))["choices"][0]["message"]
         reply = server.chat(messages=user("What is the capital of France?"), max_tokens=30)
         assert "Paris" in reply.content
         assert reply.json["choices"][0]["finish_reason"] == "stop"

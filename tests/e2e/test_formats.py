@@ -15,12 +15,11 @@ from tests.support.templates import (
     MISTRAL,
     MISTRAL_LIST,
     QWEN,
-    make_marked_checkpoint,
+    TAGGED_OSLO,
+    TAGGED_TIME,
 )
 
 OSLO, TIME = ("get_weather", {"city": "Oslo"}), ("get_time", {})
-TAGGED_OSLO = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-TAGGED_TIME = '<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>'
 LLAMA_OSLO = '{"name": "get_weather", "parameters": {"city": "Oslo"}}'
 CALLS = {
     "qwen": (QWEN, f"{TAGGED_OSLO}\n{TAGGED_TIME}", [OSLO, TIME]),
@@ -42,18 +41,13 @@ TOOLS = {"tools": [WEATHER, CLOCK]}
 each_format = pytest.mark.parametrize(("template", "text", "calls"), CALLS.values(), ids=CALLS)
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("marked")
-    tokenizer = make_marked_checkpoint(folder)
-    flags = ["--graph-queue-size", 0, "--trust-request-chat-template", "--chat-template", QWEN]
-    with Server(folder, *flags, "--logits-processor", "tests.support.hooks:scripted") as server:
-        server.tokenizer = tokenizer
-        yield server
+@pytest.fixture
+def server(scripted):
+    return scripted
 
 
 def saying(server, text, **fields):
-    return {"messages": user(script(server.tokenizer.encode(text))), "max_tokens": 90} | fields
+    return {"messages": user(server.script(text)), "max_tokens": 90} | fields
 
 
 def say(server, template, text, **fields):

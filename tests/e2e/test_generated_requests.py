@@ -5,8 +5,10 @@ import copy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from app.wire.anthropic.request import MessagesBody
 from app.wire.chat_request import ChatBody
 from app.wire.completion_request import CompletionBody
+from app.wire.responses.request import ResponsesBody
 from tests.support.server import CHAT
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"$ref": "#"}}}}
@@ -18,7 +20,21 @@ MESSAGES = [
 ]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+    {"type": "function_call", "call_id": "1", **CALL["function"]},
+    {"type": "function_call_output", "call_id": "1", "output": "ok"},
+]
+FUNCTION = {"type": "function", "name": "f", "parameters": SCHEMA}
+TURNS = [
+    MESSAGES[0],
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "ok"}]},
+]
 SOUND = [
+    ("/v1/responses", {"input": ITEMS, "tools": [FUNCTION], "tool_choice": dict(FUNCTION)}),
+    ("/v1/messages", {"messages": TURNS, "tools": [{"name": "f", "input_schema": SCHEMA}]}),
     (CHAT, {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "required"}),
     (CHAT, {"messages": MESSAGES[:1], "response_format": FORMAT, "temperature": 1}),
     ("/v1/completions", {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "stream": True}),
@@ -26,7 +42,8 @@ SOUND = [
     ("/tokenize", {"messages": MESSAGES}),
     ("/detokenize", {"tokens": [5, 6]}),
 ]
-FIELDS = sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__} - {"model"})
+BODIES = (ChatBody, CompletionBody, ResponsesBody, MessagesBody)
+FIELDS = sorted({field for body in BODIES for field in body.__struct_fields__} - {"model"})
 EDGES = [
     0,
     1,
@@ -69,6 +86,8 @@ def test_a_mutated_request_is_answered_or_refused(tiny_server, sound, data):
         spots = [*places(body), *((body, field) for field in FIELDS)]
         holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
         holder[key] = data.draw(values)
-    reply = tiny_server.request(path, body | {"max_tokens": 2, "max_completion_tokens": None})
-    assert reply.status == 200 or reply.error(400)
+    limit = "max_output_tokens" if "responses" in path else "max_tokens"
+    reply = tiny_server.request(path, body | {limit: 2, "max_completion_tokens": None})
+    assert reply.status == 200 or (reply.status == 400 and reply.json["error"]["message"])
     assert "server_error" not in reply.text
+    assert "api_error" not in reply.text

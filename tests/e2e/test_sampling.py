@@ -135,4 +135,4 @@ def test_continuing_the_final_message(smol):
     choice = smol.both_ways(messages=messages, continue_final_message=True, max_tokens=3)
     assert choice.content == " four, five"
     refused = smol.chat(messages=messages, continue_final_message=True, guided_regex="One.*")
-    assert refused.error(400)["param"] == "continue_final_message"
+    assert refused.error(400)["param"] == "messages"

@@ -24,4 +24,4 @@ def test_a_real_model_answers_many_clients():
         reply = capital("Italy", response_format=constrained, temperature=1, top_p=0.9)
         assert json.loads(reply) in CAPITALS.values()
         assert server.metric("prefix_cache_hits_total") >= 32
-        assert "Back end: hpu" in server.log
+        assert "Back end  hpu" in server.log

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import jsonschema
@@ -94,3 +95,32 @@ def read_stream(chunks):
     assert len(set(ids)) == len(ids), "T1"
     assert all(choice.finish_reason for choice in choices.values()), "S1"
     return Answer([choices[index] for index in range(len(choices))], chunks[-1]["usage"])
+
+
+def read_events(text):
+    """Each event is named after its type."""
+    frames = [frame.split("\n") for frame in text.split("\n\n")[:-1] if not frame.startswith(":")]
+    events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+    assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
+    return events
+
+
+def read_response_stream(events):
+    """The last event's response, checked against what the deltas add up to."""
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert [event["type"] for event in events[:2]] == ["response.created", "response.in_progress"]
+    for event in events:
+        validate(event, "ResponseStreamEvent")
+    response, inner = events[-1]["response"], events[2:-1]
+    assert events[-1]["type"] == f"response.{response['status']}"
+    for index, item in enumerate(response["output"]):
+        added, *middle, done = (event for event in inner if event["output_index"] == index)
+        assert (added["item"]["status"], added["item"].get("content", [])) == ("in_progress", [])
+        assert done["item"] == item
+        assert {event["item_id"] for event in middle} == {added["item"]["id"], item["id"]}
+        kinds = [kind for kind, _ in groupby(e["type"].rpartition(".")[2] for e in middle)]
+        text = item["arguments"] if "arguments" in item else item["content"][0]["text"]
+        assert kinds == ["added"] * ("content" in item) + ["delta"] * bool(text) + ["done"]
+        assert "".join(event.get("delta", "") for event in middle) == text
+    assert [event["output_index"] for event in inner] == sorted(e["output_index"] for e in inner)
+    return response

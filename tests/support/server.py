@@ -10,9 +10,11 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -109,6 +111,10 @@ class Server:
         self.process.kill()
         self.process.wait()
         self._log.close()
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     @property
     def log(self):

@@ -25,6 +25,9 @@ def _template(call, opening="", before_calls=""):
 _TAGGED = '<tool_call>\n{"name": "{{ name }}", "arguments": {{ arguments }}}\n</tool_call>'
 _NINE = "{% if c.id | length != 9 %}{{ raise_exception('An id has 9 characters') }}{% endif %}"
 
+TAGGED_OSLO = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+TAGGED_TIME = '<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>'
+
 QWEN = _template(_TAGGED, "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}")
 ALWAYS_THINKS = _template(_TAGGED, "<think>\n")
 LLAMA = _template('{"name": "{{ name }}", "parameters": {{ arguments }}}')

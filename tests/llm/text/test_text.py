@@ -25,7 +25,7 @@ def test_stops_do_not_depend_on_how_the_text_is_cut(text, stops, cuts):
     for start, end in pairwise([0, *sorted(cuts), 20]):
         if not matcher.stopped:
             sent += matcher.feed(text[start:end])
-    assert (sent + matcher.flush(), matcher.stopped) == first_stop(text, stops)
+    assert (sent + matcher.flush(), bool(matcher.stopped)) == first_stop(text, stops)
 
 
 def test_only_a_possible_start_of_a_stop_is_held():

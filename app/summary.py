@@ -1,0 +1,32 @@
+"""What the log tells a person once a model has loaded, and once the server is ready."""
+
+import json
+import logging
+import shlex
+
+from yarl import URL
+
+from pool.service import Stats
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def describe_model(name: str, stats: Stats) -> None:
+    _log_table(f"Loaded {name}", stats.facts | {"Pool": str(stats.pool)})
+
+
+def invite(url: str, models: list[str], needs_key: bool) -> None:
+    address = URL(url)
+    address = address.with_host(_LOOPBACK.get(address.host or "", address.host or ""))
+    body = {"model": models[0], "messages": [{"role": "user", "content": "Hello!"}]}
+    curl = ["curl", shlex.quote(str(address / "v1/chat/completions"))]
+    curl += ['-H "Authorization: Bearer $HOTSLOT_API_KEY"'] * needs_key
+    curl += ["-d", shlex.quote(json.dumps(body))]
+    ways = {"Browser": f"{address}/", "Terminal": f"hotslot chat {shlex.quote(str(address))}"}
+    _log_table(f"Serving {', '.join(models)} on {url}", ways | {"curl": " ".join(curl)})
+
+
+def _log_table(title: str, rows: dict[str, str]) -> None:
+    log.info("%s", "\n".join([title, *(f"  {name:10}{text}" for name, text in rows.items())]))

@@ -1,0 +1,54 @@
+"""What every format that sends a conversation shares: template variables and reasoning."""
+
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from app.wire.generation_body import Count, GenerationBody
+from app.wire.tools import check_tool_use
+from llm.errors import RequestError
+from llm.request import Chat, Request, ToolUse
+
+MAX_MESSAGES = 20_000
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# In tokens. The higher efforts set no limit.
+_REASONING_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
+
+
+class ConversationBody(GenerationBody, kw_only=True):
+    thinking_token_budget: Count | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def _chat_request(
+        self,
+        chat: Chat,
+        tool_use: ToolUse,
+        max_tokens: int | None,
+        effort: Effort | None,
+        thinking_tokens: int | None = None,
+        logprobs: int | None = None,
+    ) -> Request:
+        if len(chat.messages) > MAX_MESSAGES:
+            raise RequestError(f"A conversation may have {MAX_MESSAGES} messages.", chat.param)
+        check_tool_use(tool_use, chat.tools)
+        if chat.ending == "continue" and (self.constraint() or tool_use.mode == "required"):
+            message = "A message cannot be continued under a constraint or a required call."
+            raise RequestError(message, chat.param)
+        variables = {"reasoning_effort": effort} if effort else {}
+        variables |= self.chat_template_kwargs or {}
+        return self._request(
+            max_tokens,
+            prompts=(replace(chat, template_variables=variables, template=self.chat_template),),
+            tool_use=tool_use,
+            reasoning_budget=self._reasoning_budget(effort, thinking_tokens),
+            logprobs=logprobs,
+        )
+
+    def _reasoning_budget(self, effort: Effort | None, thinking_tokens: int | None) -> int | None:
+        """The tightest of the ways to ask."""
+        is_off = (self.chat_template_kwargs or {}).get("enable_thinking") is False
+        by_effort = _REASONING_BUDGETS.get(effort or "")
+        budgets = (0 if is_off else None, by_effort, thinking_tokens, self.thinking_token_budget)
+        return min((budget for budget in budgets if budget is not None), default=None)

@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.wire.responses.store import ResponseStore
+from llm.request import Message
+
+LIMIT = 10_000
+
+
+def put(store, scope, name, size=1000):
+    store.shelf(scope).put([Message("user", "a" * size)], {"id": name}, [])
+
+
+def test_the_least_recently_used_of_the_fullest_shelf_makes_way():
+    store = ResponseStore(lambda: LIMIT)
+    put(store, "quiet", "old")
+    put(store, "busy", "used")
+    for number in range(50):
+        put(store, "busy", str(number))
+        assert store.shelf("busy").body("used")
+    put(store, "busy", "huge", LIMIT)
+    kept = {name for name in ("0", "49", "huge", "old") if store.shelf("busy").body(name)}
+    assert kept == {"49"}
+    assert store.shelf("quiet").body("old")
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 2 * LIMIT)), max_size=30))
+def test_what_is_kept_stays_within_the_limit(entries):
+    store = ResponseStore(lambda: LIMIT)
+    for number, (scope, size) in enumerate(entries):
+        put(store, scope, str(number), size)
+    kept = (size for n, (scope, size) in enumerate(entries) if store.shelf(scope).body(str(n)))
+    assert sum(kept) <= LIMIT
