@@ -16,7 +16,7 @@ from tests.support.models import edit_json
 from tests.support.server import CHAT, Server, user, wait_until
 from tests.support.templates import QWEN, make_marked_checkpoint
 
-pytestmark = needs_chromium
+pytestmark = [needs_chromium, pytest.mark.cpu_backend]
 
 KEY = "a-key-for-the-page"
 MODEL = 'tiny "<b>", a\\n} 1'
