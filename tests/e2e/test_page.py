@@ -458,6 +458,7 @@ def test_a_phone_behind_a_proxy_with_a_path_prefix(browser, server):
         button(page, "Server").tap()
         expect(page.locator("#slots")).to_be_in_viewport(ratio=1)
         assert page.evaluate(overflowing) == []
+        page.goto("about:blank")  # Or a last poll could come after the proxy has gone.
         page.unroute_all(behavior="ignoreErrors")
 
 
