@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
-import sys
 
+from app.catalogs import open_catalog
 from app.config.configuration import Configuration
 from app.http.connections import Connections
 from app.listener import Listener
 from app.state import ServerState
 from app.summary import invite
 from llm.errors import LoadError
+from pool.process import prepare_process
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,9 @@ def serve(configuration: Configuration) -> None:
         log.warning("There is no API key, and the port is open to other machines")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The files are watched once the models serve.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until then there is nothing to drain.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    from pool.catalog import Catalog  # Imports torch, which takes seconds.
-
-    # A full collection of the libraries' objects would stall every stream.
-    gc.freeze()
-    # The engine needs the GIL back after each C call, even while a template renders.
-    sys.setswitchinterval(0.001)
-    asyncio.run(_run(listener, ServerState(Catalog(), configuration)))
+    with open_catalog(configuration.first) as catalog:
+        prepare_process()
+        asyncio.run(_run(listener, ServerState(catalog, configuration)))
 
 
 async def _run(listener: Listener, state: ServerState) -> None:

@@ -3,27 +3,24 @@
 import asyncio
 import logging
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from app.config.configuration import Configuration
 from app.config.deployment import Deployment
 from app.config.settings import Settings
 from app.summary import describe_model
 from llm.errors import LoadError, first_line
-
-if TYPE_CHECKING:
-    from pool.catalog import Catalog
+from pool.service import Models
 
 log = logging.getLogger(__name__)
 
 _FIXED_AT_START = (
     *("host", "port", "max_body_bytes", "keep_alive_seconds"),
-    *("ssl_certfile", "ssl_keyfile", "log_format"),
+    *("ssl_certfile", "ssl_keyfile", "log_format", "ray_address"),
 )
 
 
 class ServerState:
-    def __init__(self, catalog: "Catalog", configuration: Configuration) -> None:
+    def __init__(self, catalog: Models, configuration: Configuration) -> None:
         self.catalog = catalog
         self.configuration = configuration
         self.settings: Settings = configuration.first.settings

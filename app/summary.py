@@ -14,7 +14,8 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def describe_model(name: str, stats: Stats) -> None:
-    _log_table(f"Loaded {name}", stats.facts | {"Pool": str(stats.pool)})
+    replicas = {"Replicas": f"{stats.replicas}, each as below"} if stats.replicas else {}
+    _log_table(f"Loaded {name}", replicas | stats.facts | {"Pool": str(stats.pool)})
 
 
 def invite(url: str, models: list[str], needs_key: bool) -> None:

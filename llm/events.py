@@ -2,6 +2,9 @@
 
 A stream opens with `Started`. Then each choice has an `Echo` if one was asked for, a `Token` for
 each token, and `Finished`. `Failed` ends the whole stream.
+
+If a request is not streamed, `Started` may come again: it is being tried anew on another replica,
+and the events before are void.
 """
 
 from collections.abc import Callable

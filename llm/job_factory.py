@@ -1,6 +1,6 @@
 """Turns a request into jobs, and refuses all that can be refused."""
 
-import secrets
+import random
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,9 +56,10 @@ class JobFactory:
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self.vocabulary.trie()
         shared = self._sampling(request)
+        seeds = random.Random(request.fallback_seed)
         drafts, last_source, grammar = [], None, None
         for prompt in request.prompts:
-            job, source = self._job(request, prompt, {"seed": secrets.randbits(64)} | shared)
+            job, source = self._job(request, prompt, {"seed": seeds.getrandbits(64)} | shared)
             if source != last_source:
                 last_source, grammar = source, self.grammars.compile(source) if source else None
             if source and request.ignore_eos:  # Under a grammar, nothing can follow an end token.

@@ -92,6 +92,8 @@ class Request(Struct, frozen=True, kw_only=True):
     reasoning_budget: int | None = None  # In tokens; 0 turns thinking off.
     echo: bool = False
     cache_scope: str = ""  # Only requests of one scope share cached prefixes.
+    is_streamed: bool = False  # Otherwise its events may start over.
+    fallback_seed: int | None = None  # Makes a request without a seed the same in every try.
     # How many of the likeliest tokens to list beside each token's own logprob.
     logprobs: int | None = None
     prompt_logprobs: int | None = None

@@ -59,7 +59,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        about("Compute threads. Default: one for each usable hardware thread."),
+        about(
+            "Compute threads. Default: one for each usable hardware thread, shared out among "
+            "replicas."
+        ),
     ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,

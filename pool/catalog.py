@@ -4,20 +4,19 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager, suppress
-from pathlib import Path
+from contextlib import aclosing, suppress
 
 from llm.errors import LoadError
 from llm.events import Event
 from llm.hardware import return_freed_memory
 from llm.request import Request
-from llm.settings import EngineSettings
 from pool.graph_queue import MovedError
 from pool.local_model import LocalModel
 from pool.service import Stats
 from pool.settings import ModelSettings
+from pool.source import naming, source_of
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +73,11 @@ class Catalog:
 
     async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
         """Whether anything changed. If a model cannot load, nothing does. One call at a time."""
-        sources = {name: _source_of(settings) for name, settings in wanted.items()}
+        sources = {name: source_of(settings) for name, settings in wanted.items()}
         kept = {name for name, model in self.models.items() if model.source == sources.get(name)}
         retuned = [name for name in kept if self.models[name].local.settings != wanted[name]]
         for name in retuned:
-            with _naming(name, wanted):
+            with naming(name, wanted):
                 self.models[name].local.pool_size_for(wanted[name])  # May refuse.
         loaded = {name: await self._load(name, wanted) for name in wanted if name not in kept}
         if self.is_draining or self.has_failed:
@@ -112,7 +111,7 @@ class Catalog:
     async def _load(self, name: str, wanted: Mapping[str, ModelSettings]) -> LocalModel:
         settings, run = wanted[name], asyncio.get_running_loop().run_in_executor
         log.info("Loading %s", name if name == settings.model else f"{name} from {settings.model}")
-        with _naming(name, wanted):
+        with naming(name, wanted):
             return await run(self._loader, LocalModel.load, settings)
 
     def _retire(self, local: LocalModel) -> None:
@@ -137,24 +136,3 @@ class Catalog:
         """That of models which nothing uses any more."""
         gc.collect()
         await asyncio.to_thread(return_freed_memory)
-
-
-@contextmanager
-def _naming(name: str, wanted: Mapping[str, ModelSettings]) -> Iterator[None]:
-    try:
-        yield
-    except LoadError as error:
-        raise LoadError(f"{name}: {error}" if len(wanted) > 1 else str(error)) from error
-
-
-def _source_of(settings: ModelSettings) -> object:
-    """Differs whenever the weights must be loaded again."""
-    stamps = []
-    with suppress(OSError):  # A model on the hub has no folder.
-        for path in sorted(Path(settings.model).expanduser().iterdir()):
-            if path.suffix in (".safetensors", ".json", ".jinja"):
-                stamps.append((path.resolve(), path.stat().st_mtime_ns))
-    with suppress(OSError, ValueError):  # A template may be given as its text.
-        if template := settings.chat_template:
-            stamps.append((Path(template), Path(template).expanduser().stat().st_mtime_ns))
-    return [getattr(settings, name) for name in EngineSettings.__struct_fields__], stamps

@@ -1,6 +1,6 @@
 """All that the server sees of a model: plain data through two calls."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,6 +8,7 @@ from msgspec import Struct
 from llm.engine.stats import EngineStats
 from llm.events import Event
 from llm.request import Request
+from pool.settings import ModelSettings
 from pool.sizing import PoolSize
 
 
@@ -20,6 +21,8 @@ class Stats(Struct, frozen=True, kw_only=True):
     slots_busy: int
     slots_built: int
     waiting_for_slot: int
+    replicas: int | None = None  # How many serve now. None for a local model.
+    replicas_wanted: int = 0
 
 
 class ModelService(Protocol):
@@ -31,3 +34,34 @@ class ModelService(Protocol):
         """
 
     def stats(self) -> Stats: ...
+
+
+class ServedModel(ModelService, Protocol):
+    source: object  # Changes when it has been loaded again.
+
+
+class Models(Protocol):
+    """The served models by name."""
+
+    is_draining: bool
+
+    @property
+    def models(self) -> Mapping[str, ServedModel]: ...
+
+    @property
+    def has_failed(self) -> bool: ...
+
+    @property
+    def has_hung(self) -> bool: ...
+
+    @property
+    def retiring(self) -> int: ...
+
+    @property
+    def open_requests(self) -> int: ...
+
+    async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool: ...
+
+    async def free_memory(self) -> None: ...
+
+    async def close(self) -> None: ...

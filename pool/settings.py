@@ -24,3 +24,24 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
     trust_request_chat_template: Annotated[
         bool, about("Let a request bring its own `chat_template`. Needs the graph queue off.")
     ] = False
+    replicas: Annotated[
+        Positive | None,
+        about(
+            "Runs this many copies of the model on Ray Serve, each with `threads` cores or one "
+            "card. Default: none, or 1 with `max-replicas` or `ray-address`.",
+            "min-replicas",
+        ),
+    ] = None
+    max_replicas: Annotated[
+        Positive | None, about("Lets Ray Serve add replicas under load, up to this many.")
+    ] = None
+    target_ongoing_requests: Annotated[
+        Positive | None,
+        about(
+            "Requests a replica that autoscaling aims for. Default: three quarters of its slots."
+        ),
+    ] = None
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        return self.replicas or 1, self.max_replicas or self.replicas or 1

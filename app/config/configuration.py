@@ -24,6 +24,8 @@ class Configuration:
             deployment = self._read(self.files)
             if self.first.names_models and not deployment.names_models:
                 raise LoadError("it names no model any more")
+            if deployment.has_replicas != self.first.has_replicas:
+                raise LoadError("moving to replicas or away from them needs a restart")
             self.latest = deployment
         finally:
             keys = read_keys(self.latest.settings, self.files)

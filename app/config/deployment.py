@@ -24,6 +24,11 @@ class Deployment:
     names_models: bool  # Otherwise it has the default one.
     ovms_slots: dict[str, int]
 
+    @property
+    def has_replicas(self) -> bool:
+        counts = (each.replicas or each.max_replicas for each in self.models.values())
+        return bool(self.settings.ray_address or any(counts))
+
 
 def read_deployment(
     flags: argparse.Namespace, environment: Mapping[str, str], files: ConfigFiles
@@ -41,6 +46,11 @@ def read_deployment(
         settings.served_model_name or name: _model_settings(listing.shared | own | overrides)
         for name, own in (listing.models or {settings.model: {}}).items()
     }
+    for fewest, most in (model.replica_range for model in models.values()):
+        if fewest > most:
+            raise LoadError(f"max-replicas is {most}, below the {fewest} replicas")
+    if "://" in (settings.ray_address or ""):
+        raise LoadError("ray-address must be the head's HOST:PORT, or auto, not a URL")
     for origin in settings.allowed_origins:
         if not _ORIGIN.fullmatch(origin):
             raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")

@@ -49,6 +49,13 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     ssl_keyfile: Annotated[
         Name | None, about("Its PEM private key. Default: the one in `ssl-certfile`.")
     ] = None
+    ray_address: Annotated[
+        Name | None,
+        about(
+            "A Ray cluster to run the replicas on: its head's `HOST:PORT`, or `auto` for the one "
+            "that this machine has joined. Default: a local Ray."
+        ),
+    ] = None
     log_format: Annotated[Literal["text", "json"], about("How log lines are written.")] = "text"
 
 

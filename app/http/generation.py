@@ -103,7 +103,7 @@ class Generation:
     async def _answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
-        request = replace(request, cache_scope=http[RECORD].scope)
+        request = replace(request, cache_scope=http[RECORD].scope, is_streamed=streams)
         async with aclosing(
             self._metrics.observed(model.generate(request), http[RECORD])
         ) as events:

@@ -40,7 +40,7 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
     for kind, name, description, value in (
         (gauge, "num_requests_running", "Requests in the batch.", engine.running),
         (gauge, "num_requests_waiting", "Requests waiting for a slot or a turn.", waiting),
-        (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.blocks_used / engine.blocks),
+        (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.blocks_used / (engine.blocks or 1)),
         (gauge, "graph_bytes", "Memory that captured graphs own.", engine.graph_bytes),
         (counter, "graph_captures", "Graphs captured.", engine.graph_captures),
         (counter, "graph_evictions", "Graphs that made way.", engine.graph_evictions),
@@ -56,6 +56,9 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
         yield kind, name, description, value, labels
     for state, count in {"free": stats.slots_free, "busy": stats.slots_busy}.items():
         yield gauge, "slots", "Slots of the graph queue.", count, labels | {"state": state}
+    if stats.replicas is not None:
+        for state, count in {"serving": stats.replicas, "wanted": stats.replicas_wanted}.items():
+            yield gauge, "replicas", "Copies on Ray Serve.", count, labels | {"state": state}
     for phase, paths in engine.steps.items():
         for path, count in paths.items():
             yield counter, "steps", "Engine steps.", count, labels | {"phase": phase, "path": path}

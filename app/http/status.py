@@ -23,7 +23,7 @@ def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]
     models = state.catalog.models
     if not name and len(models) == 1:
         [name] = models
-    if name in models:
+    if name and name in models:
         return name, models[name]
     served = ", ".join(map(repr, models))
     if not name:
@@ -45,8 +45,7 @@ class Status:
         self._created = int(time.time())
 
     async def health(self, http: web.Request) -> web.Response:
-        refuse_unless_ready(self._state)
-        return json_response({"status": "ok"})
+        return self._health_of(*self._state.catalog.models)
 
     async def live(self, http: web.Request) -> web.Response:
         """A draining server is still live: a restart would cut its requests off."""
@@ -55,8 +54,7 @@ class Status:
         return json_response({"status": "ok"})
 
     async def model_ready(self, http: web.Request) -> web.Response:
-        find_model(self._state, http.match_info["name"])
-        return await self.health(http)
+        return self._health_of(find_model(self._state, http.match_info["name"])[0])
 
     async def models(self, http: web.Request) -> web.Response:
         data = list(map(self._description, self._state.catalog.models))
@@ -75,6 +73,12 @@ class Status:
         if isinstance(outcome, LoadError):
             raise ApiError(412, f"The configuration is not applied: {outcome}")
         return self._config_status(201 if outcome else 200)
+
+    def _health_of(self, *names: str) -> web.Response:
+        refuse_unless_ready(self._state)
+        if any(self._state.catalog.models[name].stats().replicas == 0 for name in names):
+            raise ApiError(503, "A model has no replica at the moment.", code="no_replica")
+        return json_response({"status": "ok"})
 
     def _config_status(self, status: int) -> web.Response:
         versions = {"model_version_status": [_AVAILABLE]}

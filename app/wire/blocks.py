@@ -60,7 +60,8 @@ class BlockReply(ABC):
             for event in events:
                 match event:
                     case Started(prompt_tokens):
-                        self._usage = Usage(prompt_tokens)
+                        self._usage, self._finished = Usage(prompt_tokens), None
+                        self._blocks, self._unsent_logprobs = [], []
                         chunks += self._begin()
                     case Token():
                         chunks += self._add(event)

@@ -47,12 +47,14 @@ class ChoicesReply(ABC):
         self._usage = Usage()
 
     async def whole(self, batches: AsyncIterator[list[Event]]) -> Json:
-        by_choice: list[list[ChoiceEvent]] = [[] for _ in range(self._choices)]
+        by_choice: list[list[ChoiceEvent]] = []
         async for events in batches:
             for event in events:
                 if isinstance(event, Failed):
                     raise event.error()
-                if not isinstance(event, Started):
+                if isinstance(event, Started):
+                    by_choice, self._usage = [[] for _ in range(self._choices)], Usage()
+                else:
                     by_choice[event.choice].append(event)
                     self._count(event)
         rendering = starmap(self._choice, enumerate(by_choice))

@@ -103,7 +103,6 @@ class Engine:
     def stats(self) -> EngineStats:
         batch, scheduler = self.batch, self.batch.scheduler
         return EngineStats(
-            alive=self._alive,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             blocks=scheduler.blocks.size,

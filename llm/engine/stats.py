@@ -4,7 +4,6 @@ from msgspec import Struct
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):
-    alive: bool
     running: int
     waiting: int
     blocks: int

@@ -61,6 +61,8 @@ class ResponsesReply(BlockReply):
         return body | {"usage": self._counts()} if self._finished else body
 
     def _begin(self) -> Iterator[Json]:
+        self._closed = 0
+        self._logprobs.clear()
         yield self._event("created", response=self._body())
         yield self._event("in_progress", response=self._body())
 

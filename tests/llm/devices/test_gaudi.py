@@ -187,7 +187,7 @@ def test_a_card_that_is_lost_ends_the_engine(card, small, monkeypatch):
         monkeypatch.setattr(GaudiCard, "stage", lambda *_: 1 / 0)
         [result] = harness.run(job([5]))
         assert isinstance(result.events[-1], Failed)
-        assert not harness.engine.stats().alive
+        assert harness.engine.has_failed
 
 
 def test_one_requests_nan_reaches_no_other(tmp_path):

@@ -47,7 +47,7 @@ def test_a_dead_engine_fails_open_requests_and_refuses_new_ones(tiny, monkeypatc
         monkeypatch.setattr(harness.engine.batch.scheduler, "schedule", fail)
         [result] = harness.run(job([5]))
         assert isinstance(result.events[-1], Failed)
-        assert not harness.engine.stats().alive
+        assert harness.engine.has_failed
         with pytest.raises(UnavailableError):
             harness.run(job([5]))
 

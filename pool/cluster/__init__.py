@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve, behind the same two calls as a local model."""

@@ -1,0 +1,91 @@
+"""Starts a local Ray or joins a cluster, and works out what a replica asks of it."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from msgspec.structs import replace
+from ray import serve
+
+from llm.engine.capacity import row_ceiling
+from llm.errors import LoadError, first_line
+from llm.hardware import usable_threads
+from pool.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
+_QUIET_RAY: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+_CARDS = {"hpu": "HPU", "cuda": "GPU"}
+# Only requests and events pass through it. Ray's default is 30% of the machine's memory.
+_OBJECT_STORE_BYTES = 1 << 30
+# A local Ray's cores are not rationed by it, so that a new replica can load beside the old.
+_LOCAL_CORES = 1 << 16
+
+
+def start_ray(cores: int) -> Any:
+    # Even with no dashboard and no usage reports, this process would ask the clouds' metadata
+    # services where it runs. It would have no other job, and no option leaves it out.
+    with patch("ray._private.node.Node.start_api_server"):
+        return ray.init(
+            "local",
+            include_dashboard=False,
+            num_cpus=cores,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            **_QUIET_RAY,
+        )
+
+
+class Connection:
+    def __init__(self, address: str | None, models: Collection[ModelSettings]) -> None:
+        self.is_local = address is None
+        self._most_replicas = sum(each.replica_range[1] for each in models)
+        log.info("Starting a local Ray" if self.is_local else f"Joining Ray at {address}")
+        # Serve takes its logger over, and would write lines of its own format.
+        logging.getLogger("ray.serve").disabled = True
+        try:
+            context: Any = ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
+            serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
+        except Exception as error:
+            action = "start Ray" if self.is_local else f"join Ray at {address}"
+            raise LoadError(f"cannot {action}: {first_line(error)}") from error
+        self.log_folder = Path(context.address_info["session_dir"], "logs")
+
+    def close(self) -> None:
+        """A local Ray ends. On a cluster the replicas stay, for other front doors."""
+        ray.shutdown()
+
+    def placed(self, settings: ModelSettings) -> ModelSettings:
+        """With the device and the cores that the settings leave open."""
+        resources = ray.cluster_resources()
+        named = settings.backend if settings.device == "auto" else settings.device
+        present = (kind for kind, resource in _CARDS.items() if resources.get(resource))
+        device = named if named in ("cpu", *_CARDS) else next(present, "cpu")
+        threads = settings.threads or (1 if device in _CARDS else self._share_of_cores())
+        rows = row_ceiling(settings, threads, device in _CARDS)
+        placed = replace(settings, device=device, threads=threads, max_num_seqs=rows)
+        card, wanted = _CARDS.get(device), settings.replica_range[0]
+        if self.is_local and card and (cards := int(resources.get(card, 0))) < wanted:
+            raise LoadError(f"{wanted} replicas need a {card} each, and Ray finds {cards}")
+        return placed
+
+    def has_room_for(self, placed: ModelSettings) -> bool:
+        free, card = ray.available_resources(), _CARDS.get(placed.device)
+        return bool(free.get("CPU", 0) >= (placed.threads or 1) and (not card or free.get(card)))
+
+    def _share_of_cores(self) -> int:
+        """As many as let every replica fit on a node."""
+        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        cores = [usable_threads()] if self.is_local else nodes
+        shares = range(1, max(cores) + 1)
+        fitting = (n for n in shares if sum(each // n for each in cores) >= self._most_replicas)
+        return max(fitting, default=1)
+
+
+def resources_of(placed: ModelSettings) -> dict[str, Any]:
+    cards = {"cpu": {}, "cuda": {"num_gpus": 1}, "hpu": {"resources": {"HPU": 1}}}
+    options: Any = cards[placed.device]
+    return {"num_cpus": placed.threads, **options}

@@ -1,0 +1,67 @@
+"""Which replica has probably cached a prompt, judged from the text that was sent to each."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from llm.request import Chat, Request
+
+_PIECE_BYTES = 512
+_NEWEST_MARKS = 32
+# Less than this share of a prompt is not worth a longer line.
+_LEAST_SHARE = 0.1
+_MOST_MARKS = 200_000
+_MOST_HOLDERS = 8
+
+
+class Mark(NamedTuple):
+    """A prefix of a prompt."""
+
+    digest: bytes
+    share: float
+
+
+def marks_of(request: Request) -> list[Mark]:
+    """The last few prefixes, and ever sparser ones before them, shortest first."""
+    running = hashlib.blake2b(request.cache_scope.encode(), digest_size=8)
+    prefixes, size = [], 0
+    for part in _parts(request):
+        for start in range(0, len(part), _PIECE_BYTES):
+            running.update(piece := part[start : start + _PIECE_BYTES])
+            size += len(piece)
+            prefixes.append((running.digest(), size))
+    return [
+        Mark(digest, end / size)
+        for number, (digest, end) in enumerate(prefixes, 1)
+        if number > len(prefixes) - _NEWEST_MARKS or number.bit_count() == 1
+    ]
+
+
+def _parts(request: Request) -> Iterator[bytes]:
+    prompt, encode = request.prompts[0], msgspec.json.encode
+    if isinstance(prompt, Chat):
+        yield encode(prompt.tools) * bool(prompt.tools)
+        yield from map(encode, prompt.messages)
+    else:
+        yield encode(prompt.content)
+
+
+class PrefixTable:
+    def __init__(self) -> None:
+        self._holders: OrderedDict[bytes, tuple[str, ...]] = OrderedDict()
+
+    def note(self, marks: list[Mark], replica: str) -> None:
+        for mark in marks:
+            others = (each for each in self._holders.pop(mark.digest, ()) if each != replica)
+            self._holders[mark.digest] = (replica, *others)[:_MOST_HOLDERS]
+        while len(self._holders) > _MOST_MARKS:
+            self._holders.popitem(last=False)
+
+    def holders(self, marks: list[Mark]) -> Iterator[tuple[str, ...]]:
+        """Of each known prefix, the longest first."""
+        for mark in reversed(marks):
+            if mark.share >= _LEAST_SHARE and mark.digest in self._holders:
+                yield self._holders[mark.digest]

@@ -1,0 +1,166 @@
+"""`--replicas 2` on a Ray of the server's own."""
+
+import json
+import select
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import psutil
+import pytest
+
+from tests.support.cluster import replicas_under
+from tests.support.server import Server, text_of, user, wait_until
+
+HOOK = ["--logits-processor", "tests.support.hooks:faulty", "--max-num-seqs", 4]
+SLOW = {"messages": user("SLOW"), "ignore_eos": True, "temperature": 1, "seed": 5}
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    """Gets whatever would go to another host by HTTP."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("replicas") / "hotslot.toml"
+    path.write_text("replicas = 2\n")
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(tiny, config, proxy):
+    url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+    environment = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1"}
+    flags = ["--config", config, "--log-format", "json", *HOOK]
+    with Server(tiny, *flags, environment=environment) as server:
+        yield server
+        assert all(json.loads(line)["level"] for line in server.log.splitlines())
+        children = psutil.Process(server.process.pid).children(recursive=True)
+    wait_until(lambda: not any(map(is_alive, children)))
+
+
+@pytest.fixture(scope="module")
+def single(tiny):
+    with Server(tiny, *HOOK) as server:
+        yield server
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def serving(server):
+    return server.metric("replicas", state="serving")
+
+
+def test_ray_asks_no_other_host_anything_and_opens_no_dashboard(server, proxy):
+    assert server.chat().status == 200
+    assert not select.select([proxy], [], [], 0)[0]
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    assert not any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in children)
+
+
+def test_the_front_door_holds_no_torch(server):
+    assert not any("libtorch" in m.path for m in psutil.Process(server.process.pid).memory_maps())
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logprobs": True, "top_logprobs": 3},
+        {"n": 3, "temperature": 1, "seed": 7},
+        {"response_format": {"type": "json_object"}, "logit_bias": {"50": 3}},
+    ],
+    ids=["logprobs", "seeded", "constrained"],
+)
+def test_answers_equal_a_single_processs(server, single, fields):
+    for stream in (False, True):
+        answers = [each.ask(stream, **fields) for each in (server, single)]
+        for answer in answers:
+            del answer.usage["prompt_tokens_details"]
+        assert answers[0] == answers[1]
+
+
+def test_refusals_equal_a_single_processs(server, single):
+    for fields in ({"n": 5}, {"messages": user("many " * 2000), "stream": True}):
+        assert server.chat(**fields).error(400) == single.chat(**fields).error(400)
+
+
+def test_a_conversation_stays_with_its_cache(server):
+    for topic in range(6):
+        messages = user(f"Topic {topic}. " * 40)
+        first = server.ask(False, messages=messages).usage["prompt_tokens"]
+        messages += [{"role": "assistant", "content": "Yes."}, *user("Go on.")]
+        usage = server.ask(False, messages=messages).usage
+        assert usage["prompt_tokens_details"]["cached_tokens"] > first - 32
+
+
+def test_load_spreads_and_clients_that_leave_free_their_slots(server):
+    clients = [server.connect(**SLOW, max_tokens=900, stream=n % 2 == 0) for n in range(10)]
+    wait_until(lambda: server.metric("slots", state="busy") == 8)
+    assert server.metric("num_requests_waiting") == 2
+    before = server.metric("generation_tokens_total")
+    for client in clients:
+        client.close()
+    wait_until(server.is_idle)
+    assert server.metric("generation_tokens_total") - before < 900
+
+
+def test_replies_outlive_their_replica_and_it_is_replaced(server, single):
+    fields = SLOW | {"max_tokens": 24}
+    with ThreadPoolExecutor(8) as threads:
+        expected = threads.submit(single.chat, **fields)
+        replies = [threads.submit(server.chat, **fields, stream=n % 2 == 0) for n in range(8)]
+        wait_until(lambda: server.metric("slots", state="busy") > 4)
+        counted = server.metric("generation_tokens_total")
+        replicas_under(server.process)[0].kill()
+        texts = {text_of(r.result().chunks) for r in replies[::2]}
+        texts |= {r.result().content for r in replies[1::2]}
+    assert texts == {expected.result().content}
+    wait_until(lambda: serving(server) == 2 == len(replicas_under(server.process)))
+    assert server.metric("generation_tokens_total") > counted
+
+
+def test_a_reload_replaces_the_replicas_and_drops_no_request(server, config):
+    old, stop = set(replicas_under(server.process)), Event()
+
+    def keep_asking():
+        statuses = set()
+        while not stop.wait(0.2):
+            statuses.add(server.chat(**SLOW).status)
+        return statuses
+
+    with ThreadPoolExecutor() as threads:
+        asking = [threads.submit(keep_asking) for _ in range(2)]
+        config.write_text("replicas = 2\nmax_model_len = 500\n")
+        reloaded = server.request("/v1/config/reload", b"")
+        wait_until(lambda: not any(map(is_alive, old)))
+        stop.set()
+        assert [each.result() for each in asking] == [{200}, {200}]
+    assert reloaded.status in (200, 201)
+    assert server.request("/v1/models").json["data"][0]["max_model_len"] == 500
+
+
+@pytest.mark.replicas
+def test_a_reload_that_cannot_load_changes_nothing(server, config):
+    good = config.read_text()
+    for text, cause in [("replicas = 2\nmax_model_len = 5000", "is 5000"), ("", "restart")]:
+        config.write_text(text)
+        assert cause in server.request("/v1/config/reload", b"").error(412)["message"]
+        assert server.chat().status == 200
+    config.write_text(good)
+    wait_until(lambda: serving(server) == 2 == len(replicas_under(server.process)))
+
+
+@pytest.mark.replicas
+def test_a_request_that_kills_every_engine_gets_an_error_and_capacity_returns(server):
+    old = set(replicas_under(server.process))
+    assert server.chat(messages=user("DIE")).status in (500, 503)
+    wait_until(lambda: serving(server) == 2 and set(replicas_under(server.process)) != old)
+    assert server.chat().status == 200
