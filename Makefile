@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard llm/backends/cpu/kernels/*)
 
-.PHONY: run test test-clients test-packages test-hpu sanitize lint
+.PHONY: run test test-clients test-packages test-replicas test-hpu sanitize lint browser
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/installed
 	$(BIN)/hotslot serve $(ARGS)
 
-test: $(VENV)/installed-for-tests lint
+test: $(VENV)/installed-for-tests lint browser
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # Agent frameworks, load and evaluation tools and the Node SDK, each against a real server.
@@ -34,6 +34,11 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The page's tests are skipped without it.
+browser:
+	@command -v chromium > /dev/null || [ "$$(id -u)" != 0 ] || ! grep -qx ID=debian /etc/os-release \
+		|| (apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
