@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from llm.errors import LoadError
 from pool.cluster.connection import Connection
@@ -21,13 +21,11 @@ class Fleet:
     # Ray replaces a replica whose engine fails.
     has_failed = has_hung = False
 
-    def __init__(
-        self, connection: Connection, deployer: Callable[[Connection], Deployer] = Deployer
-    ) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.models: dict[str, RemoteModel] = {}
         self.is_draining = False
         self._connection = connection
-        self._deployer = deployer(connection)
+        self._deployer = Deployer(connection)
         self._inbox: Inbox | None = None
         self._retiring: dict[asyncio.Task[None], tuple[str, RemoteModel]] = {}
 

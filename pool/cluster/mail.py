@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-from llm.events import Event
+from llm.events import Event, Failed
 
 Cause = Literal["done", "refused", "overloaded", "unavailable", "failed"]
 _ERRORS: dict[Cause, type[Exception]] = {
@@ -54,6 +54,34 @@ Letter = list[Event] | End
 _BAG = msgspec.msgpack.Decoder(list[tuple[int, Letter]])
 
 
+class Tray:
+    """One request's unread letters. A reader that is behind gets all its events at once."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._end: End | None = None
+        self._has_mail = asyncio.Event()
+
+    def put(self, letter: Letter) -> None:
+        if self._end or not letter:
+            return
+        if isinstance(letter, End):
+            self._end = letter
+        elif isinstance(failed := letter[-1], Failed):
+            self._events += letter[:-1]
+            self._end = End.of(failed.error())
+        else:
+            self._events += letter
+        self._has_mail.set()
+
+    async def take(self) -> Letter:
+        await self._has_mail.wait()
+        events, self._events = self._events, []
+        if not self._end:
+            self._has_mail.clear()
+        return events or self._end or []
+
+
 class _Letterbox:
     """An actor beside the front door, which as Ray's driver cannot be called itself."""
 
@@ -72,21 +100,21 @@ class Inbox:
     """The front door's end."""
 
     def __init__(self) -> None:
-        self._readers: dict[int, asyncio.Queue[Letter]] = {}
+        self._trays: dict[int, Tray] = {}
         self._numbers = count()
         self.is_closed = False
         self._new_letterbox()
         self._collector = asyncio.create_task(self._collect())
 
     @contextmanager
-    def address(self) -> Iterator[tuple[int, asyncio.Queue[Letter]]]:
+    def address(self) -> Iterator[tuple[int, Tray]]:
         """Letters that come after the block are dropped."""
         number = next(self._numbers)
-        self._readers[number] = asyncio.Queue()
+        self._trays[number] = Tray()
         try:
-            yield number, self._readers[number]
+            yield number, self._trays[number]
         finally:
-            del self._readers[number]
+            del self._trays[number]
 
     def close(self) -> None:
         self.is_closed = True
@@ -94,8 +122,8 @@ class Inbox:
         self._tell_all(End("unavailable", "The server is shutting down."))
 
     def _tell_all(self, end: End) -> None:
-        for reader in self._readers.values():
-            reader.put_nowait(end)
+        for tray in self._trays.values():
+            tray.put(end)
 
     async def _collect(self) -> None:
         while True:
@@ -108,8 +136,8 @@ class Inbox:
                 continue
             for bag in bags:
                 for number, letter in _BAG.decode(bag):
-                    if reader := self._readers.get(number):
-                        reader.put_nowait(letter)
+                    if tray := self._trays.get(number):
+                        tray.put(letter)
 
     def _new_letterbox(self) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)

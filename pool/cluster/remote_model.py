@@ -14,10 +14,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from llm.errors import OverloadedError
-from llm.events import Event, Failed
+from llm.events import Event
 from llm.request import Request
 from pool.cluster.census import Census
-from pool.cluster.mail import End, Inbox, Letter
+from pool.cluster.mail import End, Inbox, Letter, Tray
 from pool.cluster.prefixes import marks_of
 from pool.cluster.replica import Call, Report
 from pool.cluster.resumption import Resumption
@@ -81,23 +81,19 @@ class RemoteModel:
 
     async def _try(self, request: Request, route: Route) -> AsyncGenerator[Letter, None]:
         """The last letter is an `End`."""
-        with self._inbox.address() as (number, letters):
+        with self._inbox.address() as (number, tray):
             call = Call(pickle.dumps(request), self._inbox.name, self._inbox.letterbox, number)
-            calling = asyncio.create_task(self._call(call, route, letters))
+            calling = asyncio.create_task(self._call(call, route, tray))
             letter: Letter = []
             try:
                 while not isinstance(letter, End):
-                    letter = await letters.get()
-                    if isinstance(letter, list) and isinstance(failed := letter[-1], Failed):
-                        yield letter[:-1]
-                        letter = End.of(failed.error())
-                    yield letter
+                    yield (letter := await tray.take())
             finally:
                 if letter != End():  # Otherwise the call is about to return.
                     calling.cancel()
                 await asyncio.wait([calling])
 
-    async def _call(self, call: Call, route: Route, letters: asyncio.Queue[Letter]) -> None:
+    async def _call(self, call: Call, route: Route, tray: Tray) -> None:
         """Posts an end of its own if the replica cannot."""
         tried = len(route.tried)
         response: Any = self._handle.generate.remote(call, route)
@@ -105,13 +101,13 @@ class RemoteModel:
         try:
             await asyncio.wait([answer], timeout=self.settings.max_wait_seconds or None)
             if not answer.done() and len(route.tried) == tried:
-                letters.put_nowait(End("overloaded", "No replica took the request in time."))
+                tray.put(End("overloaded", "No replica took the request in time."))
             elif not await answer:
-                letters.put_nowait(_LOST)
+                tray.put(_LOST)
         except (RayError, RayServeException) as error:
             is_fault = isinstance(error, RayTaskError)
             log.warning("A replica of %s failed a request: %s", self._name, type(error).__name__)
-            letters.put_nowait(End("failed", "The replica failed.") if is_fault else _LOST)
+            tray.put(End("failed", "The replica failed.") if is_fault else _LOST)
         finally:
             if not answer.done() or answer.cancelled():
                 answer.cancel()

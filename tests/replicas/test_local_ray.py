@@ -150,7 +150,7 @@ def test_a_reload_replaces_the_replicas_and_drops_no_request(server, config):
 @pytest.mark.replicas
 def test_a_reload_that_cannot_load_changes_nothing(server, config):
     good = config.read_text()
-    for text, cause in [("replicas = 2\nmax_model_len = 5000", "is 5000"), ("", "restart")]:
+    for text, cause in [("replicas = 2\nmax_model_len = 5000", "is 5000"), ("port = 0", "restart")]:
         config.write_text(text)
         assert cause in server.request("/v1/config/reload", b"").error(412)["message"]
         assert server.chat().status == 200

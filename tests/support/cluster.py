@@ -1,7 +1,6 @@
 """Ray nodes on this machine, and the processes of replicas."""
 
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -10,12 +9,10 @@ from pathlib import Path
 
 import psutil
 
-LOOPBACK_RAY = {
-    "RAY_AUTH_TOKEN": secrets.token_hex(),
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_worker_prestart": "0",
-}
+from pool.cluster.environment import prepare_for_ray
+
+LOOPBACK_RAY = {}
+prepare_for_ray(LOOPBACK_RAY, is_local=True)
 # Not `ray start --head`, which sends requests to other hosts even with usage reporting off.
 _HEAD = """
 import signal, sys

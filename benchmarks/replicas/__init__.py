@@ -1,0 +1,1 @@
+"""Measures replicas on Ray Serve."""
