@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from llm.engine.stats import EngineStats
 from llm.events import Event, Finished, Started, Text, Token, Usage
 from llm.request import Request
+from pool.cluster.mail import Outbox
 from pool.cluster.replica import Call, Replica
 from pool.process import prepare_process
 from pool.service import ModelService, Stats
@@ -60,8 +61,11 @@ class CannedReplica(Replica):
 
     async def load(self, settings: ModelSettings) -> ModelService:
         prepare_process()
+        self._by_batch: dict[int, Outbox] = {}
         return CannedModel(settings.max_num_seqs or 1)
 
-    async def generate(self, call: Call, route: object) -> bool:
+    def _outbox_for(self, call: Call) -> Outbox:
         _batch.set(batch := pickle.loads(call.request).sampling.seed)
-        return await super().generate(call._replace(door=f"{call.door} {batch}"), route)
+        if batch not in self._by_batch:
+            self._by_batch[batch] = Outbox(call.door)
+        return self._by_batch[batch]

@@ -60,17 +60,15 @@ def _read_for(clients: list[_Client], seconds: float) -> float:
 
 def _measure(server: Server, batches: int, rows: int) -> Figures:
     door = psutil.Process(server.pid)
-    [letterbox] = (each for each in door.children(True) if "Letterbox" in " ".join(each.cmdline()))
     clients = [_Client(URL(server.url), n % batches) for n in range(batches * rows)]
     _read_for(clients, _WARM_UP_SECONDS)
-    door.cpu_percent(), letterbox.cpu_percent(), psutil.cpu_percent()
+    door.cpu_percent(), psutil.cpu_percent()
     speed = _read_for(clients, _SECONDS)
-    figures = {"door": door.cpu_percent(), "letterbox": letterbox.cpu_percent()}
-    figures["machine"] = psutil.cpu_percent()
+    figures = {"door": door.cpu_percent(), "machine": psutil.cpu_percent()}
     for client in clients:
         client.close()
     time.sleep(3)
-    cost = 1e4 * (figures["door"] + figures["letterbox"]) / speed
+    cost = 1e4 * figures["door"] / speed
     offered = len(clients) * STREAM_TOKENS_A_SECOND
     return figures | {"offered": offered, "speed": speed, "cost": cost}
 
@@ -84,8 +82,7 @@ def front_door(rounds: int) -> str:
         "offered": "Offered, tokens/s",
         "speed": "Delivered",
         "door": "Door, % of a core",
-        "letterbox": "Letterbox, %",
         "machine": "Machine, % busy",
-        "cost": "Both, µs a token",
+        "cost": "Door, µs a token",
     }
     return markdown(results, columns)

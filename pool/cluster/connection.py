@@ -52,6 +52,7 @@ class Connection:
         except Exception as error:
             action = "start Ray" if self.is_local else f"join Ray at {address}"
             raise LoadError(f"cannot {action}: {first_line(error)}") from error
+        self.host: str = ray.util.get_node_ip_address()
         self.log_folder = Path(context.address_info["session_dir"], "logs")
 
     def close(self) -> None:

@@ -67,7 +67,7 @@ class Fleet:
         for model in self.models.values():
             model.close()
         if self._inbox:
-            self._inbox.close()
+            await self._inbox.close()
         while self.open_requests:
             await asyncio.sleep(0.01)
 
@@ -76,7 +76,7 @@ class Fleet:
 
     async def _deploy(self, name: str, settings: ModelSettings, version: str) -> RemoteModel:
         log.info("Loading %s. The replicas' logs are in %s", name, self._connection.log_folder)
-        self._inbox = self._inbox or Inbox()
+        self._inbox = self._inbox or Inbox(self._connection.host)
         while any(name == retired for retired, _ in self._retiring.values()):
             await asyncio.sleep(_POLL_SECONDS)
         handle = await asyncio.to_thread(self._deployer.deploy, name, settings, version)

@@ -1,110 +1,43 @@
-"""Carries events from replicas to a front door, a whole step's in one message.
+"""Carries letters from replicas to a front door over TCP, a whole step's in one message.
 
-A Ray message costs about as much as twenty tokens' SSE, so a stream of its own for each request
-would spend more on transport than on anything but the model.
+A Ray message takes a millisecond or more from cores that the kernels need, and this takes a
+few dozen microseconds.
 """
 
 import asyncio
-import uuid
+import secrets
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import count
-from typing import Any, Literal
+from typing import NamedTuple
 
 import msgspec
-import ray
-from msgspec import Struct
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-from llm.events import Event, Failed
+from pool.cluster.letters import End, Letter, Tray
 
-Cause = Literal["done", "refused", "overloaded", "unavailable", "failed"]
-_ERRORS: dict[Cause, type[Exception]] = {
-    "refused": RequestError,
-    "overloaded": OverloadedError,
-    "unavailable": UnavailableError,
-    "failed": GenerationError,
-}
-
-
-class End(Struct, frozen=True):
-    """A request's last letter."""
-
-    cause: Cause = "done"
-    message: str = ""
-    param: str | None = None
-    code: str | None = None
-
-    @classmethod
-    def of(cls, error: Exception) -> "End":
-        if isinstance(error, RequestError):
-            return cls("refused", str(error), error.param, error.code)
-        causes = (cause for cause, kind in _ERRORS.items() if isinstance(error, kind))
-        return cls(next(causes), str(error))
-
-    def error(self) -> Exception:
-        if self.cause == "refused":
-            return RequestError(self.message, self.param, self.code)
-        return _ERRORS[self.cause](self.message)
-
-
-Letter = list[Event] | End
 _BAG = msgspec.msgpack.Decoder(list[tuple[int, Letter]])
+_SIZE_BYTES = 8
+_CONNECT_SECONDS = 10
 
 
-class Tray:
-    """One request's unread letters. A reader that is behind gets all its events at once."""
-
-    def __init__(self) -> None:
-        self._events: list[Event] = []
-        self._end: End | None = None
-        self._has_mail = asyncio.Event()
-
-    def put(self, letter: Letter) -> None:
-        if self._end or not letter:
-            return
-        if isinstance(letter, End):
-            self._end = letter
-        elif isinstance(failed := letter[-1], Failed):
-            self._events += letter[:-1]
-            self._end = End.of(failed.error())
-        else:
-            self._events += letter
-        self._has_mail.set()
-
-    async def take(self) -> Letter:
-        await self._has_mail.wait()
-        events, self._events = self._events, []
-        if not self._end:
-            self._has_mail.clear()
-        return events or self._end or []
-
-
-class _Letterbox:
-    """An actor beside the front door, which as Ray's driver cannot be called itself."""
-
-    def __init__(self) -> None:
-        self._bags: asyncio.Queue[bytes] = asyncio.Queue()
-
-    async def post(self, bag: bytes) -> None:
-        self._bags.put_nowait(bag)
-
-    async def empty(self) -> list[bytes]:
-        first = await self._bags.get()
-        return [first, *(self._bags.get_nowait() for _ in range(self._bags.qsize()))]
+class Door(NamedTuple):
+    host: str
+    port: int
+    secret: bytes  # Opens each connection.
 
 
 class Inbox:
     """The front door's end."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: str) -> None:
+        listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.door = Door(host, listener.getsockname()[1], secrets.token_bytes())
+        self.is_closed = False
         self._trays: dict[int, Tray] = {}
         self._numbers = count()
-        self.is_closed = False
-        self._new_letterbox()
-        self._collector = asyncio.create_task(self._collect())
+        self._server = asyncio.create_task(asyncio.start_server(self._collect, sock=listener))
 
     @contextmanager
     def address(self) -> Iterator[tuple[int, Tray]]:
@@ -116,57 +49,56 @@ class Inbox:
         finally:
             del self._trays[number]
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.is_closed = True
-        self._collector.cancel()
-        self._tell_all(End("unavailable", "The server is shutting down."))
-
-    def _tell_all(self, end: End) -> None:
         for tray in self._trays.values():
-            tray.put(end)
+            tray.put(End("unavailable", "The server is shutting down."))
+        (await self._server).close()
 
-    async def _collect(self) -> None:
-        while True:
-            try:
-                bags = await self.letterbox.empty.remote()
-            except RayError:
-                await asyncio.sleep(1)
-                self._new_letterbox()
-                self._tell_all(End("unavailable", "Events from the replicas were lost."))
-                continue
-            for bag in bags:
-                for number, letter in _BAG.decode(bag):
+    async def _collect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Python 3.11 would log a cancellation at exit as an error.
+        with closing(writer), suppress(OSError, EOFError, asyncio.CancelledError):
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                secret = await reader.readexactly(len(self.door.secret))
+            while secrets.compare_digest(secret, self.door.secret):
+                size = int.from_bytes(await reader.readexactly(_SIZE_BYTES))
+                for number, letter in _BAG.decode(await reader.readexactly(size)):
                     if tray := self._trays.get(number):
                         tray.put(letter)
 
-    def _new_letterbox(self) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(_Letterbox)
-        placed = actor.options(num_cpus=0, scheduling_strategy=here, enable_task_events=False)
-        self.letterbox, self.name = placed.remote(), uuid.uuid4().hex
-
 
 class Outbox:
-    """A replica's end, for one front door. What comes while a message is under way goes next."""
+    """A replica's end, for one front door. It never reconnects, which could leave a gap."""
 
-    def __init__(self, letterbox: Any) -> None:
-        self.is_broken = False
-        self._letterbox = letterbox
+    def __init__(self, door: Door) -> None:
+        self.fault = ""
+        self.has_tried = asyncio.Event()
         self._letters: list[tuple[int, Letter]] = []
-        self._turn = asyncio.Lock()
-        self._next_post: asyncio.Task[None] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._connection = asyncio.create_task(self._stay_connected(door))
 
-    def send(self, number: int, letter: Letter) -> asyncio.Task[None]:
-        """The task ends when the letter has arrived, or the outbox is broken."""
+    def send(self, number: int, letter: Letter) -> None:
+        if not self._letters:
+            asyncio.get_running_loop().call_soon(self._post)
         self._letters.append((number, letter))
-        self._next_post = self._next_post or asyncio.create_task(self._post())
-        return self._next_post
 
-    async def _post(self) -> None:
-        async with self._turn:
-            bag, self._letters, self._next_post = msgspec.msgpack.encode(self._letters), [], None
-            try:
-                if not self.is_broken:  # Later letters must not arrive after a gap.
-                    await self._letterbox.post.remote(bag)
-            except RayError:
-                self.is_broken = True
+    def _post(self) -> None:
+        if self._writer and self._letters and not self._writer.is_closing():
+            bag, self._letters = msgspec.msgpack.encode(self._letters), []
+            self._writer.write(len(bag).to_bytes(_SIZE_BYTES) + bag)
+
+    async def _stay_connected(self, door: Door) -> None:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                reader, self._writer = await asyncio.open_connection(door.host, door.port)
+            with closing(self._writer):
+                connection = self._writer.get_extra_info("socket")
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                self._writer.write(door.secret)
+                self._post()
+                self.has_tried.set()
+                await reader.read(1)
+            self.fault = "the connection was closed"
+        except OSError as error:
+            self.fault = str(error) or "connecting timed out"
+        self.has_tried.set()

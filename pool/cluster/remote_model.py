@@ -17,7 +17,8 @@ from llm.errors import OverloadedError
 from llm.events import Event
 from llm.request import Request
 from pool.cluster.census import Census
-from pool.cluster.mail import End, Inbox, Letter, Tray
+from pool.cluster.letters import End, Letter, Tray
+from pool.cluster.mail import Inbox
 from pool.cluster.prefixes import marks_of
 from pool.cluster.replica import Call, Report
 from pool.cluster.resumption import Resumption
@@ -32,6 +33,8 @@ TRIES = 3
 _REPORT_SECONDS = 1
 _REPORTS_A_SECOND = 100
 _REPORT_DEADLINE_SECONDS = 5
+# How long the last letter may trail its call's return.
+_LAST_LETTER_SECONDS = 30
 _LOST = End("unavailable", "The replica was lost.")
 
 
@@ -82,7 +85,7 @@ class RemoteModel:
     async def _try(self, request: Request, route: Route) -> AsyncGenerator[Letter, None]:
         """The last letter is an `End`."""
         with self._inbox.address() as (number, tray):
-            call = Call(pickle.dumps(request), self._inbox.name, self._inbox.letterbox, number)
+            call = Call(pickle.dumps(request), self._inbox.door, number)
             calling = asyncio.create_task(self._call(call, route, tray))
             letter: Letter = []
             try:
@@ -102,8 +105,11 @@ class RemoteModel:
             await asyncio.wait([answer], timeout=self.settings.max_wait_seconds or None)
             if not answer.done() and len(route.tried) == tried:
                 tray.put(End("overloaded", "No replica took the request in time."))
-            elif not await answer:
-                tray.put(_LOST)
+            elif fault := await answer:
+                log.warning("A replica cannot send to %s, port %d: %s", *call.door[:2], fault)
+                tray.put(End("unavailable", "The replica cannot reach this server."))
+            else:
+                asyncio.get_running_loop().call_later(_LAST_LETTER_SECONDS, tray.put, _LOST)
         except (RayError, RayServeException) as error:
             is_fault = isinstance(error, RayTaskError)
             log.warning("A replica of %s failed a request: %s", self._name, type(error).__name__)

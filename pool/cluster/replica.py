@@ -4,26 +4,23 @@ import asyncio
 import logging
 import os
 import pickle
-import weakref
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ray import serve
 
 from llm.devices.gaudi_mode import choose_gaudi_mode
 from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-from pool.cluster.mail import End, Outbox
+from pool.cluster.letters import End
+from pool.cluster.mail import Door, Outbox
 from pool.process import prepare_process
 from pool.service import ModelService, Stats
 from pool.settings import ModelSettings
 
-log = logging.getLogger(__name__)
-
 
 class Call(NamedTuple):
     request: bytes  # Pickled.
-    door: str
-    letterbox: Any
+    door: Door
     number: int
 
 
@@ -38,8 +35,7 @@ class Replica:
 
     async def __init__(self, settings: ModelSettings, version: str) -> None:  # type: ignore[misc]
         self._version = version
-        # One lives for as long as its door has a request here.
-        self._outboxes: weakref.WeakValueDictionary[str, Outbox] = weakref.WeakValueDictionary()
+        self._outboxes: dict[Door, Outbox] = {}
         self._model = await self.load(settings)
 
     async def load(self, settings: ModelSettings) -> ModelService:
@@ -60,26 +56,30 @@ class Replica:
         self._watch = asyncio.create_task(end_with_the_engine())
         return model
 
-    async def generate(self, call: Call, route: object) -> bool:
-        """Open while the request is, for Serve to count and cancel. Whether its letters arrived.
+    async def generate(self, call: Call, route: object) -> str:
+        """Open while the request is, for Serve to count and cancel. `route` is for the router.
 
-        `route` is for the router.
+        Returns why its letters could not be sent, if so.
         """
-        outbox = self._outboxes.get(call.door)
-        if not outbox or outbox.is_broken:
-            outbox = self._outboxes[call.door] = Outbox(call.letterbox)
-        end = End()
+        outbox, end = self._outbox_for(call), End()
+        await outbox.has_tried.wait()
         try:
             async with aclosing(self._model.generate(pickle.loads(call.request))) as batches:
                 async for events in batches:
-                    if outbox.is_broken:
-                        return False
+                    if outbox.fault:
+                        break
                     outbox.send(call.number, events)
         except (RequestError, OverloadedError, UnavailableError, GenerationError) as error:
             end = End.of(error)
-        await asyncio.shield(outbox.send(call.number, end))
-        return not outbox.is_broken
+        outbox.send(call.number, end)
+        return outbox.fault
 
     async def report(self) -> Report:
         name = serve.get_replica_context().replica_id.unique_id
         return Report(name, self._version, self._model.stats())
+
+    def _outbox_for(self, call: Call) -> Outbox:
+        if call.door not in self._outboxes or self._outboxes[call.door].fault:
+            self._outboxes = {door: box for door, box in self._outboxes.items() if not box.fault}
+            self._outboxes[call.door] = Outbox(call.door)
+        return self._outboxes[call.door]
