@@ -1,4 +1,4 @@
-# docker build -t hotslot .                 # Or with --target cuda, or --target gaudi.
+# docker build -t hotslot .                 # Or with --target cuda, gaudi or ray.
 # docker run -p 8000:8000 -v hotslot-models:/models hotslot [MODEL] [options]
 #
 # The first start downloads the model. Change the port with HOTSLOT_PORT, so that the health
@@ -18,6 +18,9 @@ RUN python -m venv /opt/hotslot \
         ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY . .
 RUN /opt/hotslot/bin/pip install --no-cache-dir -c constraints.txt .
+
+FROM build AS build-ray
+RUN /opt/hotslot/bin/pip install --no-cache-dir -c constraints.txt '.[ray]'
 
 FROM ${GAUDI_IMAGE} AS gaudi
 COPY . /src
@@ -48,6 +51,13 @@ FROM runtime AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -r /var/lib/apt/lists/* && python -c "import triton"
 ENV HOTSLOT_DEVICE=cuda TRITON_CACHE_DIR=/models/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+
+# KubeRay's probes call wget, and it runs ray in a login shell, which resets PATH.
+FROM runtime AS ray
+COPY --from=build-ray /opt/hotslot /opt/hotslot
+RUN apt-get update && apt-get install -y --no-install-recommends wget \
+    && rm -r /var/lib/apt/lists/* && ln -s /opt/hotslot/bin/ray /usr/local/bin/
 USER 10001
 
 FROM runtime AS cpu

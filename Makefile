@@ -20,6 +20,13 @@ test-clients: $(VENV)/installed-for-tests
 test-packages: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m packages tests/packaging $(ARGS)
 
+# The slower tests on Ray, and then the protocol's tests against two replicas.
+PROTOCOL_TESTS := completions contrived_model errors formats generated_requests messages protocols \
+	requests responses sampling streaming structured_output tools
+test-replicas: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m "" tests/replicas $(ARGS)
+	HOTSLOT_REPLICAS=2 $(BIN)/pytest $(PROTOCOL_TESTS:%=tests/e2e/test_%.py) $(ARGS)
+
 # The end-to-end tests on the Gaudi's static shapes, without a card.
 test-hpu: $(VENV)/installed-for-tests
 	HOTSLOT_BACKEND=hpu $(BIN)/pytest tests/e2e -m "not cpu_backend" $(ARGS)

@@ -1,7 +1,9 @@
 """Starts a local Ray or joins a cluster, and works out what a replica asks of it."""
 
 import logging
-from collections.abc import Collection
+import signal
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -39,6 +41,14 @@ def start_ray(cores: int) -> Any:
         )
 
 
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray would treat it as a crash, in Python and again in C++."""
+    with patch("ray._private.utils.set_sigterm_handler"):
+        yield
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+
+
 class Connection:
     def __init__(self, address: str | None, models: Collection[ModelSettings]) -> None:
         self.is_local = address is None
@@ -47,7 +57,10 @@ class Connection:
         # Serve takes its logger over, and would write lines of its own format.
         logging.getLogger("ray.serve").disabled = True
         try:
-            context: Any = ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
+            with _keeping_sigterm():
+                context: Any = (
+                    ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
+                )
             serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
         except Exception as error:
             action = "start Ray" if self.is_local else f"join Ray at {address}"

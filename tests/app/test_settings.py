@@ -114,6 +114,13 @@ def test_a_bad_file_names_itself_and_the_cause(config, content, cause):
         read("--config", config(content))
 
 
+def test_replicas_that_cannot_be_are_refused():
+    with pytest.raises(LoadError, match="max-replicas is 2, below the 3"):
+        read("--replicas", 3, "--max-replicas", 2)
+    with pytest.raises(LoadError, match="not a URL"):
+        read("--ray-address", "ray://head:10001")
+
+
 def test_a_bad_variable_is_named():
     with pytest.raises(LoadError, match="HOTSLOT_PROT is not a setting"):
         read(HOTSLOT_PROT="1")

@@ -17,7 +17,7 @@ def instructions(target):
     return instructions(stage[1]) + stage[2] if stage else ""
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda", "gaudi"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "gaudi", "ray"])
 def test_the_model_cache_is_a_volume(target):
     text = instructions(target)
     [cache] = re.findall(r"^ENV .*\bHF_HOME=(\S+)", text, re.M)

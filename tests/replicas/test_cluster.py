@@ -106,6 +106,16 @@ def test_a_model_that_cannot_load_ends_the_start_with_its_cause(tiny):
     assert all(map(json.loads, log))
 
 
+@pytest.mark.replicas
+def test_sigterm_while_the_replicas_load_is_no_crash(tiny):
+    server = Server(tiny, "--replicas", 1)
+    wait_until(lambda: "Loading" in server.log)
+    server.process.terminate()
+    assert server.process.wait() == 0
+    assert "SIGTERM" not in server.log
+    server.__exit__()
+
+
 def test_without_ray_the_flag_says_what_to_install():
     code = "import sys; sys.modules['ray'] = None; from app.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", code, "serve", "--port", "0", "--replicas", "2"]

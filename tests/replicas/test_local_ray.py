@@ -39,6 +39,8 @@ def server(tiny, config, proxy):
         yield server
         assert all(json.loads(line)["level"] for line in server.log.splitlines())
         children = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait() == 0
     wait_until(lambda: not any(map(is_alive, children)))
 
 

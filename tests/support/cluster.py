@@ -1,7 +1,6 @@
 """Ray nodes on this machine, and the processes of replicas."""
 
 import os
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,14 +9,25 @@ from pathlib import Path
 import psutil
 
 from pool.cluster.environment import prepare_for_ray
+from tests.support.server import kill_with_children
 
-LOOPBACK_RAY = {}
+LOOPBACK_RAY = {"RAY_AUTH_MODE": "token"}
 prepare_for_ray(LOOPBACK_RAY, is_local=True)
 # Not `ray start --head`, which sends requests to other hosts even with usage reporting off.
 _HEAD = """
 import signal, sys
 from pool.cluster.connection import start_ray
 print(start_ray(int(sys.argv[1])).address_info["gcs_address"], flush=True)
+signal.pause()
+"""
+# `ray start` refuses to add a node while Ray is held to loopback.
+_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+cores, address = int(sys.argv[1]), sys.argv[2]
+node = Node(RayParams(gcs_address=address, num_cpus=cores, object_store_memory=10**8,
+    include_log_monitor=False, dashboard_agent_listen_port=None, node_manager_port=0))
 signal.pause()
 """
 
@@ -47,16 +57,11 @@ class Cluster:
         self.head.stdout.close()
 
     def add_node(self, cores):
-        flags = ["--address", self.address, "--num-cpus", cores, "--object-store-memory", 10**8]
-        return self._start(Path(sys.executable).with_name("ray"), "start", "--block", *flags)
+        return self._start(sys.executable, "-c", _NODE, cores, self.address)
 
     def kill(self, node):
-        """All its processes at once, as in a power cut."""
         self._nodes.remove(node)
-        for process in [*psutil.Process(node.pid).children(recursive=True), node]:
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
-        node.wait()
+        kill_with_children(node)
 
     def _start(self, *command, stdout=subprocess.DEVNULL):
         node = subprocess.Popen(

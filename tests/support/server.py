@@ -10,18 +10,23 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import anthropic
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.protocol import read_stream, read_whole
 
 HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
 DEADLINE = 300
+# With this variable, every server runs on Ray, where the metrics trail the replicas.
+ON_REPLICAS = "HOTSLOT_REPLICAS" in os.environ
+REPORT_LAG = 2.5 * ON_REPLICAS
 CHAT = "/v1/chat/completions"
 
 
@@ -31,6 +36,15 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return result
+
+
+def kill_with_children(process):
+    """All at once, as in a power cut."""
+    if process.poll() is None:
+        for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
 
 
 def user(text):
@@ -108,8 +122,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        kill_with_children(self.process)
         self._log.close()
 
     @cached_property
@@ -162,6 +175,7 @@ class Server:
         return connection
 
     def metric(self, name, **labels):
+        time.sleep(REPORT_LAG)
         families = text_string_to_metric_families(self.request("/metrics").text)
         values = [
             sample.value

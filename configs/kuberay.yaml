@@ -1,0 +1,111 @@
+# A Ray cluster and two front doors, for the KubeRay operator. This has never been applied.
+#
+#   docker build --target ray -t hotslot:ray .    # Then make it available to the nodes.
+#   kubectl create secret generic llm --from-literal=api-key=KEY
+#   kubectl apply -f configs/kuberay.yaml
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: llm
+spec:
+  enableInTreeAutoscaling: true  # Adds a worker when Serve wants another replica.
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0"
+      disable-usage-stats: "true"
+    template:
+      spec:
+        containers:
+          - name: head
+            image: hotslot:ray
+            resources:
+              limits: {cpu: 2, memory: 8Gi}
+  workerGroupSpecs:
+    - groupName: replicas
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 9  # One to spare, for a reload.
+      rayStartParams:
+        object-store-memory: "1000000000"
+      template:
+        spec:
+          containers:
+            - name: worker
+              image: hotslot:ray
+              resources:
+                limits: {cpu: 8, memory: 16Gi}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: llm-door
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: llm-door}
+  template:
+    metadata:
+      labels: {app: llm-door}
+    spec:
+      containers:
+        - name: door
+          image: hotslot:ray
+          command: [sh, -c]
+          args:
+            - >-
+              ray start --address llm-head-svc:6379 --num-cpus 0 --object-store-memory 1000000000
+              && exec hotslot serve --config /etc/hotslot/cluster.toml
+          env:
+            - name: HOTSLOT_API_KEY
+              valueFrom:
+                secretKeyRef: {name: llm, key: api-key}
+          resources:
+            limits: {cpu: 2, memory: 4Gi}
+          readinessProbe:
+            httpGet: {path: /health, port: 8000}
+          volumeMounts:
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: shared-memory
+          emptyDir: {medium: Memory}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: llm
+spec:
+  selector: {app: llm-door}
+  sessionAffinity: ClientIP  # Each door has its own stored responses, and its own prefixes.
+  ports:
+    - {port: 8000}
+---
+# Whoever reaches Ray's ports can run code there.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: llm-ray
+spec:
+  podSelector:
+    matchLabels: {ray.io/cluster: llm}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {ray.io/cluster: llm}
+        - podSelector:
+            matchLabels: {app: llm-door}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: llm-door
+spec:
+  podSelector:
+    matchLabels: {app: llm-door}
+  ingress:
+    - ports:
+        - {port: 8000}
+    - from:
+        - podSelector:
+            matchLabels: {ray.io/cluster: llm}
+        - podSelector:
+            matchLabels: {app: llm-door}

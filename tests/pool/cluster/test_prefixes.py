@@ -1,0 +1,46 @@
+from llm.request import Chat, Message, RawPrompt, Request
+from pool.cluster import prefixes
+from pool.cluster.prefixes import PrefixTable, marks_of
+
+
+def chat(*texts, scope=""):
+    messages = tuple(Message("user", text) for text in texts)
+    return marks_of(Request(prompts=(Chat(messages),), cache_scope=scope))
+
+
+def test_the_replica_with_the_longest_prefix_comes_first():
+    table = PrefixTable()
+    table.note(chat("system", "first"), "a")
+    table.note(chat("system", "other"), "b")
+    assert list(table.holders(chat("system", "first", "second"))) == [("a",), ("b", "a")]
+
+
+def test_keys_share_no_prefix():
+    table = PrefixTable()
+    table.note(chat("same", scope="one"), "a")
+    assert not list(table.holders(chat("same", scope="another")))
+
+
+def test_a_small_share_of_a_prompt_does_not_count():
+    table = PrefixTable()
+    table.note(chat("system"), "a")
+    assert not list(table.holders(chat("system", "long " * 500)))
+
+
+def test_a_long_document_is_found_under_another_question_with_few_marks():
+    def asking(question):
+        return marks_of(Request(prompts=(RawPrompt("word " * 200_000 + question),)))
+
+    table = PrefixTable()
+    table.note(asking("Why?"), "a")
+    assert len(asking("Why?")) < 50
+    assert next(table.holders(asking("How?"))) == ("a",)
+    assert next(table.holders(asking("Then? " * 50_000))) == ("a",)
+
+
+def test_the_table_forgets_its_oldest_prefixes(monkeypatch):
+    monkeypatch.setattr(prefixes, "_MOST_MARKS", 2)
+    table = PrefixTable()
+    for text in ("one", "two", "one", "three"):
+        table.note(chat(text), "a")
+    assert [any(table.holders(chat(text))) for text in ("one", "two", "three")] == [1, 0, 1]
