@@ -25,7 +25,8 @@ PROTOCOL_TESTS := completions contrived_model errors formats generated_requests 
 	requests responses sampling streaming structured_output tools
 test-replicas: $(VENV)/installed-for-tests
 	$(BIN)/pytest -m "" tests/replicas $(ARGS)
-	HOTSLOT_REPLICAS=2 $(BIN)/pytest $(PROTOCOL_TESTS:%=tests/e2e/test_%.py) $(ARGS)
+	HOTSLOT_REPLICAS=2 HOTSLOT_MAX_NUM_SEQS=32 \
+		$(BIN)/pytest $(PROTOCOL_TESTS:%=tests/e2e/test_%.py) $(ARGS)
 
 # The end-to-end tests on the Gaudi's static shapes, without a card.
 test-hpu: $(VENV)/installed-for-tests

@@ -26,5 +26,5 @@ def open_catalog(deployment: Deployment) -> Iterator[Models]:
     from pool.cluster.connection import Connection
     from pool.cluster.fleet import Fleet
 
-    with closing(Connection(address, deployment.models.values())) as connection:
+    with closing(Connection(address)) as connection:
         yield Fleet(connection)

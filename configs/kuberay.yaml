@@ -1,13 +1,15 @@
-# A Ray cluster and two front doors, for the KubeRay operator. This has never been applied.
+# A Ray cluster and two front doors, for KubeRay 1.6 or later. This has never been applied.
 #
 #   docker build --target ray -t hotslot:ray .    # Then make it available to the nodes.
-#   kubectl create secret generic llm --from-literal=api-key=KEY
+#   kubectl create secret generic llm-keys --from-literal=api-key=KEY
 #   kubectl apply -f configs/kuberay.yaml
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
   name: llm
 spec:
+  rayVersion: 2.61.0
+  authOptions: {mode: token}  # KubeRay keeps the token in a secret of the cluster's name.
   enableInTreeAutoscaling: true  # Adds a worker when Serve wants another replica.
   headGroupSpec:
     rayStartParams:
@@ -58,7 +60,10 @@ spec:
           env:
             - name: HOTSLOT_API_KEY
               valueFrom:
-                secretKeyRef: {name: llm, key: api-key}
+                secretKeyRef: {name: llm-keys, key: api-key}
+            - name: RAY_AUTH_TOKEN
+              valueFrom:
+                secretKeyRef: {name: llm, key: auth_token}
           resources:
             limits: {cpu: 2, memory: 4Gi}
           readinessProbe:

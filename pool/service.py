@@ -22,7 +22,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     slots_built: int
     waiting_for_slot: int
     replicas: int | None = None  # How many serve now. None for a local model.
-    replicas_wanted: int = 0
+    min_replicas: int = 0
 
 
 class ModelService(Protocol):

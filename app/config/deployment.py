@@ -49,6 +49,8 @@ def read_deployment(
     for fewest, most in (model.replica_range for model in models.values()):
         if fewest > most:
             raise LoadError(f"max-replicas is {most}, below the {fewest} replicas")
+    if any(each.target_ongoing_requests and not each.max_replicas for each in models.values()):
+        raise LoadError("target-ongoing-requests is for autoscaling, so it needs max-replicas")
     if "://" in (settings.ray_address or ""):
         raise LoadError("ray-address must be the head's HOST:PORT, or auto, not a URL")
     for origin in settings.allowed_origins:

@@ -57,8 +57,8 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
     for state, count in {"free": stats.slots_free, "busy": stats.slots_busy}.items():
         yield gauge, "slots", "Slots of the graph queue.", count, labels | {"state": state}
     if stats.replicas is not None:
-        for state, count in {"serving": stats.replicas, "wanted": stats.replicas_wanted}.items():
-            yield gauge, "replicas", "Copies on Ray Serve.", count, labels | {"state": state}
+        yield gauge, "replicas", "Copies that serve now.", stats.replicas, labels
+        yield gauge, "min_replicas", "Copies that should.", stats.min_replicas, labels
     for phase, paths in engine.steps.items():
         for path, count in paths.items():
             yield counter, "steps", "Engine steps.", count, labels | {"phase": phase, "path": path}

@@ -50,9 +50,9 @@ function showShares(bar, shares) {
 const percent = (share) => `${number(100 * share, share > 0 && share < 0.1 ? 1 : 0)}%`;
 
 function showReplicas(metrics) {
-  const [serving, wanted] = ["serving", "wanted"].map((state) => metrics.sum("replicas", { state }));
+  const [serving, wanted] = ["replicas", "min_replicas"].map((name) => metrics.sum(name));
   byId("replicas").hidden = !metrics.has("replicas");
-  setText(byId("replicas"), `${serving} of ${wanted} ${wanted === 1 ? "replica" : "replicas"} serving`);
+  setText(byId("replicas"), `Replicas serving: ${serving}${serving < wanted ? ` of ${wanted}` : ""}`);
 }
 
 function showSlots(metrics) {

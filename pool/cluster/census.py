@@ -20,12 +20,16 @@ class Census:
 
     def __init__(self) -> None:
         self.reports: list[Report] = []
+        self.loads: dict[str, int] = {}  # A new one with each round.
         self._latest: dict[str, tuple[float, Counter[str]]] = {}
         self._totals: Counter[str] = Counter()
         self._sample: Stats | None = None
 
     def take(self, reports: Iterable[Report]) -> None:
         self.reports, now = list(reports), time.monotonic()
+        self.loads = {
+            r.replica: r.stats.slots_busy + r.stats.waiting_for_slot for r in self.reports
+        }
         for report in self.reports:
             counters = _counters(report.stats)
             self._totals += counters - self._latest.get(report.replica, (now, Counter()))[1]

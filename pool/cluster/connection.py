@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from unittest.mock import patch
 import ray
 from msgspec.structs import replace
 from ray import serve
+from ray._private.state import available_resources_per_node
 
 from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, first_line
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 QUIET_SERVE = {"log_level": "ERROR", "enable_access_log": False}
 _QUIET_RAY: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+# Otherwise a frozen replica would keep its cores or its card for as long as a draining one may.
+_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
 _CARDS = {"hpu": "HPU", "cuda": "GPU"}
 # Only requests and events pass through it. Ray's default is 30% of the machine's memory.
 _OBJECT_STORE_BYTES = 1 << 30
@@ -50,9 +53,8 @@ def _keeping_sigterm() -> Iterator[None]:
 
 
 class Connection:
-    def __init__(self, address: str | None, models: Collection[ModelSettings]) -> None:
+    def __init__(self, address: str | None) -> None:
         self.is_local = address is None
-        self._most_replicas = sum(each.replica_range[1] for each in models)
         log.info("Starting a local Ray" if self.is_local else f"Joining Ray at {address}")
         # Serve takes its logger over, and would write lines of its own format.
         logging.getLogger("ray.serve").disabled = True
@@ -61,7 +63,11 @@ class Connection:
                 context: Any = (
                     ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
                 )
-            serve.start(proxy_location="Disabled", logging_config=QUIET_SERVE)
+            serve.start(
+                proxy_location="Disabled",
+                logging_config=QUIET_SERVE,
+                controller_options=_CONTROLLER,
+            )
         except Exception as error:
             action = "start Ray" if self.is_local else f"join Ray at {address}"
             raise LoadError(f"cannot {action}: {first_line(error)}") from error
@@ -72,13 +78,15 @@ class Connection:
         """A local Ray ends. On a cluster the replicas stay, for other front doors."""
         ray.shutdown()
 
-    def placed(self, settings: ModelSettings) -> ModelSettings:
+    def placed(self, settings: ModelSettings, most_replicas: int) -> ModelSettings:
         """With the device and the cores that the settings leave open."""
         resources = ray.cluster_resources()
         named = settings.backend if settings.device == "auto" else settings.device
         present = (kind for kind, resource in _CARDS.items() if resources.get(resource))
         device = named if named in ("cpu", *_CARDS) else next(present, "cpu")
-        threads = settings.threads or (1 if device in _CARDS else self._share_of_cores())
+        threads = settings.threads or (
+            1 if device in _CARDS else self._share_of_cores(most_replicas)
+        )
         rows = row_ceiling(settings, threads, device in _CARDS)
         placed = replace(settings, device=device, threads=threads, max_num_seqs=rows)
         card, wanted = _CARDS.get(device), settings.replica_range[0]
@@ -87,15 +95,16 @@ class Connection:
         return placed
 
     def has_room_for(self, placed: ModelSettings) -> bool:
-        free, card = ray.available_resources(), _CARDS.get(placed.device)
-        return bool(free.get("CPU", 0) >= (placed.threads or 1) and (not card or free.get(card)))
+        card, cores = _CARDS.get(placed.device), placed.threads or 1
+        nodes = available_resources_per_node().values()
+        return any(free.get("CPU", 0) >= cores and (not card or free.get(card)) for free in nodes)
 
-    def _share_of_cores(self) -> int:
+    def _share_of_cores(self, most_replicas: int) -> int:
         """As many as let every replica fit on a node."""
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         cores = [usable_threads()] if self.is_local else nodes
         shares = range(1, max(cores) + 1)
-        fitting = (n for n in shares if sum(each // n for each in cores) >= self._most_replicas)
+        fitting = (n for n in shares if sum(each // n for each in cores) >= most_replicas)
         return max(fitting, default=1)
 
 

@@ -2,56 +2,57 @@
 
 import hashlib
 import re
-from importlib.metadata import version as package_version
 from typing import Any
 
-from msgspec.structs import replace
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from llm.errors import LoadError
 from pool.cluster.connection import QUIET_SERVE, Connection, resources_of
+from pool.cluster.plan import Plan, forget, origin_of, record, recorded, version_of
 from pool.cluster.replica import Replica
 from pool.cluster.router import PrefixRouter
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
-from pool.source import source_of
 
 # A replica's own line refuses what it cannot hold.
 _NO_LIMIT = 1 << 20
 _DRAIN_SECONDS = 3600
-_UNSCALED = dict.fromkeys(("replicas", "max_replicas", "target_ongoing_requests"))
-
-
-def version_of(settings: ModelSettings) -> str:
-    """Differs whenever the replicas must be replaced."""
-    inputs = package_version("hotslot"), replace(settings, **_UNSCALED), source_of(settings)
-    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
 class Deployer:
-    """Its calls block."""
+    """For one model. Its calls block."""
 
     replica: type[Replica] = Replica
     router: type[PrefixRouter] = PrefixRouter
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, name: str) -> None:
         self._connection = connection
+        readable = re.sub(r"[^A-Za-z0-9]+", "-", name)[-40:].strip("-")
+        self._app = f"hotslot-{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
-    def deploy(self, name: str, settings: ModelSettings, version: str) -> DeploymentHandle[Any]:
+    def plan(self, settings: ModelSettings, most_replicas: int) -> Plan:
+        """A door that joins keeps the cores that the first chose, though nodes came or went."""
+        origin, served = origin_of(settings, most_replicas), recorded(self._app, "served")
+        if served and served.origin == origin:
+            return served
+        placed = self._connection.placed(settings, most_replicas)
+        return Plan(origin, version_of(placed), placed)
+
+    def deploy(self, plan: Plan) -> DeploymentHandle[Any]:
         """Replicas of this version are kept, so another front door only joins them."""
-        placed, (fewest, most) = self._connection.placed(settings), settings.replica_range
+        placed, (fewest, most) = plan.placed, plan.placed.replica_range
         slots = size_pool(placed.graph_queue_size, placed.max_num_seqs or 1, {}).slots
         scaling = {
             "min_replicas": fewest,
             "max_replicas": most,
-            "target_ongoing_requests": settings.target_ongoing_requests or slots * 0.75,
+            "target_ongoing_requests": placed.target_ongoing_requests or slots * 0.75,
         }
         routing: dict[str, Any] = {"request_router_class": self.router}
         deployment = serve.deployment(self.replica).options(
             name="replicas",
-            version=version,
+            version=plan.version,
             _internal=True,  # The only way to name a version. A random one would restart them all.
             **({"autoscaling_config": scaling} if most > fewest else {"num_replicas": fewest}),
             ray_actor_options=resources_of(placed),
@@ -59,31 +60,43 @@ class Deployer:
             request_router_config=RequestRouterConfig(**routing),
             # Without room for a spare, an old replica must stop before its successor can start.
             max_surge_percent=10 * self._connection.has_room_for(placed),
-            max_constructor_retry_count=1,
             health_check_period_s=2,
+            health_check_timeout_s=10,
             graceful_shutdown_timeout_s=_DRAIN_SECONDS,
             logging_config=QUIET_SERVE,
         )
-        target = serve.RunTarget(deployment.bind(placed, version), _app(name), route_prefix=None)
+        record(self._app, "asked", plan)
+        bound = deployment.bind(placed, plan.version)
+        target = serve.RunTarget(bound, self._app, route_prefix=None)
         [handle] = serve.run_many([target], wait_for_applications_running=False)
         return handle
 
-    def lacks_room(self, name: str) -> bool:
-        """Raises if the replicas cannot load."""
-        if not (app := serve.status().applications.get(_app(name))):
-            raise LoadError("its deployment was deleted")
+    def lacks_room(self, plan: Plan) -> bool:
+        """Raises if the plan's replicas cannot come."""
+        app = serve.status().applications.get(self._app)
+        if not (app and self._stands(plan)):
+            raise LoadError("another front door has changed its replicas meanwhile")
         message = "\n".join(each.message for each in app.deployments.values()) or app.message
-        if app.status == "DEPLOY_FAILED":
-            lines = re.sub(r"\x1b\[\d+m", "", message).strip().splitlines()
-            raise LoadError(
-                lines[-1].removeprefix("llm.errors.").partition("Error: ")[2] or lines[-1]
-            )
+        if app.status == "DEPLOY_FAILED" or "LoadError: " in message:
+            last = re.sub(r"\x1b\[\d+m", "", message).strip().splitlines()[-1]
+            raise LoadError(last.partition("Error: ")[2] or last)
         return "to be scheduled" in message
 
-    def delete(self, name: str) -> None:
-        serve.delete(_app(name), _blocking=False)
+    def keep(self, plan: Plan) -> None:
+        record(self._app, "served", plan)
 
+    def take_back(self, plan: Plan) -> None:
+        """Returns to what served last, whichever front door had asked for that."""
+        if self._stands(plan):
+            if served := recorded(self._app, "served"):
+                self.deploy(served)
+            else:
+                self.delete()
 
-def _app(name: str) -> str:
-    readable = re.sub(r"[^A-Za-z0-9]+", "-", name)[-40:].strip("-")
-    return f"hotslot-{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    def delete(self) -> None:
+        forget(self._app)
+        serve.delete(self._app, _blocking=False)
+
+    def _stands(self, plan: Plan) -> bool:
+        asked = recorded(self._app, "asked")
+        return bool(asked and asked.version == plan.version)

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 
 from llm.errors import LoadError
 from pool.cluster.connection import Connection
-from pool.cluster.deployment import Deployer, version_of
+from pool.cluster.deployment import Deployer
 from pool.cluster.mail import Inbox
+from pool.cluster.plan import Plan, origin_of
 from pool.cluster.remote_model import RemoteModel
 from pool.settings import ModelSettings
 from pool.source import naming
@@ -15,6 +18,8 @@ from pool.source import naming
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+# How long a reload waits for a cluster to grow. Later reloads wait behind it.
+_ROOM_SECONDS = 300
 
 
 class Fleet:
@@ -25,7 +30,7 @@ class Fleet:
         self.models: dict[str, RemoteModel] = {}
         self.is_draining = False
         self._connection = connection
-        self._deployer = Deployer(connection)
+        self._origins: dict[str, str] = {}
         self._inbox: Inbox | None = None
         self._retiring: dict[asyncio.Task[None], tuple[str, RemoteModel]] = {}
 
@@ -40,22 +45,19 @@ class Fleet:
 
     async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
         """Whether anything changed. If a model cannot load, the others are put back."""
-        changed: dict[str, RemoteModel] = {}
-        versions = {name: version_of(settings) for name, settings in wanted.items()}
-        try:
+        changed: dict[str, tuple[RemoteModel, Plan]] = {}
+        most = sum(each.replica_range[1] for each in wanted.values())
+        async with AsyncExitStack() as undo:
             for name, settings in wanted.items():
-                old = self.models.get(name)
-                if not old or (old.settings, old.source) != (settings, versions[name]):
+                is_served = name in self.models and self.models[name].census.reports
+                if not (is_served and self._origins[name] == origin_of(settings, most)):
                     with naming(name, wanted):
-                        changed[name] = await self._deploy(name, settings, versions[name])
-                        await self._until_serving(name, changed[name], settings, versions[name])
-        except LoadError:
-            for name, model in changed.items():
-                await self._put_back(name, model)
-            raise
-        for name, model in changed.items():
-            model.settings, model.source = wanted[name], versions[name]
-            self.models[name] = model
+                        changed[name] = await self._deploy(name, settings, most, undo)
+            undo.pop_all()
+        for name, (model, plan) in changed.items():
+            model.settings, model.source = plan.placed, plan.version
+            self.models[name], self._origins[name] = model, plan.origin
+            await asyncio.to_thread(Deployer(self._connection, name).keep, plan)
         gone = self.models.keys() - wanted.keys()
         for name in gone:
             log.info("Retiring %s", name)
@@ -74,45 +76,49 @@ class Fleet:
     async def free_memory(self) -> None:
         """A front door holds no model."""
 
-    async def _deploy(self, name: str, settings: ModelSettings, version: str) -> RemoteModel:
+    async def _deploy(
+        self, name: str, settings: ModelSettings, most: int, undo: AsyncExitStack
+    ) -> tuple[RemoteModel, Plan]:
         log.info("Loading %s. The replicas' logs are in %s", name, self._connection.log_folder)
         self._inbox = self._inbox or Inbox(self._connection.host)
         while any(name == retired for retired, _ in self._retiring.values()):
             await asyncio.sleep(_POLL_SECONDS)
-        handle = await asyncio.to_thread(self._deployer.deploy, name, settings, version)
-        return self.models.get(name) or RemoteModel(name, handle, self._inbox, settings)
+        deployer = Deployer(self._connection, name)
+        plan = await asyncio.to_thread(deployer.plan, settings, most)
+        handle = await asyncio.to_thread(deployer.deploy, plan)
+        undo.push_async_callback(asyncio.to_thread, deployer.take_back, plan)
+        if not (model := self.models.get(name)):
+            model = RemoteModel(name, handle, self._inbox, plan.placed)
+            undo.callback(model.close)
+        await self._until_serving(name, model, deployer, plan)
+        return model, plan
 
     async def _until_serving(
-        self, name: str, model: RemoteModel, settings: ModelSettings, version: str
+        self, name: str, model: RemoteModel, deployer: Deployer, plan: Plan
     ) -> None:
         """With all the replicas that are wanted, or as many as there is room for."""
-        has_warned = False
+        short_since = None
         while True:
-            lacks_room = await asyncio.to_thread(self._deployer.lacks_room, name)
-            if lacks_room and not has_warned:
-                log.warning("The cluster has no room yet for every replica of %s", name)
-                has_warned = True
+            if lacks_room := await asyncio.to_thread(deployer.lacks_room, plan):
+                if not short_since:
+                    log.warning("The cluster has no room yet for every replica of %s", name)
+                short_since = short_since or time.monotonic()
+                if self.models and time.monotonic() - short_since > _ROOM_SECONDS:
+                    raise LoadError("the cluster has no room for its new replicas")
             versions = [report.version for report in model.census.reports]
-            is_enough = lacks_room or len(versions) >= settings.replica_range[0]
-            if is_enough and set(versions) == {version}:
+            is_enough = lacks_room or len(versions) >= plan.placed.replica_range[0]
+            if is_enough and set(versions) == {plan.version}:
                 return
             if self.is_draining:
                 raise LoadError("the server is shutting down")
             await asyncio.sleep(_POLL_SECONDS)
-
-    async def _put_back(self, name: str, model: RemoteModel) -> None:
-        if name in self.models:
-            await asyncio.to_thread(self._deployer.deploy, name, model.settings, str(model.source))
-        else:
-            model.close()
-            await asyncio.to_thread(self._deployer.delete, name)
 
     def _retire(self, name: str, model: RemoteModel) -> None:
         async def retire() -> None:
             while model.open_requests:
                 await asyncio.sleep(_POLL_SECONDS)
             model.close()
-            await asyncio.to_thread(self._deployer.delete, name)
+            await asyncio.to_thread(Deployer(self._connection, name).delete)
 
         task = asyncio.create_task(retire())
         self._retiring[task] = name, model

@@ -41,10 +41,15 @@ class End(Struct, frozen=True):
 Letter = list[Event] | End
 
 
+LOST = End("unavailable", "The replica was lost.")
+UNHEARD = End("overloaded", "No replica took the request in time.")
+
+
 class Tray:
     """One request's unread letters. A reader that is behind gets all its events at once."""
 
     def __init__(self) -> None:
+        self.sender: object = None
         self._events: list[Event] = []
         self._end: End | None = None
         self._has_mail = asyncio.Event()
@@ -60,6 +65,10 @@ class Tray:
         else:
             self._events += letter
         self._has_mail.set()
+
+    def end_if_unheard(self) -> None:
+        if not self.sender:
+            self.put(UNHEARD)
 
     async def take(self) -> Letter:
         await self._has_mail.wait()

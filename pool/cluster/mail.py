@@ -14,11 +14,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from pool.cluster.letters import End, Letter, Tray
+from pool.cluster.letters import LOST, End, Letter, Tray
 
 _BAG = msgspec.msgpack.Decoder(list[tuple[int, Letter]])
 _SIZE_BYTES = 8
 _CONNECT_SECONDS = 10
+# An empty message says that a replica lives. Ray is slow to notice one that is frozen or cut off.
+_HEARTBEAT_SECONDS = 1
+SILENCE_SECONDS = 20
 
 
 class Door(NamedTuple):
@@ -32,7 +35,6 @@ class Inbox:
 
     def __init__(self, host: str) -> None:
         listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.door = Door(host, listener.getsockname()[1], secrets.token_bytes())
         self.is_closed = False
         self._trays: dict[int, Tray] = {}
@@ -58,13 +60,22 @@ class Inbox:
     async def _collect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 would log a cancellation at exit as an error.
         with closing(writer), suppress(OSError, EOFError, asyncio.CancelledError):
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with asyncio.timeout(SILENCE_SECONDS) as silence:
                 secret = await reader.readexactly(len(self.door.secret))
-            while secrets.compare_digest(secret, self.door.secret):
-                size = int.from_bytes(await reader.readexactly(_SIZE_BYTES))
-                for number, letter in _BAG.decode(await reader.readexactly(size)):
-                    if tray := self._trays.get(number):
-                        tray.put(letter)
+                while secrets.compare_digest(secret, self.door.secret):
+                    if size := int.from_bytes(await reader.readexactly(_SIZE_BYTES)):
+                        self._deliver(await reader.readexactly(size), reader)
+                    else:
+                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+        for tray in self._trays.values():
+            if tray.sender is reader:
+                tray.put(LOST)
+
+    def _deliver(self, bag: bytes, sender: object) -> None:
+        for number, letter in _BAG.decode(bag):
+            if tray := self._trays.get(number):
+                tray.sender = sender
+                tray.put(letter)
 
 
 class Outbox:
@@ -92,12 +103,12 @@ class Outbox:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 reader, self._writer = await asyncio.open_connection(door.host, door.port)
             with closing(self._writer):
-                connection = self._writer.get_extra_info("socket")
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 self._writer.write(door.secret)
                 self._post()
                 self.has_tried.set()
-                await reader.read(1)
+                while not (reader.at_eof() or self._writer.is_closing()):
+                    self._writer.write(bytes(_SIZE_BYTES))
+                    await asyncio.sleep(_HEARTBEAT_SECONDS)
             self.fault = "the connection was closed"
         except OSError as error:
             self.fault = str(error) or "connecting timed out"

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import pickle
 import secrets
+import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,12 +15,12 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from llm.errors import OverloadedError
+from llm.errors import OverloadedError, RequestError
 from llm.events import Event
 from llm.request import Request
 from pool.cluster.census import Census
-from pool.cluster.letters import End, Letter, Tray
-from pool.cluster.mail import Inbox
+from pool.cluster.letters import LOST, UNHEARD, End, Letter, Tray
+from pool.cluster.mail import SILENCE_SECONDS, Inbox
 from pool.cluster.prefixes import marks_of
 from pool.cluster.replica import Call, Report
 from pool.cluster.resumption import Resumption
@@ -33,9 +35,6 @@ TRIES = 3
 _REPORT_SECONDS = 1
 _REPORTS_A_SECOND = 100
 _REPORT_DEADLINE_SECONDS = 5
-# How long the last letter may trail its call's return.
-_LAST_LETTER_SECONDS = 30
-_LOST = End("unavailable", "The replica was lost.")
 
 
 class RemoteModel:
@@ -49,25 +48,30 @@ class RemoteModel:
         self._name = name
         self._handle = handle
         self._inbox = inbox
+        self._calls: set[asyncio.Task[None]] = set()
         self._watcher = asyncio.create_task(self._watch())
 
     def close(self) -> None:
         self._watcher.cancel()
 
     def stats(self) -> Stats:
-        return replace(self.census.stats(), replicas_wanted=self.settings.replica_range[0])
+        return replace(self.census.stats(), min_replicas=self.settings.replica_range[0])
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
         slots, replicas = self.census.slots_each, max(1, len(self.census.reports))
         if self.open_requests >= replicas * (slots + self.settings.max_waiting):
             raise OverloadedError("The server is at capacity and its waiting line is full.")
-        request = replace(request, fallback_seed=secrets.randbits(64))
-        route, resumption = Route(marks_of(request), slots), Resumption()
+        try:
+            packed = pickle.dumps(replace(request, fallback_seed=secrets.randbits(64)))
+            route, resumption = Route(marks_of(request), self.census), Resumption()
+        except RecursionError:
+            raise RequestError("The body's JSON is nested too deeply.") from None
+        tries_left, deadline = TRIES, self._deadline()
         self.open_requests += 1
         try:
-            for tries_left in reversed(range(TRIES)):
+            while True:
                 resumption.start_try()
-                async with aclosing(self._try(request, route)) as letters:
+                async with aclosing(self._try(packed, route, deadline)) as letters:
                     async for letter in letters:
                         if isinstance(letter, End):
                             end = letter
@@ -75,58 +79,68 @@ class RemoteModel:
                             yield news
                 if end.cause == "done":
                     return
-                has_other = len(set(route.tried)) < replicas and end.cause == "overloaded"
-                may_retry = tries_left and not self._inbox.is_closed
-                if not (may_retry and (end.cause == "unavailable" or has_other)):
+                tries_left -= end != UNHEARD
+                if end.cause == "unavailable":
+                    deadline = self._deadline()
+                elif end.cause != "overloaded" or (end != UNHEARD and replicas == 1):
+                    raise end.error()
+                if not tries_left or time.monotonic() >= deadline or self._inbox.is_closed:
                     raise end.error()
         finally:
             self.open_requests -= 1
 
-    async def _try(self, request: Request, route: Route) -> AsyncGenerator[Letter, None]:
+    def _deadline(self) -> float:
+        return time.monotonic() + (self.settings.max_wait_seconds or math.inf)
+
+    async def _try(
+        self, request: bytes, route: Route, deadline: float
+    ) -> AsyncGenerator[Letter, None]:
         """The last letter is an `End`."""
         with self._inbox.address() as (number, tray):
-            call = Call(pickle.dumps(request), self._inbox.door, number)
-            calling = asyncio.create_task(self._call(call, route, tray))
+            call = Call(request, self._inbox.door, number)
+            self._calls.add(calling := asyncio.create_task(self._call(call, route, tray)))
+            calling.add_done_callback(self._calls.discard)
+            patience = min(SILENCE_SECONDS, deadline - time.monotonic())
+            timer = asyncio.get_running_loop().call_later(patience, tray.end_if_unheard)
             letter: Letter = []
             try:
                 while not isinstance(letter, End):
                     yield (letter := await tray.take())
             finally:
+                timer.cancel()
                 if letter != End():  # Otherwise the call is about to return.
                     calling.cancel()
-                await asyncio.wait([calling])
 
     async def _call(self, call: Call, route: Route, tray: Tray) -> None:
         """Posts an end of its own if the replica cannot."""
-        tried = len(route.tried)
         response: Any = self._handle.generate.remote(call, route)
-        answer = asyncio.ensure_future(response)
         try:
-            await asyncio.wait([answer], timeout=self.settings.max_wait_seconds or None)
-            if not answer.done() and len(route.tried) == tried:
-                tray.put(End("overloaded", "No replica took the request in time."))
-            elif fault := await answer:
+            if fault := await response:
                 log.warning("A replica cannot send to %s, port %d: %s", *call.door[:2], fault)
                 tray.put(End("unavailable", "The replica cannot reach this server."))
-            else:
-                asyncio.get_running_loop().call_later(_LAST_LETTER_SECONDS, tray.put, _LOST)
-        except (RayError, RayServeException) as error:
+        except asyncio.CancelledError:
+            response.cancel()
+            tray.put(LOST)
+        except Exception as error:
             is_fault = isinstance(error, RayTaskError)
             log.warning("A replica of %s failed a request: %s", self._name, type(error).__name__)
-            tray.put(End("failed", "The replica failed.") if is_fault else _LOST)
-        finally:
-            if not answer.done() or answer.cancelled():
-                answer.cancel()
-                response.cancel()
+            tray.put(End("failed", "The replica failed.") if is_fault else LOST)
 
     async def _watch(self) -> None:
         while True:
-            before, answers = len(self.census.reports), []
-            with suppress(RayServeException, TimeoutError):
-                answers = await self._handle.broadcast("report").results_async(
-                    timeout_s=_REPORT_DEADLINE_SECONDS, return_exceptions=True
-                )
-            self.census.take(answer for answer in answers if isinstance(answer, Report))
+            before = len(self.census.reports)
+            self.census.take(await self._reports())
             if (now := len(self.census.reports)) != before:
                 log.info("Replicas of %s: %d", self._name, now)
             await asyncio.sleep(max(_REPORT_SECONDS, now / _REPORTS_A_SECOND))
+
+    async def _reports(self) -> list[Report]:
+        # Serve's own way to gather these drops them all if one is late.
+        try:
+            sending = self._handle.broadcast("report")._fetch_replica_results_async()
+            calls = await asyncio.wait_for(sending, _REPORT_DEADLINE_SECONDS)
+        except (RayError, RayServeException, TimeoutError):
+            return []
+        waits = (asyncio.wait_for(call.get_async(), _REPORT_DEADLINE_SECONDS) for call in calls)
+        answers = await asyncio.gather(*waits, return_exceptions=True)
+        return [answer for answer in answers if isinstance(answer, Report)]

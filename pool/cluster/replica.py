@@ -63,6 +63,7 @@ class Replica:
         """
         outbox, end = self._outbox_for(call), End()
         await outbox.has_tried.wait()
+        outbox.send(call.number, [])  # Says that it has been taken.
         try:
             async with aclosing(self._model.generate(pickle.loads(call.request))) as batches:
                 async for events in batches:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from pool.cluster.census import Census
 from pool.cluster.prefixes import Mark, PrefixTable
 
 _SAMPLE = 8
@@ -20,8 +21,12 @@ _TRIES = 4
 @dataclass
 class Route:
     marks: list[Mark]
-    slots: int  # Of one replica.
+    census: Census
     tried: list[str] = field(default_factory=list)  # The router adds to it.
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Serve sends it on to the replica, which has no use for it."""
+        return object, ()
 
 
 def is_much_busier(load: int, least: int, slots: int) -> bool:
@@ -31,6 +36,7 @@ def is_much_busier(load: int, least: int, slots: int) -> bool:
 class PrefixRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         self._table = PrefixTable()
+        self._reported: dict[str, int] = {}
         # Serve counts a request only once it is sent, so a burst would all see the same loads.
         self._unconfirmed: dict[str, tuple[str, float]] = {}
 
@@ -44,8 +50,14 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True
         route: Route = pending_request.args[1]
         by_name = {each.replica_id.unique_id: each for each in candidate_replicas}
-        untried = {name: each for name, each in by_name.items() if name not in route.tried}
-        chosen = self._choose(route, untried or by_name)
+        if route.census.loads is not self._reported:
+            # Serve would never learn that other front doors' requests have ended.
+            self._reported = route.census.loads
+            for name in by_name.keys() & self._reported:
+                self.replica_queue_len_cache.update(by_name[name].replica_id, self._reported[name])
+        awake = {name: each for name, each in by_name.items() if name in self._reported}
+        untried = {name: each for name, each in awake.items() if name not in route.tried}
+        chosen = self._choose(route, untried or awake or by_name)
         self._unconfirmed[pending_request.metadata.internal_request_id] = chosen, time.monotonic()
         return [*[[by_name[chosen]]] * _TRIES, candidate_replicas]
 
@@ -70,6 +82,6 @@ class PrefixRouter(RequestRouter):
         idlest = min(random.sample(list(replicas), min(_SAMPLE, len(replicas))), key=load)
         for holders in self._table.holders(route.marks):
             holder = min(filter(replicas.__contains__, holders), key=load, default=None)
-            if holder and not is_much_busier(load(holder), load(idlest), route.slots):
+            if holder and not is_much_busier(load(holder), load(idlest), route.census.slots_each):
                 return holder
         return idlest

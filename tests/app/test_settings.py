@@ -117,6 +117,8 @@ def test_a_bad_file_names_itself_and_the_cause(config, content, cause):
 def test_replicas_that_cannot_be_are_refused():
     with pytest.raises(LoadError, match="max-replicas is 2, below the 3"):
         read("--replicas", 3, "--max-replicas", 2)
+    with pytest.raises(LoadError, match="needs max-replicas"):
+        read("--replicas", 3, "--target-ongoing-requests", 2)
     with pytest.raises(LoadError, match="not a URL"):
         read("--ray-address", "ray://head:10001")
 

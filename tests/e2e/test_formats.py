@@ -165,7 +165,7 @@ def test_a_hook_that_raises_fails_its_own_request_only(server):
         assert "logits processor" in server.chat(messages=user("RAISE")).error(500)["message"]
         assert "error" in json.loads(server.chat(messages=user("RAISE"), stream=True).payloads[-1])
         assert beside.result().only.content == " word" * 80
-    assert "SystemExit: told to" in server.log
+    assert "SystemExit: told to" in server.engine_log
 
 
 def test_a_hook_that_is_not_reusable_turns_the_pool_off(tiny):

@@ -20,7 +20,7 @@ def front_door(cluster, model, *flags):
 
 
 def serving(server):
-    return server.metric("replicas", state="serving")
+    return server.metric("replicas")
 
 
 def test_a_node_dies_under_load(tiny):
@@ -53,7 +53,7 @@ def test_a_node_dies_under_load(tiny):
 
 
 @pytest.mark.replicas
-def test_front_doors_share_one_deployment_which_outlives_them(tiny):
+def test_front_doors_share_one_deployment_which_outlives_them_and_their_mistakes(tiny):
     with Cluster(cores=1) as cluster:
         with front_door(cluster, tiny) as first:
             replicas, answer = replicas_under(cluster.head), first.chat().content
@@ -68,7 +68,10 @@ def test_front_doors_share_one_deployment_which_outlives_them(tiny):
             assert first.metric("generation_tokens_total") < 900
         with front_door(cluster, tiny) as third:
             assert third.chat().content == answer
-        assert replicas_under(cluster.head) == replicas
+            assert replicas_under(cluster.head) == replicas
+            with pytest.raises(AssertionError, match="max-model-len is 5000"):
+                front_door(cluster, tiny, "--max-model-len", 5000).__enter__()
+            assert third.chat().content == answer
 
 
 @pytest.mark.replicas

@@ -58,7 +58,7 @@ def is_alive(process):
 
 
 def serving(server):
-    return server.metric("replicas", state="serving")
+    return server.metric("replicas")
 
 
 def test_ray_asks_no_other_host_anything_and_opens_no_dashboard(server, proxy):
@@ -92,6 +92,11 @@ def test_answers_equal_a_single_processs(server, single, fields):
 def test_refusals_equal_a_single_processs(server, single):
     for fields in ({"n": 5}, {"messages": user("many " * 2000), "stream": True}):
         assert server.chat(**fields).error(400) == single.chat(**fields).error(400)
+
+
+def test_a_body_that_is_too_deep_to_send_is_refused(server):
+    deep = json.loads('{"a":' * 600 + "1" + "}" * 600)
+    assert "nested" in server.chat(chat_template_kwargs=deep).error(400)["message"]
 
 
 def test_a_conversation_stays_with_its_cache(server):
@@ -147,6 +152,20 @@ def test_a_reload_replaces_the_replicas_and_drops_no_request(server, config):
         assert [each.result() for each in asking] == [{200}, {200}]
     assert reloaded.status in (200, 201)
     assert server.request("/v1/models").json["data"][0]["max_model_len"] == 500
+
+
+@pytest.mark.replicas
+def test_a_frozen_replica_holds_up_no_request_for_good_and_is_replaced(server):
+    frozen = replicas_under(server.process)[0]
+    with ThreadPoolExecutor(16) as threads:
+        replies = [threads.submit(server.chat, **SLOW, max_tokens=24) for _ in range(8)]
+        wait_until(lambda: server.metric("slots", state="busy") > 4)
+        frozen.suspend()
+        replies += [threads.submit(server.chat, **SLOW, max_tokens=24) for _ in range(4)]
+        wait_until(lambda: serving(server) < 2)
+        assert server.request("/health").status == 200
+        assert len({reply.result().content for reply in replies}) == 1
+    wait_until(lambda: not is_alive(frozen) and serving(server) == 2)
 
 
 @pytest.mark.replicas

@@ -133,6 +133,12 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
+    @property
+    def engine_log(self):
+        if not (found := re.search(r"logs are in (\S+)", self.log)):
+            return self.log
+        return "".join(path.read_text() for path in Path(found[1]).glob("worker-*.err"))
+
     def request(self, path, body=None, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = self._headers | (headers or {})

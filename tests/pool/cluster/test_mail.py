@@ -4,7 +4,8 @@ import pytest
 
 from llm.errors import RequestError
 from llm.events import Failed, Started, Text, Token
-from pool.cluster.letters import End, Tray
+from pool.cluster import mail
+from pool.cluster.letters import LOST, End, Tray
 from pool.cluster.mail import Inbox, Outbox
 
 TOKEN = Token(0, [Text("a\u2028\U0001f600")])
@@ -53,6 +54,17 @@ async def test_a_sender_without_the_secret_is_dropped(inbox):
                 await asyncio.sleep(0.01)
         Outbox(inbox.door).send(number, End())
         assert await everything(tray) == ([], End())
+
+
+async def test_a_silent_replica_loses_its_own_requests_only(inbox, monkeypatch):
+    monkeypatch.setattr(mail, "_HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(mail, "SILENCE_SECONDS", 1)
+    with inbox.address() as (number, tray), inbox.address() as (_, other):
+        outbox = Outbox(inbox.door)
+        outbox.send(number, [TOKEN])
+        assert await everything(tray) == ([TOKEN], LOST)
+        other.put(End())
+        assert await everything(other) == ([], End())
 
 
 async def test_a_door_that_closes_ends_its_requests_and_cannot_be_reached(inbox):
