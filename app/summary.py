@@ -23,9 +23,11 @@ def invite(url: str, models: list[str], needs_key: bool) -> None:
     address = address.with_host(_LOOPBACK.get(address.host or "", address.host or ""))
     body = {"model": models[0], "messages": [{"role": "user", "content": "Hello!"}]}
     curl = ["curl", shlex.quote(str(address / "v1/chat/completions"))]
-    curl += ['-H "Authorization: Bearer $HOTSLOT_API_KEY"'] * needs_key
+    curl += ['-H "Authorization: Bearer $OPENAI_API_KEY"'] * needs_key
     curl += ["-d", shlex.quote(json.dumps(body))]
     ways = {"Browser": f"{address}/", "Terminal": f"hotslot chat {shlex.quote(str(address))}"}
+    if needs_key:
+        ways["Key"] = "the commands read one of yours from OPENAI_API_KEY"
     _log_table(f"Serving {', '.join(models)} on {url}", ways | {"curl": " ".join(curl)})
 
 

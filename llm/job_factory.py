@@ -12,7 +12,7 @@ from llm.errors import RequestError
 from llm.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
 from llm.job import Job
 from llm.models.generation import GenerationDefaults
-from llm.request import Chat, RawPrompt, Request
+from llm.request import MAX_CHARACTERS, Chat, RawPrompt, Request
 from llm.text.formats import ReplySyntax
 from llm.text.prompt import ChatEncoder
 from llm.text.syntax import offered_tools, reply_syntax, tool_format_of
@@ -21,7 +21,6 @@ from llm.text.vocabulary import Vocabulary
 # Below this, dividing by the temperature loses the logits' precision.
 _GREEDY_BELOW = 1e-5
 # Tokenizing takes a few hundred bytes of memory for each token.
-MAX_CHARACTERS = 8 << 20
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ class PoolSize:
 
     def __str__(self) -> str:
         if self.pooled:
-            return f"{self.slots} slots ({self.reason})"
+            why = ": one for each of max-num-seqs" * self.reason.upper().endswith("AUTO")
+            return f"{self.slots} slots ({self.reason}){why}"
         return f"off ({self.reason}); up to {self.slots} fresh contexts at once"
 
 

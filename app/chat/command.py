@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import io
+import math
 import re
 import sys
 from contextlib import suppress
@@ -20,9 +21,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="The system prompt. Default: none.")
-    add("--temperature", type=float, help="Default: the server's.")
+    add("--temperature", type=number, help="Default: the server's.")
     add("--max-tokens", type=int, metavar="N", help="For each reply. Default: the server's.")
     parser.description = f"{_HELP} Piped input is one message, and only its answer is printed."
+
+
+def number(text: str) -> float:
+    """JSON has no NaN or infinity."""
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -36,7 +36,9 @@ class ApiError(Exception):
             if self.param and self.param not in message:  # Their error has no field for it.
                 message = f"{self.param}: {message}"
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-            error = {"type": kind, "message": message}
+            error: dict[str, Any] = {"type": kind, "message": message}
+            if self.param == "thread":  # With this, the SDK's tool runner goes on without one.
+                error["details"] = {"error_code": "thread_unsupported_request"}
             return {"type": "error", "error": error, "request_id": request[RECORD].id}
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _OPENAI_TYPES.get(self.status, kind)

@@ -7,7 +7,7 @@ const TOKEN = [
   /\\(?<escaped>[!-/:-@[-`{-~])/,
   /(?<ticks>`+)/,
   /(?<image>!?)\[(?<label>[^[\]]*)\]\((?<target>(?:[^\s()]|\([^\s()]*\))*)(?: "[^"]*")?\)/,
-  /(?<address>https?:\/\/[^\s<>`]*[\w/=#])/,
+  /(?<address>https?:\/\/[^\s<>`]*(?:[\w/=#]|(?<=\([\w%,.-]{1,99})\)))/,
   /(?<run>\*+|_+|~+)/,
 ].map((pattern) => pattern.source).join("|");
 const SAFE_TARGET = /^(https?:\/\/|mailto:)/i;

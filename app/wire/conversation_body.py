@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from app.wire.generation_body import Count, GenerationBody
+from app.wire.tool_results import in_call_order
 from app.wire.tools import check_tool_use
 from llm.errors import RequestError
 from llm.request import Chat, Request, ToolUse
@@ -36,6 +37,7 @@ class ConversationBody(GenerationBody, kw_only=True):
         if chat.ending == "continue" and (self.constraint() or tool_use.mode == "required"):
             message = "A message cannot be continued under a constraint or a required call."
             raise RequestError(message, chat.param)
+        chat = replace(chat, messages=tuple(in_call_order(chat.messages, chat.param)))
         variables = {"reasoning_effort": effort} if effort else {}
         variables |= self.chat_template_kwargs or {}
         return self._request(

@@ -38,7 +38,19 @@ _EVERYWHERE: _Fields = {
     "max_new_tokens": (),
     "no_repeat_ngram_size": (0,),
 }
-_ANTHROPIC_ONLY: _Fields = {"stop_sequences": ([],)}
+_ANTHROPIC_ONLY: _Fields = {
+    "output_config": ({},),
+    "output_format": (),
+    "stop_sequences": ([],),
+    "system": ("", []),
+    "thinking": (),
+}
+_RESPONSES_ONLY: _Fields = {
+    "instructions": ("",),
+    "max_output_tokens": (),
+    "previous_response_id": (),
+    "text": ({},),
+}
 _IN_ANY_CHAT: _Fields = {"add_special_tokens": (False,), "documents": ([],), "functions": ([],)}
 _IN_CHAT: _Fields = {
     "audio": (),
@@ -81,6 +93,7 @@ _IN_MESSAGES: _Fields = {
     "parallel_tool_calls": (True,),
     "stop": ([],),
     "thread": (),
+    "top_logprobs": (0,),
 }
 _IN_TOKENIZE: _Fields = {"return_token_strs": (False,)}
 
@@ -104,9 +117,9 @@ def refusal(name: str, neutral: tuple[Any, ...]) -> RequestError:
 
 
 _CONVERSING = _EVERYWHERE | _IN_ANY_CHAT | _IN_CHAT
-CHAT = Unsupported(_CONVERSING | _ANTHROPIC_ONLY)
+CHAT = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _RESPONSES_ONLY)
 RESPONSES = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _CHAT_ONLY | _IN_RESPONSES)
-MESSAGES = Unsupported(_CONVERSING | _CHAT_ONLY | _IN_MESSAGES)
-COMPLETIONS = Unsupported(_EVERYWHERE | _ANTHROPIC_ONLY | _IN_COMPLETIONS)
+MESSAGES = Unsupported(_CONVERSING | _CHAT_ONLY | _RESPONSES_ONLY | _IN_MESSAGES)
+COMPLETIONS = Unsupported(_EVERYWHERE | _ANTHROPIC_ONLY | _RESPONSES_ONLY | _IN_COMPLETIONS)
 TOKENIZE_CHAT = Unsupported(_IN_ANY_CHAT | _IN_TOKENIZE)
 TOKENIZE_TEXT = Unsupported(_IN_TOKENIZE)

@@ -72,6 +72,11 @@ def test_thinking_is_off_unless_asked_for_and_can_be_hidden_or_capped(scripted, 
         ]
 
     assert [kind for kind, _ in blocks(f"{THOUGHT}Yes")] == ["text"]
+    for asked in (
+        {"thinking_token_budget": 9},
+        {"chat_template_kwargs": {"enable_thinking": True}},
+    ):
+        assert blocks(f"{THOUGHT}Yes", extra_body=asked) == [("thinking", "Hm."), ("text", "Yes")]
     hidden = {"type": "adaptive", "display": "omitted"}
     assert blocks(f"{THOUGHT}Yes", thinking=hidden) == [("thinking", ""), ("text", "Yes")]
     capped = {"type": "enabled", "budget_tokens": 3}
@@ -136,6 +141,16 @@ def test_blocks_give_chats_prompt(scripted):
     assert counted.input_tokens == scripted.prompt_tokens(chat, **same)
 
 
+def test_a_system_message_can_be_cleared_by_the_next_turn(scripted):
+    def count(*messages):
+        return scripted.request(f"{PATH}/count_tokens", {"messages": messages}).json["input_tokens"]
+
+    [ask], reply = user("Hi"), {"role": "assistant", "content": "Yes"}
+    note = {"role": "system", "content": "In French.", "clear_at": "next_user_message"}
+    assert count(ask, note) > count(ask)
+    assert count(ask, note, reply, ask) == count(ask, reply, ask)
+
+
 def test_cached_tokens_are_counted_apart(scripted, stream):
     cold, warm = (send(scripted, stream, "a", system=f"{stream} word" * 99).usage for _ in "12")
     assert warm.cache_read_input_tokens > 99 > warm.input_tokens
@@ -166,6 +181,12 @@ RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
         ({"mcp_servers": [{"url": "x"}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
         ({"stop": "a"}, "stop is not supported"),
+        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
+        ({"tools": [TOOLS[0] | {"allowed_callers": ["code"]}]}, "tools[0].allowed_callers"),
+        ({"thinking": {"type": "adaptive", "display": "titles"}}, 'set it to "summarized"'),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "tool_use"),
+        ({"max_output_tokens": 1}, "max_output_tokens is not supported"),
+        ({"instructions": "a"}, "instructions is not supported"),
         ({"model": "claude"}, "'claude' is not served"),
     ],
 )

@@ -212,6 +212,8 @@ MARKDOWN = {
     "<del>d</del></p>",
     r"a_b_c 2 * 3 * 4 \*d\* **e ~5": "<p>a_b_c 2 * 3 * 4 *d* **e ~5</p>",
     "`*a*` ``b`c`` `d": "<p><code>*a*</code> <code>b`c</code> `d</p>",
+    "(http://localhost/a_(b))": '<p>(<a href="http://localhost/a_(b)">'
+    "http://localhost/a_(b)</a>)</p>",
     "[*a*](mailto:b) [c](http://localhost/d_(e)) (http://localhost/f).": '<p><a href="mailto:b">'
     '<em>a</em></a> <a href="http://localhost/d_(e)">c</a> '
     '(<a href="http://localhost/f">http://localhost/f</a>).</p>',

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from tests.support.schemas import CITY, WEATHER
@@ -87,3 +88,25 @@ def test_a_tool_round_trip_by_messages(granite, stream):
     messages = [*user(ASK_WEATHER), {"role": "assistant", "content": [call]}, *user([result])]
     answer = by_messages(granite, stream, messages=messages, tools=tools)
     assert ("17" in answer.content[0].text, answer.stop_reason) == (True, "end_turn")
+
+
+def test_anthropics_tool_runner(granite):
+    @anthropic.beta_tool(description=FUNCTION["description"], input_schema=CITY)
+    def get_weather(city: str) -> str:
+        return REPORT
+
+    runner = granite.anthropic.beta.messages.tool_runner(
+        model=granite.name, max_tokens=40, messages=user(ASK_WEATHER), tools=[get_weather], **GREEDY
+    )
+    assert "17" in runner.until_done().content[0].text
+
+
+def test_the_order_of_parallel_results_changes_nothing(tiny_server):
+    calls = [{"id": each, "function": {"name": "f", "arguments": "{}"}} for each in "ab"]
+    first, second = ({"role": "tool", "tool_call_id": each, "content": each} for each in "ab")
+    before = [*user("Hi"), {"role": "assistant", "tool_calls": calls}]
+    one, other = (
+        tiny_server.request("/tokenize", {"messages": [*before, *results]}).json["tokens"]
+        for results in ([first, second], [second, first])
+    )
+    assert one == other

@@ -162,6 +162,10 @@ SEARCHED = {"type": "computer_call_output", "output": {"type": "computer_screens
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"truncation": "auto"}, "truncation", "not supported"),
         ({"max_tokens": 5}, "max_tokens", "not supported"),
+        ({"system": "a"}, "system", "not supported"),
+        ({"text": {"type": "json_object"}}, "text.type", "text.format"),
+        ({"tools": [TOOLS[0] | {"input_schema": {}}]}, "tools[0].input_schema", "parameters"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0].tool_calls", "item"),
         ({"n": 2}, "n", "not supported"),
     ],
 )

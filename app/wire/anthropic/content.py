@@ -26,6 +26,8 @@ class _Block(Part):
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
+    clear_at: Literal["never", "next_user_message"] | None = None
+    tool_calls: list[Any] | None = None  # Of chat completions, and refused.
 
 
 class _Placed(NamedTuple):
@@ -35,7 +37,15 @@ class _Placed(NamedTuple):
 
 def read_turns(turns: list[Turn]) -> Iterator[Message]:
     """Turns of one role in a row are one turn."""
-    for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
+    last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=-1)
+    shown = (
+        (index, turn)
+        for index, turn in enumerate(turns)
+        if not (
+            turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user
+        )
+    )
+    for role, run in groupby(shown, lambda numbered: numbered[1].role):
         blocks = [placed for index, turn in run for placed in _blocks_of(turn, index)]
         if role == "assistant":
             yield _reply(blocks)
@@ -44,6 +54,8 @@ def read_turns(turns: list[Turn]) -> Iterator[Message]:
 
 
 def _blocks_of(turn: Turn, index: int) -> list[_Placed]:
+    if turn.tool_calls:
+        raise RequestError("Send each call as a tool_use block.", f"messages[{index}].tool_calls")
     param = f"messages[{index}].content"
     if isinstance(turn.content, str):
         return [_Placed(_Block("text", turn.content), param)]

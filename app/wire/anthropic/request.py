@@ -12,6 +12,7 @@ from app.wire.decoding import decode_body
 from app.wire.generation_body import Count, Positive, Stops
 from app.wire.messages import Part, join_parts, needed
 from app.wire.tools import MAX_TOOLS, check_tools, refuse_tool_type
+from llm.errors import RequestError
 from llm.request import Chat, Constraint, Message, Request, Tool, ToolUse
 
 
@@ -22,8 +23,17 @@ class _Tool(Struct):
     input_schema: dict[str, Any] | None = None
     input_examples: list[Any] | None = None
     strict: bool | None = None
+    allowed_callers: list[str] | None = None
+    defer_loading: bool | None = None
 
     def read(self, param: str) -> Tool:
+        if self.type == "function":
+            message = "This is OpenAI's shape of a tool. Here it has name and input_schema."
+            raise RequestError(message, f"{param}.type")
+        if self.allowed_callers is not None and "direct" not in self.allowed_callers:
+            raise unsupported.refusal(f"{param}.allowed_callers", (["direct"],))
+        if self.defer_loading:
+            raise unsupported.refusal(f"{param}.defer_loading", (False,))
         if self.type not in (None, "custom"):
             refuse_tool_type(self.type, f"{param}.type")
         schema = needed(self.input_schema, f"{param}.input_schema")
@@ -47,7 +57,7 @@ class _ToolChoice(Struct):
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str | None = None
 
 
 class _Format(Struct):
@@ -76,7 +86,11 @@ class MessagesBody(ConversationBody, kw_only=True):
         return bool(self.thinking and self.thinking.display == "omitted")
 
     def to_request(self) -> Request:
-        thinking = self.thinking or _Thinking("disabled")
+        variables = self.chat_template_kwargs or {}
+        is_asked = self.thinking_token_budget or variables.get("enable_thinking")
+        thinking = self.thinking or _Thinking("adaptive" if is_asked else "disabled")
+        if thinking.display not in (None, "summarized", "omitted"):
+            raise unsupported.refusal("thinking.display", ("summarized", "omitted"))
         request = self._chat_request(
             self._chat(),
             self.tool_choice.read() if self.tool_choice else ToolUse(),

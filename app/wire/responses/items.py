@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from app.wire.messages import Part, join_parts, needed
 from llm.errors import RequestError
-from llm.request import Message, ToolCall
+from llm.request import MAX_CHARACTERS, Message, ToolCall
 
 
 class Item(Struct):
@@ -22,6 +23,7 @@ class Item(Struct):
     # A hosted tool's items have objects in these two, and are refused by their type.
     arguments: str | dict[str, Any] | None = None
     output: str | list[Part] | dict[str, Any] | None = None
+    tool_calls: list[Any] | None = None  # Of chat completions, and refused.
 
     @property
     def kind(self) -> str:
@@ -29,6 +31,8 @@ class Item(Struct):
         return self.type or ("item_reference" if is_reference else "message")
 
     def to_message(self, param: str) -> Message:
+        if self.tool_calls:
+            raise RequestError("Send each call as a function_call item.", f"{param}.tool_calls")
         match self.kind:
             case "message":
                 text = join_parts(needed(self.content, f"{param}.content"), f"{param}.content")
@@ -51,10 +55,15 @@ class Item(Struct):
 
 def read_items(items: list[Item], look_up: Callable[[str, str], Message]) -> Iterator[Message]:
     """One message an item. `look_up` takes a stored item's id, and the field that names it."""
+    looked_up = 0
     for index, item in enumerate(items):
         param = f"input[{index}]"
         if item.kind == "item_reference":
-            yield look_up(needed(item.id, f"{param}.id"), f"{param}.id")
+            message = look_up(needed(item.id, f"{param}.id"), f"{param}.id")
+            # A short body can name a long item many times.
+            if (looked_up := looked_up + len(msgspec.json.encode(message))) > MAX_CHARACTERS:
+                raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", "input")
+            yield message
         else:
             yield item.to_message(param)
 

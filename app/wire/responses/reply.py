@@ -26,7 +26,7 @@ class ResponsesReply(BlockReply):
     """`keep` gets the response and its items before any client can have seen its end."""
 
     def __init__(
-        self, name: ReplyName, echo: Json, keep: Callable[[Json, list[Message]], None] | None
+        self, name: ReplyName, echo: Json, keep: Callable[[Json, list[Message]], bool] | None
     ) -> None:
         super().__init__(name)
         self._keep = keep
@@ -101,8 +101,8 @@ class ResponsesReply(BlockReply):
         else:
             self._head |= {"status": "completed", "completed_at": int(time.time())}
         body = self._body()
-        if self._keep:
-            self._keep(body, list(map(self._as_message, self._blocks)))
+        if self._keep and not self._keep(body, list(map(self._as_message, self._blocks))):
+            body["store"] = self._head["store"] = False
         yield self._event(body["status"], response=body)
 
     @property

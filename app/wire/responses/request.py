@@ -30,10 +30,13 @@ class _Tool(Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    input_schema: Any = None  # Anthropic's name for the parameters.
 
     def read(self, param: str) -> Tool:
         if self.type != "function":
             refuse_tool_type(self.type, f"{param}.type")
+        if self.input_schema is not None:
+            raise RequestError("A tool's schema goes in parameters.", f"{param}.input_schema")
         name = needed(self.name, f"{param}.name")
         return Tool(name, self.description, self.parameters, bool(self.strict))
 
@@ -65,6 +68,7 @@ class _Format(Struct, omit_defaults=True):
 class _Text(Struct):
     format: _Format | None = None
     verbosity: str | None = None
+    type: str | None = None  # Of a format that is one level too high.
 
 
 class _Reasoning(Struct):
@@ -96,6 +100,8 @@ class ResponsesBody(ConversationBody, kw_only=True):
     def to_request(self, conversation: list[Message]) -> Request:
         if self.text and self.text.verbosity not in (None, "medium"):
             raise unsupported.refusal("text.verbosity", ("medium",))
+        if self.text and self.text.type not in (None, "text"):
+            raise RequestError("A format goes in text.format.", "text.type")
         system = [Message("system", self.instructions)] if self.instructions else []
         if not (messages := (*system, *as_turns(conversation))):
             raise RequestError("Give some input.", "input")

@@ -40,13 +40,15 @@ class Shelf:
     def is_open(self) -> bool:
         return self._store.limit() > 0
 
-    def put(self, prompt: list[Message], body: Json, output: list[Message]) -> None:
+    def put(self, prompt: list[Message], body: Json, output: list[Message]) -> bool:
+        """Whether it was kept."""
         encode = msgspec.json.encode
         stored = _Stored(encode(body), encode(prompt), tuple(map(encode, output)))
         if stored.nbytes <= self._store.limit():
             self._responses[body["id"]] = stored
             self.nbytes += stored.nbytes
         self._store.trim()
+        return body["id"] in self._responses
 
     def body(self, response_id: str) -> bytes | None:
         return stored.body if (stored := self._use(response_id)) else None
@@ -85,6 +87,7 @@ class ResponseStore:
         self._shelves: dict[str, Shelf] = {}
 
     def shelf(self, scope: str) -> Shelf:
+        self.trim()  # The limit may have been lowered.
         return self._shelves.setdefault(scope, Shelf(self))
 
     def trim(self) -> None:
@@ -97,7 +100,7 @@ class ResponseStore:
 def not_stored(name: str) -> str:
     return (
         f"{name[:100]!r} is not stored here. It may have been sent with store false or another "
-        "key, been deleted, or made way for newer responses."
+        "key, been too large, been deleted, or made way for newer responses."
     )
 
 

@@ -1,14 +1,17 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.wire.responses.items import Item, read_items
 from app.wire.responses.store import ResponseStore
+from llm.errors import RequestError
 from llm.request import Message
 
 LIMIT = 10_000
 
 
 def put(store, scope, name, size=1000):
-    store.shelf(scope).put([Message("user", "a" * size)], {"id": name}, [])
+    return store.shelf(scope).put([Message("user", "a" * size)], {"id": name}, [])
 
 
 def test_the_least_recently_used_of_the_fullest_shelf_makes_way():
@@ -31,3 +34,17 @@ def test_what_is_kept_stays_within_the_limit(entries):
         put(store, scope, str(number), size)
     kept = (size for n, (scope, size) in enumerate(entries) if store.shelf(scope).body(str(n)))
     assert sum(kept) <= LIMIT
+
+
+def test_put_says_whether_it_kept_and_a_lower_limit_holds_at_once():
+    store = ResponseStore(lambda: LIMIT)
+    assert put(store, "a", "small")
+    assert not put(store, "a", "huge", LIMIT)
+    store.limit = lambda: 0
+    assert not store.shelf("a").body("small")
+
+
+def test_references_cannot_multiply_an_item_past_a_prompts_limit():
+    long = Message("assistant", "a" * 100_000)
+    with pytest.raises(RequestError, match="A prompt may have"):
+        list(read_items([Item(id="a")] * 2000, lambda *_: long))
