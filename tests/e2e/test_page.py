@@ -371,15 +371,16 @@ def test_the_live_half_follows_the_server(page, server):
 
 def test_a_large_server_and_a_model_between_replicas(page, server):
     registry = CollectorRegistry()
-    slots, replicas = (
-        Gauge(f"hotslot_{name}", "", ["model_name", "state"], registry=registry)
-        for name in ("slots", "replicas")
+    slots = Gauge("hotslot_slots", "", ["model_name", "state"], registry=registry)
+    replicas, least = (
+        Gauge(f"hotslot_{name}", "", ["model_name"], registry=registry)
+        for name in ("replicas", "min_replicas")
     )
     for model, busy, free, serving in [(MODEL, 1000, 3096, 16), ("other", 0, 0, 0)]:
         slots.labels(model, "busy").set(busy)
         slots.labels(model, "free").set(free)
-        replicas.labels(model, "serving").set(serving)
-        replicas.labels(model, "wanted").set(16)
+        replicas.labels(model).set(serving)
+        least.labels(model).set(16)
     models = {"data": [{"id": name, "max_model_len": 8} for name in ("other", MODEL)]}
     page.route("**/v1/models", lambda route: route.fulfill(json=models))
     page.route("**/metrics", lambda route: route.fulfill(body=generate_latest(registry)))
@@ -388,7 +389,7 @@ def test_a_large_server_and_a_model_between_replicas(page, server):
     expect(page.locator("#slot-cells .hot")).to_have_count(63)
 
     page.get_by_label("Model").select_option("other")
-    expect(page.locator("#replicas")).to_have_text("0 of 16 replicas serving")
+    expect(page.locator("#replicas")).to_have_text("Replicas serving: 0 of 16")
     expect(page.locator("#slots")).to_have_text("0 of 0 busy")
     assert "NaN" not in page.locator("#live").inner_text()
 
