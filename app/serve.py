@@ -33,7 +33,7 @@ def serve(configuration: Configuration) -> None:
 
 
 async def _run(listener: Listener, state: ServerState) -> None:
-    await state.apply()
+    await _load(state)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     connections = Connections(lambda: state.settings.client_timeout_seconds)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -62,6 +62,16 @@ async def _run(listener: Listener, state: ServerState) -> None:
             task.cancel()
     if state.catalog.has_failed:
         raise LoadError("an engine died or hung; the log above has the cause")
+
+
+async def _load(state: ServerState) -> None:
+    """On SIGTERM a cluster's replicas are put back as they were. A local load cannot be joined."""
+    loading = asyncio.create_task(state.apply())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, loading.cancel)
+    await asyncio.wait([loading])
+    if loading.cancelled():
+        os._exit(0)
+    loading.result()
 
 
 async def _drain(state: ServerState, connections: Connections, stop: asyncio.Event) -> None:

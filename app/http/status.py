@@ -11,12 +11,6 @@ from app.wire.reply import Json
 from llm.errors import LoadError, UnavailableError
 from pool.service import ModelService
 
-_AVAILABLE = {
-    "version": "1",
-    "state": "AVAILABLE",
-    "status": {"error_code": "OK", "error_message": "OK"},
-}
-
 
 def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]:
     """With one model, the name may be left out."""
@@ -37,6 +31,12 @@ def refuse_unless_ready(state: ServerState) -> None:
         raise UnavailableError("The engine has failed.")
     if state.catalog.is_draining:
         raise ApiError(503, "The server is shutting down.", code="shutting_down")
+
+
+def _versions_of(model: ModelService) -> Json:
+    state = "LOADING" if model.stats().replicas == 0 else "AVAILABLE"
+    status = {"error_code": "OK", "error_message": "OK"}
+    return {"model_version_status": [{"version": "1", "state": state, "status": status}]}
 
 
 class Status:
@@ -81,8 +81,8 @@ class Status:
         return json_response({"status": "ok"})
 
     def _config_status(self, status: int) -> web.Response:
-        versions = {"model_version_status": [_AVAILABLE]}
-        return json_response(dict.fromkeys(self._state.catalog.models, versions), status)
+        models = self._state.catalog.models
+        return json_response({name: _versions_of(each) for name, each in models.items()}, status)
 
     def _description(self, name: str) -> Json:
         return {

@@ -1,22 +1,27 @@
 """Starts a local Ray or joins a cluster, and works out what a replica asks of it."""
 
 import logging
+import os
+import re
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import ray
 from msgspec.structs import replace
 from ray import serve
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, total_resources_per_node
 
 from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, first_line
 from llm.hardware import usable_threads
 from pool.settings import ModelSettings
+from pool.sizing import size_pool
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +34,7 @@ _CARDS = {"hpu": "HPU", "cuda": "GPU"}
 _OBJECT_STORE_BYTES = 1 << 30
 # A local Ray's cores are not rationed by it, so that a new replica can load beside the old.
 _LOCAL_CORES = 1 << 16
+_KNOCK_SECONDS = 10
 
 
 def start_ray(cores: int) -> Any:
@@ -52,13 +58,29 @@ def _keeping_sigterm() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
 
+def _knock(address: str) -> None:
+    """Ray would try for many minutes, deaf to signals."""
+    parts = urlsplit(f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError("the address must be the head's HOST:PORT, or auto")
+    socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
+
+
+def _log_what_ray_prints(data: dict[str, Any], **_: object) -> None:
+    for text in data["lines"]:
+        log.warning("Ray: %s", re.split(r"\. |\n", text)[0])
+
+
 class Connection:
     def __init__(self, address: str | None) -> None:
         self.is_local = address is None
         log.info("Starting a local Ray" if self.is_local else f"Joining Ray at {address}")
         # Serve takes its logger over, and would write lines of its own format.
         logging.getLogger("ray.serve").disabled = True
+        patch("ray._private.worker.print_to_stdstream", _log_what_ray_prints).start()
         try:
+            if address and address != "auto":
+                _knock(address)
             with _keeping_sigterm():
                 context: Any = (
                     ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
@@ -88,16 +110,17 @@ class Connection:
             1 if device in _CARDS else self._share_of_cores(most_replicas)
         )
         rows = row_ceiling(settings, threads, device in _CARDS)
-        placed = replace(settings, device=device, threads=threads, max_num_seqs=rows)
+        placed = replace(_portable(settings), device=device, threads=threads, max_num_seqs=rows)
         card, wanted = _CARDS.get(device), settings.replica_range[0]
         if self.is_local and card and (cards := int(resources.get(card, 0))) < wanted:
-            raise LoadError(f"{wanted} replicas need a {card} each, and Ray finds {cards}")
+            raise LoadError(f"each replica needs a {card}, and Ray finds {cards} for {wanted}")
         return placed
 
     def has_room_for(self, placed: ModelSettings) -> bool:
-        card, cores = _CARDS.get(placed.device), placed.threads or 1
-        nodes = available_resources_per_node().values()
-        return any(free.get("CPU", 0) >= cores and (not card or free.get(card)) for free in nodes)
+        return any(_fits(placed, free) for free in available_resources_per_node().values())
+
+    def could_hold(self, placed: ModelSettings) -> bool:
+        return any(_fits(placed, whole) for whole in total_resources_per_node().values())
 
     def _share_of_cores(self, most_replicas: int) -> int:
         """As many as let every replica fit on a node."""
@@ -106,6 +129,28 @@ class Connection:
         shares = range(1, max(cores) + 1)
         fitting = (n for n in shares if sum(each // n for each in cores) >= most_replicas)
         return max(fitting, default=1)
+
+
+def _fits(placed: ModelSettings, node: dict[str, float]) -> bool:
+    card = _CARDS.get(placed.device)
+    return node.get("CPU", 0) >= (placed.threads or 1) and (not card or bool(node.get(card)))
+
+
+def needs_of(placed: ModelSettings) -> str:
+    return f"device {placed.device}, threads {placed.threads}"
+
+
+def _portable(settings: ModelSettings) -> ModelSettings:
+    """A replica has neither this process's working folder nor its environment."""
+    named = {"model": settings.model, "chat_template": settings.chat_template}
+    changes: dict[str, object] = {
+        name: str(Path(path).absolute())
+        for name, path in named.items()
+        if path and os.path.exists(path)  # noqa: PTH110 - Path would raise on a template's text.
+    }
+    if settings.graph_queue_size is None and not size_pool(None, 1, os.environ).pooled:
+        changes["graph_queue_size"] = 0
+    return replace(settings, **changes)
 
 
 def resources_of(placed: ModelSettings) -> dict[str, Any]:

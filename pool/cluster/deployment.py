@@ -9,7 +9,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from llm.errors import LoadError
-from pool.cluster.connection import QUIET_SERVE, Connection, resources_of
+from pool.cluster.connection import QUIET_SERVE, Connection, needs_of, resources_of
 from pool.cluster.plan import Plan, forget, origin_of, record, recorded, version_of
 from pool.cluster.replica import Replica
 from pool.cluster.router import PrefixRouter
@@ -19,6 +19,7 @@ from pool.sizing import size_pool
 # A replica's own line refuses what it cannot hold.
 _NO_LIMIT = 1 << 20
 _DRAIN_SECONDS = 3600
+_UNSCHEDULED = "to be scheduled"
 
 
 class Deployer:
@@ -38,6 +39,8 @@ class Deployer:
         if served and served.origin == origin:
             return served
         placed = self._connection.placed(settings, most_replicas)
+        if served and not self._connection.could_hold(placed):  # The old would stop for nothing.
+            raise LoadError(f"no node can hold a replica ({needs_of(placed)})")
         return Plan(origin, version_of(placed), placed)
 
     def deploy(self, plan: Plan) -> DeploymentHandle[Any]:
@@ -73,14 +76,24 @@ class Deployer:
 
     def lacks_room(self, plan: Plan) -> bool:
         """Raises if the plan's replicas cannot come."""
-        app = serve.status().applications.get(self._app)
-        if not (app and self._stands(plan)):
+        status, message = self._status()
+        if not status or not self._stands(plan):
             raise LoadError("another front door has changed its replicas meanwhile")
-        message = "\n".join(each.message for each in app.deployments.values()) or app.message
-        if app.status == "DEPLOY_FAILED" or "LoadError: " in message:
-            last = re.sub(r"\x1b\[\d+m", "", message).strip().splitlines()[-1]
-            raise LoadError(last.partition("Error: ")[2] or last)
-        return "to be scheduled" in message
+        if status == "DEPLOY_FAILED" or f"[{plan.version}] " in message:
+            raise LoadError(_cause_in(message))
+        if status == "UNHEALTHY":  # Its message stays that of the replica that was lost.
+            return not self._connection.has_room_for(plan.placed)
+        return _UNSCHEDULED in message
+
+    def trouble(self) -> str:
+        """Why replicas are missing, if Serve knows."""
+        status, message = self._status()
+        if not status:
+            return "another front door has removed the model"
+        return "the cluster has no room" if _UNSCHEDULED in message else _cause_in(message)
+
+    def neighbours(self) -> list[str]:
+        return sorted(serve.status().applications.keys() - {self._app})
 
     def keep(self, plan: Plan) -> None:
         record(self._app, "served", plan)
@@ -97,6 +110,18 @@ class Deployer:
         forget(self._app)
         serve.delete(self._app, _blocking=False)
 
+    def _status(self) -> tuple[str, str]:
+        if not (app := serve.status().applications.get(self._app)):
+            return "", ""
+        message = "\n".join(each.message for each in app.deployments.values()) or app.message
+        return app.status, message
+
     def _stands(self, plan: Plan) -> bool:
         asked = recorded(self._app, "asked")
         return bool(asked and asked.version == plan.version)
+
+
+def _cause_in(message: str) -> str:
+    """The end of a traceback, without its colours, its type and a replica's version."""
+    last = re.sub(r"\x1b\[\d+m", "", message).strip().rpartition("\n")[2]
+    return re.sub(r"^.*?Error: (\[\w+\] )?", "", last)

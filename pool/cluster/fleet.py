@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 from llm.errors import LoadError
-from pool.cluster.connection import Connection
+from pool.cluster.connection import Connection, needs_of
 from pool.cluster.deployment import Deployer
 from pool.cluster.mail import Inbox
 from pool.cluster.plan import Plan, origin_of
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 # How long a reload waits for a cluster to grow. Later reloads wait behind it.
 _ROOM_SECONDS = 300
+_NO_ROOM = "No room yet for every replica of %s (%s). The cluster also serves %s"
 
 
 class Fleet:
@@ -48,7 +49,8 @@ class Fleet:
         changed: dict[str, tuple[RemoteModel, Plan]] = {}
         most = sum(each.replica_range[1] for each in wanted.values())
         async with AsyncExitStack() as undo:
-            for name, settings in wanted.items():
+            # New models first: until they serve, no client can have seen the change.
+            for name, settings in sorted(wanted.items(), key=lambda each: each[0] in self.models):
                 is_served = name in self.models and self.models[name].census.reports
                 if not (is_served and self._origins[name] == origin_of(settings, most)):
                     with naming(name, wanted):
@@ -79,16 +81,18 @@ class Fleet:
     async def _deploy(
         self, name: str, settings: ModelSettings, most: int, undo: AsyncExitStack
     ) -> tuple[RemoteModel, Plan]:
-        log.info("Loading %s. The replicas' logs are in %s", name, self._connection.log_folder)
         self._inbox = self._inbox or Inbox(self._connection.host)
         while any(name == retired for retired, _ in self._retiring.values()):
             await asyncio.sleep(_POLL_SECONDS)
         deployer = Deployer(self._connection, name)
         plan = await asyncio.to_thread(deployer.plan, settings, most)
-        handle = await asyncio.to_thread(deployer.deploy, plan)
+        model = self.models.get(name)
+        if not model or model.source != plan.version:
+            log.info("Loading %s. The replicas' logs are in %s", name, self._connection.log_folder)
         undo.push_async_callback(asyncio.to_thread, deployer.take_back, plan)
-        if not (model := self.models.get(name)):
-            model = RemoteModel(name, handle, self._inbox, plan.placed)
+        handle = await asyncio.to_thread(deployer.deploy, plan)
+        if not model:
+            model = RemoteModel(name, handle, self._inbox, plan.placed, deployer.trouble)
             undo.callback(model.close)
         await self._until_serving(name, model, deployer, plan)
         return model, plan
@@ -101,7 +105,8 @@ class Fleet:
         while True:
             if lacks_room := await asyncio.to_thread(deployer.lacks_room, plan):
                 if not short_since:
-                    log.warning("The cluster has no room yet for every replica of %s", name)
+                    others = ", ".join(await asyncio.to_thread(deployer.neighbours)) or "nothing"
+                    log.warning(_NO_ROOM, name, needs_of(plan.placed), others)
                 short_since = short_since or time.monotonic()
                 if self.models and time.monotonic() - short_since > _ROOM_SECONDS:
                     raise LoadError("the cluster has no room for its new replicas")

@@ -6,8 +6,8 @@ import math
 import pickle
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -39,7 +39,12 @@ _REPORT_DEADLINE_SECONDS = 5
 
 class RemoteModel:
     def __init__(
-        self, name: str, handle: DeploymentHandle[Any], inbox: Inbox, settings: ModelSettings
+        self,
+        name: str,
+        handle: DeploymentHandle[Any],
+        inbox: Inbox,
+        settings: ModelSettings,
+        trouble: Callable[[], str],
     ) -> None:
         self.settings = settings
         self.source: object = None
@@ -49,7 +54,7 @@ class RemoteModel:
         self._handle = handle
         self._inbox = inbox
         self._calls: set[asyncio.Task[None]] = set()
-        self._watcher = asyncio.create_task(self._watch())
+        self._watcher = asyncio.create_task(self._watch(trouble))
 
     def close(self) -> None:
         self._watcher.cancel()
@@ -126,12 +131,20 @@ class RemoteModel:
             log.warning("A replica of %s failed a request: %s", self._name, type(error).__name__)
             tray.put(End("failed", "The replica failed.") if is_fault else LOST)
 
-    async def _watch(self) -> None:
+    async def _watch(self, trouble: Callable[[], str]) -> None:
+        said = ""
         while True:
             before = len(self.census.reports)
             self.census.take(await self._reports())
             if (now := len(self.census.reports)) != before:
                 log.info("Replicas of %s: %d", self._name, now)
+            cause = ""
+            if self.source and now < self.settings.replica_range[0]:
+                with suppress(RayError, RayServeException):
+                    cause = await asyncio.to_thread(trouble)
+            if cause and cause != said:
+                log.warning("Replicas of %s are missing: %s", self._name, cause)
+            said = cause
             await asyncio.sleep(max(_REPORT_SECONDS, now / _REPORTS_A_SECOND))
 
     async def _reports(self) -> list[Report]:

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 import pickle
+import sys
 from contextlib import aclosing
 from typing import NamedTuple
 
 from ray import serve
 
 from llm.devices.gaudi_mode import choose_gaudi_mode
-from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
+from llm.errors import GenerationError, LoadError, OverloadedError, RequestError, UnavailableError
 from pool.cluster.letters import End
 from pool.cluster.mail import Door, Outbox
 from pool.process import prepare_process
@@ -36,13 +37,17 @@ class Replica:
     async def __init__(self, settings: ModelSettings, version: str) -> None:  # type: ignore[misc]
         self._version = version
         self._outboxes: dict[Door, Outbox] = {}
-        self._model = await self.load(settings)
+        try:
+            self._model = await self.load(settings)
+        except LoadError as error:  # Serve's status does not say which version it is about.
+            raise LoadError(f"[{version}] {error}") from error
 
     async def load(self, settings: ModelSettings) -> ModelService:
         choose_gaudi_mode(os.environ)
         for package in ("pool", "llm"):
             logging.getLogger(package).setLevel(logging.INFO)
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        # Serve has replaced sys.stderr with its own logger, which is kept quiet.
+        logging.basicConfig(stream=sys.__stderr__, format="%(asctime)s %(levelname)s %(message)s")
         from pool.local_model import LocalModel  # Imports torch, which a front door has no use for.
 
         prepare_process()

@@ -1,9 +1,13 @@
 """Front doors that join a Ray cluster."""
 
 import json
+import re
+import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from threading import Event
 
 import pytest
@@ -75,6 +79,62 @@ def test_front_doors_share_one_deployment_which_outlives_them_and_their_mistakes
 
 
 @pytest.mark.replicas
+def test_a_door_that_never_gets_to_serve_leaves_the_replicas_as_they_were(tiny):
+    with Cluster(cores=1) as cluster, front_door(cluster, tiny) as server:
+        [replica], models = replicas_under(cluster.head), server.request("/v1/models").json
+        with pytest.raises(AssertionError, match=r"no node can hold .* threads 16"):
+            front_door(cluster, tiny, "--threads", 16).__enter__()
+        assert replicas_under(cluster.head) == [replica]
+        with ExitStack() as stack:
+            stopped = stack.push(front_door(cluster, tiny, "--max-model-len", 500))
+            wait_until(lambda: replica not in replicas_under(cluster.head))
+            stopped.process.terminate()
+            assert stopped.process.wait() == 0
+        wait_until(lambda: serving(server) == 0)
+        wait_until(lambda: serving(server) == 1 and server.request("/v1/models").json == models)
+
+
+@pytest.mark.replicas
+def test_a_door_starts_on_what_a_lost_node_has_left(tiny):
+    with Cluster(cores=1) as cluster:
+        node = cluster.add_node(cores=1)
+        with front_door(cluster, tiny, "--replicas", 2) as first:
+            cluster.kill(node)
+            wait_until(lambda: "are missing" in first.log)
+        with front_door(cluster, tiny, "--replicas", 2) as second:
+            assert second.chat().status == 200
+
+
+@pytest.mark.replicas
+def test_the_door_says_why_a_replica_cannot_return(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with Server(folder, "--replicas", 1) as server:
+        (folder / "config.json").unlink()
+        replicas_under(server.process)[0].kill()
+        wait_until(lambda: re.search("are missing: .*config.json", server.log))
+
+
+@pytest.mark.replicas
+def test_replicas_get_the_doors_relative_paths_and_its_switch_for_the_pool(tiny):
+    place = {"environment": LOOPBACK_RAY | {"OVMS_GRAPH_QUEUE_OFF": "1"}, "folder": tiny}
+    with (
+        Cluster(cores=1) as cluster,
+        Server(".", "--ray-address", cluster.address, **place) as server,
+    ):
+        assert server.chat().status == 200
+        assert "fresh contexts" in server.log
+
+
+@pytest.mark.parametrize(("port", "cause"), [(":{}", "refused"), ("", "HOST:PORT")])
+def test_an_address_without_a_head_ends_the_start(tiny, port, cause):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        address = "127.0.0.1" + port.format(unanswered.getsockname()[1])
+        with pytest.raises(AssertionError, match=f"cannot join Ray at {address}: .*{cause}"):
+            Server(tiny, "--ray-address", address).__enter__()
+
+
+@pytest.mark.replicas
 def test_without_a_replica_health_fails_and_requests_are_refused_in_time(tiny):
     with Cluster(cores=0) as cluster:
         node = cluster.add_node(cores=1)
@@ -83,6 +143,8 @@ def test_without_a_replica_health_fails_and_requests_are_refused_in_time(tiny):
             wait_until(lambda: server.request("/health").status == 503)
             assert server.request("/health").error(503)["code"] == "no_replica"
             assert server.chat().error(429)["code"] == "server_overloaded"
+            assert "LOADING" in server.request("/v1/config").text
+            wait_until(lambda: "are missing" in server.log)
             cluster.add_node(cores=1)
             wait_until(lambda: server.request("/health").status == 200)
             assert server.chat().status == 200

@@ -171,7 +171,9 @@ def test_a_frozen_replica_holds_up_no_request_for_good_and_is_replaced(server):
 @pytest.mark.replicas
 def test_a_reload_that_cannot_load_changes_nothing(server, config):
     good = config.read_text()
-    for text, cause in [("replicas = 2\nmax_model_len = 5000", "is 5000"), ("port = 0", "restart")]:
+    # Each follows at once, while Serve's status still has the last one's cause.
+    too_long = [(f"replicas = 2\nmax_model_len = {n}", f"is {n}") for n in (5000, 6000)]
+    for text, cause in [*too_long, ("port = 0", "restart")]:
         config.write_text(text)
         assert cause in server.request("/v1/config/reload", b"").error(412)["message"]
         assert server.chat().status == 200
@@ -183,5 +185,6 @@ def test_a_reload_that_cannot_load_changes_nothing(server, config):
 def test_a_request_that_kills_every_engine_gets_an_error_and_capacity_returns(server):
     old = set(replicas_under(server.process))
     assert server.chat(messages=user("DIE")).status in (500, 503)
+    assert "Traceback" in server.engine_log
     wait_until(lambda: serving(server) == 2 and set(replicas_under(server.process)) != old)
     assert server.chat().status == 200

@@ -98,13 +98,13 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, *flags, environment=None, headers=None, tls=None):
+    def __init__(self, model, *flags, environment=None, headers=None, tls=None, folder=None):
         self.name, self._headers, self._tls = str(model), headers or {}, tls
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         self.process = subprocess.Popen(
             [HOTSLOT, "serve", *[self.name] * bool(model), "--port", "0", *map(str, flags)],
             stderr=self._log,
-            cwd=Path(__file__).parents[2],
+            cwd=folder or Path(__file__).parents[2],
             env=os.environ | (environment or {}),
         )
 
