@@ -135,7 +135,7 @@ class Server:
 
     @property
     def engine_log(self):
-        if not (found := re.search(r"logs are in (\S+)", self.log)):
+        if not (found := re.search(r'logs are in ([^\s"]+)', self.log)):
             return self.log
         return "".join(path.read_text() for path in Path(found[1]).glob("worker-*.err"))
 
