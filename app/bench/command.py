@@ -1,7 +1,6 @@
 """The flags of `hotslot bench`, and its run from first request to report."""
 
 import argparse
-import asyncio
 import json
 import random
 from typing import Any
@@ -13,6 +12,7 @@ from app.api_client import add_server_flags, api_root, connect, first_model
 from app.bench.client import Client
 from app.bench.report import Figures, summarize, table
 from app.bench.workloads import WORKLOADS
+from app.interruptible import run_interruptibly
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    results = asyncio.run(_measure(flags))
+    results = run_interruptibly(_measure(flags))
     print(json.dumps(results) if flags.json else table(results))
 
 

@@ -1,7 +1,6 @@
 """The flags of `hotslot chat`, and its two ways to run: at a terminal, and in a pipe."""
 
 import argparse
-import asyncio
 import io
 import math
 import re
@@ -12,6 +11,7 @@ from typing import cast
 from app.api_client import RemoteError, Reply, add_server_flags, api_root, connect, first_model
 from app.chat.conversation import Conversation
 from app.chat.screen import Screen
+from app.interruptible import run_interruptibly
 
 _HELP = "Ctrl-C stops a reply, /clear forgets the conversation, Ctrl-D or /quit leaves."
 _AT_THE_LIMIT = "stopped at the token limit"
@@ -37,7 +37,7 @@ def run(flags: argparse.Namespace) -> None:
     for stream in (sys.stdin, sys.stdout):  # One odd character must not end the conversation.
         cast(io.TextIOWrapper, stream).reconfigure(errors="replace")
     root = api_root(flags.url)
-    model = flags.model or asyncio.run(_default_model(root, flags.api_key))
+    model = flags.model or run_interruptibly(_default_model(root, flags.api_key))
     given = {"model": model, "temperature": flags.temperature, "max_tokens": flags.max_tokens}
     fields = {name: value for name, value in given.items() if value is not None}
     conversation, screen = Conversation(root, flags.api_key, fields, flags.system), Screen()

@@ -1,11 +1,11 @@
 """The turns so far, and the request that adds one."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from app.api_client import Delta, Reply, connect, stream_chat
+from app.interruptible import run_interruptibly
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Conversation:
                 self.turns += [question, {"role": "assistant", "content": answer}]
 
         try:
-            asyncio.run(stream())
+            run_interruptibly(stream())
         except KeyboardInterrupt:
             remember()
             raise
