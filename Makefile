@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard llm/backends/cpu/kernels/*)
 
-.PHONY: run test test-clients test-packages test-replicas test-hpu sanitize lint browser
+.PHONY: run test test-slow test-clients test-packages test-replicas test-hpu sanitize lint browser
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/installed
@@ -11,6 +11,10 @@ run: $(VENV)/installed
 
 test: $(VENV)/installed-for-tests lint browser
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# More real models, weight widths and instruction sets.
+test-slow: $(VENV)/installed-for-tests
+	$(BIN)/pytest -m slow $(ARGS)
 
 # Agent frameworks, load and evaluation tools and the Node SDK, each against a real server.
 test-clients: $(VENV)/installed-for-tests

@@ -11,8 +11,9 @@ from tests.support.server import DEADLINE, HOTSLOT
 
 
 @pytest.mark.cpu_backend
-def test_a_real_model_passes_quantized():
-    command = [HOTSLOT, "check", SMOL, "--quantization", "int8"]
+@pytest.mark.parametrize("model", [None, pytest.param(SMOL, marks=pytest.mark.slow)])
+def test_a_model_passes_quantized(model, tiny):
+    command = [HOTSLOT, "check", model or tiny, "--quantization", "int8"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(" ok ") == 3

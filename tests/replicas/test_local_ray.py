@@ -137,6 +137,7 @@ def test_replies_outlive_their_replica_and_it_is_replaced(server, single):
     assert server.metric("generation_tokens_total") > counted
 
 
+@pytest.mark.replicas
 def test_a_reload_replaces_the_replicas_and_drops_no_request(server, config):
     old, stop = set(replicas_under(server.process)), Event()
 

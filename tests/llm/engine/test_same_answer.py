@@ -23,7 +23,8 @@ WIDTHS = ("bf16", "int8", "int4")
 pytestmark = pytest.mark.parametrize(
     "subject",
     [
-        *product(["smol"], BUILDS[:1], ["bf16", "int4"]),
+        ("smol", BUILDS[0], "bf16"),
+        pytest.param(("smol", BUILDS[0], "int4"), marks=pytest.mark.slow),
         *product(["tiny"], BUILDS, WIDTHS),
         *product(["experts"], BUILDS[:1], WIDTHS),
     ],

@@ -18,6 +18,10 @@ SHORT = [*range(10, 200, 19), 201, 202]
 LONG = [*range(2005, 2050, 6), 2048, 2049, 2050]
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def real_text(folder, length):
     return AutoTokenizer.from_pretrained(folder).encode(topics["types"][:20000])[:length]
 
@@ -33,8 +37,8 @@ def references(model):
     return tokens, exact, rounded
 
 
-@pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("model", [SMOL, GRANITE])
+@pytest.mark.parametrize("build", [BUILDS[0], *map(slow, BUILDS[1:])])
+@pytest.mark.parametrize("model", [SMOL, slow(GRANITE)])
 def test_real_models_are_as_close_to_fp32_as_bf16_is(model, build):
     tokens, exact, rounded = references(model)
     parts = {"short": slice(len(SHORT)), "long": slice(len(SHORT), None)}
@@ -47,7 +51,7 @@ def test_real_models_are_as_close_to_fp32_as_bf16_is(model, build):
         assert error <= yardstick
 
 
-@pytest.mark.parametrize("model", [SMOL, GRANITE])
+@pytest.mark.parametrize("model", [SMOL, slow(GRANITE)])
 def test_the_torch_back_end_matches_real_models(model):
     tokens, exact, rounded = references(model)
     in_fp32 = our_logits(folder_of(model), torch.float32, tokens, SHORT + LONG)
@@ -85,6 +89,7 @@ def test_real_gpt2():
     np.testing.assert_allclose(our_logits(folder, "transformers", tokens, SHORT), exact, atol=0.005)
 
 
+@pytest.mark.slow
 def test_a_real_mixture_of_experts():
     folder = folder_of(GRANITE_MOE)
     tokens, ends = real_text(folder, 96), list(range(2, 97, 2))
