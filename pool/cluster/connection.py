@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import socket
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from ray._private.state import available_resources_per_node, total_resources_per
 from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, first_line
 from llm.hardware import usable_threads
+from pool.cluster.ray_logs import adopt_ray_logs
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
 
@@ -66,18 +66,11 @@ def _knock(address: str) -> None:
     socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
 
 
-def _log_what_ray_prints(data: dict[str, Any], **_: object) -> None:
-    for text in data["lines"]:
-        log.warning("Ray: %s", re.split(r"\. |\n", text)[0])
-
-
 class Connection:
     def __init__(self, address: str | None) -> None:
         self.is_local = address is None
         log.info("Starting a local Ray" if self.is_local else f"Joining Ray at {address}")
-        # Serve takes its logger over, and would write lines of its own format.
-        logging.getLogger("ray.serve").disabled = True
-        patch("ray._private.worker.print_to_stdstream", _log_what_ray_prints).start()
+        adopt_ray_logs()
         try:
             if address and address != "auto":
                 _knock(address)
