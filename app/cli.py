@@ -18,7 +18,7 @@ from app.config.sources import add_flags, read_environment, read_flags, with_das
 from app.logs import say_last_words, set_up_logs
 from app.ovms import export
 from app.serve import serve
-from llm.devices.gaudi_mode import choose_gaudi_mode
+from llm.backends.hpu.mode import choose_gaudi_mode
 from llm.errors import LoadError
 
 FAILED, MISMATCH, INTERRUPTED = 1, 3, 130

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llm.devices.gaudi_mode import choose_gaudi_mode
+from llm.backends.hpu.mode import choose_gaudi_mode
 
 choose_gaudi_mode(os.environ)
 
@@ -22,13 +22,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from app.check import check
+from llm.backends.device import Device
+from llm.backends.find_device import find_device
 from llm.check.card_limits import measure_card
 from llm.check.speed import speed_limit
-from llm.devices.base import Device
-from llm.devices.choice import find_device
 from llm.errors import LoadError
-from llm.events import Event, Token
-from llm.job import Job
+from llm.frontend.events import Event, Token
+from llm.frontend.job import Job
 from llm.loading import Model, load_model
 from llm.models.families import describe
 from llm.settings import EngineSettings
@@ -77,16 +77,16 @@ def decode_rate(generate: Callable[[int], object], tokens: int) -> float:
 
 
 def with_engine(model: Model) -> Callable[[int], None]:
-    batch, context = model.engine.batch, model.build_context(0)
+    core, context = model.engine.core, model.build_context(0)
 
     def generate(count: int) -> None:
-        batch.begin(context, Job(prompt=np.arange(PROMPT_TOKENS), max_tokens=count), print)
-        while batch.step():
+        core.begin(context, Job(prompt=np.arange(PROMPT_TOKENS), max_tokens=count), print)
+        while core.step():
             pass
-        events: list[Event] = [event for _, some in batch.outbox for event in some]
+        events: list[Event] = [event for _, some in core.outbox for event in some]
         if sum(isinstance(event, Token) for event in events) != count:
             sys.exit(f"The request failed: {events[-1]}")
-        batch.outbox.clear()
+        core.outbox.clear()
 
     return generate
 
@@ -129,7 +129,7 @@ def main() -> None:
     flags = parser.parse_args()
     settings = EngineSettings(device=flags.device)
     device, verdicts = find_device(settings), []
-    if flags.device == "auto" and not device.is_card:
+    if flags.device == "auto" and not device.is_accelerator:
         sys.exit("No card was found. With --device cuda or --device hpu, the message says why.")
     with tempfile.TemporaryDirectory() as scratch:
         for family, changes in FAMILIES.items():

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks.harness import SMOL, Figures, alternate, markdown, serving
-from llm.request import Chat, Message, Request
+from llm.frontend.request import Chat, Message, Request
 from pool.local_model import LocalModel
 from pool.settings import ModelSettings
 

@@ -13,7 +13,7 @@ from benchmarks.harness import (
     output_of,
     serving,
 )
-from llm.models.checkpoint import Checkpoint
+from llm.weights.checkpoint import Checkpoint
 
 ROUNDS = 3
 _IMPORTS = (

@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown
-from llm.backends.cpu.library import Team
-from llm.devices.base import Device
-from llm.job import Job
+from llm.backends.cpu.library import ThreadPool
+from llm.backends.device import Device
+from llm.frontend.job import Job
 from llm.loading import load_model
 from llm.settings import EngineSettings
 
@@ -20,7 +20,7 @@ ROWS, PROMPT_TOKENS, STEPS = 16, 230, 128
 
 def measure(width: str) -> Figures:
     model = load_model(EngineSettings(model=SMOL, quantization=WIDTHS[width]), Device(), ROWS)
-    batch, run_ops, in_c = model.engine.batch, Team.run, [0.0]
+    batch, run_ops, in_c = model.engine.core, ThreadPool.run, [0.0]
     prompts = np.random.default_rng(0).integers(100, 40000, (ROWS, PROMPT_TOKENS), np.int32)
     for row, prompt in enumerate(prompts):
         batch.begin(model.build_context(row), Job(prompt=prompt, max_tokens=2 * STEPS), print)
@@ -33,7 +33,7 @@ def measure(width: str) -> Figures:
         in_c[0] += time.perf_counter() - started
 
     steps, pythons = [], []
-    with mock.patch.object(Team, "run", timed):
+    with mock.patch.object(ThreadPool, "run", timed):
         for _ in range(STEPS):
             batch.outbox.clear()
             in_c[0], started = 0, time.perf_counter()

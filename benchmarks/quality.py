@@ -10,10 +10,10 @@ from benchmarks.harness import SMOL, WIDTHS, markdown
 from benchmarks.peers.environment import FOLDER, PeerEnvironment
 from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.subject import Subject
-from llm.models.checkpoint import Checkpoint
+from llm.frontend.text.vocabulary import load_tokenizer
 from llm.models.config import read_config
 from llm.settings import EngineSettings
-from llm.text.vocabulary import load_tokenizer
+from llm.weights.checkpoint import Checkpoint
 
 PASSAGE_TOKENS = 512
 

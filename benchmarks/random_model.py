@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.harness import SMOL
-from llm.models.checkpoint import Checkpoint
+from llm.weights.checkpoint import Checkpoint
 
 SHAPE = {
     "hidden_size": 3072,

@@ -10,9 +10,9 @@ import aiohttp
 from app.api_client import Reply
 from app.bench.client import Client
 from benchmarks.harness import SMOL, Figures, Server, alternate, markdown, serving
-from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
 from llm.models.families import describe
+from llm.weights.checkpoint import Checkpoint
 
 ROUNDS = 3
 CLIENTS = (1, 4, 16, 64, 160)

@@ -2,26 +2,26 @@
 
 from dataclasses import dataclass
 
-from llm.backends.choice import choose_backend
-from llm.devices.base import Device
-from llm.engine.batch import Batch
-from llm.engine.blocks import BlockPool
+from llm.backends.device import Device
+from llm.backends.select import choose_backend
+from llm.cache.pages import BlockPool
 from llm.engine.capacity import context_length, plan_capacity
 from llm.engine.context import ExecutionContext
+from llm.engine.core import EngineCore
 from llm.engine.loop import Engine
 from llm.engine.pacer import Pacer
-from llm.engine.rows import BLOCK_TOKENS, Rows
 from llm.engine.scheduler import Scheduler
-from llm.graphs.assembly import warm_dispatcher
+from llm.frontend.generation_config import read_generation_config
+from llm.frontend.job_factory import JobFactory
+from llm.frontend.text.prompt import ChatEncoder, read_template
+from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
 from llm.hardware import resident_memory
-from llm.job_factory import JobFactory
-from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
-from llm.models.generation import read_generation_config
-from llm.sampling.hook import Factory, Hook, try_factory
+from llm.runner.graphs.assembly import warm_dispatcher
+from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
-from llm.text.prompt import ChatEncoder, read_template
-from llm.text.vocabulary import Vocabulary, load_tokenizer
+from llm.step import BLOCK_TOKENS, SlotTable
+from llm.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,10 @@ class Model:
 
     def build_context(self, row: int) -> ExecutionContext:
         vocabulary = self.jobs.vocabulary
-        hook = Hook(self.hook_factory, vocabulary.tokenizer) if self.hook_factory else None
-        return ExecutionContext(self.engine.batch.rows, row, vocabulary, hook)
+        hook = (
+            LogitsProcessor(self.hook_factory, vocabulary.tokenizer) if self.hook_factory else None
+        )
+        return ExecutionContext(self.engine.core.rows, row, vocabulary, hook)
 
 
 def load_model(
@@ -64,11 +66,13 @@ def load_model(
         cache_share=device.cache_share,
         graphs_hold_memory=backend.graphs in ("separate", "shared"),
     )
-    rows = Rows(row_count, capacity.max_model_len, vocabulary.size)
+    rows = SlotTable(row_count, capacity.max_model_len, vocabulary.size)
     with backend.turn, device.holding("the KV cache"):
         backend.allocate(rows, capacity.blocks)
     dispatcher = warm_dispatcher(settings, backend, row_count, capacity)
-    speculates = {"auto": backend.is_exact, "off": False, "ngram": True}[settings.speculation]
+    speculates = {"auto": backend.is_batch_invariant, "off": False, "ngram": True}[
+        settings.speculation
+    ]
     scheduler = Scheduler(
         BlockPool(capacity.blocks),
         settings.max_num_batched_tokens,
@@ -85,13 +89,15 @@ def load_model(
         f"in up to {_size(capacity.blocks * backend.block_bytes)}",
         "Graphs": f"{len(dispatcher.store.graphs)} in {_size(dispatcher.store.nbytes)}",
         "Memory": f"{_size(resident_memory())} in use by the process, "
-        f"{_size(left)} free on the {'card' if device.is_card else 'machine'}",
+        f"{_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.template or "no template, so only completions are served"),
     }
     jobs = JobFactory(
         encoder, vocabulary, defaults, capacity.max_model_len, settings.max_reply_tokens
     )
-    return Model(device, Engine(Batch(rows, scheduler, dispatcher, backend)), jobs, hook, facts)
+    return Model(
+        device, Engine(EngineCore(rows, scheduler, dispatcher, backend)), jobs, hook, facts
+    )
 
 
 def _size(nbytes: int) -> str:

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
 from llm.errors import LoadError
-from llm.events import Event
+from llm.frontend.events import Event
+from llm.frontend.request import Request
 from llm.hardware import return_freed_memory
-from llm.request import Request
 from pool.graph_queue import MovedError
 from pool.local_model import LocalModel
 from pool.service import Stats

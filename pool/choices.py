@@ -7,8 +7,8 @@ from functools import partial
 from llm.engine.context import ExecutionContext
 from llm.engine.loop import Engine
 from llm.errors import OverloadedError
-from llm.events import Event, Failed, Started, ends_choice
-from llm.job import Job
+from llm.frontend.events import Event, Failed, Started, ends_choice
+from llm.frontend.job import Job
 from pool.graph_queue import GraphQueue, Ticket
 
 # With this many events unread, a request starts no more of its prompts.

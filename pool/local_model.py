@@ -10,16 +10,16 @@ from dataclasses import replace
 from itertools import chain
 from typing import Self
 
-from llm.devices.choice import find_device
+from llm.backends.find_device import find_device
 from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, RequestError
-from llm.events import Event, Started
+from llm.frontend.events import Event, Started
+from llm.frontend.job import Job
+from llm.frontend.job_factory import PendingJob
+from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
-from llm.job import Job
-from llm.job_factory import Draft
 from llm.loading import Model, load_model
-from llm.request import Chat, Request
-from llm.sampling.hook import Factory, is_reusable, load_factory
+from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.choices import Choices
 from pool.graph_queue import GraphQueue
 from pool.service import Stats
@@ -46,7 +46,7 @@ class LocalModel:
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
         device = find_device(settings)
-        ceiling = row_ceiling(settings, usable_threads(), device.is_card)
+        ceiling = row_ceiling(settings, usable_threads(), device.is_accelerator)
         hook = load_factory(settings.logits_processor) if settings.logits_processor else None
         size = _pool_size(settings, ceiling, hook)
         # The engine has a row for every slot that the pool may ever have, so that it can grow.
@@ -66,7 +66,7 @@ class LocalModel:
         return self._model.engine.has_hung
 
     def pool_size_for(self, settings: ModelSettings) -> PoolSize:
-        return _pool_size(settings, self._model.engine.batch.rows.count, self._model.hook_factory)
+        return _pool_size(settings, self._model.engine.core.rows.count, self._model.hook_factory)
 
     def retune(self, settings: ModelSettings) -> None:
         """Takes settings that differ only beyond the engine's."""
@@ -128,8 +128,8 @@ class LocalModel:
     async def _prepare(self, request: Request) -> list[Job]:
         run = asyncio.get_running_loop().run_in_executor
         async with self._free_tokenizers:
-            drafts = await run(self._tokenizers, self._model.jobs.draft, request)
-        return [await _with_grammar(draft) for draft in drafts]
+            pending = await run(self._tokenizers, self._model.jobs.prepare, request)
+        return [await _with_grammar(each) for each in pending]
 
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
         if request.n > (slots := self.queue.size.slots):
@@ -151,10 +151,10 @@ def _pool_size(settings: ModelSettings, ceiling: int, hook: Factory | None) -> P
     return size
 
 
-async def _with_grammar(draft: Draft) -> Job:
-    if draft.grammar is None:
-        return draft.job
-    grammar = await asyncio.shield(asyncio.wrap_future(draft.grammar))
+async def _with_grammar(pending: PendingJob) -> Job:
+    if pending.grammar is None:
+        return pending.job
+    grammar = await asyncio.shield(asyncio.wrap_future(pending.grammar))
     if isinstance(grammar, RequestError):
         raise RequestError(str(grammar), grammar.param)
-    return replace(draft.job, grammar=grammar)
+    return replace(pending.job, grammar=grammar)

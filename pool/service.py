@@ -6,8 +6,8 @@ from typing import Protocol
 from msgspec import Struct
 
 from llm.engine.stats import EngineStats
-from llm.events import Event
-from llm.request import Request
+from llm.frontend.events import Event
+from llm.frontend.request import Request
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize
 

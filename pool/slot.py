@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from typing import Generic, TypeVar
 
-from llm.events import Event, Failed, Observer
+from llm.frontend.events import Event, Failed, Observer
 
 log = logging.getLogger(__name__)
 

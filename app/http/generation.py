@@ -26,8 +26,8 @@ from app.wire.responses.reply import ResponsesReply
 from app.wire.responses.request import decode_responses
 from app.wire.responses.store import ResponseStore
 from app.wire.tokenize import decode_detokenize, decode_tokenize
-from llm.events import Echo
-from llm.request import Request
+from llm.frontend.events import Echo
+from llm.frontend.request import Request
 from pool.service import ModelService
 
 

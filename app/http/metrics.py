@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from app.http.model_metrics import ModelMetrics
 from app.http.record import Record
 from app.state import ServerState
-from llm.events import Event, Finished, Started, Token
+from llm.frontend.events import Event, Finished, Started, Token
 
 _SECONDS = [round(scale * 10.0**power, 3) for power in range(-3, 3) for scale in (1, 2, 4, 7)]
 

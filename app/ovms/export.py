@@ -39,8 +39,8 @@ def run(flags: argparse.Namespace) -> None:
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise LoadError(f"{output} is in the way; name a new or empty folder with --output")
     # These import torch, which takes seconds.
-    from llm.models.checkpoint import Checkpoint
     from llm.models.config import read_config
+    from llm.weights.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(flags.model)
     read_config(checkpoint)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from app.wire.reply import Json, ReplyName
-from llm.events import (
+from llm.frontend.events import (
     CallStart,
     Event,
     Failed,

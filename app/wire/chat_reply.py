@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from app.wire.reply import ChoiceEvent, ChoicesReply, Json, finish_reason
-from llm.events import (
+from llm.frontend.events import (
     CallArguments,
     CallStart,
     Candidate,

@@ -11,7 +11,7 @@ from app.wire.generation_body import LogprobCount, Positive
 from app.wire.messages import WireMessage
 from app.wire.tools import WireToolChoice, WireTools, read_tool_use, read_tools
 from llm.errors import RequestError
-from llm.request import Chat, Request
+from llm.frontend.request import Chat, Request
 
 
 class ChatBody(ConversationBody, kw_only=True):

@@ -2,8 +2,8 @@
 
 from app.wire.completion_request import CompletionBody
 from app.wire.reply import ChoiceEvent, ChoicesReply, Json, ReplyName, finish_reason
-from llm.events import Candidate, Echo, Logprobs, Started, Text, Token
-from llm.request import Request
+from llm.frontend.events import Candidate, Echo, Logprobs, Started, Text, Token
+from llm.frontend.request import Request
 
 
 class CompletionReply(ChoicesReply):

@@ -8,7 +8,7 @@ from app.wire import unsupported
 from app.wire.decoding import decode_body
 from app.wire.generation_body import Count, GenerationBody, LogprobCount
 from llm.errors import RequestError
-from llm.request import RawPrompt, Request
+from llm.frontend.request import RawPrompt, Request
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 4096

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from app.wire.decoding import decode_body
 from llm.errors import RequestError
-from llm.request import Constraint
+from llm.frontend.request import Constraint
 
 _Schema = dict[str, Any]
 _Choices = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]

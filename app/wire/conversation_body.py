@@ -8,7 +8,7 @@ from app.wire.generation_body import Count, GenerationBody
 from app.wire.tool_results import in_call_order
 from app.wire.tools import check_tool_use
 from llm.errors import RequestError
-from llm.request import Chat, Request, ToolUse
+from llm.frontend.request import Chat, Request, ToolUse
 
 MAX_MESSAGES = 20_000
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from app.wire.constraints import ConstraintFields
 from llm.errors import RequestError
-from llm.request import Request, Sampling
+from llm.frontend.request import Request, Sampling
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 
 from llm.errors import RequestError
-from llm.request import Message, ToolCall
+from llm.frontend.request import Message, ToolCall
 
 Value = TypeVar("Value")
 

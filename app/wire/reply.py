@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from itertools import starmap
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from llm.events import Echo, Event, Failed, Finished, Started, Token, Usage
-from llm.request import Request
+from llm.frontend.events import Echo, Event, Failed, Finished, Started, Token, Usage
+from llm.frontend.request import Request
 
 Json = dict[str, Any]
 ChoiceEvent = Echo | Token | Finished

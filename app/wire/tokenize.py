@@ -7,7 +7,7 @@ from app.wire import unsupported
 from app.wire.chat_request import ChatBody
 from app.wire.decoding import decode_body
 from llm.errors import RequestError
-from llm.request import RawPrompt, Request
+from llm.frontend.request import RawPrompt, Request
 
 
 class _TokenizeBody(Struct):

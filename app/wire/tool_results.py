@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from llm.errors import RequestError
-from llm.request import Message
+from llm.frontend.request import Message
 
 
 def in_call_order(messages: Iterable[Message], param: str) -> Iterator[Message]:

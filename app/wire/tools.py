@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NoReturn
 from msgspec import Meta, Struct
 
 from llm.errors import RequestError
-from llm.request import TOOL_NAME, Tool, ToolUse
+from llm.frontend.request import TOOL_NAME, Tool, ToolUse
 
 MAX_TOOLS = 1024
 

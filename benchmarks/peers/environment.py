@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 from benchmarks.harness import Figures, output_of
-from llm.models.checkpoint import Checkpoint
+from llm.weights.checkpoint import Checkpoint
 
 FOLDER = Path("build/peers")
 _HERE = Path(__file__).parent

@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator
 from contextvars import ContextVar
 
 from llm.engine.stats import EngineStats
-from llm.events import Event, Finished, Started, Text, Token, Usage
-from llm.request import Request
+from llm.frontend.events import Event, Finished, Started, Text, Token, Usage
+from llm.frontend.request import Request
 from pool.cluster.mail import Outbox
 from pool.cluster.replica import Call, Replica
 from pool.process import prepare_process

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from llm.backends.device import Device
 from llm.backends.reference.paged import PagedStep
 from llm.backends.tensors.backend import Shape, TensorBackend
 from llm.backends.tensors.sampler import StepLogits
-from llm.devices.base import Device
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
 from llm.errors import LoadError, first_line
-from llm.graphs.buckets import Bucket, Pass
-from llm.models.checkpoint import Checkpoint
 from llm.models.rope import rope_kinds
+from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.step import BLOCK_TOKENS, Chunk, SlotTable
+from llm.weights.checkpoint import Checkpoint
 
 _ATTENTION = "hotslot"
 _PROBE_TOKENS = 12
@@ -62,7 +62,7 @@ class TransformersBackend(TensorBackend):
         except Exception as error:
             raise LoadError(f"'{config.model_type}' cannot run: {first_line(error)}") from error
 
-    def run_eager(self, part: Pass) -> StepLogits:
+    def run_eager(self, part: ForwardBatch) -> StepLogits:
         step = PagedStep(self._device, self._rows, part.chunks)
         attend = partial(self._attend, step, iter(self._caches))
         return StepLogits(self._forward(step.tokens, step.positions, step.logit_rows, attend))
@@ -109,14 +109,14 @@ class TransformersBackend(TensorBackend):
 
     def _check_against(self, text: Tensor, expected: Tensor) -> None:
         """A model that mixes tokens outside its attention would silently answer wrongly."""
-        rows = Rows(2, BLOCK_TOKENS, self._config.vocab_size)
+        rows = SlotTable(2, BLOCK_TOKENS, self._config.vocab_size)
         rows.tokens[0, : len(text)] = text.cpu().numpy()
         rows.block_tables[1] = 1
         self.allocate(rows, blocks=2)
         found = []
         for start, end in itertools.pairwise(range(0, len(text) + 1, 3)):
             chunks = [Chunk(1, start, 3, 0, True), Chunk(0, start, end - start, 3, True)]
-            found.append(self.run_eager(Pass(chunks, Bucket(6))).values)
+            found.append(self.run_eager(ForwardBatch(chunks, Bucket(6))).values)
         error, spread = (x.std(dim=-1).mean() for x in (torch.cat(found) - expected, expected))
         if not error <= _PROBE_TOLERANCE[self._dtype] * spread:
             raise LoadError(

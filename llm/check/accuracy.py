@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from llm.engine.rows import Floats, Tokens
 from llm.errors import LoadError, first_line
+from llm.step import Floats, Tokens
 
 # Prose and code from Python's own manual, which every installation has.
 _TOPICS = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llm.backends.cpu.limits import Limits
-from llm.devices.base import Device
+from llm.backends.device import Device
 
 _MOST_BYTES = 4 << 30
 _WIDEST_MATRIX = 8192

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from llm.cache.pages import BlockPool
 from llm.check.subject import Subject
-from llm.engine.batch import Batch
-from llm.engine.blocks import BlockPool
 from llm.engine.context import ExecutionContext
+from llm.engine.core import EngineCore
 from llm.engine.pacer import Pacer
-from llm.engine.rows import Floats, Tokens
 from llm.engine.scheduler import Scheduler
-from llm.job import Job
-from llm.text.vocabulary import Vocabulary
+from llm.frontend.job import Job
+from llm.frontend.text.vocabulary import Vocabulary
+from llm.step import Floats, Tokens
 
 _PROMPT_TOKENS = 20
 _REPLY_TOKENS = 16
@@ -53,7 +53,7 @@ def _generate(subject: Subject, vocabulary: Vocabulary, jobs: list[Job]) -> list
     rows, backend, tables = subject.rows, subject.backend, subject.rows.block_tables.copy()
     pacer = Pacer(backend.attention_break_even)
     scheduler = Scheduler(BlockPool(tables.size), rows.tokens.shape[1], pacer)
-    batch = Batch(rows, scheduler, subject.dispatcher, backend)
+    batch = EngineCore(rows, scheduler, subject.dispatcher, backend)
     contexts = [ExecutionContext(rows, row, vocabulary, None) for row in range(len(jobs))]
     for context, job in zip(contexts, jobs, strict=True):
         batch.begin(context, job, lambda events: None)

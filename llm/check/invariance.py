@@ -3,7 +3,7 @@
 import numpy as np
 
 from llm.check.subject import ROWS, Subject
-from llm.engine.rows import Chunk, Tokens
+from llm.step import Chunk, Tokens
 
 # They end past the first span of keys that attention takes at once.
 _CHUNK_LENGTHS = (37, 1, 1, 12, 1, 20, 60, 60, 55, 1, 30, 1, 1)

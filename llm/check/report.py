@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from llm.backends.choice import WEIGHT_BITS
 from llm.backends.cpu.library import load_kernels
 from llm.backends.cpu.limits import measure_limits
+from llm.backends.select import WEIGHT_BITS
 from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.card_limits import measure_card
 from llm.check.generation import token_shortfall
@@ -16,12 +16,12 @@ from llm.check.invariance import batch_drift
 from llm.check.speed import measure_speed, speed_limit
 from llm.check.subject import Subject
 from llm.errors import LoadError
+from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
 from llm.hardware import usable_threads
-from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
 from llm.models.families import describe, is_native
 from llm.settings import EngineSettings
-from llm.text.vocabulary import Vocabulary, load_tokenizer
+from llm.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     yield Finding("Back end", subject.backend.description)
 
     drift = batch_drift(subject, texts)
-    most_drift = 0 if subject.backend.is_exact else _MOST_DRIFT
+    most_drift = 0 if subject.backend.is_batch_invariant else _MOST_DRIFT
     text = f"logits change by {drift:.2g} of their spread (at most {most_drift})"
     yield Finding(
         "Batching", text if drift else "identical alone and in a batch", drift <= most_drift
@@ -82,7 +82,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
 
 
 def _speed(subject: Subject, settings: EngineSettings, config: Any) -> Iterator[Finding]:
-    if subject.device.is_card:
+    if subject.device.is_accelerator:
         limits = measure_card(subject.device)
     else:
         limits = measure_limits(load_kernels(None), settings.threads or usable_threads())

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from llm.backends.cpu.limits import Limits
 from llm.backends.cpu.packing import bits_of
 from llm.check.subject import Subject
-from llm.engine.rows import Chunk
 from llm.models.spec import ModelSpec
+from llm.step import Chunk
 
 _DECODE_CONTEXT = 64
 _DECODE_STEPS = 8

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from llm.backends.choice import choose_backend
-from llm.devices.choice import find_device
+from llm.backends.find_device import find_device
+from llm.backends.select import choose_backend
 from llm.engine.capacity import Capacity, context_length, graph_budget
-from llm.engine.rows import SPARE_LOGITS, Chunk, Floats, Rows, Tokens, blocks_for
-from llm.graphs.assembly import warm_dispatcher
-from llm.models.checkpoint import Checkpoint
+from llm.runner.graphs.assembly import warm_dispatcher
 from llm.settings import EngineSettings
+from llm.step import SPARE_LOGITS, Chunk, Floats, SlotTable, Tokens, blocks_for
+from llm.weights.checkpoint import Checkpoint
 
 ROWS = 4
 
@@ -27,7 +27,7 @@ class Subject:
         checkpoint.fetch_weights()
         with device.holding("the weights"):
             self.backend = build_backend(checkpoint)
-        self.rows = Rows(ROWS, length, config.vocab_size)
+        self.rows = SlotTable(ROWS, length, config.vocab_size)
         self.rows.block_tables[:] = np.arange(ROWS * blocks_for(length)).reshape(ROWS, -1)
         blocks = self.rows.block_tables.size
         capacity = Capacity(blocks, length, graph_budget(settings, device.free_memory()))

@@ -4,9 +4,9 @@ import logging
 import math
 from dataclasses import dataclass
 
-from llm.engine.rows import BLOCK_TOKENS, blocks_for
 from llm.errors import LoadError
 from llm.settings import EngineSettings
+from llm.step import BLOCK_TOKENS, blocks_for
 
 log = logging.getLogger(__name__)
 

@@ -4,16 +4,16 @@ import hashlib
 
 import numpy as np
 
-from llm.engine.rows import Floats, Rows
 from llm.engine.sequence import Sequence
-from llm.events import Candidate, Echo, Event, Finished, FinishReason, Logprobs, Token
-from llm.grammar.guide import Guide
-from llm.job import Job
-from llm.sampling.hook import Hook
-from llm.sampling.logprobs import read_logprobs
-from llm.sampling.steering import Steering
-from llm.text.reply_writer import ReplyWriter
-from llm.text.vocabulary import Vocabulary
+from llm.frontend.events import Candidate, Echo, Event, Finished, FinishReason, Logprobs, Token
+from llm.frontend.grammar.guide import Guide
+from llm.frontend.job import Job
+from llm.frontend.text.reply_writer import ReplyWriter
+from llm.frontend.text.vocabulary import Vocabulary
+from llm.runner.sampling.logits_processor import LogitsProcessor
+from llm.runner.sampling.logprobs import read_logprobs
+from llm.runner.sampling.penalties import Penalties
+from llm.step import Floats, SlotTable
 
 _IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
 # Enough of the prompt for the detokenizer to see a whole character.
@@ -32,7 +32,9 @@ class ExecutionContext:
     For each token the engine calls `steer` if `reads_logits`, samples, and calls `accept`.
     """
 
-    def __init__(self, rows: Rows, row: int, vocabulary: Vocabulary, hook: Hook | None) -> None:
+    def __init__(
+        self, rows: SlotTable, row: int, vocabulary: Vocabulary, hook: LogitsProcessor | None
+    ) -> None:
         self.row = row
         self.sequence = Sequence(rows, row)
         self._rows = rows
@@ -45,7 +47,7 @@ class ExecutionContext:
     def clear(self) -> None:
         self.job = job = _IDLE
         self.guide: Guide | None = None
-        self._steering: Steering | None = None
+        self._steering: Penalties | None = None
         self._raw_logits: Floats | None = None
         self._prompt_logprobs: list[Logprobs] = []
         self._forced: list[int] | None = None  # The rest of a closer that the budget calls for.
@@ -62,7 +64,7 @@ class ExecutionContext:
         before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None
         self._writer.reset(job.syntax, job.stop, before)
         self.guide = Guide(job.grammar) if job.grammar else None
-        self._steering = Steering(job, self._vocabulary.size) if Steering.is_needed(job) else None
+        self._steering = Penalties(job, self._vocabulary.size) if Penalties.is_needed(job) else None
         self.reads_logits = bool(self._steering or self._hook or job.logprobs is not None)
         self._masks = bool(self.guide) or job.reasoning_budget is not None
         self._prepare_draw()

@@ -12,13 +12,13 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from llm.engine.batch import Batch, Deliveries
 from llm.engine.context import ExecutionContext
+from llm.engine.core import Deliveries, EngineCore
 from llm.engine.stats import EngineStats
 from llm.errors import UnavailableError
-from llm.events import Failed, Observer
-from llm.grammar.guide import Guide
-from llm.job import Job
+from llm.frontend.events import Failed, Observer
+from llm.frontend.grammar.guide import Guide
+from llm.frontend.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +47,8 @@ class _Resume(NamedTuple):
 class Engine:
     """Other threads only queue commands, so a row's requests reach it strictly in turn."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
         self.has_failed = self.has_hung = False  # Failed: it died or hung, and was not stopped.
         self._commands: SimpleQueue[_Begin | _End | _Resume | None] = SimpleQueue()
         self._slow_masks = ThreadPoolExecutor(1, "masks")
@@ -59,7 +59,7 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.batch.members or self._busy_since)
+        return bool(self.core.members or self._busy_since)
 
     def start(self, post: Post) -> None:
         self._alive = True
@@ -69,7 +69,7 @@ class Engine:
     def stop(self) -> None:
         """Fails the open requests, and waits for the thread to end."""
         self._refuse_new_work()
-        self.batch.rows.abandoned[:] = True
+        self.core.rows.abandoned[:] = True
         self._commands.put(None)
         if self._thread:
             self._thread.join(_STOP_SECONDS)
@@ -97,27 +97,27 @@ class Engine:
 
     def withdraw(self, context: ExecutionContext) -> None:
         """Ends the context's request, if it has not ended by itself."""
-        self.batch.rows.abandoned[context.row] = True
+        self.core.rows.abandoned[context.row] = True
         self._commands.put(_End(context.row))
 
     def stats(self) -> EngineStats:
-        batch, scheduler = self.batch, self.batch.scheduler
+        core, scheduler = self.core, self.core.scheduler
         return EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             blocks=scheduler.blocks.size,
             blocks_used=scheduler.blocks.used,
-            prompt_tokens=batch.prompt_tokens,
-            generation_tokens=batch.generation_tokens,
+            prompt_tokens=core.prompt_tokens,
+            generation_tokens=core.generation_tokens,
             prefix_cache_queries=scheduler.prefix_queries,
             prefix_cache_hits=scheduler.prefix_hits,
             preemptions=scheduler.preemptions,
-            draft_tokens=batch.draft_tokens,
-            accepted_draft_tokens=batch.accepted_draft_tokens,
-            graph_bytes=batch.dispatcher.store.nbytes,
-            graph_captures=batch.dispatcher.store.captures,
-            graph_evictions=batch.dispatcher.store.evictions,
-            steps={phase: dict(paths) for phase, paths in batch.dispatcher.steps.items()},
+            draft_tokens=core.draft_tokens,
+            accepted_draft_tokens=core.accepted_draft_tokens,
+            graph_bytes=core.dispatcher.store.nbytes,
+            graph_captures=core.dispatcher.store.captures,
+            graph_evictions=core.dispatcher.store.evictions,
+            steps={phase: dict(paths) for phase, paths in core.dispatcher.steps.items()},
         )
 
     def _run(self, post: Post) -> None:
@@ -131,30 +131,30 @@ class Engine:
             log.exception("The engine died")
             self.has_failed = True
         self._refuse_new_work()
-        self.batch.outbox += self._failures()
+        self.core.outbox += self._failures()
         self._flush(post)
 
     def _step(self) -> bool:
-        if not self.batch.members:
+        if not self.core.members:
             return False
-        with (turn := self.batch.backend.turn):
+        with (turn := self.core.backend.turn):
             self._busy_since = time.monotonic()
-            ran = self.batch.step(turn.is_shared)
+            ran = self.core.step(turn.is_shared)
         self._busy_since = None
         return ran
 
     def _obey(self, command: _Begin | _End | _Resume | None) -> None:
         match command:
             case _Begin():
-                self.batch.begin(*command)
+                self.core.begin(*command)
             case _End(row):
-                self.batch.end(row)
+                self.core.end(row)
             case _Resume(context, guide) if context.guide is guide:
-                self.batch.attempt(context, context.resume)
+                self.core.attempt(context, context.resume)
 
     def _hand_over_slow_masks(self) -> None:
-        while self.batch.newly_paused:
-            context = self.batch.newly_paused.pop()
+        while self.core.newly_paused:
+            context = self.core.newly_paused.pop()
             if context.guide:
                 self._slow_masks.submit(self._compute_mask, _Resume(context, context.guide))
 
@@ -173,7 +173,7 @@ class Engine:
         return "The engine has failed." if self.has_failed else "The server is shutting down."
 
     def _failures(self) -> Deliveries:
-        observers = [member.observer for member in list(self.batch.members.values())]
+        observers = [member.observer for member in list(self.core.members.values())]
         with suppress(Empty):
             while True:
                 if isinstance(command := self._commands.get_nowait(), _Begin):
@@ -183,8 +183,8 @@ class Engine:
         ]
 
     def _flush(self, post: Post) -> None:
-        if deliveries := self.batch.outbox:
-            self.batch.outbox = []
+        if deliveries := self.core.outbox:
+            self.core.outbox = []
             post(partial(_deliver, deliveries))
 
 

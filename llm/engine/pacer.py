@@ -3,7 +3,7 @@
 import math
 import sys
 
-from llm.engine.rows import Chunk
+from llm.step import Chunk
 
 # A step with prompt tokens may take as long as this many steps without.
 DECODE_STEPS_PER_PROMPT_STEP = 12

@@ -3,10 +3,10 @@
 import math
 from collections import deque
 
-from llm.engine.blocks import BlockPool
+from llm.cache.pages import BlockPool
 from llm.engine.pacer import Pacer
-from llm.engine.rows import BLOCK_TOKENS, SPARE_LOGITS, Chunk, blocks_for
 from llm.engine.sequence import Sequence
+from llm.step import BLOCK_TOKENS, SPARE_LOGITS, Chunk, blocks_for
 
 # Up to about this many tokens, a step's time goes to reading the weights, so drafts ride for free.
 DRAFTING_STEP_TOKENS = 12

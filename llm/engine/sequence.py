@@ -2,12 +2,12 @@
 
 import hashlib
 
-from llm.engine.drafter import Drafter
-from llm.engine.rows import BLOCK_TOKENS, PENDING, Rows, Tokens
+from llm.engine.proposers.ngram import NgramProposer
+from llm.step import BLOCK_TOKENS, PENDING, SlotTable, Tokens
 
 
 class Sequence:
-    def __init__(self, rows: Rows, row: int) -> None:
+    def __init__(self, rows: SlotTable, row: int) -> None:
         self.row = row
         self._tokens: Tokens = rows.tokens[row]
         self._block_table: Tokens = rows.block_tables[row]
@@ -15,7 +15,7 @@ class Sequence:
         self.logits_from = 0  # The first position whose logits are still needed.
         self.paused = False  # It cannot sample yet, so it sits steps out.
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
-        self.drafter = Drafter()
+        self.drafter = NgramProposer()
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self.blocks: list[int] = []
         self._digests: list[bytes] = []

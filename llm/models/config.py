@@ -5,8 +5,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 from llm.errors import LoadError, first_line
-from llm.models.checkpoint import Checkpoint
 from llm.models.rope import refuse_dynamic_rope
+from llm.weights.checkpoint import Checkpoint
 
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 

@@ -6,9 +6,9 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from llm.models.checkpoint import Checkpoint
 from llm.models.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from llm.progress import with_progress
+from llm.weights.checkpoint import Checkpoint
 
 Matrix = TypeVar("Matrix", covariant=True)
 Vector = TypeVar("Vector", covariant=True)

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-from llm.events import Event, Failed
+from llm.frontend.events import Event, Failed
 
 Cause = Literal["done", "refused", "overloaded", "unavailable", "failed"]
 _ERRORS: dict[Cause, type[Exception]] = {

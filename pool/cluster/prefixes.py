@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from llm.request import Chat, Request
+from llm.frontend.request import Chat, Request
 
 _PIECE_BYTES = 512
 _NEWEST_MARKS = 32

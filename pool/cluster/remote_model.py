@@ -16,8 +16,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from llm.errors import OverloadedError, RequestError
-from llm.events import Event
-from llm.request import Request
+from llm.frontend.events import Event
+from llm.frontend.request import Request
 from pool.cluster.census import Census
 from pool.cluster.letters import LOST, UNHEARD, End, Letter, Tray
 from pool.cluster.mail import SILENCE_SECONDS, Inbox

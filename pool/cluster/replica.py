@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ray import serve
 
-from llm.devices.gaudi_mode import choose_gaudi_mode
+from llm.backends.hpu.mode import choose_gaudi_mode
 from llm.errors import GenerationError, LoadError, OverloadedError, RequestError, UnavailableError
 from pool.cluster.letters import End
 from pool.cluster.mail import Door, Outbox

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import msgspec
 
 from llm.errors import UnavailableError
-from llm.events import Event, Failed, Finished, Started
+from llm.frontend.events import Event, Failed, Finished, Started
 
 
 class Resumption:

@@ -5,10 +5,10 @@ import httpx2
 import pytest
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-from llm.devices.base import Device
+from llm.backends.device import Device
 from llm.errors import LoadError
+from llm.frontend.request import Chat, Message, Request, Sampling
 from llm.loading import load_model
-from llm.request import Chat, Message, Request, Sampling
 from llm.settings import EngineSettings
 from tests.support.models import edit_json
 
@@ -64,7 +64,7 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
     def refuse(*_, **__):
         raise kind("no", response=httpx2.Response(401, request=httpx2.Request("GET", "/")))
 
-    monkeypatch.setattr("llm.models.checkpoint.hf_hub_download", refuse)
+    monkeypatch.setattr("llm.weights.checkpoint.hf_hub_download", refuse)
     assert cause in refusal("someone/model")
 
 
@@ -89,10 +89,10 @@ def test_the_generation_config_gives_defaults_and_end_tokens(folder):
     config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": None, "eos_token_id": [5, 6]}
     (folder / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     jobs, prompts = load(folder).jobs, (Chat((Message("user", "Hi"),)),)
-    job = jobs.draft(Request(prompts=prompts))[0].job
+    job = jobs.prepare(Request(prompts=prompts))[0].job
     assert (job.temperature, job.top_p, job.top_k, job.min_p) == (0.6, 0.9, 20, 0)
     assert job.end_tokens == {2, 5, 6}
-    job = jobs.draft(Request(prompts=prompts, sampling=Sampling(top_p=1, top_k=-1)))[0].job
+    job = jobs.prepare(Request(prompts=prompts, sampling=Sampling(top_p=1, top_k=-1)))[0].job
     assert (job.temperature, job.top_p, job.top_k) == (0.6, 1, jobs.vocabulary.size)
 
 
@@ -115,7 +115,7 @@ def test_a_template_file_as_windows_saves_it(tiny, tmp_path):
         (tmp_path / "chat.jinja").write_bytes(content)
         jobs = load(tiny, chat_template=str(tmp_path / "chat.jinja")).jobs
         request = Request(prompts=(Chat((Message("user", "Hi"),)),), echo=True)
-        return jobs.draft(request)[0].job.echo
+        return jobs.prepare(request)[0].job.echo
 
     assert prompt(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n") == "Q:\nHi"
 

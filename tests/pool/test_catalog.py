@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from llm.errors import LoadError
-from llm.request import RawPrompt, Request
+from llm.frontend.request import RawPrompt, Request
 from pool.catalog import Catalog
 from pool.settings import ModelSettings
 from tests.support.engine import DEADLINE
@@ -27,7 +27,7 @@ async def until(condition):
 
 
 def backend_of(catalog):
-    return catalog.models["a"].local._model.engine.batch.backend
+    return catalog.models["a"].local._model.engine.core.backend
 
 
 async def test_a_retired_models_weights_are_freed(tiny):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.errors import OverloadedError
-from llm.events import Failed, Text, Token
+from llm.frontend.events import Failed, Text, Token
 from pool.graph_queue import GraphQueue
 from pool.sizing import PoolSize
 from pool.slot import Slot

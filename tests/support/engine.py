@@ -8,10 +8,10 @@ from unittest import mock
 import numpy as np
 
 from llm import loading
-from llm.backends import choice
-from llm.devices.choice import find_device
-from llm.events import ends_choice
-from llm.job import Job
+from llm.backends import select
+from llm.backends.find_device import find_device
+from llm.frontend.events import ends_choice
+from llm.frontend.job import Job
 from llm.settings import EngineSettings
 from tests.support.kernels import kernels_for
 
@@ -44,10 +44,10 @@ class Harness:
     def __init__(self, folder, build=None, quantization="none", rows=8, **settings):
         settings["quantization"] = quantization
         settings = EngineSettings(model=str(folder), **{"device": "cpu"} | settings)
-        with mock.patch.object(choice, "load_kernels", return_value=kernels_for(build)):
+        with mock.patch.object(select, "load_kernels", return_value=kernels_for(build)):
             self.model = loading.load_model(settings, find_device(settings), rows)
         self.engine = self.model.engine
-        self.backend = self.engine.batch.backend
+        self.backend = self.engine.core.backend
         self.contexts = [self.model.build_context(row) for row in range(rows)]
         self._results = defaultdict(Result)
         self._sample, self.backend.sample = self.backend.sample, self._record

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from llm.backends.choice import choose_backend
 from llm.backends.cpu.backend import CpuBackend
-from llm.devices.base import Device
+from llm.backends.device import Device
+from llm.backends.select import choose_backend
 from llm.engine.capacity import Capacity
-from llm.engine.rows import Chunk, Rows, blocks_for
-from llm.graphs.assembly import warm_dispatcher
-from llm.models.checkpoint import Checkpoint
 from llm.models.config import read_config
 from llm.models.families import describe
+from llm.runner.graphs.assembly import warm_dispatcher
 from llm.settings import EngineSettings
+from llm.step import Chunk, SlotTable, blocks_for
+from llm.weights.checkpoint import Checkpoint
 from tests.support.kernels import kernels_for
 
 
@@ -31,7 +31,7 @@ def open_backend(folder, build, length, blocks, bits=16, row_count=1):
         backend = choose_backend(settings, Device(), config, length)(checkpoint)
     else:
         backend = CpuBackend(checkpoint, describe(config, length), kernels_for(build), 2, bits)
-    rows = Rows(row_count, length, config.vocab_size)
+    rows = SlotTable(row_count, length, config.vocab_size)
     backend.allocate(rows, blocks)
     return backend, rows
 

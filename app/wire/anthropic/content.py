@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from app.wire.messages import Part, join_parts, needed
 from llm.errors import RequestError
-from llm.request import Message, ToolCall
+from llm.frontend.request import Message, ToolCall
 
 
 class _Block(Part):

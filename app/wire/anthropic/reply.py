@@ -6,7 +6,7 @@ import msgspec
 
 from app.wire.blocks import Block, BlockReply
 from app.wire.reply import Json, ReplyName
-from llm.events import Logprobs
+from llm.frontend.events import Logprobs
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

@@ -13,7 +13,7 @@ from app.wire.generation_body import Count, Positive, Stops
 from app.wire.messages import Part, join_parts, needed
 from app.wire.tools import MAX_TOOLS, check_tools, refuse_tool_type
 from llm.errors import RequestError
-from llm.request import Chat, Constraint, Message, Request, Tool, ToolUse
+from llm.frontend.request import Chat, Constraint, Message, Request, Tool, ToolUse
 
 
 class _Tool(Struct):

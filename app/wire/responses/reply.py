@@ -11,8 +11,8 @@ from app.wire.blocks import Block, BlockReply
 from app.wire.chat_reply import token_logprobs
 from app.wire.reply import Json, ReplyName
 from app.wire.responses.store import item_id
-from llm.events import Logprobs
-from llm.request import Message, ToolCall
+from llm.frontend.events import Logprobs
+from llm.frontend.request import Message, ToolCall
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _EVENT_STEMS = {

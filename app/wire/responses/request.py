@@ -16,7 +16,7 @@ from app.wire.responses.items import Item, as_turns, read_items
 from app.wire.responses.store import Shelf
 from app.wire.tools import MAX_TOOLS, check_tools, refuse_tool_type
 from llm.errors import RequestError
-from llm.request import Chat, Constraint, Message, Request, Tool, ToolUse
+from llm.frontend.request import Chat, Constraint, Message, Request, Tool, ToolUse
 
 _Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],

@@ -7,7 +7,7 @@ import msgspec
 
 from app.wire.reply import Json
 from llm.errors import RequestError
-from llm.request import Message
+from llm.frontend.request import Message
 
 # Python's own objects around one entry's bytes.
 _OVERHEAD_BYTES = 512

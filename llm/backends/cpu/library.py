@@ -27,7 +27,7 @@ class Kernels:
         return self._addresses[kernel]
 
 
-class Team:
+class ThreadPool:
     """The threads that run ops. One caller at a time."""
 
     def __init__(self, kernels: Kernels, size: int) -> None:
@@ -43,12 +43,14 @@ class Team:
         self._run_ops(self._handle, ctypes.byref(ops), count)
 
 
-_teams: weakref.WeakValueDictionary[tuple[Kernels, int], Team] = weakref.WeakValueDictionary()
+_teams: weakref.WeakValueDictionary[tuple[Kernels, int], ThreadPool] = weakref.WeakValueDictionary()
 
 
-def shared_team(kernels: Kernels, size: int) -> Team:
+def shared_pool(kernels: Kernels, size: int) -> ThreadPool:
     """For callers that hold the CPU's turn. An idle team would spin against a busy one."""
-    return _teams.get((kernels, size)) or _teams.setdefault((kernels, size), Team(kernels, size))
+    return _teams.get((kernels, size)) or _teams.setdefault(
+        (kernels, size), ThreadPool(kernels, size)
+    )
 
 
 def supported_instruction_sets() -> list[str]:

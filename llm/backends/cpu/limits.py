@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.library import Kernels, ThreadPool
 from llm.backends.cpu.memory import reserve
 
 _READ_BYTES = 1 << 30  # Beyond most caches.
@@ -25,7 +25,7 @@ class Limits:
 
 
 def measure_limits(kernels: Kernels, threads: int) -> Limits:
-    team, tasks, sink = Team(kernels, threads), c_int32(threads), np.zeros(threads, np.uint32)
+    team, tasks, sink = ThreadPool(kernels, threads), c_int32(threads), np.zeros(threads, np.uint32)
     memory = reserve(_READ_BYTES)
     memory[:] = 1
 

@@ -10,9 +10,9 @@ from llm.backends.cpu.packing import PackedMatrix
 from llm.backends.cpu.routing import Routing
 from llm.backends.cpu.state import SharedState
 from llm.backends.cpu.workspace import Buffer, RowSet, Workspace
-from llm.engine.rows import Floats
 from llm.models.spec import Activation
 from llm.models.weights import Experts
+from llm.step import Floats
 
 
 class KernelOps:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from llm.backends.cpu.abi import Matrix, Op
-from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.library import Kernels, ThreadPool
 from llm.backends.cpu.memory import Arena, round_up
-from llm.engine.rows import Floats
+from llm.device_lock import DEVICE_LOCKS
 from llm.models.weights import Linear, Role
-from llm.turns import TURNS
+from llm.step import Floats
 
 # An error in these changes which expert or which token wins.
 _FEWEST_BITS: dict[Role, int] = {"router": 16, "vocabulary": 8}
@@ -38,7 +38,7 @@ class PackedMatrix:
         struct.panels = self._panels.ctypes.data
         struct.input_scales = self._input_scales.ctypes.data
 
-    def fill(self, index: int, linear: Linear, team: Team) -> None:
+    def fill(self, index: int, linear: Linear, team: ThreadPool) -> None:
         weight = linear.weight.to(torch.bfloat16).contiguous()
         if self.bits < 16:
             # The rotation of operands and that of weights together multiply by the group's size.
@@ -61,7 +61,7 @@ class PackedMatrix:
 
 
 class PanelStore:
-    def __init__(self, kernels: Kernels, team: Team, bits: int) -> None:
+    def __init__(self, kernels: Kernels, team: ThreadPool, bits: int) -> None:
         self._kernels = kernels
         self._team = team
         self._bits = bits
@@ -76,7 +76,7 @@ class PanelStore:
                 rows, inputs = linear.weight.shape
                 struct = Matrix(inputs, rows // 2 if is_gated else rows, bits, is_gated)
                 packed = PackedMatrix(struct, count, self._kernels, self._arena)
-            with TURNS["cpu"]:
+            with DEVICE_LOCKS["cpu"]:
                 packed.fill(index, linear, self._team)
         return packed
 

@@ -5,14 +5,14 @@ from ctypes import addressof
 import numpy as np
 
 from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels, Team
+from llm.backends.cpu.library import Kernels, ThreadPool
 from llm.backends.cpu.memory import reserve
 from llm.backends.cpu.state import SharedState
-from llm.engine.rows import Pick
+from llm.step import SampleRequest
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, team: Team, state: SharedState) -> None:
+    def __init__(self, kernels: Kernels, team: ThreadPool, state: SharedState) -> None:
         self._team = team
         self._state = state
         self._tokens = np.zeros(state.rows.count, np.int32)
@@ -26,7 +26,7 @@ class Sampler:
             input_width=state.logits.shape[1],
         )
 
-    def sample(self, picks: list[Pick]) -> list[int]:
+    def sample(self, picks: list[SampleRequest]) -> list[int]:
         self._state.stage_picks(picks)
         self._team.run(self._op)
         tokens: list[int] = self._tokens[: len(picks)].tolist()

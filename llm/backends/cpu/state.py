@@ -9,8 +9,8 @@ import torch
 
 from llm.backends.cpu.abi import Heads, Layout, Step
 from llm.backends.cpu.memory import reserve, round_up, staggered
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Pick, Rows, Tokens
 from llm.models.spec import ModelSpec
+from llm.step import BLOCK_TOKENS, Chunk, SampleRequest, SlotTable, Tokens
 
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
@@ -25,14 +25,14 @@ def layer_block_bytes(spec: ModelSpec, layout: Layout) -> int:
 
 class SharedState:
     def __init__(
-        self, spec: ModelSpec, layout: Layout, rows: Rows, blocks: int, threads: int
+        self, spec: ModelSpec, layout: Layout, rows: SlotTable, blocks: int, threads: int
     ) -> None:
         self.spec = spec
         self.rows = rows
         self.caches = staggered(len(spec.layers), blocks * layer_block_bytes(spec, layout))
         logits = reserve(rows.max_logits * round_up(spec.vocab_size, layout.panel) * 4)
         self.logits = logits.view(np.float32).reshape(rows.max_logits, -1)[:, : spec.vocab_size]
-        self._picks = np.zeros(rows.count * len(Pick._fields), np.int32)
+        self._picks = np.zeros(rows.count * len(SampleRequest._fields), np.int32)
         self._chunks = np.zeros(rows.count * len(Chunk._fields), np.int32)
         positions = rows.tokens.shape[1]
         self._rope_tables = spec.rope_tables(positions)
@@ -66,7 +66,7 @@ class SharedState:
         self.step.token_count = sum(fields[_LENGTHS])
         self.step.logit_count = sum(fields[_LOGITS])
 
-    def stage_picks(self, picks: list[Pick]) -> None:
+    def stage_picks(self, picks: list[SampleRequest]) -> None:
         _write(self._picks, picks)
         self.step.pick_count = len(picks)
 

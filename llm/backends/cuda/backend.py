@@ -4,17 +4,17 @@ from functools import partial
 
 import torch
 
-from llm.backends.base import Padding
 from llm.backends.cuda.inputs import InputBuffer
 from llm.backends.cuda.ops import TritonOps
+from llm.backends.device import Device
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import StepLogits
-from llm.devices.base import Device
-from llm.engine.rows import Rows
-from llm.graphs.buckets import Bucket, Pass
-from llm.models.checkpoint import Checkpoint
 from llm.models.decoder import forward
 from llm.models.spec import ModelSpec
+from llm.runner.backend import Padding
+from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.step import SlotTable
+from llm.weights.checkpoint import Checkpoint
 
 
 class CudaBackend(DecoderBackend):
@@ -31,11 +31,11 @@ class CudaBackend(DecoderBackend):
         max_step_tokens: int,
     ) -> None:
         super().__init__(checkpoint, spec, device, dtype)
-        self.graphs, self.compiles_shapes = device.graphs, device.is_card
-        self.description += "" if device.is_card else ", in Triton's interpreter"
+        self.graphs, self.compiles_shapes = device.graphs, device.is_accelerator
+        self.description += "" if device.is_accelerator else ", in Triton's interpreter"
         self._max_step_tokens = max_step_tokens
 
-    def allocate(self, rows: Rows, blocks: int) -> None:
+    def allocate(self, rows: SlotTable, blocks: int) -> None:
         super().allocate(rows, blocks)
         device, spec = self._device, self._spec
         self._inputs = InputBuffer(device, spec, rows, self._spare_block, self._max_step_tokens)
@@ -44,18 +44,18 @@ class CudaBackend(DecoderBackend):
         if self.compiles_shapes:
             self._sampler.warm_up(self._logits)
 
-    def run_eager(self, part: Pass) -> StepLogits:
+    def run_eager(self, part: ForwardBatch) -> StepLogits:
         tokens = sum(chunk.length for chunk in part.chunks) or part.bucket.tokens
         self._inputs.stage(part.chunks, tokens)
         self._run(tokens, sum(chunk.logits for chunk in part.chunks) or 1)
         return StepLogits(self._logits)
 
     def capture(self, bucket: Bucket) -> TensorGraph:
-        self._stage(Pass([], bucket))
+        self._stage(ForwardBatch([], bucket))
         recording = self._device.record(partial(self._run, bucket.tokens))
         return TensorGraph(recording, self._stage, self._logits)
 
-    def _stage(self, part: Pass) -> None:
+    def _stage(self, part: ForwardBatch) -> None:
         self._inputs.stage(part.chunks, part.bucket.tokens)
 
     def _run(self, tokens: int, logit_count: int | None = None) -> None:

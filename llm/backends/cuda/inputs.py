@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from llm.backends.cuda.kernels.attention import TILE_FIELDS, tiling_for
+from llm.backends.device import Device
 from llm.backends.tensors.layout import Indices, TokenLayout, padded, runs
-from llm.devices.base import Device
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
 from llm.models.spec import ModelSpec
+from llm.step import BLOCK_TOKENS, Chunk, SlotTable
 
 # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
@@ -28,7 +28,7 @@ class PassInputs(NamedTuple):
 
 class InputBuffer:
     def __init__(
-        self, device: Device, spec: ModelSpec, rows: Rows, spare_block: int, most_tokens: int
+        self, device: Device, spec: ModelSpec, rows: SlotTable, spare_block: int, most_tokens: int
     ) -> None:
         self._device = device
         self._spec = spec

@@ -12,10 +12,10 @@ from llm.backends.cuda.kernels.rope_cache import rope_and_cache
 from llm.backends.cuda.kernels.rowwise import activate, rms_norm
 from llm.backends.tensors.backend import Cache
 from llm.backends.tensors.ops import TensorOps
-from llm.engine.rows import PENDING
 from llm.models.rope import Rope
 from llm.models.spec import Activation, ModelSpec
 from llm.models.weights import Experts, Linear
+from llm.step import PENDING
 
 
 class TritonOps(TensorOps):

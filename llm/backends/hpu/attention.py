@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from llm.backends.device import Device
 from llm.backends.hpu.inputs import StaticInputs
 from llm.backends.tensors.backend import Cache
-from llm.devices.base import Device
-from llm.engine.rows import BLOCK_TOKENS
+from llm.step import BLOCK_TOKENS
 
 # Finite, so that a row with nothing to see stays finite too.
 _UNSEEN = -1e30

@@ -6,19 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llm.backends.base import Padding
+from llm.backends.device import Device, Recording
 from llm.backends.hpu.attention import FlatAttention, PromptAttention
 from llm.backends.hpu.inputs import pack, unpack
 from llm.backends.hpu.ops import StaticOps
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import StepLogits
-from llm.devices.base import Device, Recording
-from llm.engine.rows import Rows
-from llm.graphs.buckets import Bucket, Pass
-from llm.models.checkpoint import Checkpoint
 from llm.models.decoder import forward, run_layer
 from llm.models.spec import ModelSpec
 from llm.models.weights import Layer, Linear
+from llm.runner.backend import Padding
+from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.step import SlotTable
+from llm.weights.checkpoint import Checkpoint
 
 RunLayer = Callable[..., Tensor]
 
@@ -35,7 +35,7 @@ class StaticBackend(DecoderBackend):
             self.graphs, self.compiles_shapes = device.graphs, True
         self._compiled_layer = device.compile(run_layer) if self.graphs == "compiled" else None
 
-    def allocate(self, rows: Rows, blocks: int) -> None:
+    def allocate(self, rows: SlotTable, blocks: int) -> None:
         super().allocate(rows, blocks)
         # A step's passes all write here, and their padding to the last row.
         shape = [rows.max_logits + 1, self._spec.vocab_size]
@@ -43,7 +43,7 @@ class StaticBackend(DecoderBackend):
         if self.compiles_shapes:
             self._sampler.warm_up(self._logits)
 
-    def run_eager(self, part: Pass) -> StepLogits:
+    def run_eager(self, part: ForwardBatch) -> StepLogits:
         packed = self._device.upload(pack(part, self._rows, self._spare_block))
         self._run(packed, part.bucket, run_layer)
         return StepLogits(self._logits)
@@ -51,7 +51,7 @@ class StaticBackend(DecoderBackend):
     def capture(self, bucket: Bucket) -> TensorGraph:
         device = self._device
         # Capturing runs the pass too, so it must write nowhere that matters.
-        packed = device.upload(pack(Pass([], bucket), self._rows, self._spare_block))
+        packed = device.upload(pack(ForwardBatch([], bucket), self._rows, self._spare_block))
         if self._compiled_layer:
             recording = Recording(partial(self._run, packed, bucket, self._compiled_layer), 0)
             recording.replay()
@@ -59,7 +59,7 @@ class StaticBackend(DecoderBackend):
             recording = device.record(partial(self._run, packed, bucket, run_layer))
         return TensorGraph(recording, partial(self._stage, packed), self._logits)
 
-    def _stage(self, packed: Tensor, part: Pass) -> None:
+    def _stage(self, packed: Tensor, part: ForwardBatch) -> None:
         self._device.stage(packed, pack(part, self._rows, self._spare_block))
 
     def _run(self, packed: Tensor, bucket: Bucket, run: RunLayer) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from llm.backends.tensors.layout import TokenLayout, padded, runs
-from llm.engine.rows import BLOCK_TOKENS, SPARE_LOGITS, Rows, Tokens
-from llm.graphs.buckets import Bucket, Pass
+from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.step import BLOCK_TOKENS, SPARE_LOGITS, SlotTable, Tokens
 
 
 class StaticInputs(NamedTuple):
@@ -28,7 +28,7 @@ def unpack(packed: Tensor, bucket: Bucket) -> StaticInputs:
     return StaticInputs(*(part.long() for part in packed.split_with_sizes(_sizes(bucket))))
 
 
-def pack(part: Pass, rows: Rows, spare_block: int) -> Tokens:
+def pack(part: ForwardBatch, rows: SlotTable, spare_block: int) -> Tokens:
     """Padding lies past every position, in the spare block and in the spare row of logits."""
     layout, past_the_end = TokenLayout(rows, part.chunks), rows.tokens.shape[1]
     # A prompt's own keys come straight from the pass. Decoding reads even those from the cache.

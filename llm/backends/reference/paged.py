@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llm.backends.device import Device
 from llm.backends.tensors.layout import TokenLayout
-from llm.devices.base import Device
-from llm.engine.rows import Chunk, Rows
+from llm.step import Chunk, SlotTable
 
 
 class PagedStep:
-    def __init__(self, device: Device, rows: Rows, chunks: list[Chunk]) -> None:
+    def __init__(self, device: Device, rows: SlotTable, chunks: list[Chunk]) -> None:
         layout = TokenLayout(rows, chunks)
         self.tokens = device.upload(layout.tokens).long()
         self.positions = device.upload(layout.positions)

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm.backends.base import Graph, GraphKind, Padding
+from llm.backends.device import Device, Recording
 from llm.backends.tensors.sampler import Sampler, StepLogits
 from llm.backends.tensors.weights import TensorStore
-from llm.devices.base import Device, Recording
-from llm.engine.rows import BLOCK_TOKENS, Floats, Pick, Rows
-from llm.graphs.buckets import Bucket, Pass
-from llm.models.checkpoint import Checkpoint
+from llm.device_lock import DEVICE_LOCKS
 from llm.models.spec import ModelSpec
 from llm.models.weights import WeightReader
-from llm.turns import TURNS
+from llm.runner.backend import Graph, GraphKind, Padding
+from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.step import BLOCK_TOKENS, Floats, SampleRequest, SlotTable
+from llm.weights.checkpoint import Checkpoint
 
 Shape = tuple[int, ...]
 Cache = tuple[Tensor, Tensor]  # One layer's keys and values, each [place, head, dim].
@@ -27,14 +27,14 @@ class TensorGraph:
     """`stage` copies a pass's inputs to where the recording reads them."""
 
     recording: Recording
-    stage: Callable[[Pass], None]
+    stage: Callable[[ForwardBatch], None]
     logits: Tensor
 
     @property
     def nbytes(self) -> int:
         return self.recording.nbytes
 
-    def replay(self, part: Pass) -> StepLogits:
+    def replay(self, part: ForwardBatch) -> StepLogits:
         self.stage(part)
         self.recording.replay()
         return StepLogits(self.logits)
@@ -44,21 +44,21 @@ class TensorBackend:
     name: str
     graphs: GraphKind = "none"
     padding: Padding = "none"
-    compiles_shapes = runs_ahead = is_exact = False
+    compiles_shapes = runs_ahead = is_batch_invariant = False
 
     def __init__(
         self, device: Device, kv_shapes: list[tuple[Shape, Shape]], dtype: torch.dtype
     ) -> None:
         """Each layer has the shape of one token's keys, and of its values."""
         self.description = f"{self.name}, {str(dtype).removeprefix('torch.')}"
-        self.turn = TURNS[device.kind]
+        self.turn = DEVICE_LOCKS[device.kind]
         self._device = device
         self._kv_shapes = kv_shapes
         self._dtype = dtype
         width = sum(math.prod(shape) for pair in kv_shapes for shape in pair)
         self.block_bytes = BLOCK_TOKENS * width * dtype.itemsize
 
-    def allocate(self, rows: Rows, blocks: int) -> None:
+    def allocate(self, rows: SlotTable, blocks: int) -> None:
         def reserve(shape: Shape) -> Tensor:
             return self._device.zeros(((blocks + 1) * BLOCK_TOKENS, *shape), self._dtype)
 
@@ -79,7 +79,7 @@ class TensorBackend:
     def view(self, logits: StepLogits, index: int) -> Floats:
         return self._sampler.view(logits, index)
 
-    def sample(self, logits: StepLogits, picks: list[Pick]) -> Iterable[int]:
+    def sample(self, logits: StepLogits, picks: list[SampleRequest]) -> Iterable[int]:
         return self._sampler.sample(logits, picks)
 
 
@@ -95,7 +95,7 @@ class DecoderBackend(TensorBackend):
         self._spec = spec
         self._weights = WeightReader(checkpoint, spec, TensorStore(device, dtype)).read()
 
-    def allocate(self, rows: Rows, blocks: int) -> None:
+    def allocate(self, rows: SlotTable, blocks: int) -> None:
         super().allocate(rows, blocks)
         # Padding has the position past the last, so no true token attends to it.
         tables = self._spec.rope_tables(rows.tokens.shape[1] + 1).items()

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows, Tokens
+from llm.step import BLOCK_TOKENS, Chunk, SlotTable, Tokens
 
 Indices = NDArray[np.integer]
 
@@ -24,7 +24,7 @@ def padded(values: Indices, length: int, filler: int) -> Tokens:
 class TokenLayout:
     """`rows`, `starts`, `lengths` and `firsts` describe each chunk; the rest, each token."""
 
-    def __init__(self, rows: Rows, chunks: list[Chunk]) -> None:
+    def __init__(self, rows: SlotTable, chunks: list[Chunk]) -> None:
         self._block_tables = rows.block_tables
         fields = np.array(chunks, np.int64).reshape(-1, len(Chunk._fields)).T
         self.rows, self.starts, self.lengths, logits, _ = fields

@@ -10,10 +10,10 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
+from llm.backends.device import Device
 from llm.backends.tensors.sampling import Effort, draw_tokens
-from llm.devices.base import Device
-from llm.engine.rows import Floats, Pick, Rows
-from llm.graphs.buckets import Ladder
+from llm.runner.graphs.buckets import BucketSizes
+from llm.step import Floats, SampleRequest, SlotTable
 
 # Sorting takes about 30 bytes a logit, so more rows than this take turns.
 _MOST_ROWS = 32
@@ -30,11 +30,11 @@ class StepLogits:
 class Sampler:
     """`latest` holds each row's newest token, for a pass that starts before the host has it."""
 
-    def __init__(self, device: Device, rows: Rows, has_static_shapes: bool) -> None:
+    def __init__(self, device: Device, rows: SlotTable, has_static_shapes: bool) -> None:
         self.latest = device.zeros([rows.count], torch.int32)
         self._device = device
         self._rows = rows
-        self._sizes = Ladder(1, min(_MOST_ROWS, rows.count)) if has_static_shapes else None
+        self._sizes = BucketSizes(1, min(_MOST_ROWS, rows.count)) if has_static_shapes else None
         self._bits = device.upload(1 << np.arange(8, dtype=np.int32))
 
     def warm_up(self, values: Tensor) -> None:
@@ -48,7 +48,9 @@ class Sampler:
 
     def fetch(self, logits: StepLogits, indices: list[int]) -> None:
         device = self._device
-        missing = [index for index in indices if index not in logits.viewed and device.is_card]
+        missing = [
+            index for index in indices if index not in logits.viewed and device.is_accelerator
+        ]
         copies = [
             (group, device.download(logits.values.index_select(0, device.upload(np.array(group)))))
             for group in self._groups(missing)
@@ -57,12 +59,12 @@ class Sampler:
             logits.viewed.update(zip(group, rows().numpy(), strict=True))
 
     def view(self, logits: StepLogits, index: int) -> Floats:
-        if not self._device.is_card:
+        if not self._device.is_accelerator:
             return logits.values[index].numpy()
         self.fetch(logits, [index])
         return logits.viewed[index]
 
-    def sample(self, logits: StepLogits, picks: list[Pick]) -> Iterable[int]:
+    def sample(self, logits: StepLogits, picks: list[SampleRequest]) -> Iterable[int]:
         self._write_back(logits, [index for index, _ in picks if index in logits.viewed])
         results = [self._start(logits.values, group) for group in self._groups(picks)]
         return islice((token for result in results for token in result().tolist()), len(picks))
@@ -81,7 +83,7 @@ class Sampler:
             logits.values.index_copy_(0, upload(np.array(group)), upload(rows))
             self._device.launch()
 
-    def _start(self, logits: Tensor, picks: list[Pick]) -> Callable[[], Tensor]:
+    def _start(self, logits: Tensor, picks: list[SampleRequest]) -> Callable[[], Tensor]:
         settings = self._rows.sampling[[pick.row for pick in picks]]
         is_random = settings["temperature"] > 0
         is_filtered = (settings["top_k"] < logits.shape[1]) | (settings["top_p"] < 1)

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from llm.backends.base import NO_TOKEN
+from llm.runner.backend import NO_TOKEN
 
 # How much work the rows need: top-k and top-p are found by sorting.
 Effort = Literal["greedy", "random", "sorted"]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from llm.devices.base import Device
+from llm.backends.device import Device
 from llm.errors import LoadError
 from llm.models.weights import Linear, Role
 

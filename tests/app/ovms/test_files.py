@@ -6,7 +6,7 @@ import pytest
 
 from llm.errors import LoadError
 from llm.hardware import usable_threads
-from llm.models.checkpoint import Checkpoint
+from llm.weights.checkpoint import Checkpoint
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
 from tests.support.settings import deployment

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from app.wire.responses.items import Item, read_items
 from app.wire.responses.store import ResponseStore
 from llm.errors import RequestError
-from llm.request import Message
+from llm.frontend.request import Message
 
 LIMIT = 10_000
 

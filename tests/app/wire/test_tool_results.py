@@ -2,7 +2,7 @@ import pytest
 
 from app.wire.tool_results import in_call_order
 from llm.errors import RequestError
-from llm.request import Message, ToolCall
+from llm.frontend.request import Message, ToolCall
 
 
 def ordered(calls, results):

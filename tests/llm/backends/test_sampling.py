@@ -5,11 +5,11 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from llm.backends.base import NO_TOKEN
 from llm.backends.tensors.sampler import StepLogits
 from llm.backends.tensors.sampling import draw_tokens
 from llm.engine.context import random_draw
-from llm.engine.rows import Chunk, Pick
+from llm.runner.backend import NO_TOKEN
+from llm.step import Chunk, SampleRequest
 from tests.support.kernels import BUILDS
 from tests.support.logits import eager_dispatcher, open_backend
 from tests.support.models import ODD_SHAPE
@@ -39,7 +39,7 @@ def sample(request, tiny):
         if allowed:
             mask = sum(1 << token for token in allowed)
             rows.set_mask(0, mask.to_bytes(rows.masks.shape[1], "little"))
-        [token] = backend.sample(logits, [Pick(0, 0)])
+        [token] = backend.sample(logits, [SampleRequest(0, 0)])
         return token
 
     return sample
@@ -109,7 +109,7 @@ def test_rows_with_different_settings_sample_together_as_they_do_alone(tiny):
     for row in range(40):
         rows.sampling[row] = (*FILTERS[row % len(FILTERS)], rng.random(), row % 4 == 0)
         rows.masks[row] = rng.integers(0, 256, rows.masks.shape[1])
-    picks = [Pick(39 - row, row) for row in range(40)]
+    picks = [SampleRequest(39 - row, row) for row in range(40)]
     alone = [token for pick in picks for token in backend.sample(logits, [pick])]
     assert list(backend.sample(logits, picks)) == alone
     assert alone.count(NO_TOKEN) == 1

@@ -14,9 +14,9 @@ import torch
 from llm.backends.cuda.inputs import InputBuffer
 from llm.backends.cuda.kernels.attention import attend
 from llm.backends.cuda.kernels.experts import multiply_picks
+from llm.backends.device import Device
 from llm.backends.reference.paged import PagedStep
-from llm.devices.base import Device
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows
+from llm.step import BLOCK_TOKENS, Chunk, SlotTable
 from tests.support.cards.compile_kernels import LLAMA_8B
 from tests.support.cards.workload import make_small, prompt
 from tests.support.families import VARIANTS
@@ -49,7 +49,7 @@ def test_whole_passes_match_the_reference(variant, tmp_path):
 def test_attention_on_shuffled_blocks_reads_nothing_stale(spans, heads, window):
     torch.manual_seed(0)
     spec = replace(LLAMA_8B, heads=heads, kv_heads=2, head_dim=20, attention_scale=0.5)
-    rows = Rows(3, 36 * BLOCK_TOKENS, 1)
+    rows = SlotTable(3, 36 * BLOCK_TOKENS, 1)
     rows.block_tables[:] = np.random.default_rng(0).permutation(108).reshape(3, 36)
     chunks = [Chunk(row, start, length, 1, True) for row, (start, length) in enumerate(spans)]
     step, tokens = PagedStep(Device(), rows, chunks), sum(length for _, length in spans)

@@ -6,11 +6,11 @@ import torch
 
 from app.check import check
 from llm.backends.hpu import backend as hpu
-from llm.devices.gaudi import GaudiCard
-from llm.engine.rows import Chunk
+from llm.backends.hpu.device import GaudiCard
 from llm.errors import LoadError
-from llm.events import Failed, Finished
+from llm.frontend.events import Failed, Finished
 from llm.settings import EngineSettings
+from llm.step import Chunk
 from tests.support.cards.gaudi import Gaudi
 from tests.support.cards.workload import make_small, mixed_load, prompt, reference, steered
 from tests.support.engine import Harness, assert_close, job
@@ -62,7 +62,7 @@ def test_a_stale_input_would_be_caught(card, small, monkeypatch):
 
 def test_a_changed_shape_would_be_caught(card, small, caplog):
     with on_gaudi(small) as harness:
-        graphs = harness.engine.batch.dispatcher.store.graphs
+        graphs = harness.engine.core.dispatcher.store.graphs
         graphs.update(dict.fromkeys(graphs, graphs[max(graphs)]))
         [result] = harness.run(job([5]))
     assert isinstance(result.events[-1], Failed)
@@ -132,7 +132,7 @@ def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
     budget, rng = 2 * MB, np.random.default_rng(0)
     folder = make_small(tmp_path, num_hidden_layers=1)
     settings = {"max_graph_capture_tokens": 9999, "graph_memory_bytes": budget}
-    dispatcher = on_gaudi(folder, **LONG_CONTEXTS | settings).engine.batch.dispatcher
+    dispatcher = on_gaudi(folder, **LONG_CONTEXTS | settings).engine.core.dispatcher
     for step in range(1000):
         longest = (100, 800)[step // 250 % 2]  # The load shifts, and the graphs must follow.
         start, length = int(rng.integers(longest)), int(rng.integers(1, 129))
@@ -173,7 +173,7 @@ def test_compiled_layers_have_no_graph_break_and_never_recompile(tmp_path, monke
     caplog.set_level("INFO")
     with on_gaudi(folder, max_num_batched_tokens=32, max_graph_capture_tokens=999) as harness:
         # One graph for the last layer, and one for all the others.
-        compilations = 2 * len(harness.engine.batch.dispatcher.store.graphs)
+        compilations = 2 * len(harness.engine.core.dispatcher.store.graphs)
         assert card.compilations == compilations > 8  # Past dynamo's default limit.
         assert_close(harness.run(*mixed_load()), reference(folder), BF16)
         assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0

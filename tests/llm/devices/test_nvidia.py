@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from llm.backends.cuda import backend as cuda
-from llm.graphs.buckets import Bucket
+from llm.runner.graphs.buckets import Bucket
 from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.workload import prompt
 from tests.support.engine import Harness, assert_close, job
@@ -19,7 +19,7 @@ def on_nvidia(folder, **settings):
 
 
 def captured(harness):
-    return sorted(bucket.tokens for bucket in harness.engine.batch.dispatcher.store.graphs)
+    return sorted(bucket.tokens for bucket in harness.engine.core.dispatcher.store.graphs)
 
 
 def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llm.errors import UnavailableError
-from llm.events import Failed, Finished
+from llm.frontend.events import Failed, Finished
 from tests.support.engine import DEADLINE, Harness, job, random_prompt
 from tests.support.kernels import BUILDS
 from tests.support.models import make_checkpoint
@@ -44,7 +44,7 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(tiny, monkeypat
 
 def test_a_dead_engine_fails_open_requests_and_refuses_new_ones(tiny, monkeypatch):
     with Harness(tiny) as harness:
-        monkeypatch.setattr(harness.engine.batch.scheduler, "schedule", fail)
+        monkeypatch.setattr(harness.engine.core.scheduler, "schedule", fail)
         [result] = harness.run(job([5]))
         assert isinstance(result.events[-1], Failed)
         assert harness.engine.has_failed

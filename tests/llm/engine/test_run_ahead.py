@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from llm.backends.reference.backend import TorchBackend
-from llm.engine.rows import BLOCK_TOKENS, PENDING
-from llm.events import Finished
+from llm.frontend.events import Finished
+from llm.step import BLOCK_TOKENS, PENDING
 from tests.support.engine import Harness, assert_close, job, random_prompt
 
 JOBS = [
@@ -52,19 +52,19 @@ def test_a_row_that_is_reused_or_paused_takes_nothing_from_the_step_ahead(tiny, 
     with Harness(tiny, **SETTINGS) as harness:
         [expected] = harness.run(JOBS[0])
     harness, events = Harness(tiny, **SETTINGS), []
-    batch, context = harness.engine.batch, harness.contexts[0]
+    core, context = harness.engine.core, harness.contexts[0]
     harness.backend.runs_ahead, prepare = True, context._prepare_draw
-    batch.begin(context, JOBS[2], events.extend)
-    batch.step()
-    batch.end(0)
+    core.begin(context, JOBS[2], events.extend)
+    core.step()
+    core.end(0)
     harness._results.clear()
-    batch.begin(context, JOBS[0], events.extend)
+    core.begin(context, JOBS[0], events.extend)
     context._prepare_draw = lambda: setattr(context.sequence, "paused", True)
-    while batch.step():
+    while core.step():
         pass
     assert context.sequence.generated == 1
     context._prepare_draw, context.sequence.paused = prepare, False
-    while batch.step():
+    while core.step():
         pass
-    assert isinstance(batch.outbox[-1][1][-1], Finished)
+    assert isinstance(core.outbox[-1][1][-1], Finished)
     np.testing.assert_allclose(harness._results[0].logits, expected.logits, atol=1e-4)

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from llm.engine.rows import BLOCK_TOKENS, blocks_for
+from llm.step import BLOCK_TOKENS, blocks_for
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.kernels import BUILDS
 from tests.support.models import SMOL, folder_of

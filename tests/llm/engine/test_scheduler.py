@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm.engine.blocks import BlockPool
+from llm.cache.pages import BlockPool
 from llm.engine.pacer import DECODE_STEPS_PER_PROMPT_STEP, MIN_CHUNK_TOKENS, Pacer
-from llm.engine.rows import BLOCK_TOKENS, Chunk, Rows, blocks_for
 from llm.engine.scheduler import Scheduler
 from llm.engine.sequence import Sequence
+from llm.step import BLOCK_TOKENS, Chunk, SlotTable, blocks_for
 
 MAX_LENGTH = 200
 
 
 class Simulation:
     def __init__(self, count, blocks, budget, max_length=MAX_LENGTH):
-        self.rows = Rows(count, max_length, vocab_size=2)
+        self.rows = SlotTable(count, max_length, vocab_size=2)
         self.scheduler = Scheduler(
             BlockPool(blocks), budget, Pacer(break_even=1000), speculates=True
         )

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from llm.errors import RequestError
-from llm.events import Failed, Started, Text, Token
+from llm.frontend.events import Failed, Started, Text, Token
 from pool.cluster import mail
 from pool.cluster.letters import LOST, End, Tray
 from pool.cluster.mail import Inbox, Outbox

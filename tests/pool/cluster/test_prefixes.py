@@ -1,4 +1,4 @@
-from llm.request import Chat, Message, RawPrompt, Request
+from llm.frontend.request import Chat, Message, RawPrompt, Request
 from pool.cluster import prefixes
 from pool.cluster.prefixes import PrefixTable, marks_of
 

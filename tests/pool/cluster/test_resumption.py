@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.errors import UnavailableError
-from llm.events import Finished, Started, Text, Token, Usage
+from llm.frontend.events import Finished, Started, Text, Token, Usage
 from pool.cluster.resumption import Resumption
 
 

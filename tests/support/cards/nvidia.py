@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
-from llm.devices import cuda
+from llm.backends.cuda import device as cuda
 from tests.support.cards.tape import Tape, tensors_in
 
 

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from llm.backends.tensors.backend import Cache
-from llm.engine.rows import BLOCK_TOKENS
 from llm.models.spec import ModelSpec
+from llm.step import BLOCK_TOKENS
 
 # A tile is its first token in the pass, its count of tokens, its first position, and where
 # its row's blocks start in the list.

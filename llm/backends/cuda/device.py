@@ -1,0 +1,88 @@
+"""An NVIDIA card."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm.backends.device import Device, Recording
+from llm.device_lock import DEVICE_LOCKS
+from llm.errors import AbsentDeviceError, LoadError
+from llm.runner.backend import GraphKind
+
+_FIRST_WITH_BF16 = (8, 0)
+
+cuda: Any = torch.cuda
+
+
+class NvidiaCard(Device):
+    kind = "cuda"
+    graphs: GraphKind = "shared"
+    cache_share = 0.8
+
+    def __init__(self) -> None:
+        if not torch.version.cuda:
+            raise AbsentDeviceError(
+                f"the device cuda needs a CUDA build of torch, not {torch.__version__}: "
+                "install one, or use the Dockerfile's cuda target"
+            )
+        if not cuda.is_available():
+            raise AbsentDeviceError(
+                "the device cuda was not found: install NVIDIA's driver for CUDA "
+                f"{torch.version.cuda} or later, and give a container --gpus all"
+            )
+        self.name = f"cuda, {cuda.get_device_name()}"
+        if cuda.get_device_capability() < _FIRST_WITH_BF16:
+            raise LoadError(f"the device {self.name} has no bfloat16: it needs Ampere or later")
+        if not find_spec("triton"):
+            raise LoadError("the device cuda needs Triton: install hotslot's cuda extra")
+        self._side_stream = cuda.Stream()
+        self._graphs: WeakSet[Any] = WeakSet()
+
+    def free_memory(self) -> int:
+        cuda.empty_cache()
+        return int(cuda.mem_get_info()[0])
+
+    def release_unused_memory(self) -> None:
+        with DEVICE_LOCKS[self.kind]:
+            cuda.empty_cache()
+
+    def stage(self, target: Tensor, values: NDArray[Any]) -> Tensor:
+        # torch keeps a pool of pinned buffers, and reuses one only when its copy has ended.
+        return target.copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+
+    def download(self, values: Tensor) -> Callable[[], Tensor]:
+        pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
+        pinned.copy_(values, non_blocking=True)
+        copied = cuda.Event()
+        copied.record()
+
+        def result() -> Tensor:
+            copied.synchronize()
+            return pinned
+
+        return result
+
+    def wait(self) -> None:
+        cuda.current_stream().synchronize()
+
+    def record(self, run: Callable[[], None]) -> Recording:
+        """Its bytes are what the shared pool grew by."""
+        # A pool ends with its last graph, and its handle must not be used again.
+        pool = next((graph.pool() for graph in self._graphs), None)
+        graph, stream = cuda.CUDAGraph(), self._side_stream
+        self.wait()
+        # This also restores the stream after a failed capture, which `cuda.graph` may not.
+        with cuda.stream(stream):
+            run()  # Triton compiles, and cuBLAS allocates for this stream, outside the capture.
+            self.wait()
+            cuda.empty_cache()
+            before = cuda.memory_reserved()
+            with cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                run()
+        self._graphs.add(graph)
+        return Recording(graph.replay, max(0, cuda.memory_reserved() - before))

@@ -1,0 +1,1 @@
+"""Which pages hold each sequence's state. Integers only; no tensors."""

@@ -1,0 +1,168 @@
+"""Compiles a request's constraint and tools into one matcher, within limits, and caches it."""
+
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, gbnf_to_lark, regex_to_lark
+
+from llm.errors import RequestError
+from llm.frontend.grammar import schemas
+from llm.frontend.grammar.reply_grammar import ANSWER, ReplyGrammar, Way, arguments_grammar
+from llm.frontend.grammar.schemas import UnenforceableError
+from llm.frontend.nesting import json_keys
+from llm.frontend.request import Constraint, Tool
+from llm.frontend.text.formats import ReplySyntax, ToolFormat
+from llm.frontend.text.vocabulary import Vocabulary
+
+MAX_GRAMMAR_BYTES = 1 << 20
+# Their translation takes time quadratic in this, and holds the GIL.
+MAX_GBNF_RULES = 512
+GRAMMAR_THREADS = 4
+CACHED_GRAMMARS = 32
+# The other limits are llguidance's own. Agents bring hundreds of tools, and wide schemas.
+_LIMITS = LLParserLimits(
+    initial_lexer_fuel=5_000_000,
+    max_items_in_row=50_000,
+    step_max_items=1_000_000,
+    verbose_errors=False,
+)
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GrammarSource:
+    syntax: ReplySyntax
+    constraint: Constraint | None
+    tools: tuple[Tool, ...]  # Those of `syntax.tool_names`.
+    forbidden_calls: ToolFormat | None
+
+
+@dataclass
+class Branch:
+    """A compiled `Way`, and the tokens that may come next. Each request works on a copy."""
+
+    matcher: LLMatcher
+    mask: bytes
+    thinks: bool
+    may_call: bool
+
+
+# A reply follows any one of the branches.
+Grammar = tuple[Branch, ...]
+
+
+# A refusal is a value: raising one cached exception again and again would pile up tracebacks.
+Compilation = Future[Grammar | RequestError]
+
+
+class GrammarCompiler:
+    """Has threads of its own, so a slow grammar delays no request with none, or a cached one."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._workers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
+        self._cached = lru_cache(CACHED_GRAMMARS)(self._start)
+
+    def warm_up(self) -> None:
+        self._workers.submit(self._vocabulary.trie)
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+    def compile(self, source: GrammarSource) -> Compilation:
+        """Requests share the result, so none may cancel it."""
+        param = source.constraint.param if source.constraint else "tools"
+        if source.constraint:
+            json_keys(source.constraint.value, param)  # Checks the nesting.
+        encoded = msgspec.json.encode(source)
+        if len(encoded) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"Schemas and grammars may total {MAX_GRAMMAR_BYTES} bytes.", param)
+        return self._cached(encoded)
+
+    def _start(self, encoded: bytes) -> Compilation:
+        return self._workers.submit(self._attempt, encoded)
+
+    def _attempt(self, encoded: bytes) -> Grammar | RequestError:
+        try:
+            return self._compile(encoded)
+        except RequestError as error:
+            return error
+
+    def _compile(self, encoded: bytes) -> Grammar:
+        source = msgspec.json.decode(encoded, type=GrammarSource)
+        constraint = source.constraint
+        parts = [_tool_part(index, tool) for index, tool in enumerate(source.tools)]
+        parts += [_answer_part(constraint)] if constraint else []
+        reply = ReplyGrammar(source.syntax, self._vocabulary.added_tokens)
+        ways = reply.ways(bool(constraint), source.forbidden_calls)
+        return tuple(self._branch(way, parts) for way in ways)
+
+    def _branch(self, way: Way, parts: list["_Part"]) -> Branch:
+        named = [part.grammar | {"name": part.name} for part in parts]
+        matcher = self._matcher([{"lark_grammar": way.lark}, *named])
+        branch = Branch(matcher, matcher.compute_bitmask(), way.thinks, way.may_call)
+        if not branch.matcher.is_error():
+            return branch
+        for part in parts:
+            alone = self._matcher([part.grammar])
+            alone.compute_bitmask()
+            if error := alone.get_error():
+                raise _refusal(part.subject, error, part.param)
+        raise _refusal("The grammar", matcher.get_error(), parts[-1].param if parts else "tools")
+
+    def _matcher(self, grammars: list[Json]) -> LLMatcher:
+        text = json.dumps({"grammars": grammars})
+        return LLMatcher(self._vocabulary.trie(), text, log_level=0, limits=_LIMITS)
+
+
+@dataclass(frozen=True)
+class _Part:
+    name: str
+    grammar: Json
+    subject: str
+    param: str
+
+
+def _tool_part(index: int, tool: Tool) -> _Part:
+    schema, subject = schemas.of_arguments(tool.parameters), f"The tool {tool.name}"
+    try:
+        schema = schemas.strict(schema) if tool.strict else schemas.lenient(schema)
+    except UnenforceableError as error:
+        raise _refusal(subject, str(error), "tools") from error
+    return _Part(arguments_grammar(index), {"json_schema": schema}, subject, "tools")
+
+
+def _answer_part(constraint: Constraint) -> _Part:
+    param = constraint.param
+    try:
+        return _Part(ANSWER, _answer_grammar(constraint), param, param)
+    except UnenforceableError as error:
+        raise _refusal(param, str(error), param) from error
+
+
+def _answer_grammar(constraint: Constraint) -> Json:
+    value = constraint.value
+    match constraint.kind:
+        case "json":
+            return {"json_schema": schemas.strict(value)}
+        case "regex":
+            return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='d')}/"}
+        case "choice":
+            choices = (json.dumps(choice, ensure_ascii=False) for choice in value)
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(choices)}"}
+        case "grammar":
+            if value.count("::=") > MAX_GBNF_RULES:
+                raise UnenforceableError(f"GBNF may have {MAX_GBNF_RULES} rules; use Lark")
+            try:
+                return {"lark_grammar": gbnf_to_lark.any_to_lark(value.removeprefix("\ufeff"))}
+            except Exception as error:  # Its parser raises plain exceptions.
+                raise UnenforceableError(str(error)) from error
+
+
+def _refusal(subject: str, error: str, param: str) -> RequestError:
+    return RequestError(f"{subject} cannot be enforced: {' '.join(error.split())[:500]}", param)

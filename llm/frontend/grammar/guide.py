@@ -1,0 +1,68 @@
+"""One choice's way through its grammar."""
+
+import time
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from llm.errors import GenerationError
+from llm.frontend.grammar.compiler import Grammar
+from llm.frontend.text.reply_parser import ReplyParser
+
+# A guide may hold the engine up this long for each mask, and now and then for a burst.
+_SECONDS_PER_MASK = 0.001
+_BURST_SECONDS = 0.03
+
+
+class Guide:
+    """`mask` has a bit for each token that may come next, or is None until it is computed."""
+
+    mask: bytes | None
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._branches = [replace(branch, matcher=branch.matcher.deep_copy()) for branch in grammar]
+        self._join_masks()
+        self._overtime = 0.0
+
+    @property
+    def is_slow(self) -> bool:
+        """Its masks should be computed away from the engine's thread."""
+        return self._overtime > _BURST_SECONDS
+
+    def consume(self, token: int, parser: ReplyParser) -> bool:
+        """Whether the reply is now complete. The parser has read the token already."""
+        self.mask = None
+        if len(self._branches) > 1:
+            alive = [b for b in self._branches if b.mask[token >> 3] >> (token & 7) & 1]
+            agreeing = [
+                b
+                for b in alive
+                if b.thinks >= parser.is_thinking and b.may_call >= parser.is_in_calls
+            ]
+            self._branches = agreeing or alive or self._branches
+        for branch in self._branches:
+            branch.matcher.consume_token(token)
+        self.check()
+        return any(branch.matcher.is_stopped() for branch in self._branches)
+
+    def compute_mask(self) -> None:
+        started = time.thread_time()
+        for branch in self._branches:
+            branch.mask = branch.matcher.compute_bitmask()
+        self._join_masks()
+        overtime = self._overtime + time.thread_time() - started - _SECONDS_PER_MASK
+        self._overtime = min(max(0, overtime), 2 * _BURST_SECONDS)
+
+    def check(self) -> None:
+        for branch in self._branches:
+            if branch.matcher.is_error():
+                reason = branch.matcher.get_error().partition("\n")[0][:300]
+                raise GenerationError(f"The grammar could not be followed: {reason}")
+
+    def _join_masks(self) -> None:
+        self.mask = reduce(_union, (branch.mask for branch in self._branches))
+
+
+def _union(first: bytes, second: bytes) -> bytes:
+    return (np.frombuffer(first, np.uint8) | np.frombuffer(second, np.uint8)).tobytes()

@@ -1,0 +1,55 @@
+"""One choice of a request, ready for the engine: tokenized, checked, with every default filled."""
+
+from dataclasses import dataclass, field, replace
+
+from llm.frontend.events import Echo, Event, Finished, Usage
+from llm.frontend.grammar.compiler import Grammar
+from llm.frontend.text.formats import ReplySyntax
+from llm.step import Tokens
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    prompt: Tokens
+    max_tokens: int
+    choice: int = 0  # Its number in the reply.
+    sibling: int = 0  # Its number among the choices for its prompt.
+    min_tokens: int = 0
+    cache_scope: str = ""
+
+    temperature: float = 0  # 0 is greedy.
+    top_p: float = 1
+    top_k: int = 2**31 - 1
+    min_p: float = 0
+    seed: int = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+
+    stop: tuple[str, ...] = ()
+    end_tokens: frozenset[int] = frozenset()
+    continues_text: bool = False  # The reply goes on from the prompt's last word.
+    syntax: ReplySyntax = field(default_factory=ReplySyntax)
+    grammar: Grammar | None = None
+    reasoning_budget: int | None = None
+
+    echo: str | None = None  # The prompt's text, if it is to be sent back.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def needs_model(self) -> bool:
+        return self.max_tokens > 0 or self.prompt_logprobs is not None
+
+    def as_choices(self, prompt_index: int, n: int) -> list["Job"]:
+        return [replace(self, choice=prompt_index * n + each, sibling=each) for each in range(n)]
+
+    def usage(self, cached: int = 0, generated: int = 0, reasoning: int = 0) -> Usage:
+        if self.sibling:
+            return Usage(0, 0, generated, reasoning)
+        return Usage(len(self.prompt), cached, generated, reasoning)
+
+    def events_without_model(self) -> list[Event]:
+        echo = Echo(self.choice, self.echo or "", tuple(self.prompt.tolist()))
+        return [echo, Finished(self.choice, "length", self.usage())]

@@ -1,0 +1,171 @@
+"""Turns a request into jobs, and refuses all that can be refused."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from llm.errors import RequestError
+from llm.frontend.generation_config import GenerationDefaults
+from llm.frontend.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
+from llm.frontend.job import Job
+from llm.frontend.request import MAX_CHARACTERS, Chat, RawPrompt, Request
+from llm.frontend.text.formats import ReplySyntax
+from llm.frontend.text.prompt import ChatEncoder
+from llm.frontend.text.syntax import offered_tools, reply_syntax, tool_format_of
+from llm.frontend.text.vocabulary import Vocabulary
+from llm.step import BANNED_LOGIT, Tokens
+
+# Below this, dividing by the temperature loses the logits' precision.
+_GREEDY_BELOW = 1e-5
+# Tokenizing takes a few hundred bytes of memory for each token.
+
+
+@dataclass(frozen=True)
+class PendingJob:
+    """One prompt's job, whose grammar may still be compiling."""
+
+    job: Job
+    grammar: Compilation | None
+
+
+class JobFactory:
+    def __init__(
+        self,
+        encoder: ChatEncoder,
+        vocabulary: Vocabulary,
+        defaults: GenerationDefaults,
+        max_model_len: int,
+        max_reply_tokens: int | None = None,
+    ) -> None:
+        self.encoder = encoder
+        self.vocabulary = vocabulary
+        self.max_model_len = max_model_len
+        self._max_reply_tokens = max_reply_tokens or max_model_len
+        self._defaults = defaults
+        self.grammars = GrammarCompiler(vocabulary)
+        self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
+
+    def prepare(self, request: Request) -> list[PendingJob]:
+        """Slow: meant for worker threads."""
+        self.vocabulary.check(request.sampling.logit_bias, "logit_bias")
+        self.vocabulary.check(request.stop_tokens, "stop_token_ids")
+        if request.logprobs is not None or request.prompt_logprobs is not None:
+            self.vocabulary.trie()
+        shared = self._sampling(request)
+        seeds = random.Random(request.fallback_seed)
+        pending, last_source, grammar = [], None, None
+        for prompt in request.prompts:
+            job, source = self._job(request, prompt, {"seed": seeds.getrandbits(64)} | shared)
+            if source != last_source:
+                last_source, grammar = source, self.grammars.compile(source) if source else None
+            if source and request.ignore_eos:  # Under a grammar, nothing can follow an end token.
+                ends = dict.fromkeys(self.vocabulary.end_tokens, BANNED_LOGIT)
+                job = replace(job, logit_bias=job.logit_bias | ends)
+            pending.append(PendingJob(job, grammar))
+        return pending
+
+    def _sampling(self, request: Request) -> dict[str, Any]:
+        """The job's fields that are the same for every prompt."""
+        asked = msgspec.structs.asdict(request.sampling)
+        fields = msgspec.structs.asdict(self._defaults)
+        fields |= {name: value for name, value in asked.items() if value is not None}
+        if fields["temperature"] < _GREEDY_BELOW or fields["top_p"] == 0 or fields["top_k"] == 1:
+            fields["temperature"] = 0
+        if not 0 < fields["top_k"] < self.vocabulary.size:
+            fields["top_k"] = self.vocabulary.size
+        model_ends = frozenset() if request.ignore_eos else self.vocabulary.end_tokens
+        special = (
+            self.vocabulary.special_tokens
+        )  # They have no text that a stop string could match.
+        stops = {*request.stop_tokens, *(special[s] for s in request.stop if s in special)}
+        return fields | {"end_tokens": model_ends | {t for t in stops if t < self.vocabulary.size}}
+
+    def _job(
+        self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]
+    ) -> tuple[Job, GrammarSource | None]:
+        runs = request.max_tokens != 0 or request.prompt_logprobs is not None
+        self._refuse_huge(prompt, runs)
+        syntax, source = ReplySyntax(), None
+        if isinstance(prompt, Chat):
+            template = self.encoder.template_for(prompt)
+            prompt = _with_thinking_switch(prompt, request)
+            tokens = self.encoder.encode(prompt, template)
+            tail = self.vocabulary.tokenizer.decode(tokens[-8:], skip_special_tokens=False)
+            syntax = reply_syntax(request, prompt, template, tail)
+            if prompt.tools:
+                forbidden = None if syntax.calls else tool_format_of(template)
+                tools = offered_tools(prompt, request.tool_use)
+                source = GrammarSource(syntax, request.constraint, tools, forbidden)
+        else:
+            tokens = self._raw_tokens(prompt)
+        if request.constraint and not source:
+            source = GrammarSource(syntax, request.constraint, (), None)
+        room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if runs else 0
+        job = Job(
+            prompt=self._checked(tokens, request.max_tokens != 0, prompt.param)
+            if runs
+            else np.array(tokens, np.int32),
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            min_tokens=request.min_tokens,
+            cache_scope=request.cache_scope,
+            stop=request.stop,
+            continues_text=isinstance(prompt, RawPrompt) or prompt.ending == "continue",
+            syntax=syntax,
+            reasoning_budget=request.reasoning_budget if syntax.reasoning else None,
+            echo=self._text_of(prompt, tokens) if request.echo else None,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            **shared,
+        )
+        return job, source if runs else None
+
+    def _raw_tokens(self, prompt: RawPrompt) -> list[int]:
+        if isinstance(prompt.content, str):
+            return self.vocabulary.encode(prompt.content, prompt.add_special_tokens)
+        self.vocabulary.check(prompt.content, prompt.param)
+        return list(prompt.content)
+
+    def _text_of(self, prompt: Chat | RawPrompt, tokens: list[int]) -> str:
+        if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
+            return prompt.content
+        text: str = self.vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool) -> None:
+        """Costs nothing, unlike tokenizing it."""
+        characters = len(
+            prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
+        )
+        if runs and (fewest := characters // self._longest_token) >= self.max_model_len:
+            raise self._too_long(f"at least {fewest}", prompt.param)
+        if characters > MAX_CHARACTERS:
+            raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", prompt.param)
+
+    def _checked(self, tokens: list[int], has_reply: bool, param: str) -> Tokens:
+        if not tokens:
+            raise RequestError("The prompt is empty.", param)
+        if len(tokens) + has_reply > self.max_model_len:
+            raise self._too_long(str(len(tokens)), param)
+        if (highest := max(tokens)) >= self.vocabulary.size:
+            token = self.vocabulary.tokenizer.id_to_token(highest)
+            raise RequestError(f"The model has no embedding for the token {token}.", param)
+        return np.array(tokens, np.int32)
+
+    def _too_long(self, count: str, param: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.max_model_len} tokens, including the "
+            f"reply. However, your {param} resulted in {count} tokens.",
+            param,
+            "context_length_exceeded",
+        )
+
+
+def _with_thinking_switch(chat: Chat, request: Request) -> Chat:
+    """A template that has the switch tells the model; for the others, the budget is enforced."""
+    if request.reasoning_budget != 0:
+        return chat
+    variables = {"enable_thinking": False} | chat.template_variables
+    return msgspec.structs.replace(chat, template_variables=variables)

@@ -1,0 +1,68 @@
+"""Turns one choice's tokens into the pieces of its reply."""
+
+from collections import deque
+
+from llm.frontend.events import Logprobs, Piece, Text
+from llm.frontend.text.detokenizer import Detokenizer
+from llm.frontend.text.formats import ReplySyntax
+from llm.frontend.text.reply_parser import ReplyParser
+from llm.frontend.text.stop import StopMatcher
+from llm.frontend.text.vocabulary import Vocabulary
+
+
+class ReplyWriter:
+    """Stop strings apply to the answer's text, so they never break reasoning or a call."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.detokenizer = Detokenizer(vocabulary.tokenizer)
+        self.parser = ReplyParser()
+        self.stops = StopMatcher()
+        self.reset(ReplySyntax(), (), None)
+
+    def reset(self, syntax: ReplySyntax, stops: tuple[str, ...], before: list[int] | None) -> None:
+        added = self._vocabulary.added_tokens
+        self._markers = {added[marker]: marker for marker in syntax.markers if marker in added}
+        self.detokenizer.reset(before)
+        self.parser.reset(syntax)
+        self.stops.reset(stops)
+        self.reasoning_tokens = 0
+        self._characters_in = self._characters_out = self._token_start = 0
+        self._held_logprobs: deque[tuple[int, Logprobs]] = deque()
+
+    def feed(self, token: int) -> list[Piece]:
+        self._token_start = self._characters_in
+        was_thinking = self.parser.is_thinking
+        pieces = self.parser.feed(self._markers.get(token) or self.detokenizer.feed(token))
+        self.reasoning_tokens += was_thinking or self.parser.is_thinking
+        return self._until_stop(pieces)
+
+    def flush(self) -> list[Piece]:
+        pieces = self._until_stop(self.parser.feed(self.detokenizer.flush()) + self.parser.flush())
+        return pieces + self._release(self.stops.flush())
+
+    def release_logprobs(self, newest: Logprobs) -> tuple[Logprobs, ...]:
+        """Holds a token's logprobs with its text, or they would give a stop string away."""
+        held = self._held_logprobs
+        held.append((self._token_start, newest))
+        is_withholding = self.stops.is_holding or self.stops.stopped
+        released = []
+        while held and (not is_withholding or held[0][0] < self._characters_out):
+            released.append(held.popleft()[1])
+        return tuple(released)
+
+    def _until_stop(self, pieces: list[Piece]) -> list[Piece]:
+        passed: list[Piece] = []
+        for piece in pieces:
+            if self.stops.stopped:
+                break
+            if isinstance(piece, Text):
+                self._characters_in += len(piece.text)
+                passed += self._release(self.stops.feed(piece.text))
+            else:
+                passed += [*self._release(self.stops.flush()), piece]
+        return passed
+
+    def _release(self, text: str) -> list[Piece]:
+        self._characters_out += len(text)
+        return [Text(text)] if text else []

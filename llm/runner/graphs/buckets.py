@@ -1,0 +1,47 @@
+"""Padded shapes, and the passes through the model that have them."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from llm.step import Chunk
+
+# Up to about here a matmul's time goes to reading the weights, so padding costs nothing.
+_FREE_PADDING_TOKENS = 128
+
+
+class Bucket(NamedTuple):
+    """Only static shapes have the last two."""
+
+    tokens: int
+    blocks: int = 0  # Of a prompt's context, or of all decoding rows together.
+    is_prompt: bool = False
+
+    def __str__(self) -> str:
+        kind = "prompt tokens" if self.is_prompt else "tokens"
+        return f"{self.tokens} {kind}" + (f" on {self.blocks} blocks" if self.blocks else "")
+
+    def contains(self, other: "Bucket") -> bool:
+        is_larger = self.tokens >= other.tokens and self.blocks >= other.blocks
+        return is_larger and self.is_prompt == other.is_prompt
+
+
+class ForwardBatch(NamedTuple):
+    """Chunks that go through the model together. With none, it is all padding."""
+
+    chunks: list[Chunk]
+    bucket: Bucket
+    first_logit: int = 0  # Where its logits lie among its step's.
+    bypasses: bool = False
+
+
+class BucketSizes(list[int]):
+    """The sizes that one dimension is padded to: powers of two, ending at `largest`."""
+
+    def __init__(self, smallest: int, largest: int, has_half_steps: bool = False) -> None:
+        sizes = {smallest << power for power in range(largest.bit_length())}
+        if has_half_steps:
+            sizes |= {size * 3 // 2 for size in sizes if size >= _FREE_PADDING_TOKENS}
+        super().__init__([*sorted(size for size in sizes if size < largest), largest])
+
+    def pad(self, size: int) -> int:
+        return self[bisect_left(self, size)]
