@@ -28,7 +28,7 @@ class _Text(logging.Formatter):
 
 
 def _without_the_request(record: logging.LogRecord) -> bool:
-    """aiohttp would quote a malformed request, which may hold a key."""
+    """Stops aiohttp from quoting a malformed request, which may hold a key."""
     if record.exc_info and isinstance(error := record.exc_info[1], _CLIENTS_FAULTS):
         record.msg, record.args = "A request is not valid HTTP: %s", (type(error).__name__,)
         record.exc_info, record.levelname = None, "INFO"
@@ -49,7 +49,7 @@ def set_up_logs(log_format: str) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def say_last_words(error: Exception) -> None:
+def report_fatal_error(error: Exception) -> None:
     if any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
         logging.critical("%s", error)
     else:

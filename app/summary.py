@@ -1,4 +1,4 @@
-"""What the log tells a person once a model has loaded, and once the server is ready."""
+"""Logs a summary when a model has loaded, and how to call the server when it is ready."""
 
 import json
 import logging
@@ -18,12 +18,13 @@ def describe_model(name: str, stats: Stats) -> None:
     _log_table(f"Loaded {name}", replicas | stats.facts | {"Pool": str(stats.pool)})
 
 
-def invite(url: str, models: list[str], needs_key: bool) -> None:
+def describe_server(url: str, models: list[str], needs_key: bool) -> None:
     address = URL(url)
     address = address.with_host(_LOOPBACK.get(address.host or "", address.host or ""))
     body = {"model": models[0], "messages": [{"role": "user", "content": "Hello!"}]}
     curl = ["curl", shlex.quote(str(address / "v1/chat/completions"))]
-    curl += ['-H "Authorization: Bearer $OPENAI_API_KEY"'] * needs_key
+    if needs_key:
+        curl.append('-H "Authorization: Bearer $OPENAI_API_KEY"')
     curl += ["-d", shlex.quote(json.dumps(body))]
     ways = {"Browser": f"{address}/", "Terminal": f"hotslot chat {shlex.quote(str(address))}"}
     if needs_key:

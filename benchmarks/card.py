@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from app.check import check
+from app.cli.check import check
 from llm.backends.device import Device
 from llm.backends.find_device import find_device
 from llm.check.card_limits import measure_card

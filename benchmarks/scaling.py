@@ -7,8 +7,8 @@ from functools import partial
 
 import aiohttp
 
-from app.api_client import Reply
-from app.bench.client import Client
+from app.cli.api_client import Reply
+from app.cli.bench.client import Client
 from benchmarks.harness import SMOL, Figures, Server, alternate, markdown, serving
 from llm.models.config import read_config
 from llm.models.families import describe

@@ -1,4 +1,4 @@
-# A Ray cluster and two front doors, for KubeRay 1.6 or later. This has never been applied.
+# A Ray cluster and two frontends, for KubeRay 1.6 or later. This has never been applied.
 #
 #   docker build --target ray -t hotslot:ray .    # Then make it available to the nodes.
 #   kubectl create secret generic llm-keys --from-literal=api-key=KEY
@@ -40,17 +40,17 @@ spec:
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: llm-door
+  name: llm-frontend
 spec:
   replicas: 2
   selector:
-    matchLabels: {app: llm-door}
+    matchLabels: {app: llm-frontend}
   template:
     metadata:
-      labels: {app: llm-door}
+      labels: {app: llm-frontend}
     spec:
       containers:
-        - name: door
+        - name: frontend
           image: hotslot:ray
           command: [sh, -c]
           args:
@@ -79,8 +79,8 @@ kind: Service
 metadata:
   name: llm
 spec:
-  selector: {app: llm-door}
-  sessionAffinity: ClientIP  # Each door has its own stored responses, and its own prefixes.
+  selector: {app: llm-frontend}
+  sessionAffinity: ClientIP  # Each frontend has its own stored responses, and its own prefixes.
   ports:
     - {port: 8000}
 ---
@@ -97,15 +97,15 @@ spec:
         - podSelector:
             matchLabels: {ray.io/cluster: llm}
         - podSelector:
-            matchLabels: {app: llm-door}
+            matchLabels: {app: llm-frontend}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: llm-door
+  name: llm-frontend
 spec:
   podSelector:
-    matchLabels: {app: llm-door}
+    matchLabels: {app: llm-frontend}
   ingress:
     - ports:
         - {port: 8000}
@@ -113,4 +113,4 @@ spec:
         - podSelector:
             matchLabels: {ray.io/cluster: llm}
         - podSelector:
-            matchLabels: {app: llm-door}
+            matchLabels: {app: llm-frontend}

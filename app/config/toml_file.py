@@ -1,17 +1,17 @@
-"""Our own config file: settings, and a `[models.NAME]` table for each of several models."""
+"""Reads our own config file: settings, and a `[models.NAME]` table for each of several models."""
 
 import re
 import tomllib
 from typing import Any
 
+from app.config.config_file import ConfigFile
 from app.config.files import ConfigText
-from app.config.listing import Listing
 from app.config.sources import Values, convert_all
 from llm.errors import LoadError
 from pool.settings import ModelSettings
 
 
-def read_toml(file: ConfigText) -> Listing:
+def read_toml(file: ConfigText) -> ConfigFile:
     try:
         table = tomllib.loads(file.text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -25,7 +25,7 @@ def read_toml(file: ConfigText) -> Listing:
             if name in models:
                 raise LoadError(f"{file.at(_header(key, name))}: {name!r} is listed twice")
             models[name] = _read_model(file, _header(key, name), name, own)
-    return Listing(_convert(file, table), models)
+    return ConfigFile(shared=_convert(file, table), models=models)
 
 
 def _read_model(file: ConfigText, header: str, name: str, table: Any) -> Values:

@@ -22,7 +22,7 @@ class Access:
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers:
             return self._preflight(request)
-        keys, record = self._state.configuration.keys, request[RECORD]
+        keys, record = self._state.config.keys, request[RECORD]
         if keys and record.route not in self._open_routes:
             scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
             offered = [bearer * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key", "")]

@@ -17,10 +17,10 @@ from app.http.status import find_model, refuse_unless_ready
 from app.state import ServerState
 from app.wire.anthropic.reply import MessagesReply
 from app.wire.anthropic.request import decode_messages
-from app.wire.chat_reply import ChatReply
-from app.wire.chat_request import decode_chat
-from app.wire.completion_reply import CompletionReply
-from app.wire.completion_request import decode_completion
+from app.wire.chat.reply import ChatReply
+from app.wire.chat.request import decode_chat
+from app.wire.completions.reply import CompletionReply
+from app.wire.completions.request import decode_completion
 from app.wire.reply import Reply, ReplyName
 from app.wire.responses.reply import ResponsesReply
 from app.wire.responses.request import decode_responses

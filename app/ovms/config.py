@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from app.config.config_file import ConfigFile
 from app.config.files import ConfigFiles, ConfigText
-from app.config.listing import Listing
 from app.ovms.graph import read_graph
 from llm.errors import LoadError
 from llm.settings import Name
@@ -38,14 +38,14 @@ _KNOWN = {name for kind in (_Entry, _ModelEntry, _Config) for name in kind.__str
 
 def read_ovms_config(
     file: ConfigText, files: ConfigFiles, environment: Mapping[str, str]
-) -> Listing:
-    config, listing = _parse(file), Listing()
+) -> ConfigFile:
+    config, config_file = _parse(file), ConfigFile()
     entries = [*config.mediapipe_config_list, *(each.config for each in config.model_config_list)]
     if not entries:
         raise LoadError(f"{file.at()}: no model is in a mediapipe_config_list or model_config_list")
     for entry in entries:
         named = rf'(?i)"name"\s*:\s*"{re.escape(entry.name)}"'
-        if entry.name in listing.models:
+        if entry.name in config_file.models:
             raise LoadError(f"{file.at(named, named)}: {entry.name!r} is listed twice")
         path = file.path.parent / (entry.base_path or entry.name) / entry.graph_path
         try:
@@ -55,9 +55,9 @@ def read_ovms_config(
                 f"{file.at(named)}: {entry.name!r} needs a local graph: {error}"
             ) from error
         found = read_graph(graph, entry.name, environment)
-        listing.models.update(found.models)
-        listing.ovms_slots.update(found.ovms_slots)
-    return listing
+        config_file.models.update(found.models)
+        config_file.ovms_slots.update(found.ovms_slots)
+    return config_file
 
 
 def _parse(file: ConfigText) -> _Config:
@@ -88,7 +88,7 @@ def _object(file: ConfigText, unused: dict[str, None], pairs: list[tuple[str, An
 
 
 def _path_of(error: msgspec.ValidationError) -> list[str]:
-    """Patterns that lead to the value at fault. Each entry has one name, which counts them."""
+    """Returns patterns that lead to the bad value. List entries are counted by their "name"s."""
     patterns = []
     for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", str(error).partition(" - at ")[2]):
         patterns += [f'(?i)"{key}"'] if key else [r'(?i)"name"'] * int(index) + [r"\{"]

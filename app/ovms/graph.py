@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from app.config.config_file import ConfigFile
 from app.config.files import ConfigText
-from app.config.listing import Listing
 from app.config.sources import Values, convert_all
 from app.ovms import graph_text
 from app.ovms.graph_text import LLM_CALCULATOR, OPTION_FIELDS, OPTIONS
@@ -25,7 +25,7 @@ _SETTINGS = {"models_path": "model", "cache_size": "kv_cache_memory_bytes"}
 _SETTINGS |= {"max_tokens_limit": "max_reply_tokens"}
 
 
-def read_graph(file: ConfigText, name: str, environment: Mapping[str, str]) -> Listing:
+def read_graph(file: ConfigText, name: str, environment: Mapping[str, str]) -> ConfigFile:
     _refuse_other_nodes(file)
     blocks, lines = graph_text.option_values(file), dict(graph_text.option_lines(file))
     for option, line in lines.items():
@@ -49,7 +49,7 @@ def read_graph(file: ConfigText, name: str, environment: Mapping[str, str]) -> L
     )
     if size := _queue_directive(file):
         values["graph_queue_size"] = size
-    return Listing(models={name: values}, ovms_slots={name: _ovms_slots(size, environment)})
+    return ConfigFile(models={name: values}, ovms_slots={name: _ovms_slots(size, environment)})
 
 
 def _refuse_other_nodes(file: ConfigText) -> None:

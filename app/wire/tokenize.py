@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from app.wire import unsupported
-from app.wire.chat_request import ChatBody
+from app.wire.chat.request import ChatBody
 from app.wire.decoding import decode_body
 from llm.errors import RequestError
 from llm.frontend.request import RawPrompt, Request

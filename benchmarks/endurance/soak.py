@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any, NamedTuple
 
-from app.bench.words import WORDS
+from app.cli.bench.words import WORDS
 from benchmarks.endurance.client import ask, chat, session
 from benchmarks.harness import Server
 

@@ -1,12 +1,12 @@
-"""Measures replicas: what Ray costs, what routing saves, or where a front door's limit is."""
+"""Measures replicas: what Ray costs, what routing saves, or where a frontend's limit is."""
 
 import argparse
 
 from benchmarks.replicas.conversations import routing
-from benchmarks.replicas.front_door import front_door
+from benchmarks.replicas.frontend import frontend
 from benchmarks.replicas.overhead import overhead
 
-TRIALS = {"overhead": overhead, "routing": routing, "front-door": front_door}
+TRIALS = {"overhead": overhead, "routing": routing, "frontend": frontend}
 
 
 def main() -> None:

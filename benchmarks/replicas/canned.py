@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from llm.engine.stats import EngineStats
 from llm.frontend.events import Event, Finished, Started, Text, Token, Usage
 from llm.frontend.request import Request
-from pool.cluster.mail import Outbox
+from pool.cluster.event_channel import EventSender
 from pool.cluster.replica import Call, Replica
 from pool.process import prepare_process
 from pool.service import ModelService, Stats
@@ -61,11 +61,11 @@ class CannedReplica(Replica):
 
     async def load(self, settings: ModelSettings) -> ModelService:
         prepare_process()
-        self._by_batch: dict[int, Outbox] = {}
+        self._by_batch: dict[int, EventSender] = {}
         return CannedModel(settings.max_num_seqs or 1)
 
-    def _outbox_for(self, call: Call) -> Outbox:
+    def _sender_for(self, call: Call) -> EventSender:
         _batch.set(batch := pickle.loads(call.request).sampling.seed)
         if batch not in self._by_batch:
-            self._by_batch[batch] = Outbox(call.door)
+            self._by_batch[batch] = EventSender(call.frontend)
         return self._by_batch[batch]

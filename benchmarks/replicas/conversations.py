@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from app.api_client import Delta, Reply, connect, stream_chat
-from app.bench.words import WORDS
+from app.cli.api_client import Delta, Reply, connect, stream_chat
+from app.cli.bench.words import WORDS
 from benchmarks.harness import SMOL, Figures, Server, alternate, markdown, serving
 from benchmarks.replicas.variants import serving_with
 

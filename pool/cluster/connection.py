@@ -34,7 +34,7 @@ _CARDS = {"hpu": "HPU", "cuda": "GPU"}
 _OBJECT_STORE_BYTES = 1 << 30
 # A local Ray's cores are not rationed by it, so that a new replica can load beside the old.
 _LOCAL_CORES = 1 << 16
-_KNOCK_SECONDS = 10
+_CONNECT_SECONDS = 10
 
 
 def start_ray(cores: int) -> Any:
@@ -52,18 +52,18 @@ def start_ray(cores: int) -> Any:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray would treat it as a crash, in Python and again in C++."""
+    """Keeps our SIGTERM handler. Ray's own, in Python and in C++, treat it as a crash."""
     with patch("ray._private.utils.set_sigterm_handler"):
         yield
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
 
-def _knock(address: str) -> None:
-    """Ray would try for many minutes, deaf to signals."""
+def _check_reachable(address: str) -> None:
+    """Fails fast on a bad address, which Ray would retry for minutes while ignoring signals."""
     parts = urlsplit(f"//{address}")
     if not (parts.hostname and parts.port):
         raise ValueError("the address must be the head's HOST:PORT, or auto")
-    socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
+    socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
 
 
 class Connection:
@@ -73,7 +73,7 @@ class Connection:
         adopt_ray_logs()
         try:
             if address and address != "auto":
-                _knock(address)
+                _check_reachable(address)
             with _keeping_sigterm():
                 context: Any = (
                     ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
@@ -90,11 +90,11 @@ class Connection:
         self.log_folder = Path(context.address_info["session_dir"], "logs")
 
     def close(self) -> None:
-        """A local Ray ends. On a cluster the replicas stay, for other front doors."""
+        """Stops a local Ray, or leaves a cluster, whose replicas stay for other frontends."""
         ray.shutdown()
 
     def placed(self, settings: ModelSettings, most_replicas: int) -> ModelSettings:
-        """With the device and the cores that the settings leave open."""
+        """Fills in the device, the threads and the batch size where the settings give none."""
         resources = ray.cluster_resources()
         named = settings.backend if settings.device == "auto" else settings.device
         present = (kind for kind, resource in _CARDS.items() if resources.get(resource))
@@ -116,7 +116,7 @@ class Connection:
         return any(_fits(placed, whole) for whole in total_resources_per_node().values())
 
     def _share_of_cores(self, most_replicas: int) -> int:
-        """As many as let every replica fit on a node."""
+        """Returns the most cores that each replica can have while all of them fit on the nodes."""
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         cores = [usable_threads()] if self.is_local else nodes
         shares = range(1, max(cores) + 1)
@@ -134,7 +134,7 @@ def needs_of(placed: ModelSettings) -> str:
 
 
 def _portable(settings: ModelSettings) -> ModelSettings:
-    """A replica has neither this process's working folder nor its environment."""
+    """Resolves paths and variables, since a replica has its own folder and environment."""
     named = {"model": settings.model, "chat_template": settings.chat_template}
     changes: dict[str, object] = {
         name: str(Path(path).absolute())

@@ -16,14 +16,14 @@ from pool.cluster.router import PrefixRouter
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
 
-# A replica's own line refuses what it cannot hold.
+# Serve needs no limit on requests, since a replica refuses those that it cannot hold.
 _NO_LIMIT = 1 << 20
 _DRAIN_SECONDS = 3600
 _UNSCHEDULED = "to be scheduled"
 
 
 class Deployer:
-    """For one model. Its calls block."""
+    """Deploys one model's replicas. Its calls block."""
 
     replica: type[Replica] = Replica
     router: type[PrefixRouter] = PrefixRouter
@@ -34,17 +34,18 @@ class Deployer:
         self._app = f"hotslot-{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
     def plan(self, settings: ModelSettings, most_replicas: int) -> Plan:
-        """A door that joins keeps the cores that the first chose, though nodes came or went."""
+        """Plans the replicas. The same settings keep their plan, even if nodes came or went."""
         origin, served = origin_of(settings, most_replicas), recorded(self._app, "served")
         if served and served.origin == origin:
             return served
         placed = self._connection.placed(settings, most_replicas)
-        if served and not self._connection.could_hold(placed):  # The old would stop for nothing.
+        if served and not self._connection.could_hold(placed):
+            # The old replicas would be stopped for new ones that can never start.
             raise LoadError(f"no node can hold a replica ({needs_of(placed)})")
         return Plan(origin, version_of(placed), placed)
 
     def deploy(self, plan: Plan) -> DeploymentHandle[Any]:
-        """Replicas of this version are kept, so another front door only joins them."""
+        """Asks Serve for the plan's replicas. Those of the same version keep running."""
         placed, (fewest, most) = plan.placed, plan.placed.replica_range
         slots = size_pool(placed.graph_queue_size, placed.max_num_seqs or 1, {}).slots
         scaling = {
@@ -75,10 +76,10 @@ class Deployer:
         return handle
 
     def lacks_room(self, plan: Plan) -> bool:
-        """Raises if the plan's replicas cannot come."""
+        """Returns whether replicas wait for room. Raises if they can never start."""
         status, message = self._status()
-        if not status or not self._stands(plan):
-            raise LoadError("another front door has changed its replicas meanwhile")
+        if not status or not self._is_current(plan):
+            raise LoadError("another frontend has changed its replicas meanwhile")
         if status == "DEPLOY_FAILED" or f"[{plan.version}] " in message:
             raise LoadError(_cause_in(message))
         if status == "UNHEALTHY":  # Its message stays that of the replica that was lost.
@@ -89,7 +90,7 @@ class Deployer:
         """Why replicas are missing, if Serve knows."""
         status, message = self._status()
         if not status:
-            return "another front door has removed the model"
+            return "another frontend has removed the model"
         return "the cluster has no room" if _UNSCHEDULED in message else _cause_in(message)
 
     def neighbours(self) -> list[str]:
@@ -98,9 +99,9 @@ class Deployer:
     def keep(self, plan: Plan) -> None:
         record(self._app, "served", plan)
 
-    def take_back(self, plan: Plan) -> None:
-        """Returns to what served last, whichever front door had asked for that."""
-        if self._stands(plan):
+    def roll_back(self, plan: Plan) -> None:
+        """Returns to what served last, whichever frontend had asked for that."""
+        if self._is_current(plan):
             if served := recorded(self._app, "served"):
                 self.deploy(served)
             else:
@@ -116,7 +117,7 @@ class Deployer:
         message = "\n".join(each.message for each in app.deployments.values()) or app.message
         return app.status, message
 
-    def _stands(self, plan: Plan) -> bool:
+    def _is_current(self, plan: Plan) -> bool:
         asked = recorded(self._app, "asked")
         return bool(asked and asked.version == plan.version)
 

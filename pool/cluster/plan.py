@@ -1,4 +1,4 @@
-"""What a model's replicas are to be, and the cluster's record of that for all its front doors."""
+"""Describes a model's wanted replicas, and stores that in the cluster for all frontends."""
 
 import hashlib
 import pickle

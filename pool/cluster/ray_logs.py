@@ -1,4 +1,4 @@
-"""Brings what Ray has to say into the front door's own log."""
+"""Redirects Ray's messages into the frontend's own log."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ def adopt_ray_logs() -> None:
 
 
 def _is_a_fault(record: logging.LogRecord) -> bool:
-    """Ray reports an error when a result comes just as the wait for it is cancelled."""
+    """Drops the error that Ray logs when a result comes just as its wait is cancelled."""
     return not (record.exc_info and isinstance(record.exc_info[1], InvalidStateError))
 
 

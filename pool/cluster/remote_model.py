@@ -1,4 +1,4 @@
-"""A model's replicas, as the front door sees them."""
+"""A model's replicas, as the frontend sees them."""
 
 import asyncio
 import logging
@@ -18,19 +18,19 @@ from ray.serve.handle import DeploymentHandle
 from llm.errors import OverloadedError, RequestError
 from llm.frontend.events import Event
 from llm.frontend.request import Request
-from pool.cluster.census import Census
-from pool.cluster.letters import LOST, UNHEARD, End, Letter, Tray
-from pool.cluster.mail import SILENCE_SECONDS, Inbox
+from pool.cluster.event_channel import SILENCE_SECONDS, EventReceiver
+from pool.cluster.frames import LOST, NOT_ACCEPTED, End, Frame, RequestQueue
 from pool.cluster.prefixes import marks_of
 from pool.cluster.replica import Call, Report
 from pool.cluster.resumption import Resumption
 from pool.cluster.router import Route
+from pool.cluster.stats_aggregator import StatsAggregator
 from pool.service import Stats
 from pool.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-# Few, since a request may be what kills its replicas.
+# There are few tries, since the request itself may be what kills its replicas.
 TRIES = 3
 _REPORT_SECONDS = 1
 _REPORTS_A_SECOND = 100
@@ -42,17 +42,17 @@ class RemoteModel:
         self,
         name: str,
         handle: DeploymentHandle[Any],
-        inbox: Inbox,
+        receiver: EventReceiver,
         settings: ModelSettings,
         trouble: Callable[[], str],
     ) -> None:
         self.settings = settings
         self.source: object = None
-        self.census = Census()
+        self.aggregator = StatsAggregator()
         self.open_requests = 0
         self._name = name
         self._handle = handle
-        self._inbox = inbox
+        self._receiver = receiver
         self._calls: set[asyncio.Task[None]] = set()
         self._watcher = asyncio.create_task(self._watch(trouble))
 
@@ -60,15 +60,15 @@ class RemoteModel:
         self._watcher.cancel()
 
     def stats(self) -> Stats:
-        return replace(self.census.stats(), min_replicas=self.settings.replica_range[0])
+        return replace(self.aggregator.stats(), min_replicas=self.settings.replica_range[0])
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        slots, replicas = self.census.slots_each, max(1, len(self.census.reports))
+        slots, replicas = self.aggregator.slots_per_replica, max(1, len(self.aggregator.reports))
         if self.open_requests >= replicas * (slots + self.settings.max_waiting):
             raise OverloadedError("The server is at capacity and its waiting line is full.")
         try:
             packed = pickle.dumps(replace(request, fallback_seed=secrets.randbits(64)))
-            route, resumption = Route(marks_of(request), self.census), Resumption()
+            route, resumption = Route(marks_of(request), self.aggregator), Resumption()
         except RecursionError:
             raise RequestError("The body's JSON is nested too deeply.") from None
         tries_left, deadline = TRIES, self._deadline()
@@ -76,20 +76,21 @@ class RemoteModel:
         try:
             while True:
                 resumption.start_try()
-                async with aclosing(self._try(packed, route, deadline)) as letters:
-                    async for letter in letters:
-                        if isinstance(letter, End):
-                            end = letter
-                        elif news := resumption.news(letter) if request.is_streamed else letter:
+                async with aclosing(self._try(packed, route, deadline)) as frames:
+                    async for frame in frames:
+                        if isinstance(frame, End):
+                            end = frame
+                        elif news := resumption.news(frame) if request.is_streamed else frame:
                             yield news
                 if end.cause == "done":
                     return
-                tries_left -= end != UNHEARD
+                if end != NOT_ACCEPTED:
+                    tries_left -= 1
                 if end.cause == "unavailable":
                     deadline = self._deadline()
-                elif end.cause != "overloaded" or (end != UNHEARD and replicas == 1):
+                elif end.cause != "overloaded" or (end != NOT_ACCEPTED and replicas == 1):
                     raise end.error()
-                if not tries_left or time.monotonic() >= deadline or self._inbox.is_closed:
+                if not tries_left or time.monotonic() >= deadline or self._receiver.is_closed:
                     raise end.error()
         finally:
             self.open_requests -= 1
@@ -99,52 +100,53 @@ class RemoteModel:
 
     async def _try(
         self, request: bytes, route: Route, deadline: float
-    ) -> AsyncGenerator[Letter, None]:
-        """The last letter is an `End`."""
-        with self._inbox.address() as (number, tray):
-            call = Call(request, self._inbox.door, number)
-            self._calls.add(calling := asyncio.create_task(self._call(call, route, tray)))
+    ) -> AsyncGenerator[Frame, None]:
+        """Sends the request to one replica and yields its frames, of which the last is an `End`."""
+        with self._receiver.open_queue() as (request_id, queue):
+            call = Call(request=request, frontend=self._receiver.frontend, request_id=request_id)
+            self._calls.add(calling := asyncio.create_task(self._call(call, route, queue)))
             calling.add_done_callback(self._calls.discard)
-            patience = min(SILENCE_SECONDS, deadline - time.monotonic())
-            timer = asyncio.get_running_loop().call_later(patience, tray.end_if_unheard)
-            letter: Letter = []
+            wait_seconds = min(SILENCE_SECONDS, deadline - time.monotonic())
+            timer = asyncio.get_running_loop().call_later(wait_seconds, queue.end_unless_accepted)
+            frame: Frame = []
             try:
-                while not isinstance(letter, End):
-                    yield (letter := await tray.take())
+                while not isinstance(frame, End):
+                    yield (frame := await queue.take())
             finally:
                 timer.cancel()
-                if letter != End():  # Otherwise the call is about to return.
+                if frame != End():  # Otherwise the call is about to return.
                     calling.cancel()
 
-    async def _call(self, call: Call, route: Route, tray: Tray) -> None:
-        """Posts an end of its own if the replica cannot."""
+    async def _call(self, call: Call, route: Route, queue: RequestQueue) -> None:
+        """Makes the Serve call, and ends the queue if the replica cannot."""
         response: Any = self._handle.generate.remote(call, route)
         try:
             if fault := await response:
-                log.warning("A replica cannot send to %s, port %d: %s", *call.door[:2], fault)
-                tray.put(End("unavailable", "The replica cannot reach this server."))
+                host, port = call.frontend.host, call.frontend.port
+                log.warning("A replica cannot send to %s, port %d: %s", host, port, fault)
+                queue.put(End("unavailable", "The replica cannot reach this server."))
         except asyncio.CancelledError:
             response.cancel()
-            tray.put(LOST)
+            queue.put(LOST)
         except Exception as error:
             is_fault = isinstance(error, RayTaskError)
             log.warning("A replica of %s failed a request: %s", self._name, type(error).__name__)
-            tray.put(End("failed", "The replica failed.") if is_fault else LOST)
+            queue.put(End("failed", "The replica failed.") if is_fault else LOST)
 
     async def _watch(self, trouble: Callable[[], str]) -> None:
-        said = ""
+        logged = ""
         while True:
-            before = len(self.census.reports)
-            self.census.take(await self._reports())
-            if (now := len(self.census.reports)) != before:
+            before = len(self.aggregator.reports)
+            self.aggregator.update(await self._reports())
+            if (now := len(self.aggregator.reports)) != before:
                 log.info("Replicas of %s: %d", self._name, now)
             cause = ""
             if self.source and now < self.settings.replica_range[0]:
                 with suppress(RayError, RayServeException):
                     cause = await asyncio.to_thread(trouble)
-            if cause and cause != said:
+            if cause and cause != logged:
                 log.warning("Replicas of %s are missing: %s", self._name, cause)
-            said = cause
+            logged = cause
             await asyncio.sleep(max(_REPORT_SECONDS, now / _REPORTS_A_SECOND))
 
     async def _reports(self) -> list[Report]:

@@ -12,8 +12,8 @@ from ray import serve
 
 from llm.backends.hpu.mode import choose_gaudi_mode
 from llm.errors import GenerationError, LoadError, OverloadedError, RequestError, UnavailableError
-from pool.cluster.letters import End
-from pool.cluster.mail import Door, Outbox
+from pool.cluster.event_channel import EventSender, Frontend
+from pool.cluster.frames import End
 from pool.process import prepare_process
 from pool.service import ModelService, Stats
 from pool.settings import ModelSettings
@@ -21,8 +21,8 @@ from pool.settings import ModelSettings
 
 class Call(NamedTuple):
     request: bytes  # Pickled.
-    door: Door
-    number: int
+    frontend: Frontend
+    request_id: int  # Names the request's queue in the frontend.
 
 
 class Report(NamedTuple):
@@ -32,11 +32,11 @@ class Report(NamedTuple):
 
 
 class Replica:
-    """Serve awaits the constructor."""
+    """Serves one model's requests and stats. Serve awaits the constructor."""
 
     async def __init__(self, settings: ModelSettings, version: str) -> None:  # type: ignore[misc]
         self._version = version
-        self._outboxes: dict[Door, Outbox] = {}
+        self._senders: dict[Frontend, EventSender] = {}
         try:
             self._model = await self.load(settings)
         except LoadError as error:  # Serve's status does not say which version it is about.
@@ -48,44 +48,45 @@ class Replica:
             logging.getLogger(package).setLevel(logging.INFO)
         # Serve has replaced sys.stderr with its own logger, which is kept quiet.
         logging.basicConfig(stream=sys.__stderr__, format="%(asctime)s %(levelname)s %(message)s")
-        from pool.local_model import LocalModel  # Imports torch, which a front door has no use for.
+        from pool.local_model import LocalModel  # Imports torch, which a frontend has no use for.
 
         prepare_process()
         model = await (await asyncio.to_thread(LocalModel.load, settings)).__aenter__()
 
-        async def end_with_the_engine() -> None:
+        async def exit_if_the_engine_fails() -> None:
             while not model.has_failed:
                 await asyncio.sleep(0.1)
-            os._exit(1)  # The quickest way to tell both Serve and the front doors.
+            os._exit(1)  # The quickest way to tell both Serve and the frontends.
 
-        self._watch = asyncio.create_task(end_with_the_engine())
+        self._watch = asyncio.create_task(exit_if_the_engine_fails())
         return model
 
     async def generate(self, call: Call, route: object) -> str:
-        """Open while the request is, for Serve to count and cancel. `route` is for the router.
+        """Runs a request and sends its frames. Returns why they could not be sent, or "".
 
-        Returns why its letters could not be sent, if so.
+        The call lasts as long as the request, so that Serve can count and cancel it. Only the
+        router reads `route`.
         """
-        outbox, end = self._outbox_for(call), End()
-        await outbox.has_tried.wait()
-        outbox.send(call.number, [])  # Says that it has been taken.
+        sender, end = self._sender_for(call), End()
+        await sender.has_tried.wait()
+        sender.send(call.request_id, [])  # An empty frame says that the request is accepted.
         try:
             async with aclosing(self._model.generate(pickle.loads(call.request))) as batches:
                 async for events in batches:
-                    if outbox.fault:
+                    if sender.fault:
                         break
-                    outbox.send(call.number, events)
+                    sender.send(call.request_id, events)
         except (RequestError, OverloadedError, UnavailableError, GenerationError) as error:
             end = End.of(error)
-        outbox.send(call.number, end)
-        return outbox.fault
+        sender.send(call.request_id, end)
+        return sender.fault
 
     async def report(self) -> Report:
         name = serve.get_replica_context().replica_id.unique_id
-        return Report(name, self._version, self._model.stats())
+        return Report(replica=name, version=self._version, stats=self._model.stats())
 
-    def _outbox_for(self, call: Call) -> Outbox:
-        if call.door not in self._outboxes or self._outboxes[call.door].fault:
-            self._outboxes = {door: box for door, box in self._outboxes.items() if not box.fault}
-            self._outboxes[call.door] = Outbox(call.door)
-        return self._outboxes[call.door]
+    def _sender_for(self, call: Call) -> EventSender:
+        if call.frontend not in self._senders or self._senders[call.frontend].fault:
+            self._senders = {frontend: s for frontend, s in self._senders.items() if not s.fault}
+            self._senders[call.frontend] = EventSender(call.frontend)
+        return self._senders[call.frontend]

@@ -8,24 +8,24 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from pool.cluster.census import Census
 from pool.cluster.prefixes import Mark, PrefixTable
+from pool.cluster.stats_aggregator import StatsAggregator
 
 _SAMPLE = 8
 _SLACK, _RATIO = 4, 1.5
 _UNCONFIRMED_SECONDS = 5
-# Serve asks a replica for its line under a short deadline, which doubles with each try.
+# Serve asks a replica for its queue length under a short deadline, which doubles with each try.
 _TRIES = 4
 
 
 @dataclass
 class Route:
     marks: list[Mark]
-    census: Census
-    tried: list[str] = field(default_factory=list)  # The router adds to it.
+    aggregator: StatsAggregator
+    tried: list[str] = field(default_factory=list)  # The replicas that the request was sent to.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Serve sends it on to the replica, which has no use for it."""
+        """Pickles as an empty object: Serve sends it on to the replica, which does not need it."""
         return object, ()
 
 
@@ -50,9 +50,9 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True
         route: Route = pending_request.args[1]
         by_name = {each.replica_id.unique_id: each for each in candidate_replicas}
-        if route.census.loads is not self._reported:
-            # Serve would never learn that other front doors' requests have ended.
-            self._reported = route.census.loads
+        if route.aggregator.loads is not self._reported:
+            # Serve would never learn that other frontends' requests have ended.
+            self._reported = route.aggregator.loads
             for name in by_name.keys() & self._reported:
                 self.replica_queue_len_cache.update(by_name[name].replica_id, self._reported[name])
         awake = {name: each for name, each in by_name.items() if name in self._reported}
@@ -82,6 +82,8 @@ class PrefixRouter(RequestRouter):
         idlest = min(random.sample(list(replicas), min(_SAMPLE, len(replicas))), key=load)
         for holders in self._table.holders(route.marks):
             holder = min(filter(replicas.__contains__, holders), key=load, default=None)
-            if holder and not is_much_busier(load(holder), load(idlest), route.census.slots_each):
+            if holder and not is_much_busier(
+                load(holder), load(idlest), route.aggregator.slots_per_replica
+            ):
                 return holder
         return idlest

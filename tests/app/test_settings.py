@@ -6,22 +6,22 @@ from pathlib import Path
 
 import pytest
 
-from app.cli import build_parser
-from app.config.configuration import Configuration
-from app.config.deployment import read_deployment
+from app.cli.commands import build_parser
 from app.config.files import ConfigFiles
 from app.config.keys import read_keys
+from app.config.live import LiveConfig
+from app.config.resolved import resolve_config
 from app.config.settings import OPTIONS, Settings
-from app.listener import Listener
+from app.http.listener import Listener
 from llm.errors import LoadError
-from tests.support.settings import deployment
+from tests.support.settings import resolved_config
 
 ROOT = Path(__file__).parents[2]
 SECRET = "0123456789abcdef"
 
 
 def read(*arguments, **environment):
-    return deployment(*arguments, **environment).settings
+    return resolved_config(*arguments, **environment).settings
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_bad_variable_is_named():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
 def test_the_example_configurations_load(path):
-    assert deployment("--config", path) != deployment()
+    assert resolved_config("--config", path) != resolved_config()
 
 
 def test_the_help_and_the_manual_list_every_setting(capsys):
@@ -159,7 +159,7 @@ def test_each_image_has_an_example_whose_command_the_manual_gives(target):
 
 def test_a_models_table_lies_between_the_files_top_and_the_environment(config):
     text = "max_num_seqs = 1\nmax_waiting = 1\n[models.a]\nmax_num_seqs = 2\n[models.'org/b']"
-    a, b = deployment("--config", config(text), HOTSLOT_MAX_WAITING="3").models.values()
+    a, b = resolved_config("--config", config(text), HOTSLOT_MAX_WAITING="3").models.values()
     assert (a.model, a.max_num_seqs, a.max_waiting) == ("a", 2, 3)
     assert (b.model, b.max_num_seqs) == ("org/b", 1)
 
@@ -194,7 +194,7 @@ def test_a_bad_file_of_keys_is_refused_without_showing_one(config, text, cause):
 @pytest.mark.parametrize("name", ["HOTSLOT_API_KEY", "HOTSLOT_API_KEY_FILE"])
 def test_a_secret_that_came_out_empty_does_not_open_the_server(name):
     with pytest.raises(LoadError, match=name):
-        deployment(**{name: ""})
+        resolved_config(**{name: ""})
 
 
 @pytest.mark.parametrize(("host", "is_loopback"), [("localhost", True), ("0.0.0.0", False)])
@@ -215,16 +215,16 @@ def test_the_operations_page_gives_each_metric_once():
 def test_keys_follow_their_file_though_it_comes_late_or_the_config_is_broken(config, tmp_path):
     def names_after_a_failed_reload():
         with pytest.raises(LoadError):
-            configuration.read_again()
-        return [key.name for key in configuration.keys]
+            live.read_again()
+        return [key.name for key in live.keys]
 
     file = config("api_key = 'old'")
     flags = build_parser().parse_args(["serve", "--config", str(file)])
-    configuration = Configuration(partial(read_deployment, flags, {}))
+    live = LiveConfig(partial(resolve_config, flags, {}))
     config(f"api_key_file = '{tmp_path}/keys'")
     assert names_after_a_failed_reload() == ["key-1"]
     (tmp_path / "keys").write_text(f"ana {SECRET}")
-    assert configuration.files._changes()
+    assert live.files._changes()
     config("broken")
     assert names_after_a_failed_reload() == ["ana"]
     config("port = 1")

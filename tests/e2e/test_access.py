@@ -7,14 +7,14 @@ import socket
 import openai
 import pytest
 
-from app.config.configuration import Configuration
+from app.config.live import LiveConfig
 from app.http.connections import Connections
 from app.http.routes import build_app
 from app.state import ServerState
 from pool.catalog import Catalog
 from tests.support.models import make_checkpoint
 from tests.support.server import CHAT, DEADLINE, Server, chat_body, user, wait_until
-from tests.support.settings import deployment
+from tests.support.settings import resolved_config
 
 ORIGIN = "https://chat.example"
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
@@ -61,7 +61,7 @@ OPEN = {"/": 200, "/page/a": 404, "/health": 200, "/v2/health/ready": 200, "/v2/
 
 
 def test_o5_every_route_but_health_and_the_page_needs_a_key(guarded):
-    state = ServerState(Catalog(), Configuration(lambda files: deployment()))
+    state = ServerState(Catalog(), LiveConfig(lambda files: resolved_config()))
     routes = build_app(state, Connections(int)).router.routes()
     registered_routes = [(r.method, r.resource.canonical.format(name="a")) for r in routes]
     assert len(registered_routes) > 20

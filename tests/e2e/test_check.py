@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from app.check import check
+from app.cli.check import check
 from llm.backends.cpu.backend import CpuBackend, CpuGraph
 from llm.check.report import check_model
 from llm.settings import EngineSettings

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.wire.anthropic.request import MessagesBody
-from app.wire.chat_request import ChatBody
-from app.wire.completion_request import CompletionBody
+from app.wire.chat.request import ChatBody
+from app.wire.completions.request import CompletionBody
 from app.wire.responses.request import ResponsesBody
 from tests.support.server import CHAT
 

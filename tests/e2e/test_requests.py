@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from app.wire.chat_request import ChatBody
+from app.wire.chat.request import ChatBody
 from tests.support.protocol import SPEC, validate
 from tests.support.server import CHAT, chat_body, user
 

@@ -1,4 +1,4 @@
-"""Front doors that join a Ray cluster."""
+"""Frontends that join a Ray cluster."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from tests.support.server import HOTSLOT, Server, text_of, user, wait_until
 SLOW = {"messages": user("SLOW"), "ignore_eos": True, "max_tokens": 20}
 
 
-def front_door(cluster, model, *flags):
+def frontend(cluster, model, *flags):
     hook = ["--logits-processor", "tests.support.hooks:faulty", "--max-num-seqs", 4]
     return Server(model, "--ray-address", cluster.address, *hook, *flags, environment=LOOPBACK_RAY)
 
@@ -37,7 +37,7 @@ def test_a_node_dies_under_load(tiny):
 
     with Cluster(cores=1) as cluster:
         doomed = cluster.add_node(cores=1)
-        with front_door(cluster, tiny, "--replicas", 2) as server, ThreadPoolExecutor(7) as threads:
+        with frontend(cluster, tiny, "--replicas", 2) as server, ThreadPoolExecutor(7) as threads:
             try:
                 wait_until(lambda: serving(server) == 2)
                 clients = [threads.submit(keep_asking, n % 2 == 0) for n in range(7)]
@@ -57,11 +57,11 @@ def test_a_node_dies_under_load(tiny):
 
 
 @pytest.mark.replicas
-def test_front_doors_share_one_deployment_which_outlives_them_and_their_mistakes(tiny):
+def test_frontends_share_one_deployment_which_outlives_them_and_their_mistakes(tiny):
     with Cluster(cores=1) as cluster:
-        with front_door(cluster, tiny) as first:
+        with frontend(cluster, tiny) as first:
             replicas, answer = replicas_under(cluster.head), first.chat().content
-            with front_door(cluster, tiny) as second:
+            with frontend(cluster, tiny) as second:
                 assert second.chat().content == answer
                 assert first.chat().content == answer
                 wait_until(lambda: second.metric("generation_tokens_total") == 3 * 8)
@@ -70,23 +70,23 @@ def test_front_doors_share_one_deployment_which_outlives_them_and_their_mistakes
             abandoned.close()
             wait_until(first.is_idle)
             assert first.metric("generation_tokens_total") < 900
-        with front_door(cluster, tiny) as third:
+        with frontend(cluster, tiny) as third:
             assert third.chat().content == answer
             assert replicas_under(cluster.head) == replicas
             with pytest.raises(AssertionError, match="max-model-len is 5000"):
-                front_door(cluster, tiny, "--max-model-len", 5000).__enter__()
+                frontend(cluster, tiny, "--max-model-len", 5000).__enter__()
             assert third.chat().content == answer
 
 
 @pytest.mark.replicas
-def test_a_door_that_never_gets_to_serve_leaves_the_replicas_as_they_were(tiny):
-    with Cluster(cores=1) as cluster, front_door(cluster, tiny) as server:
+def test_a_frontend_that_never_gets_to_serve_leaves_the_replicas_as_they_were(tiny):
+    with Cluster(cores=1) as cluster, frontend(cluster, tiny) as server:
         [replica], models = replicas_under(cluster.head), server.request("/v1/models").json
         with pytest.raises(AssertionError, match=r"no node can hold .* threads 16"):
-            front_door(cluster, tiny, "--threads", 16).__enter__()
+            frontend(cluster, tiny, "--threads", 16).__enter__()
         assert replicas_under(cluster.head) == [replica]
         with ExitStack() as stack:
-            stopped = stack.push(front_door(cluster, tiny, "--max-model-len", 500))
+            stopped = stack.push(frontend(cluster, tiny, "--max-model-len", 500))
             wait_until(lambda: replica not in replicas_under(cluster.head))
             stopped.process.terminate()
             assert stopped.process.wait() == 0
@@ -95,18 +95,18 @@ def test_a_door_that_never_gets_to_serve_leaves_the_replicas_as_they_were(tiny):
 
 
 @pytest.mark.replicas
-def test_a_door_starts_on_what_a_lost_node_has_left(tiny):
+def test_a_frontend_starts_on_what_a_lost_node_has_left(tiny):
     with Cluster(cores=1) as cluster:
         node = cluster.add_node(cores=1)
-        with front_door(cluster, tiny, "--replicas", 2) as first:
+        with frontend(cluster, tiny, "--replicas", 2) as first:
             cluster.kill(node)
             wait_until(lambda: "are missing" in first.log)
-        with front_door(cluster, tiny, "--replicas", 2) as second:
+        with frontend(cluster, tiny, "--replicas", 2) as second:
             assert second.chat().status == 200
 
 
 @pytest.mark.replicas
-def test_the_door_says_why_a_replica_cannot_return(tiny, tmp_path):
+def test_the_frontend_says_why_a_replica_cannot_return(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     with Server(folder, "--replicas", 1) as server:
         (folder / "config.json").unlink()
@@ -115,7 +115,7 @@ def test_the_door_says_why_a_replica_cannot_return(tiny, tmp_path):
 
 
 @pytest.mark.replicas
-def test_replicas_get_the_doors_relative_paths_and_its_switch_for_the_pool(tiny):
+def test_replicas_get_the_frontends_relative_paths_and_its_switch_for_the_pool(tiny):
     place = {"environment": LOOPBACK_RAY | {"OVMS_GRAPH_QUEUE_OFF": "1"}, "folder": tiny}
     with (
         Cluster(cores=1) as cluster,
@@ -138,7 +138,7 @@ def test_an_address_without_a_head_ends_the_start(tiny, port, cause):
 def test_without_a_replica_health_fails_and_requests_are_refused_in_time(tiny):
     with Cluster(cores=0) as cluster:
         node = cluster.add_node(cores=1)
-        with front_door(cluster, tiny, "--max-wait-seconds", 2) as server:
+        with frontend(cluster, tiny, "--max-wait-seconds", 2) as server:
             cluster.kill(node)
             wait_until(lambda: server.request("/health").status == 503)
             assert server.request("/health").error(503)["code"] == "no_replica"
@@ -153,7 +153,7 @@ def test_without_a_replica_health_fails_and_requests_are_refused_in_time(tiny):
 @pytest.mark.replicas
 def test_load_adds_a_replica(tiny):
     flags = ["--max-replicas", 2, "--target-ongoing-requests", 1]
-    with Cluster(cores=2) as cluster, front_door(cluster, tiny, *flags) as server:
+    with Cluster(cores=2) as cluster, frontend(cluster, tiny, *flags) as server:
         assert serving(server) == 1
         clients = [server.connect(**SLOW | {"max_tokens": 900}) for _ in range(4)]
         wait_until(lambda: serving(server) == 2)

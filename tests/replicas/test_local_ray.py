@@ -70,7 +70,7 @@ def test_ray_asks_no_other_host_anything_and_opens_no_dashboard(server, proxy):
     assert not any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in children)
 
 
-def test_the_front_door_holds_no_torch(server):
+def test_the_frontend_holds_no_torch(server):
     assert not any("libtorch" in m.path for m in psutil.Process(server.process.pid).memory_maps())
 
 

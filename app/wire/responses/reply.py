@@ -8,7 +8,7 @@ from itertools import count
 import msgspec
 
 from app.wire.blocks import Block, BlockReply
-from app.wire.chat_reply import token_logprobs
+from app.wire.chat.reply import token_logprobs
 from app.wire.reply import Json, ReplyName
 from app.wire.responses.store import item_id
 from llm.frontend.events import Logprobs

@@ -9,7 +9,7 @@ from llm.hardware import usable_threads
 from llm.weights.checkpoint import Checkpoint
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
-from tests.support.settings import deployment
+from tests.support.settings import resolved_config
 
 GRAPH = """\
 input_stream: "HTTP_REQUEST_PAYLOAD:input"
@@ -62,10 +62,10 @@ def test_a_graphs_options_are_mapped_or_named(write, saved, caplog):
     path = write("smol/graph.pbtxt", AS_SAVED[saved]("# OVMS_GRAPH_QUEUE_SIZE: 3\n" + GRAPH))
     mapped = {"kv_cache_memory_bytes": 2 << 30, "max_num_seqs": 64, "max_reply_tokens": 100}
     expected = ModelSettings(model=str(path.parent), device="cpu", graph_queue_size="3", **mapped)
-    assert deployment("--config", path).models == {"smol": expected}
+    assert resolved_config("--config", path).models == {"smol": expected}
     named = re.findall(r":\d+: (\w+) has no meaning", caplog.text)
     assert named == ["plugin_config", "cache_eviction_config", "pipeline_type"]
-    assert deployment("--config", path, "--max-num-seqs", 5).models["smol"].max_num_seqs == 5
+    assert resolved_config("--config", path, "--max-num-seqs", 5).models["smol"].max_num_seqs == 5
 
 
 @pytest.mark.parametrize("spelling", ["# OVMS_GRAPH_QUEUE_SIZE: ", "#ovms_graph_queue_max_size:"])
@@ -85,7 +85,7 @@ def test_a_graphs_options_are_mapped_or_named(write, saved, caplog):
 def test_the_four_sizing_rules(write, spelling, value, is_off, has_hook, ours, theirs):
     environment = {"OVMS_GRAPH_QUEUE_OFF": "1"} if is_off else {}
     path = write("m/graph.pbtxt", GRAPH + (spelling + value if value else ""))
-    found = deployment("--config", path, **environment)
+    found = resolved_config("--config", path, **environment)
     size = size_pool(found.models["m"].graph_queue_size, 64, environment, has_hook)
     assert (size.slots * size.pooled, found.ovms_slots["m"]) == (ours, theirs)
 
@@ -114,12 +114,12 @@ def test_the_four_sizing_rules(write, spelling, value, is_off, has_hook, ours, t
 )
 def test_a_bad_graph_names_its_line_and_cause(write, text, cause):
     with pytest.raises(LoadError, match=rf"graph\.pbtxt.*({cause})"):
-        deployment("--config", write("graph.pbtxt", text))
+        resolved_config("--config", write("graph.pbtxt", text))
 
 
 @pytest.mark.parametrize("line", ["OVMS_GRAPH_QUEUE_SIZE: 1", "# OVMS_GRAPH_QUEUE_MAXSIZE: 1"])
 def test_a_near_miss_of_the_directive_or_an_option_is_pointed_out(write, line, caplog):
-    deployment(
+    resolved_config(
         "--config", write("graph.pbtxt", GRAPH.replace("tokens_limit", "token_limit") + line)
     )
     assert ":23: not a directive" in caplog.text
@@ -133,7 +133,7 @@ def test_config_json_lists_graphs_in_three_ways(write, saved, tmp_path, caplog):
     graphs = [{"name": "a"}, {"Name": "b", "base_path": "there", "graph_path": "other.pbtxt"}]
     models = [{"config": {"name": "org/c", "base_path": str(tmp_path / "c"), "nireq": 4}}]
     text = json.dumps({"mediapipe_config_list": graphs, "model_config_list": models}, indent=1)
-    found = deployment("--config", write("config.json", AS_SAVED[saved](text))).models
+    found = resolved_config("--config", write("config.json", AS_SAVED[saved](text))).models
     folders = {"a": "a", "b": "there", "org/c": "c"}
     assert {n: m.model for n, m in found.items()} == {
         n: str(tmp_path / f) for n, f in folders.items()
@@ -157,7 +157,7 @@ def test_a_bad_config_json_names_its_line_and_cause(write, entries, cause):
     write("a/graph.pbtxt", GRAPH)
     path = write("config.json", f'{{"mediapipe_config_list": [\n{entries}]}}')
     with pytest.raises(LoadError, match=rf"config\.json{cause}"):
-        deployment("--config", path)
+        resolved_config("--config", path)
 
 
 def test_a_folder_of_openvino_ir_is_refused(tiny, tmp_path):

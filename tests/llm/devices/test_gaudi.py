@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.check import check
+from app.cli.check import check
 from llm.backends.hpu import backend as hpu
 from llm.backends.hpu.device import GaudiCard
 from llm.errors import LoadError

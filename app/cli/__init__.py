@@ -1,0 +1,5 @@
+"""The `hotslot` command and its subcommands."""
+
+from app.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,104 @@
+"""Parses the command line, runs a subcommand, and exits with its status."""
+
+import argparse
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from typing import NoReturn
+
+from app.cli.api_client import RemoteError
+from app.cli.bench import command as bench
+from app.cli.chat import command as chat
+from app.cli.check import check
+from app.cli.serve import serve
+from app.config.live import LiveConfig
+from app.config.resolved import resolve_config
+from app.config.sources import add_flags, read_environment, read_flags, with_dashed_flags
+from app.logs import report_fatal_error, set_up_logs
+from app.ovms import export
+from llm.backends.hpu.mode import choose_gaudi_mode
+from llm.errors import LoadError
+
+FAILED, MISMATCH, INTERRUPTED = 1, 3, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"hotslot: {message} (see --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hotslot", description="An OpenAI-compatible server for open models.")
+    parser.add_argument("--version", action="version", version=f"hotslot {version('hotslot')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    add_flags(
+        commands.add_parser(
+            "serve",
+            help="Serve a model, or those of a config file.",
+            usage="hotslot serve [MODEL] [options]",
+            allow_abbrev=False,
+            epilog="A flag beats the environment (HOTSLOT_MAX_NUM_SEQS=8), which beats the config "
+            "file (max_num_seqs = 8). Numbers may end in k, m, g (decimal) or K, M, G (binary).",
+        )
+    )
+    add_flags(
+        commands.add_parser(
+            "check",
+            help="Check a model's accuracy, batch invariance and speed on this machine.",
+            usage="hotslot check [MODEL] [the options of hotslot serve]",
+            description="Loads the model as hotslot serve would, compares it with transformers in "
+            "fp32 (which needs memory for that copy), and measures its speed. Exits with 3 on a "
+            "mismatch, or 1 if it could not run. The HTTP and queue options have no effect here.",
+            allow_abbrev=False,
+        )
+    )
+    chat.add_flags(
+        commands.add_parser("chat", help="Chat with a running server.", allow_abbrev=False)
+    )
+    bench.add_flags(
+        commands.add_parser(
+            "bench", help="Measure any OpenAI-compatible server.", allow_abbrev=False
+        )
+    )
+    export.add_flags(
+        commands.add_parser(
+            "export", help="Write a model and its config files to a folder.", allow_abbrev=False
+        )
+    )
+    return parser
+
+
+def main() -> None:
+    parser = build_parser()
+    flags, unknown = parser.parse_known_args(with_dashed_flags(sys.argv[1:]))
+    if unknown:  # Only the first is shown: what follows a misspelt flag may be a key.
+        parser.error(f"unrecognized argument: {unknown[0].partition('=')[0]}")
+    set_up_logs("text")
+    try:
+        status = _run(flags)
+    except (LoadError, RemoteError) as error:
+        report_fatal_error(error)
+        status = FAILED
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
+    # Python would wait for a model that is still loading, or for an engine that has hung.
+    os._exit(status)
+
+
+def _run(flags: argparse.Namespace) -> int:
+    if run := {"chat": chat.run, "bench": bench.run, "export": export.run}.get(flags.command):
+        run(flags)
+        return 0
+    choose_gaudi_mode(os.environ)
+    set_up_logs((read_environment(os.environ) | read_flags(flags)).get("log_format", "text"))
+    config = LiveConfig(partial(resolve_config, flags, os.environ))
+    set_up_logs(config.first.settings.log_format)
+    if flags.command == "check":
+        verdicts = list(map(check, config.first.models.values()))
+        return 0 if all(verdicts) else MISMATCH
+    serve(config)
+    return 0

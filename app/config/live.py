@@ -1,0 +1,35 @@
+"""Holds the settings, API keys and certificate, which are read at start and at each reload."""
+
+from collections.abc import Callable
+
+from app.config import tls
+from app.config.files import ConfigFiles
+from app.config.keys import read_keys
+from app.config.resolved import ResolvedConfig
+from llm.errors import LoadError
+
+
+class LiveConfig:
+    def __init__(self, read: Callable[[ConfigFiles], ResolvedConfig]) -> None:
+        self._read = read
+        self.files = ConfigFiles()
+        self.first = self.latest = read(self.files)
+        self.keys = read_keys(self.first.settings, self.files)
+        self.tls = tls.tls_context(self.first.settings)
+
+    def read_again(self) -> None:
+        """Reads everything again. The key file takes effect even if the config file is broken."""
+        self.files.forget()
+        try:
+            resolved = self._read(self.files)
+            if self.first.names_models and not resolved.names_models:
+                raise LoadError("it names no model any more")
+            if resolved.has_replicas != self.first.has_replicas:
+                raise LoadError("moving to replicas or away from them needs a restart")
+            self.latest = resolved
+        finally:
+            keys = read_keys(self.latest.settings, self.files)
+            if self.keys and not keys:
+                raise LoadError("no API key is left; restart to serve without any")
+            self.keys = keys
+        tls.renew(self.tls, self.first.settings)

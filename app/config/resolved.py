@@ -1,0 +1,90 @@
+"""Merges the settings: flags beat the environment, which beats the config file."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.config.config_file import ConfigFile
+from app.config.files import ConfigFiles
+from app.config.settings import Settings
+from app.config.sources import CONFIG_VARIABLE, Values, read_environment, read_flags
+from app.config.toml_file import read_toml
+from llm.errors import LoadError
+from pool.settings import ModelSettings
+
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    settings: Settings  # The server's own settings, and those that its models share.
+    models: dict[str, ModelSettings]
+    names_models: bool  # False if the default model is served because none was named.
+    ovms_slots: dict[str, int]  # See ConfigFile.
+
+    @property
+    def has_replicas(self) -> bool:
+        counts = (each.replicas or each.max_replicas for each in self.models.values())
+        return bool(self.settings.ray_address or any(counts))
+
+
+def resolve_config(
+    flags: argparse.Namespace, environment: Mapping[str, str], files: ConfigFiles
+) -> ResolvedConfig:
+    path = flags.config or environment.get(CONFIG_VARIABLE)
+    config_file = _read_config_file(Path(path), environment, files) if path else ConfigFile()
+    overrides = read_environment(environment) | read_flags(flags)
+    given = config_file.shared | overrides
+    settings = Settings(**given)
+    if config_file.models and "model" in given:
+        raise LoadError(f"{path} lists its models, so no other model can be given")
+    if len(config_file.models) > 1 and settings.served_model_name:
+        raise LoadError(f"{path} names each of its models, so served-model-name cannot be given")
+    models = {
+        settings.served_model_name or name: _model_settings(config_file.shared | own | overrides)
+        for name, own in (config_file.models or {settings.model: {}}).items()
+    }
+    for fewest, most in (model.replica_range for model in models.values()):
+        if fewest > most:
+            raise LoadError(f"max-replicas is {most}, below the {fewest} replicas")
+    if any(each.target_ongoing_requests and not each.max_replicas for each in models.values()):
+        raise LoadError("target-ongoing-requests is for autoscaling, so it needs max-replicas")
+    if "://" in (settings.ray_address or ""):
+        raise LoadError("ray-address must be the head's HOST:PORT, or auto, not a URL")
+    for origin in settings.allowed_origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")
+    ovms_slots = {
+        settings.served_model_name or n: size for n, size in config_file.ovms_slots.items()
+    }
+    return ResolvedConfig(
+        settings=settings,
+        models=models,
+        names_models=bool(config_file.models) or "model" in given,
+        ovms_slots=ovms_slots,
+    )
+
+
+def _read_config_file(path: Path, environment: Mapping[str, str], files: ConfigFiles) -> ConfigFile:
+    file = files.read(path)
+    # An editor may be halfway through saving the file, which must not load the default model.
+    if not file.text.strip():
+        raise LoadError(f"{path} is empty")
+    if path.suffix.lower() not in (".json", ".pbtxt"):
+        return read_toml(file)
+    # These import protobuf, which no other start should wait for.
+    from app.ovms.config import read_ovms_config
+    from app.ovms.graph import read_graph
+
+    if path.suffix.lower() == ".json":
+        return read_ovms_config(file, files, environment)
+    folder = path.parent if path.parent.name.strip(".") else path.parent.resolve()
+    return read_graph(file, folder.name, environment)
+
+
+def _model_settings(values: Values) -> ModelSettings:
+    return ModelSettings(
+        **{k: v for k, v in values.items() if k in ModelSettings.__struct_fields__}
+    )
