@@ -140,7 +140,7 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(smol, stream, keyword):
     error = smol.chat(stream=stream, tools=[tool("f", schema, strict=True)], **fields).error(400)
     assert error["message"].startswith("The tool f cannot be enforced")
     arguments = smol.ask(stream, tools=[tool("f", schema)], **fields).only.calls[0][1]
-    assert "".join(arguments.split()).startswith('{"kind":"held","value":')
+    assert "".join(arguments.split()).startswith(('{"kind":"held"', '{"value":'))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from llm.errors import RequestError
 from llm.frontend.grammar import schemas
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyGrammar, Way, arguments_grammar
 from llm.frontend.grammar.schemas import UnenforceableError
+from llm.frontend.grammar.tool_arguments import any_order_grammar
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import Constraint, Tool
 from llm.frontend.text.formats import ReplySyntax, ToolFormat
@@ -96,7 +97,8 @@ class GrammarCompiler:
     def _compile(self, encoded: bytes) -> Grammar:
         source = msgspec.json.decode(encoded, type=GrammarSource)
         constraint = source.constraint
-        parts = [_tool_part(index, tool) for index, tool in enumerate(source.tools)]
+        leaves: dict[bytes, Json | None] = {}
+        parts = [_tool_part(index, tool, leaves) for index, tool in enumerate(source.tools)]
         parts += [_answer_part(constraint)] if constraint else []
         reply = ReplyGrammar(source.syntax, self._vocabulary.added_tokens)
         ways = reply.ways(bool(constraint), source.forbidden_calls)
@@ -128,19 +130,23 @@ class _Part:
     param: str
 
 
-def _tool_part(index: int, tool: Tool) -> _Part:
+def _tool_part(index: int, tool: Tool, leaves: dict[bytes, Json | None]) -> _Part:
     schema, subject = schemas.of_arguments(tool.parameters), f"The tool {tool.name}"
     try:
-        schema = schemas.strict(schema) if tool.strict else schemas.lenient(schema)
+        grammar: Json = (
+            {"json_schema": schemas.strict(schema)}
+            if tool.strict
+            else {"lark_grammar": any_order_grammar(schema, leaves)}
+        )
     except UnenforceableError as error:
         raise _refusal(subject, str(error), "tools") from error
-    return _Part(arguments_grammar(index), {"json_schema": schema}, subject, "tools")
+    return _Part(name=arguments_grammar(index), grammar=grammar, subject=subject, param="tools")
 
 
 def _answer_part(constraint: Constraint) -> _Part:
     param = constraint.param
     try:
-        return _Part(ANSWER, _answer_grammar(constraint), param, param)
+        return _Part(name=ANSWER, grammar=_answer_grammar(constraint), subject=param, param=param)
     except UnenforceableError as error:
         raise _refusal(param, str(error), param) from error
 
