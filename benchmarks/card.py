@@ -109,7 +109,7 @@ def measure_8b(folder: Path, settings: EngineSettings, device: Device, flags: An
         "hotslot, eager": {"enforce_eager": True},
     }.items():
         gc.collect()
-        model = load_model(replace(settings, **changes), device, row_count=1)
+        model = load_model(replace(settings, **changes), device, slot_count=1)
         graph_mb = model.engine.stats().graph_bytes / 1e6
         rates[f"{name} ({graph_mb:,.0f} MB of graphs)"] = decode_rate(
             with_engine(model), flags.tokens

@@ -5,11 +5,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from llm.check.subject import Subject
 
 from benchmarks.harness import SMOL, WIDTHS, markdown
 from benchmarks.peers.environment import FOLDER, PeerEnvironment
 from llm.check.accuracy import agreement, exact_logits, passages
-from llm.check.subject import Subject
 from llm.frontend.text.vocabulary import load_tokenizer
 from llm.models.config import read_config
 from llm.settings import EngineSettings

@@ -1,4 +1,4 @@
-"""Models on one device take turns with it, a step at a time."""
+"""The lock that lets models share one device, a step at a time."""
 
 import threading
 from collections import defaultdict, deque

@@ -9,6 +9,10 @@ class AbsentDeviceError(LoadError):
     """The machine has no such device, or nothing to reach it with."""
 
 
+class UnsupportedError(LoadError):
+    """The model has a feature that hotslot's own blocks lack. The fallback may still run it."""
+
+
 class RequestError(Exception):
     """The request is at fault, and would be refused again."""
 

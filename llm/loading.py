@@ -3,28 +3,63 @@
 from dataclasses import dataclass
 
 from llm.backends.device import Device
-from llm.backends.select import choose_backend
-from llm.cache.pages import BlockPool
-from llm.engine.capacity import context_length, plan_capacity
+from llm.backends.select import select_backend
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
 from llm.engine.loop import Engine
-from llm.engine.pacer import Pacer
-from llm.engine.scheduler import Scheduler
 from llm.frontend.generation_config import read_generation_config
 from llm.frontend.job_factory import JobFactory
 from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
 from llm.hardware import resident_memory
 from llm.models.config import read_config
-from llm.runner.graphs.assembly import warm_dispatcher
+from llm.runner.capacity import context_length, plan_capacity
+from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
-from llm.step import BLOCK_TOKENS, SlotTable
+from llm.step import PAGE_TOKENS, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.reader import check_tensor_names
 
 
-@dataclass(frozen=True)
+class RunnerLoader:
+    """Refuses all that the config and the settings rule out. Only `load` fetches the weights."""
+
+    def __init__(self, settings: EngineSettings, device: Device) -> None:
+        self.checkpoint = Checkpoint(settings.model)
+        self.config = config = read_config(self.checkpoint)
+        self._settings = settings
+        self._device = device
+        self._context = context_length(settings, config.default_context, config.longest_context)
+        self.decoder, self._build_backend = select_backend(settings, device, config)
+        if self.decoder and (names := self.checkpoint.tensor_names()):
+            check_tensor_names(self.decoder.weights, names)
+
+    def load(self, slot_count: int) -> ModelRunner:
+        settings, device = self._settings, self._device
+        self.checkpoint.fetch_weights()
+        with device.holding("the weights"):
+            backend = self._build_backend(self.checkpoint)
+        with backend.lock:
+            free_bytes = device.free_memory()
+        capacity = plan_capacity(
+            settings,
+            backend.cache_layout,
+            slots=slot_count,
+            context=self._context,
+            free_bytes=free_bytes,
+            cache_share=device.cache_share,
+            graphs_hold_memory=backend.graphs.holds_memory,
+        )
+        slots = SlotTable(
+            slot_count, capacity.max_model_len, self.config.vocab_size, backend.cache_layout.tables
+        )
+        with backend.lock, device.holding("the KV cache"):
+            backend.allocate(slots, capacity.pages)
+        return ModelRunner(settings, backend, slots, capacity)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     device: Device
     engine: Engine
@@ -32,72 +67,59 @@ class Model:
     hook_factory: Factory | None
     facts: dict[str, str]  # For people to read.
 
-    def build_context(self, row: int) -> ExecutionContext:
-        vocabulary = self.jobs.vocabulary
-        hook = (
-            LogitsProcessor(self.hook_factory, vocabulary.tokenizer) if self.hook_factory else None
-        )
-        return ExecutionContext(self.engine.core.rows, row, vocabulary, hook)
+    def build_context(self, slot: int) -> ExecutionContext:
+        vocabulary, factory = self.jobs.vocabulary, self.hook_factory
+        processor = LogitsProcessor(factory, vocabulary.tokenizer) if factory else None
+        return ExecutionContext(self.engine.core.runner, slot, vocabulary, processor)
 
 
 def load_model(
-    settings: EngineSettings, device: Device, row_count: int, hook: Factory | None = None
+    settings: EngineSettings, device: Device, slot_count: int, hook: Factory | None = None
 ) -> Model:
     """Everything that can be refused cheaply is refused before the weights are fetched."""
-    checkpoint = Checkpoint(settings.model)
-    config = read_config(checkpoint)
-    context = context_length(settings, config.max_position_embeddings)
-    build_backend = choose_backend(settings, device, config, context)
-    tokenizer = load_tokenizer(checkpoint.folder)
+    loader = RunnerLoader(settings, device)
+    tokenizer = load_tokenizer(loader.checkpoint.folder)
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
-    defaults, end_tokens = read_generation_config(checkpoint, tokenizer.eos_token_id)
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer, config.vocab_size, end_tokens)
+    defaults, end_tokens = read_generation_config(loader.checkpoint, tokenizer.eos_token_id)
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, loader.config.vocab_size, end_tokens)
     if hook:
         try_factory(hook, vocabulary.tokenizer)
-    checkpoint.fetch_weights()
-    with device.holding("the weights"):
-        backend = build_backend(checkpoint)
 
-    with backend.turn:
-        free = device.free_memory()
-    capacity = plan_capacity(
-        *(settings, row_count, context, backend.block_bytes, free),
-        cache_share=device.cache_share,
-        graphs_hold_memory=backend.graphs in ("separate", "shared"),
+    runner = loader.load(slot_count)
+    backend, context = runner.backend, runner.capacity.max_model_len
+    speculates = settings.speculation == "ngram" or (
+        settings.speculation == "auto" and backend.is_batch_invariant
     )
-    rows = SlotTable(row_count, capacity.max_model_len, vocabulary.size)
-    with backend.turn, device.holding("the KV cache"):
-        backend.allocate(rows, capacity.blocks)
-    dispatcher = warm_dispatcher(settings, backend, row_count, capacity)
-    speculates = {"auto": backend.is_batch_invariant, "off": False, "ngram": True}[
-        settings.speculation
-    ]
-    scheduler = Scheduler(
-        BlockPool(capacity.blocks),
-        settings.max_num_batched_tokens,
-        Pacer(backend.attention_break_even),
-        speculates,
-    )
-    with backend.turn:
+    graphs = runner.dispatcher.store
+    with backend.lock:
         left = device.free_memory()
     facts = {
         "Device": device.name,
         "Back end": f"{backend.description}; speculation {'ngram' if speculates else 'off'}",
-        "Context": f"{capacity.max_model_len:,} tokens",
-        "KV cache": f"{capacity.blocks * BLOCK_TOKENS:,} tokens, "
-        f"in up to {_size(capacity.blocks * backend.block_bytes)}",
-        "Graphs": f"{len(dispatcher.store.graphs)} in {_size(dispatcher.store.nbytes)}",
+        "Context": f"{context:,} tokens",
+        "KV cache": _describe_cache(runner, settings),
+        "Graphs": f"{len(graphs.graphs)} in {_size(graphs.nbytes)}",
         "Memory": f"{_size(resident_memory())} in use by the process, "
         f"{_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.template or "no template, so only completions are served"),
     }
-    jobs = JobFactory(
-        encoder, vocabulary, defaults, capacity.max_model_len, settings.max_reply_tokens
-    )
     return Model(
-        device, Engine(EngineCore(rows, scheduler, dispatcher, backend)), jobs, hook, facts
+        device=device,
+        engine=Engine(EngineCore(runner, settings.max_num_batched_tokens, speculates)),
+        jobs=JobFactory(encoder, vocabulary, defaults, context, settings.max_reply_tokens),
+        hook_factory=hook,
+        facts=facts,
     )
+
+
+def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
+    layout, pages = runner.backend.cache_layout, runner.capacity.pages
+    tokens = layout.longest_sequence(pages, settings.max_num_batched_tokens, pages * PAGE_TOKENS)
+    text = f"{tokens:,} tokens, in up to {_size(pages * layout.page_bytes)}"
+    if layout.state_pages:
+        text += f"; one recurrent state takes {_size(layout.state_pages * layout.page_bytes)} of it"
+    return text
 
 
 def _size(nbytes: int) -> str:

@@ -76,7 +76,7 @@ class Choices:
         if ends_choice(events):
             self._unfinished -= 1
             self._running.remove(context)
-            self._queue.release(self._ticket, context.row)
+            self._queue.release(self._ticket, context.slot)
 
     def _post(self, events: list[Event]) -> None:
         if not self._failed:

@@ -11,7 +11,6 @@ from itertools import chain
 from typing import Self
 
 from llm.backends.find_device import find_device
-from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, RequestError
 from llm.frontend.events import Event, Started
 from llm.frontend.job import Job
@@ -19,6 +18,7 @@ from llm.frontend.job_factory import PendingJob
 from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
 from llm.loading import Model, load_model
+from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.choices import Choices
 from pool.graph_queue import GraphQueue
@@ -46,7 +46,7 @@ class LocalModel:
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
         device = find_device(settings)
-        ceiling = row_ceiling(settings, usable_threads(), device.is_accelerator)
+        ceiling = slot_ceiling(settings, usable_threads(), device.is_accelerator)
         hook = load_factory(settings.logits_processor) if settings.logits_processor else None
         size = _pool_size(settings, ceiling, hook)
         # The engine has a row for every slot that the pool may ever have, so that it can grow.
@@ -66,7 +66,7 @@ class LocalModel:
         return self._model.engine.has_hung
 
     def pool_size_for(self, settings: ModelSettings) -> PoolSize:
-        return _pool_size(settings, self._model.engine.core.rows.count, self._model.hook_factory)
+        return _pool_size(settings, self._model.engine.core.slots.count, self._model.hook_factory)
 
     def retune(self, settings: ModelSettings) -> None:
         """Takes settings that differ only beyond the engine's."""

@@ -40,7 +40,7 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
     for kind, name, description, value in (
         (gauge, "num_requests_running", "Requests in the batch.", engine.running),
         (gauge, "num_requests_waiting", "Requests waiting for a slot or a turn.", waiting),
-        (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.blocks_used / (engine.blocks or 1)),
+        (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.pages_used / (engine.pages or 1)),
         (gauge, "graph_bytes", "Memory that captured graphs own.", engine.graph_bytes),
         (counter, "graph_captures", "Graphs captured.", engine.graph_captures),
         (counter, "graph_evictions", "Graphs that made way.", engine.graph_evictions),

@@ -14,7 +14,7 @@ from torch.nn import functional
 from llm.device_lock import DEVICE_LOCKS
 from llm.errors import LoadError, first_line
 from llm.hardware import free_memory
-from llm.runner.backend import GraphKind
+from llm.runner.graphs.policy import GraphKind
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

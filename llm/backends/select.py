@@ -1,57 +1,104 @@
 """Picks the back end for a model, a device and the settings."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from llm.backends.cpu.backend import CpuBackend
-from llm.backends.cpu.library import load_kernels
 from llm.backends.device import Device
-from llm.backends.hpu.backend import StaticBackend
-from llm.backends.reference.backend import TorchBackend
-from llm.errors import LoadError
+from llm.errors import LoadError, UnsupportedError
 from llm.hardware import usable_threads
-from llm.models.families import describe, is_native
+from llm.layers.decoder import Decoder
+from llm.models.config import ModelConfig
+from llm.models.registry import describe
+from llm.ops.table import OpTable
 from llm.runner.backend import Backend
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 _DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
-def choose_backend(
-    settings: EngineSettings, device: Device, config: Any, context: int
-) -> Callable[[Checkpoint], Backend[Any]]:
-    """Refuses what it can before the weights are fetched."""
+class Selection(NamedTuple):
+    decoder: Decoder | None  # None on the transformers fallback.
+    build: Callable[[Checkpoint], Backend[Any]]  # Reads the weights.
+
+
+def select_backend(settings: EngineSettings, device: Device, config: ModelConfig) -> Selection:
+    """Refuses a model or a setting that the back end cannot run. Needs no weights."""
+    decoder = _describe_unless_fallback(settings, config)
     name: str = settings.backend
     if name == "auto":
-        name = device.kind if is_native(config) else "transformers"
-    _refuse_what_it_lacks(name, settings, device, config)
+        name = device.kind if decoder else "transformers"
+    _refuse_settings(name, settings, device, config)
     threads, dtype = settings.threads or usable_threads(), _DTYPES[settings.dtype]
     torch.set_num_threads(threads)
-    if name == "transformers":
-        from llm.backends.transformers_classes import TransformersBackend  # Takes seconds.
+    # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
+    if not decoder:
+        from llm.backends.transformers_classes import TransformersBackend, refuse_unfit
 
-        return partial(TransformersBackend, config=config, device=device, dtype=dtype)
-    spec, dtype = describe(config, context), dtype or torch.bfloat16
+        refuse_unfit(config)
+        build = partial(TransformersBackend, config=config, device=device, dtype=dtype)
+        return Selection(None, build)
     if name == "cpu":
-        kernels, bits = load_kernels(settings.instruction_set), WEIGHT_BITS[settings.quantization]
-        return partial(CpuBackend, spec=spec, kernels=kernels, threads=threads, bits=bits)
+        from llm.backends.cpu.backend import CpuBackend, refuse_unfit_shapes
+        from llm.backends.cpu.library import load_kernels
+
+        library, bits = load_kernels(settings.instruction_set), WEIGHT_BITS[settings.quantization]
+        _refuse_missing_ops(name, CpuBackend.kernels, decoder)
+        refuse_unfit_shapes(decoder, library)
+        return Selection(
+            decoder,
+            partial(CpuBackend, decoder=decoder, library=library, threads=threads, bits=bits),
+        )
+    arguments: dict[str, Any] = {"device": device, "dtype": dtype or torch.bfloat16}
+    kind: Any
     if name == "cuda":
-        from llm.backends.cuda.backend import CudaBackend  # Needs Triton.
+        from llm.backends.cuda.backend import CudaBackend as kind
 
-        most = settings.max_num_batched_tokens
-        return partial(CudaBackend, spec=spec, device=device, dtype=dtype, max_step_tokens=most)
-    kind = StaticBackend if name == "hpu" else TorchBackend
-    return partial(kind, spec=spec, device=device, dtype=dtype)
+        arguments["max_step_tokens"] = settings.max_num_batched_tokens
+    elif name == "hpu":
+        from llm.backends.hpu.backend import StaticBackend as kind
+    else:
+        from llm.backends.reference import TorchBackend as kind
+    _refuse_missing_ops(name, kind.kernels, decoder)
+    return Selection(decoder, partial(kind, decoder=decoder, **arguments))
 
 
-def _refuse_what_it_lacks(name: str, settings: EngineSettings, device: Device, config: Any) -> None:
+def _describe_unless_fallback(settings: EngineSettings, config: ModelConfig) -> Decoder | None:
+    if settings.backend == "transformers":
+        return None
+    try:
+        return describe(config)
+    except UnsupportedError as missing:
+        if settings.backend != "auto":
+            raise LoadError(
+                f"the {settings.backend} back end does not support {missing}; "
+                "--backend transformers may run this model"
+            ) from missing
+        log.info(
+            "hotslot's own kernels do not support %s, so transformers' classes run it", missing
+        )
+        return None
+
+
+def _refuse_missing_ops(name: str, kernels: OpTable, decoder: Decoder) -> None:
+    if missing := [op.name for op in decoder.ops if not kernels.has(op)]:
+        raise LoadError(
+            f"this model needs the op {' and '.join(missing)}, which the {name} back end lacks"
+        )
+
+
+def _refuse_settings(
+    name: str, settings: EngineSettings, device: Device, config: ModelConfig
+) -> None:
     graphs = "separate" if name == "cpu" else device.graphs if name == device.kind else "none"
     for setting, applies, holder in (
         ("quantization", name == "cpu", "the cpu back end"),

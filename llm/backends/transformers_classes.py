@@ -11,16 +11,20 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from llm.backends.device import Device
-from llm.backends.reference.paged import PagedStep
-from llm.backends.tensors.backend import Shape, TensorBackend
+from llm.backends.tensors.backend import TensorBackend
 from llm.backends.tensors.sampler import StepLogits
+from llm.cache.specs import KvState, State, Window
 from llm.errors import LoadError, first_line
+from llm.models.config import ModelConfig
 from llm.models.rope import rope_kinds
+from llm.ops.attention import attend
+from llm.ops.context import EagerContext
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
-from llm.step import BLOCK_TOKENS, Chunk, SlotTable
+from llm.step import PAGE_TOKENS, Chunk, SlotTable
 from llm.weights.checkpoint import Checkpoint
 
 _ATTENTION = "hotslot"
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 _PROBE_TOKENS = 12
 # As a share of the logits' spread. Rounding stays far below it, and a wrong result far above.
 _PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}
@@ -38,34 +42,44 @@ def _attention(
 AttentionInterface.register(_ATTENTION, _attention)
 
 
+def refuse_unfit(config: ModelConfig) -> None:
+    """Refuses what the config alone shows that this back end cannot run."""
+    if "longrope" in rope_kinds(config.text):
+        raise LoadError("the transformers back end cannot give each request its LongRoPE factors")
+    if others := set(getattr(config.text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        kind = min(others).replace("linear_attention", "Mamba or linear attention")
+        raise LoadError(
+            f"'{config.model_type}' has {kind} layers, which the transformers back end cannot run"
+        )
+
+
 class TransformersBackend(TensorBackend):
     name = "transformers"
 
     def __init__(
-        self, checkpoint: Checkpoint, config: Any, device: Device, dtype: torch.dtype | None
+        self, checkpoint: Checkpoint, config: ModelConfig, device: Device, dtype: torch.dtype | None
     ) -> None:
-        if "longrope" in rope_kinds(config):
-            raise LoadError("the transformers back end cannot keep LongRoPE's factors fixed")
-        self._config = config
+        self._config = config.text
         dtype = dtype or (torch.float32 if checkpoint.is_float32() else torch.bfloat16)
-        self.attention_break_even = 6.0 * config.hidden_size
+        self.attention_break_even = 6.0 * config.text.hidden_size
         try:
             self._model = _load(checkpoint, dtype).to(device.kind)
             text = device.upload(np.arange(_PROBE_TOKENS) * 37 % config.vocab_size)
             with torch.no_grad():
                 expected = self._model(text[None], use_cache=False).logits[0].float()
             self._model.set_attn_implementation(_ATTENTION)
-            super().__init__(device, self._find_kv_shapes(device), dtype)
+            self._states = self._find_states(device)
+            super().__init__(device, self._states, dtype)
             self._check_against(text, expected)
         except LoadError:
             raise
         except Exception as error:
             raise LoadError(f"'{config.model_type}' cannot run: {first_line(error)}") from error
 
-    def run_eager(self, part: ForwardBatch) -> StepLogits:
-        step = PagedStep(self._device, self._rows, part.chunks)
-        attend = partial(self._attend, step, iter(self._caches))
-        return StepLogits(self._forward(step.tokens, step.positions, step.logit_rows, attend))
+    def run_eager(self, batch: ForwardBatch) -> StepLogits:
+        context = self._eager_context(batch)
+        inputs, attend = context.inputs, partial(_attend, context, iter(self._states))
+        return StepLogits(self._forward(inputs.tokens, inputs.positions, inputs.logit_rows, attend))
 
     @torch.no_grad()
     def _forward(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: Attend) -> Tensor:
@@ -78,41 +92,41 @@ class TransformersBackend(TensorBackend):
         ).logits
         return logits[0].float()
 
-    def _attend(
-        self, step: PagedStep, caches: Any, module: Any, new: Any, options: dict[str, Any]
-    ) -> Tensor:
-        scale = options.get("scaling") or new[0].shape[-1] ** -0.5
-        window = options.get("sliding_window") or self._window_of(module)
-        return step.attend(
-            new, next(caches), scale, window, options.get("softcap"), options.get("s_aux")
-        )
-
     def _window_of(self, module: Any) -> int | None:
         """Some classes leave the window to the mask, which is never built here."""
         kinds = getattr(self._config, "layer_types", None)
         slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
         return getattr(self._config, "sliding_window", None) if slides else None
 
-    def _find_kv_shapes(self, device: Device) -> list[tuple[Shape, Shape]]:
-        shapes: list[tuple[Shape, Shape]] = []
+    def _find_states(self, device: Device) -> list[State]:
+        states: list[State] = []
 
         def note(module: Any, new: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
             queries, keys, values = new
-            shapes.append((tuple(keys.shape[1:]), tuple(values.shape[1:])))
+            window = options.get("sliding_window") or self._window_of(module)
+            states.append(
+                KvState(
+                    kv_heads=keys.shape[1],
+                    key_dim=keys.shape[2],
+                    value_dim=values.shape[2],
+                    window=Window(window) if window else None,
+                )
+            )
             return queries.new_zeros(*queries.shape[:2], values.shape[2])
 
         zero = device.zeros([1], torch.long)
         self._forward(zero, zero, zero, note)
-        if not shapes:
+        if not states:
             raise LoadError(f"'{self._config.model_type}' has no attention that can be replaced")
-        return shapes
+        return states
 
     def _check_against(self, text: Tensor, expected: Tensor) -> None:
         """A model that mixes tokens outside its attention would silently answer wrongly."""
-        rows = SlotTable(2, BLOCK_TOKENS, self._config.vocab_size)
-        rows.tokens[0, : len(text)] = text.cpu().numpy()
-        rows.block_tables[1] = 1
-        self.allocate(rows, blocks=2)
+        tables = self.cache_layout.tables
+        slots = SlotTable(2, PAGE_TOKENS, self._config.vocab_size, tables)
+        slots.tokens[0, : len(text)] = text.cpu().numpy()
+        slots.page_tables.flat = np.arange(2 * tables)
+        self.allocate(slots, pages=2 * tables)
         found = []
         for start, end in itertools.pairwise(range(0, len(text) + 1, 3)):
             chunks = [Chunk(1, start, 3, 0, True), Chunk(0, start, end - start, 3, True)]
@@ -123,6 +137,13 @@ class TransformersBackend(TensorBackend):
                 f"'{self._config.model_type}' gives other answers on paged attention than on its "
                 "own: it is not a causal, attention-only model"
             )
+
+
+def _attend(
+    context: EagerContext, states: Any, module: Any, new: Any, options: dict[str, Any]
+) -> Tensor:
+    scale = options.get("scaling") or new[0].shape[-1] ** -0.5
+    return attend(context, next(states), new, scale, options.get("softcap"), options.get("s_aux"))
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

@@ -1,62 +1,88 @@
-"""Hands out KV blocks, counts their users, and finds them again by their content's digest."""
+"""Hands out the cache's pages, counts their users, and finds them again by their content."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 
-class BlockPool:
+class Entry:
+    """The pages that hold one group's state for 32 tokens, or one recurrent state."""
+
+    __slots__ = ("is_expendable", "key", "pages", "users")
+
+    def __init__(self, pages: list[int]) -> None:
+        self.pages = pages
+        self.users = 1
+        self.key: Hashable | None = None  # Set once other sequences may reuse it.
+        self.is_expendable = False  # A hit on it is unlikely, so it is evicted before the others.
+
+
+class PagePool:
+    """A published entry stays findable after its last user leaves, until its pages are needed."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users: dict[int, int] = {}
-        # Free blocks, in the order of handing out: memory grows before the cache shrinks.
+        self.used = 0  # By entries that have users.
         self._empty: list[int] = []
         self._first_untouched = 0
-        self._idle_cached: OrderedDict[int, None] = OrderedDict()
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._by_key: dict[Hashable, Entry] = {}
+        # The entries without users, by whether they are expendable. The oldest are evicted first.
+        self._idle: dict[bool, OrderedDict[Entry, None]] = {
+            True: OrderedDict(),
+            False: OrderedDict(),
+        }
 
     @property
-    def used(self) -> int:
-        return len(self._users)
+    def available(self) -> int:
+        return self.size - self.used
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
+    def allocate(self, count: int) -> Entry:
+        """Makes an entry of `count` pages, which must be available."""
+        # Pages that were never used take no memory yet. Memory grows before the cache shrinks.
+        if (fresh := min(count - len(self._empty), self.size - self._first_untouched)) > 0:
+            self._empty += range(self._first_untouched, self._first_untouched + fresh)
+            self._first_untouched += fresh
+        while len(self._empty) < count:
+            victim, _ = (self._idle[True] or self._idle[False]).popitem(last=False)
+            del self._by_key[victim.key]
+            self._empty += victim.pages
+        entry = Entry(self._empty[-count:])
+        del self._empty[-count:]
+        self.used += count
+        return entry
 
-    def take(self, shared: list[int], fresh: int) -> list[int] | None:
-        """The `shared` blocks and `fresh` new ones, or None if there are not enough."""
-        revived = sum(block not in self._users for block in shared)
-        if revived + fresh > self.size - self.used:
-            return None
-        for block in shared:
-            self._idle_cached.pop(block, None)
-        blocks = shared + [self._next_free() for _ in range(fresh)]
-        for block in blocks:
-            self._users[block] = self._users.get(block, 0) + 1
-        return blocks
+    def find(self, key: Hashable) -> Entry | None:
+        return self._by_key.get(key)
 
-    def publish(self, block: int, digest: bytes) -> None:
-        """Offers a full, computed block for reuse."""
-        if digest not in self._by_digest:
-            self._by_digest[digest] = block
-            self._digests[block] = digest
+    def retain(self, key: Hashable) -> Entry:
+        """Adds a user to the published entry with this key."""
+        entry = self._by_key[key]
+        if not entry.users:
+            del self._idle[entry.is_expendable][entry]
+            self.used += len(entry.pages)
+        entry.users += 1
+        entry.is_expendable = False
+        return entry
 
-    def release(self, blocks: list[int]) -> None:
-        # Tail first, so that a prefix is evicted after everything that depends on it.
-        for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block]:
-                continue
-            del self._users[block]
-            if block in self._digests:
-                self._idle_cached[block] = None
-            else:
-                self._empty.append(block)
+    def publish(self, entry: Entry, key: Hashable) -> None:
+        """Offers a computed entry for reuse. It must never be written again."""
+        twin = self._by_key.setdefault(key, entry)
+        if twin is entry:
+            entry.key, entry.is_expendable = key, False
+        else:  # Computing it again shows that it is still wanted.
+            self.release(self.retain(key))
 
-    def _next_free(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        if self._first_untouched < self.size:
-            self._first_untouched += 1
-            return self._first_untouched - 1
-        block, _ = self._idle_cached.popitem(last=False)
-        del self._by_digest[self._digests.pop(block)]
-        return block
+    def mark_expendable(self, entry: Entry) -> None:
+        if entry in self._idle[False]:
+            del self._idle[False][entry]
+            self._idle[True][entry] = None
+        entry.is_expendable = True
+
+    def release(self, entry: Entry) -> None:
+        entry.users -= 1
+        if entry.users:
+            return
+        self.used -= len(entry.pages)
+        if entry.key is None:
+            self._empty += entry.pages
+        else:
+            self._idle[entry.is_expendable][entry] = None

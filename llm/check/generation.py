@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from llm.cache.pages import BlockPool
-from llm.check.subject import Subject
+from llm.check.stepper import Stepper
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
-from llm.engine.pacer import Pacer
-from llm.engine.scheduler import Scheduler
 from llm.frontend.job import Job
 from llm.frontend.text.vocabulary import Vocabulary
+from llm.runner.model_runner import ModelRunner
 from llm.step import Floats, Tokens
 
 _PROMPT_TOKENS = 20
@@ -18,7 +16,7 @@ _TOP_K = 5
 _BIAS = 100.0
 
 
-def token_shortfall(subject: Subject, vocabulary: Vocabulary, texts: Tokens) -> float:
+def token_shortfall(runner: ModelRunner, vocabulary: Vocabulary, texts: Tokens) -> float:
     """How far a reply's tokens score below those allowed, as a share of the logits' spread.
 
     The worst mean of four requests in one batch: greedy, sampled, biased and masked.
@@ -36,11 +34,12 @@ def token_shortfall(subject: Subject, vocabulary: Vocabulary, texts: Tokens) -> 
         Job(prompt=prompts[3], max_tokens=_REPLY_TOKENS),
     ]
     shortfalls = []
-    for row, text in enumerate(_generate(subject, vocabulary, jobs)):
+    replies, stepper = _generate(runner, vocabulary, jobs), Stepper(runner)
+    for row, text in enumerate(replies):
         reply = text[len(prompts[row]) :]
         if len(reply) < _REPLY_TOKENS:
             return float("inf")
-        logits = subject.logits(text[:-1])[-_REPLY_TOKENS:]
+        logits = stepper.logits(text[:-1])[-_REPLY_TOKENS:]
         spread = logits.std(axis=-1)
         if row >= 2:
             logits[:, favoured if row == 2 else slice(0, None, 2)] += _BIAS
@@ -48,19 +47,15 @@ def token_shortfall(subject: Subject, vocabulary: Vocabulary, texts: Tokens) -> 
     return float(max(shortfalls))
 
 
-def _generate(subject: Subject, vocabulary: Vocabulary, jobs: list[Job]) -> list[Tokens]:
+def _generate(runner: ModelRunner, vocabulary: Vocabulary, jobs: list[Job]) -> list[Tokens]:
     """The last request may draw only even tokens."""
-    rows, backend, tables = subject.rows, subject.backend, subject.rows.block_tables.copy()
-    pacer = Pacer(backend.attention_break_even)
-    scheduler = Scheduler(BlockPool(tables.size), rows.tokens.shape[1], pacer)
-    batch = EngineCore(rows, scheduler, subject.dispatcher, backend)
-    contexts = [ExecutionContext(rows, row, vocabulary, None) for row in range(len(jobs))]
+    core = EngineCore(runner, token_budget=runner.capacity.max_model_len)
+    contexts = [ExecutionContext(runner, slot, vocabulary, None) for slot in range(len(jobs))]
     for context, job in zip(contexts, jobs, strict=True):
-        batch.begin(context, job, lambda events: None)
-    rows.set_mask(len(jobs) - 1, b"\x55" * rows.masks.shape[1])
-    while batch.step():
+        core.begin(context, job, lambda events: None)
+    runner.slots.set_mask(len(jobs) - 1, b"\x55" * runner.slots.masks.shape[1])
+    while core.step():
         pass
-    rows.block_tables[:] = tables
     return [np.concatenate(context.sequence.prompt_and_reply()) for context in contexts]
 
 

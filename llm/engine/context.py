@@ -10,10 +10,11 @@ from llm.frontend.grammar.guide import Guide
 from llm.frontend.job import Job
 from llm.frontend.text.reply_writer import ReplyWriter
 from llm.frontend.text.vocabulary import Vocabulary
+from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import LogitsProcessor
 from llm.runner.sampling.logprobs import read_logprobs
 from llm.runner.sampling.penalties import Penalties
-from llm.step import Floats, SlotTable
+from llm.step import Floats
 
 _IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
 # Enough of the prompt for the detokenizer to see a whole character.
@@ -21,7 +22,7 @@ _TOKENS_BEFORE = 6
 
 
 def random_draw(seed: int, choice: int, position: int) -> float:
-    """Uniform in [0, 1). It has no state, so batching and preemption cannot change it."""
+    """A uniform number in [0, 1). It has no state, so batching and preemption cannot change it."""
     digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
@@ -29,43 +30,49 @@ def random_draw(seed: int, choice: int, position: int) -> float:
 class ExecutionContext:
     """Any thread may build one; only the engine's thread calls its methods.
 
-    For each token the engine calls `steer` if `reads_logits`, samples, and calls `accept`.
+    For each token the engine calls `process_logits` if `reads_logits`, samples, and calls `accept`.
     """
 
     def __init__(
-        self, rows: SlotTable, row: int, vocabulary: Vocabulary, hook: LogitsProcessor | None
+        self,
+        runner: ModelRunner,
+        slot: int,
+        vocabulary: Vocabulary,
+        processor: LogitsProcessor | None,
     ) -> None:
-        self.row = row
-        self.sequence = Sequence(rows, row)
-        self._rows = rows
-        self._draws = rows.sampling["draw"]
+        self.slot = slot
+        self.sequence = Sequence(runner.slots, slot, runner.backend.short_limit)
+        self._slots = runner.slots
+        self._draws = runner.slots.sampling["draw"]
         self._vocabulary = vocabulary
         self._writer = ReplyWriter(vocabulary)
-        self._hook = hook
+        self._processor = processor
         self.clear()
 
     def clear(self) -> None:
         self.job = job = _IDLE
         self.guide: Guide | None = None
-        self._steering: Penalties | None = None
+        self._penalties: Penalties | None = None
         self._raw_logits: Floats | None = None
         self._prompt_logprobs: list[Logprobs] = []
-        self._forced: list[int] | None = None  # The rest of a closer that the budget calls for.
+        self._forced: list[int] | None = None  # The rest of the marker that ends the reasoning.
         self._writer.reset(job.syntax, job.stop, None)
-        if self._hook:
-            self._hook.reset()
+        if self._processor:
+            self._processor.reset()
 
     def begin(self, job: Job) -> None:
         self.job = job
         scores_prompt = job.prompt_logprobs is not None
         self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope)
-        self._rows.sampling[self.row] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
-        self._rows.abandoned[self.row] = False
+        self._slots.sampling[self.slot] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
+        self._slots.abandoned[self.slot] = False
         before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None
         self._writer.reset(job.syntax, job.stop, before)
         self.guide = Guide(job.grammar) if job.grammar else None
-        self._steering = Penalties(job, self._vocabulary.size) if Penalties.is_needed(job) else None
-        self.reads_logits = bool(self._steering or self._hook or job.logprobs is not None)
+        self._penalties = (
+            Penalties(job, self._vocabulary.size) if Penalties.is_needed(job) else None
+        )
+        self.reads_logits = bool(self._penalties or self._processor or job.logprobs is not None)
         self._masks = bool(self.guide) or job.reasoning_budget is not None
         self._prepare_draw()
 
@@ -76,13 +83,13 @@ class ExecutionContext:
         token, count = int(self.job.prompt[sequence.logits_from]), self.job.prompt_logprobs or 0
         self._prompt_logprobs.append(read_logprobs(logits, token, count, self._vocabulary))
 
-    def steer(self, logits: Floats) -> None:
+    def process_logits(self, logits: Floats) -> None:
         if self.job.logprobs is not None:
             self._raw_logits = logits.copy()
-        if self._steering:
-            self._steering.apply(logits)
-        if self._hook:
-            self._hook.apply(*self.sequence.prompt_and_reply(), logits)
+        if self._penalties:
+            self._penalties.apply(logits)
+        if self._processor:
+            self._processor.apply(*self.sequence.prompt_and_reply(), logits)
 
     def accept(self, token: int) -> list[Event]:
         job, sequence, writer = self.job, self.sequence, self._writer
@@ -98,8 +105,8 @@ class ExecutionContext:
             pieces += writer.flush()
         events.append(Token(job.choice, pieces, self._logprobs(token, is_end)))
         if not is_over:
-            if self._steering:
-                self._steering.observe(token)
+            if self._penalties:
+                self._penalties.observe(token)
             self._prepare_draw()
         elif is_whole and writer.parser.has_whole_calls:
             events.append(self._finished("tool_calls"))
@@ -119,7 +126,7 @@ class ExecutionContext:
 
     def _prepare_draw(self) -> None:
         if self.job.temperature:
-            self._draws[self.row] = random_draw(
+            self._draws[self.slot] = random_draw(
                 self.job.seed, self.job.sibling, self.sequence.length
             )
         if self._masks:
@@ -128,16 +135,16 @@ class ExecutionContext:
     def _prepare_mask(self) -> None:
         guide = self.guide
         if (forced := self._token_that_ends_reasoning()) is not None:
-            self._rows.allow_only(self.row, forced)
+            self._slots.allow_only(self.slot, forced)
         elif not guide:
-            self._rows.set_mask(self.row, None)
+            self._slots.set_mask(self.slot, None)
         elif guide.mask is None and guide.is_slow:
             self.sequence.paused = True
         else:
             if guide.mask is None:
                 guide.compute_mask()
             guide.check()
-            self._rows.set_mask(self.row, guide.mask)
+            self._slots.set_mask(self.slot, guide.mask)
 
     def _token_that_ends_reasoning(self) -> int | None:
         writer, budget, reasoning = (

@@ -1,18 +1,19 @@
-"""The choices in the engine, and one step of them: schedule, run, sample."""
+"""The choices in the engine, and one step of them: schedule, execute, apply."""
 
 import logging
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from llm.cache.manager import CacheManager
 from llm.engine.context import ExecutionContext
+from llm.engine.pacer import Pacer
 from llm.engine.scheduler import Scheduler
 from llm.errors import GenerationError
 from llm.frontend.events import Event, Failed, Observer, ends_choice
 from llm.frontend.job import Job
-from llm.runner.backend import NO_TOKEN, Backend
-from llm.runner.graphs.dispatcher import GraphDispatcher
-from llm.step import Chunk, SampleRequest, SlotTable
+from llm.runner.model_runner import ModelRunner
+from llm.step import NO_TOKEN, SampleRequest, StepPlan
 
 log = logging.getLogger(__name__)
 
@@ -27,74 +28,65 @@ class _Member(NamedTuple):
 class _PendingSample(NamedTuple):
     """A token to sample, and how much of its sequence's draft has been right so far."""
 
-    pick: SampleRequest
+    request: SampleRequest
     draft: list[int]
     accepted: int
 
 
-class _Step(NamedTuple):
-    chunks: list[Chunk]
+class _ExecutedStep(NamedTuple):
+    plan: StepPlan
     logits: Any
-    # Those that still want it. In a step that started ahead, some may have ended or paused.
-    rows: set[int]
+    # The slots that still need its output. If it started ahead, some may have ended or paused.
+    slots: set[int]
 
 
 class EngineCore:
     """Lives on the engine's thread. What fails for one choice fails that choice only."""
 
-    def __init__(
-        self,
-        rows: SlotTable,
-        scheduler: Scheduler,
-        dispatcher: GraphDispatcher,
-        backend: Backend[Any],
-    ) -> None:
-        self.rows = rows
-        self.scheduler = scheduler
-        self.dispatcher = dispatcher
-        self.backend = backend
+    def __init__(self, runner: ModelRunner, token_budget: int, speculates: bool = False) -> None:
+        self.runner = runner
+        self.slots = runner.slots
+        self.backend = runner.backend
+        self.cache = CacheManager(self.backend.cache_layout, runner.capacity.pages, self.slots)
+        pacer = Pacer(self.backend.attention_break_even)
+        self.scheduler = Scheduler(self.cache, token_budget, pacer, speculates)
         self.members: dict[int, _Member] = {}
         self.outbox: Deliveries = []
         self.newly_paused: list[ExecutionContext] = []
         self.prompt_tokens = self.generation_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
-        self._ahead: _Step | None = None
+        self._ahead: _ExecutedStep | None = None
 
     def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
-        self.members[context.row] = _Member(context, observer)
+        self.members[context.slot] = _Member(context, observer)
         self.scheduler.add(context.sequence)
         self.attempt(context, context.begin, job)
 
-    def end(self, row: int) -> None:
-        if member := self.members.pop(row, None):
+    def end(self, slot: int) -> None:
+        if member := self.members.pop(slot, None):
             self.scheduler.remove(member.context.sequence)
             member.context.clear()
-            self._leave_behind(row)
+            self._drop_from_step_ahead(slot)
 
     def step(self, shares_device: bool = False) -> bool:
-        """Whether any choice could run."""
+        """Runs one step. Returns whether any choice could run."""
         ahead, self._ahead = self._ahead, None
-        if not (chunks := ahead.chunks if ahead else self.scheduler.schedule(shares_device)):
+        plan = ahead.plan if ahead else self.scheduler.schedule(shares_device)
+        if not plan.chunks:
             return False
-        rows = ahead.rows if ahead else {chunk.row for chunk in chunks}
+        slots = ahead.slots if ahead else {chunk.slot for chunk in plan.chunks}
         try:
             started = time.perf_counter()
-            step = ahead or _Step(chunks, self.dispatcher.run(chunks), rows)
-            turns = self._sample(step.logits, self._advance(step))
-            # Only now has a card's step surely ended.
-            if not self.rows.abandoned[chunks[0].row]:
-                self.scheduler.pacer.observe(chunks, time.perf_counter() - started)
-            while turns:
-                turns = self._sample(step.logits, turns)
+            self._apply(ahead or self._execute(plan), started)
         except Exception:
             log.exception("A step failed")
-            for row in rows & self.members.keys():
-                self._emit(row, [Failed("The model failed while computing this request.")])
+            for slot in slots & self.members.keys():
+                self._emit(slot, [Failed("The model failed while computing this request.")])
             self.backend.wait()  # A card that is lost for good ends the engine here.
         return True
 
     def attempt(self, context: ExecutionContext, action: Callable[..., Any], *given: Any) -> bool:
-        """Runs one of the context's methods, and emits the events that it returns."""
+        """Runs one of the context's methods and emits its events. Returns whether it goes on."""
         try:
             events = action(*given)
         except GenerationError as error:
@@ -103,69 +95,88 @@ class EngineCore:
             log.exception("An execution context failed")
             events = [Failed("The server failed while decoding this request's reply.")]
         if events:
-            self._emit(context.row, events)
-        return context.row in self.members
+            self._emit(context.slot, events)
+        return context.slot in self.members
 
-    def _advance(self, step: _Step) -> list[_PendingSample]:
+    def _execute(self, plan: StepPlan) -> _ExecutedStep:
+        slots = {chunk.slot for chunk in plan.chunks}
+        return _ExecutedStep(plan, self.runner.execute(plan), slots)
+
+    def _apply(self, step: _ExecutedStep, started: float) -> None:
+        pending = self._sample(step.logits, self._commit(step))
+        # On a card, the step has surely ended only once its tokens have been read.
+        if not self.slots.abandoned[step.plan.chunks[0].slot]:
+            self.scheduler.pacer.observe(step.plan.chunks, time.perf_counter() - started)
+        while pending:
+            pending = self._sample(step.logits, pending)
+
+    def _commit(self, step: _ExecutedStep) -> list[_PendingSample]:
         """Records what the step computed, scores prompts, and lists the tokens to sample."""
-        turns, end = [], 0
-        for row, start, length, logit_count, is_prompt in step.chunks:
+        pending, end = [], 0
+        for slot, start, length, logit_count, is_prompt, _ in step.plan.chunks:
             first, end = end, end + logit_count
-            # The back end may have cut the step short, so this chunk's blocks cannot be trusted.
-            if self.rows.abandoned[row] or row not in step.rows:
+            # The back end may have cut the step short, so this chunk's pages cannot be trusted.
+            if self.slots.abandoned[slot] or slot not in step.slots:
                 continue
-            context = self.members[row].context
+            context = self.members[slot].context
             sequence = context.sequence
             if not is_prompt:
-                self.scheduler.advance(sequence, 1)
+                self.cache.commit(sequence, 1)
                 self.draft_tokens += length - 1
-                turns.append(
-                    _PendingSample(SampleRequest(first, row), sequence.draft[: length - 1], 0)
-                )
+                draft = sequence.draft[: length - 1]
+                pending.append(_PendingSample(SampleRequest(first, slot), draft, accepted=0))
                 continue
-            self.scheduler.advance(sequence, length)
-            samples = start + length == sequence.length
-            views = (self.backend.view(step.logits, at) for at in range(first, end - samples))
-            if all(self.attempt(context, context.score, view) for view in views) and samples:
-                turns.append(_PendingSample(SampleRequest(end - 1, row), [], 0))
-        return turns
+            self.cache.commit(sequence, length)
+            ends_prompt = start + length == sequence.length
+            scored = range(first, end - 1 if ends_prompt else end)
+            rows = (self.backend.view(step.logits, index) for index in scored)
+            if all(self.attempt(context, context.score, row) for row in rows) and ends_prompt:
+                pending.append(_PendingSample(SampleRequest(end - 1, slot), [], accepted=0))
+        return pending
 
-    def _sample(self, logits: Any, turns: list[_PendingSample]) -> list[_PendingSample]:
-        """Samples as if there were no drafts. After a right guess, the next logits are ready."""
-        reading = (turn.pick for turn in turns if self.members[turn.pick.row].context.reads_logits)
-        self.backend.fetch(logits, [pick.logits_index for pick in reading])
-        if not (turns := [turn for turn in turns if self._steer(logits, turn.pick)]):
+    def _sample(self, logits: Any, pending: list[_PendingSample]) -> list[_PendingSample]:
+        """Samples one token for each sequence, exactly as if there were no drafts.
+
+        Where that token is the drafted one, the logits after it are ready. Those are returned.
+        """
+        requests = [each.request for each in pending]
+        read = [index for index, slot in requests if self.members[slot].context.reads_logits]
+        self.backend.fetch(logits, read)
+        if not (pending := [each for each in pending if self._process(logits, each.request)]):
             self.backend.wait()
             return []
-        tokens = self.backend.sample(logits, [turn.pick for turn in turns])
-        if self.backend.runs_ahead and (chunks := self.scheduler.schedule_ahead(len(turns))):
-            self._ahead = _Step(chunks, self.dispatcher.run(chunks), {c.row for c in chunks})
+        tokens = self.backend.sample(logits, [each.request for each in pending])
+        if self.backend.runs_ahead and (plan := self.scheduler.schedule_ahead(len(pending))).chunks:
+            self._ahead = self._execute(plan)
         following = []
-        for ((index, row), draft, accepted), token in zip(turns, tokens, strict=True):
-            context = self.members[row].context
+        for ((index, slot), draft, accepted), token in zip(pending, tokens, strict=True):
+            context = self.members[slot].context
             sequence = context.sequence
             if not self.attempt(context, self._accept, context, token):
                 continue
             if sequence.paused:
                 self.newly_paused.append(context)
-                self._leave_behind(row)
+                self._drop_from_step_ahead(slot)
             if accepted < len(draft) and token == draft[accepted] and not sequence.paused:
-                self.scheduler.advance(sequence, 1)
+                self.cache.commit(sequence, 1)
                 self.accepted_draft_tokens += 1
-                following.append(_PendingSample(SampleRequest(index + 1, row), draft, accepted + 1))
+                request = SampleRequest(index + 1, slot)
+                following.append(_PendingSample(request, draft, accepted=accepted + 1))
             elif draft:
-                sequence.drafter.observe(accepted)
+                self.cache.end_draft(sequence)
+                sequence.proposer.observe(accepted)
         return following
 
-    def _leave_behind(self, row: int) -> None:
+    def _drop_from_step_ahead(self, slot: int) -> None:
         if self._ahead:
-            self._ahead.rows.discard(row)
+            self._ahead.slots.discard(slot)
 
-    def _steer(self, logits: Any, pick: SampleRequest) -> bool:
-        context = self.members[pick.row].context
+    def _process(self, logits: Any, request: SampleRequest) -> bool:
+        context = self.members[request.slot].context
         if not context.reads_logits:
             return True
-        return self.attempt(context, context.steer, self.backend.view(logits, pick.logits_index))
+        row = self.backend.view(logits, request.logits_index)
+        return self.attempt(context, context.process_logits, row)
 
     def _accept(self, context: ExecutionContext, token: int) -> list[Event]:
         if token == NO_TOKEN:
@@ -173,10 +184,11 @@ class EngineCore:
             raise GenerationError("The model produced logits that are not finite.")
         if not (context.sequence.generated or context.job.sibling):
             self.prompt_tokens += context.sequence.prompt_length
-        self.generation_tokens += context.job.max_tokens > 0
+        if context.job.max_tokens:
+            self.generation_tokens += 1
         return context.accept(token)
 
-    def _emit(self, row: int, events: list[Event]) -> None:
-        self.outbox.append((self.members[row].observer, events))
+    def _emit(self, slot: int, events: list[Event]) -> None:
+        self.outbox.append((self.members[slot].observer, events))
         if ends_choice(events):
-            self.end(row)
+            self.end(slot)

@@ -1,4 +1,4 @@
-"""The engine's thread: takes commands, steps the batch, and posts its events."""
+"""The engine's thread: takes commands, runs steps, and posts its events."""
 
 import logging
 import sys
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # Runs a function on the observers' thread.
 Post = Callable[[Callable[[], None]], object]
 
-# A step that has not ended by then is left to itself.
+# Stopping waits this long for a step to end, and then goes on without it.
 _STOP_SECONDS = 3
 
 
@@ -36,7 +36,7 @@ class _Begin(NamedTuple):
 
 
 class _End(NamedTuple):
-    row: int
+    slot: int
 
 
 class _Resume(NamedTuple):
@@ -45,7 +45,7 @@ class _Resume(NamedTuple):
 
 
 class Engine:
-    """Other threads only queue commands, so a row's requests reach it strictly in turn."""
+    """Other threads only queue commands, so a slot's requests reach it strictly in order."""
 
     def __init__(self, core: EngineCore) -> None:
         self.core = core
@@ -69,7 +69,7 @@ class Engine:
     def stop(self) -> None:
         """Fails the open requests, and waits for the thread to end."""
         self._refuse_new_work()
-        self.core.rows.abandoned[:] = True
+        self.core.slots.abandoned[:] = True
         self._commands.put(None)
         if self._thread:
             self._thread.join(_STOP_SECONDS)
@@ -97,16 +97,17 @@ class Engine:
 
     def withdraw(self, context: ExecutionContext) -> None:
         """Ends the context's request, if it has not ended by itself."""
-        self.core.rows.abandoned[context.row] = True
-        self._commands.put(_End(context.row))
+        self.core.slots.abandoned[context.slot] = True
+        self._commands.put(_End(context.slot))
 
     def stats(self) -> EngineStats:
         core, scheduler = self.core, self.core.scheduler
         return EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            blocks=scheduler.blocks.size,
-            blocks_used=scheduler.blocks.used,
+            pages=core.cache.pool.size,
+            pages_used=core.cache.pool.used,
+            cache_bytes=core.cache.held_bytes(),
             prompt_tokens=core.prompt_tokens,
             generation_tokens=core.generation_tokens,
             prefix_cache_queries=scheduler.prefix_queries,
@@ -114,17 +115,17 @@ class Engine:
             preemptions=scheduler.preemptions,
             draft_tokens=core.draft_tokens,
             accepted_draft_tokens=core.accepted_draft_tokens,
-            graph_bytes=core.dispatcher.store.nbytes,
-            graph_captures=core.dispatcher.store.captures,
-            graph_evictions=core.dispatcher.store.evictions,
-            steps={phase: dict(paths) for phase, paths in core.dispatcher.steps.items()},
+            graph_bytes=core.runner.dispatcher.store.nbytes,
+            graph_captures=core.runner.dispatcher.store.captures,
+            graph_evictions=core.runner.dispatcher.store.evictions,
+            steps={phase: dict(paths) for phase, paths in core.runner.dispatcher.steps.items()},
         )
 
     def _run(self, post: Post) -> None:
         try:
             while self._alive:
                 if not (self._commands.empty() and self._step()):
-                    self._obey(self._commands.get())
+                    self._handle(self._commands.get())
                 self._hand_over_slow_masks()
                 self._flush(post)
         except BaseException:  # A panic in a Rust library is no Exception.
@@ -137,18 +138,18 @@ class Engine:
     def _step(self) -> bool:
         if not self.core.members:
             return False
-        with (turn := self.core.backend.turn):
+        with (lock := self.core.backend.lock):
             self._busy_since = time.monotonic()
-            ran = self.core.step(turn.is_shared)
+            ran = self.core.step(lock.is_shared)
         self._busy_since = None
         return ran
 
-    def _obey(self, command: _Begin | _End | _Resume | None) -> None:
+    def _handle(self, command: _Begin | _End | _Resume | None) -> None:
         match command:
             case _Begin():
                 self.core.begin(*command)
-            case _End(row):
-                self.core.end(row)
+            case _End(slot):
+                self.core.end(slot)
             case _Resume(context, guide) if context.guide is guide:
                 self.core.attempt(context, context.resume)
 

@@ -12,7 +12,10 @@ MIN_CHUNK_TOKENS = 48
 
 
 class Pacer:
-    """Work is counted in tokens without context; `break_even` tokens of context double one."""
+    """Estimates how much prompt work a step can take.
+
+    One unit of work is one token with no context. A token at position p costs 1 + p / break_even.
+    """
 
     def __init__(self, break_even: float) -> None:
         self._break_even = break_even
@@ -41,5 +44,5 @@ class Pacer:
 
 
 def _moved_towards(estimate: float, sample: float) -> float:
-    """One step that lost its cores for a while must not make the next ones long."""
+    """Updates a moving average. Samples are capped, so that one stalled step barely moves it."""
     return estimate + (min(sample, 2 * estimate) - estimate) / 4 if estimate else sample

@@ -6,8 +6,9 @@ from msgspec import Struct
 class EngineStats(Struct, frozen=True, kw_only=True):
     running: int
     waiting: int
-    blocks: int
-    blocks_used: int
+    pages: int
+    pages_used: int
+    cache_bytes: dict[str, int]  # What running sequences hold, by state group.
     prompt_tokens: int
     generation_tokens: int
     prefix_cache_queries: int

@@ -1,6 +1,6 @@
 """A model's own sampling defaults and end tokens."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -32,10 +32,12 @@ class _GenerationConfig(Struct):
 def read_generation_config(
     checkpoint: Checkpoint, tokenizer_end: int | None
 ) -> tuple[GenerationDefaults, frozenset[int]]:
-    name = "generation_config.json"
-    if not checkpoint.has_file(name):
-        name = "config.json"
-    given = {key: value for key, value in checkpoint.read_json(name).items() if value is not None}
+    # A wrapper may state its end tokens in the text model's section alone.
+    name, given = "config.json", _without_nulls(checkpoint.read_json("config.json"))
+    given = _without_nulls(given.get("text_config", {})) | given
+    if checkpoint.has_file("generation_config.json"):
+        name, model_ends = "generation_config.json", given.get("eos_token_id", [])
+        given = {"eos_token_id": model_ends} | _without_nulls(checkpoint.read_json(name))
     try:
         config = msgspec.convert(given, _GenerationConfig)
     except msgspec.ValidationError as error:
@@ -49,3 +51,7 @@ def read_generation_config(
         repetition_penalty=config.repetition_penalty,
     )
     return defaults, frozenset(token for token in (*ends, tokenizer_end) if token is not None)
+
+
+def _without_nulls(section: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if value is not None}

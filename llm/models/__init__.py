@@ -1,1 +1,1 @@
-"""Checkpoints, model families and the decoder."""
+"""Turns a model's config into blocks. Each family is one file in `families`."""

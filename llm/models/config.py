@@ -1,38 +1,92 @@
 """A model's config.json, read with transformers' own defaults for its architecture."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from llm.errors import LoadError, first_line
-from llm.models.rope import refuse_dynamic_rope
+from llm.errors import LoadError
+from llm.models.rope import refuse_unusable_rope, stretched_context
 from llm.weights.checkpoint import Checkpoint
 
-_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_MOST_LAYERS = 4096
+_SIZES = {
+    "num_hidden_layers": _MOST_LAYERS,
+    "hidden_size": 1 << 20,
+    "vocab_size": 1 << 24,
+    "num_attention_heads": 1 << 16,
+    "num_key_value_heads": 1 << 16,
+    "max_position_embeddings": (1 << 31) - 1,
+}
 
 
-def read_config(checkpoint: Checkpoint) -> Any:
-    """The config of the text model. Refuses what no back end can run."""
-    given = checkpoint.read_json("config.json")
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    whole: Any
+    text: Any  # The text model's config, which is `whole` unless the model also sees or hears.
+
+    @property
+    def model_type(self) -> str:
+        return str(self.whole.model_type)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.text.vocab_size)
+
+    @property
+    def default_context(self) -> int:
+        return int(self.text.max_position_embeddings)
+
+    @property
+    def longest_context(self) -> int:
+        return max(self.default_context, stretched_context(self.text))
+
+    @property
+    def is_tied(self) -> bool:
+        """A wrapper may state it in either config. A stored output matrix is used all the same."""
+        return any(getattr(each, "tie_word_embeddings", False) for each in (self.whole, self.text))
+
+
+def read_config(checkpoint: Checkpoint) -> ModelConfig:
+    return parse_config(checkpoint.read_json("config.json"))
+
+
+def parse_config(given: dict[str, Any]) -> ModelConfig:
+    """Refuses what no back end can run."""
     model_type = str(given.get("model_type"))
     if model_type not in CONFIG_MAPPING:
         raise LoadError(
             f"transformers does not know the architecture '{model_type}', "
             "and no code from a model's repository is run"
         )
-    if given.get("quantization_config"):
-        raise LoadError("quantized checkpoints are not supported; use the original weights")
+    for section in (given, given.get("text_config")):
+        if isinstance(section, dict):
+            _check_section(model_type, section)
     try:
         whole = CONFIG_MAPPING[model_type](**given)
     except Exception as error:
-        raise LoadError(f"config.json is not valid: {first_line(error)}") from error
+        raise invalid_config(error) from error
     if whole.is_encoder_decoder:
         raise LoadError(f"'{model_type}' is an encoder-decoder model, which is not supported")
-    config = whole.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        kind = min(others).replace("linear_attention", "Mamba or linear attention")
-        raise LoadError(f"'{model_type}' has {kind} layers; only plain attention is supported")
-    if not all(getattr(config, name, 0) for name in ("max_position_embeddings", "vocab_size")):
+    text = whole.get_text_config()
+    if not all(getattr(text, name, 0) for name in ("max_position_embeddings", "vocab_size")):
         raise LoadError(f"'{model_type}' is not supported: it states no context or no vocabulary")
-    refuse_dynamic_rope(config)
-    return config
+    refuse_unusable_rope(text)
+    return ModelConfig(whole=whole, text=text)
+
+
+def invalid_config(error: Exception) -> LoadError:
+    # transformers names the field on one line, and its value on the next.
+    return LoadError(f"config.json is not valid: {' '.join(str(error).split())}")
+
+
+def _check_section(model_type: str, section: dict[str, Any]) -> None:
+    if section.get("index_topk") or section.get("sparse_attention_config"):
+        raise LoadError(
+            f"'{model_type}' has sparse attention with an indexer, which is not supported"
+        )
+    if section.get("quantization_config"):
+        raise LoadError("quantized checkpoints are not supported; use the original weights")
+    for name, most in _SIZES.items():
+        if isinstance(value := section.get(name), int) and not 1 <= value <= most:
+            raise LoadError(f"config.json is not valid: {name} is {value}, not from 1 to {most}")

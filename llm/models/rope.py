@@ -1,57 +1,78 @@
-"""Rotary position embeddings."""
+"""Reads a config's rotary position embeddings."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from llm.errors import LoadError
+from llm.errors import LoadError, UnsupportedError
+from llm.models.options import Options
+from llm.ops.rope import Rope
+from llm.weights.specs import Vector
 
-_STATIC_SCALINGS = ("linear", "llama3", "yarn", "longrope")
-
-
-@dataclass(frozen=True, eq=False)
-class Rope:
-    """Rotates the first `width` dimensions of a head."""
-
-    frequencies: torch.Tensor
-    amplitude: float = 1.0
-
-    @property
-    def width(self) -> int:
-        return 2 * len(self.frequencies)
-
-    def table(self, positions: int) -> torch.Tensor:
-        """[positions, width]: the cosines, then the sines."""
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
+_STATIC_SCALINGS = ("linear", "llama3", "yarn", "longrope", "proportional")
 
 
-NO_ROPE = Rope(torch.zeros(0))
+def read_rope(config: Options, head_dim: int, layer_type: str | None = None) -> Rope:
+    """`layer_type` matters only where the config has parameters for each type of layer."""
+    layer_type = None if "rope_type" in config.rope_parameters else layer_type
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, short_limit, amplitude = parameters["rope_type"], None, 1.0
+    if kind == "default":
+        width = int(head_dim * parameters.get("partial_rotary_factor", 1))
+        short = long = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2) / width)
+    elif kind in _STATIC_SCALINGS:
+        compute = ROPE_INIT_FUNCTIONS[kind]
+        short, amplitude = compute(config.unwrapped, layer_type=layer_type)
+        long = short
+        if kind == "longrope":
+            short_limit = parameters["original_max_position_embeddings"]
+            long, _ = compute(config.unwrapped, seq_len=short_limit + 1, layer_type=layer_type)
+    else:
+        raise UnsupportedError(f"RoPE scaling '{kind}'")
+    if 2 * len(short) > head_dim:
+        raise LoadError(f"config.json is not valid: RoPE is wider than a head of {head_dim}")
+    # Proportional RoPE gives its last pairs a frequency of zero, so they need no work.
+    pairs = int(short.count_nonzero()) if kind == "proportional" else len(short)
+    frequencies = torch.stack([short[:pairs], long[:pairs]])
+    return Rope(
+        pairs=pairs,
+        distance=len(short),
+        frequencies=Vector(name=None, shape=(2, pairs), transform=frequencies.mul),
+        amplitude=amplitude,
+        short_limit=short_limit,
+    )
 
 
 def rope_kinds(config: Any) -> set[str]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-    return {each.get("rope_type", "default") for each in by_layer_type or [parameters]}
+    return {each.get("rope_type", "default") for each in _all_parameters(config)}
 
 
-def refuse_dynamic_rope(config: Any) -> None:
+def stretched_context(config: Any) -> int:
+    """The context that YaRN or linear scaling reaches. The config's own is often left as it was."""
+    lengths = [
+        (each.get("original_max_position_embeddings") or config.max_position_embeddings)
+        * (each.get("factor") or 1)
+        if each.get("rope_type") in ("yarn", "linear")
+        else 0
+        for each in _all_parameters(config)
+    ]
+    return int(min(lengths))
+
+
+def refuse_unusable_rope(config: Any) -> None:
     if "dynamic" in rope_kinds(config):
         raise LoadError(
             "RoPE scaling 'dynamic' is not supported: it changes with the length of the text, "
             "which would invalidate the KV cache"
         )
+    for parameters in _all_parameters(config):
+        for name in ("rope_theta", "factor"):
+            value = parameters.get(name)
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise LoadError(f"config.json is not valid: RoPE's {name} is {value!r}")
 
 
-def read_rope(config: Any, head_dim: int, context: int, layer_type: str | None = None) -> Rope:
-    """LongRoPE's factors are chosen here, once, for the longest context that will be served."""
-    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind = parameters["rope_type"]
-    if kind == "default":
-        width = int(head_dim * parameters.get("partial_rotary_factor", 1))
-        return Rope(1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2) / width))
-    if kind not in _STATIC_SCALINGS:
-        raise LoadError(f"RoPE scaling '{kind}' is not supported")
-    return Rope(*ROPE_INIT_FUNCTIONS[kind](config, seq_len=context, layer_type=layer_type))
+def _all_parameters(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]

@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub, and reads its tensors."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,16 @@ class Checkpoint:
     def has_file(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
+    def tensor_names(self) -> Collection[str] | None:
+        """None if they cannot be known before the weights are fetched."""
+        if self._file_of:
+            return self._file_of.keys()
+        return self._weight_map().keys() if self.has_file(_SHARD_INDEX) else None
+
     def fetch_weights(self) -> None:
         names = [_SINGLE_FILE]
         if self.has_file(_SHARD_INDEX):
-            names = sorted(set(self.read_json(_SHARD_INDEX).get("weight_map", {}).values()))
+            names = sorted(set(self._weight_map().values()))
         if self._commit:
             self.folder = self._download(_SMALL_FILES + names)
         for name in names:
@@ -82,13 +89,8 @@ class Checkpoint:
                     return False
         return True
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._file_of
-
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """The file is mapped anew each time, so its pages go when the tensor does."""
-        if name not in self:
-            raise LoadError(f"the weights of {self._model} lack {name}")
+    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """Maps the file anew each time, so that its pages are released with the tensor."""
         with safe_open(self._file_of[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
         if tensor.shape != shape:
@@ -98,6 +100,10 @@ class Checkpoint:
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise LoadError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
         return tensor
+
+    def _weight_map(self) -> dict[str, str]:
+        weight_map: dict[str, str] = self.read_json(_SHARD_INDEX).get("weight_map", {})
+        return weight_map
 
     def _download(self, patterns: list[str]) -> Path:
         model = self._model

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from ray import serve
 from ray._private.state import available_resources_per_node, total_resources_per_node
 
-from llm.engine.capacity import row_ceiling
 from llm.errors import LoadError, first_line
 from llm.hardware import usable_threads
+from llm.runner.capacity import slot_ceiling
 from pool.cluster.ray_logs import adopt_ray_logs
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
@@ -102,7 +102,7 @@ class Connection:
         threads = settings.threads or (
             1 if device in _CARDS else self._share_of_cores(most_replicas)
         )
-        rows = row_ceiling(settings, threads, device in _CARDS)
+        rows = slot_ceiling(settings, threads, device in _CARDS)
         placed = replace(_portable(settings), device=device, threads=threads, max_num_seqs=rows)
         card, wanted = _CARDS.get(device), settings.replica_range[0]
         if self.is_local and card and (cards := int(resources.get(card, 0))) < wanted:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pool.cluster.replica import Report
 from pool.service import Stats
 
-_ENGINE_GAUGES = ("running", "waiting", "blocks", "blocks_used", "graph_bytes")
+_ENGINE_GAUGES = ("running", "waiting", "pages", "pages_used", "graph_bytes")
 _POOL_GAUGES = ("slots_free", "slots_busy", "waiting_for_slot")
 # A replica that is silent for this long will not report again.
 _FORGET_SECONDS = 600

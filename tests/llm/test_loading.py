@@ -19,7 +19,7 @@ def folder(tiny, tmp_path):
 
 
 def load(model, **settings):
-    return load_model(EngineSettings(model=str(model), **settings), Device(), row_count=1)
+    return load_model(EngineSettings(model=str(model), **settings), Device(), slot_count=1)
 
 
 def refusal(model, **settings):

@@ -3,19 +3,23 @@
 import queue
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from unittest import mock
 
 import numpy as np
 
 from llm import loading
-from llm.backends import select
 from llm.backends.find_device import find_device
 from llm.frontend.events import ends_choice
 from llm.frontend.job import Job
 from llm.settings import EngineSettings
-from tests.support.kernels import kernels_for
+from tests.support.kernels import using_build
+from tests.support.models import SMALL_VOCAB
 
 DEADLINE = 300
+
+# It takes longer than all the rest of a small model's load.
+_load_tokenizer = cache(loading.load_tokenizer)
 
 
 def job(prompt, max_tokens=8, **changes):
@@ -23,7 +27,7 @@ def job(prompt, max_tokens=8, **changes):
 
 
 def random_prompt(length, seed=0):
-    return np.random.default_rng(seed).integers(100, 40000, length).tolist()
+    return np.random.default_rng(seed).integers(100, SMALL_VOCAB - 10, length).tolist()
 
 
 @dataclass
@@ -41,14 +45,14 @@ class Result:
 
 
 class Harness:
-    def __init__(self, folder, build=None, quantization="none", rows=8, **settings):
+    def __init__(self, folder, build=None, quantization="none", slots=8, **settings):
         settings["quantization"] = quantization
         settings = EngineSettings(model=str(folder), **{"device": "cpu"} | settings)
-        with mock.patch.object(select, "load_kernels", return_value=kernels_for(build)):
-            self.model = loading.load_model(settings, find_device(settings), rows)
+        with using_build(build), mock.patch.object(loading, "load_tokenizer", _load_tokenizer):
+            self.model = loading.load_model(settings, find_device(settings), slots)
         self.engine = self.model.engine
         self.backend = self.engine.core.backend
-        self.contexts = [self.model.build_context(row) for row in range(rows)]
+        self.contexts = [self.model.build_context(slot) for slot in range(slots)]
         self._results = defaultdict(Result)
         self._sample, self.backend.sample = self.backend.sample, self._record
 
@@ -64,33 +68,33 @@ class Harness:
         self._results.clear()
         done = queue.SimpleQueue()
 
-        def submit(row):
+        def submit(slot):
             def observe(events):
-                result = self._results[row]
-                if not result.events and row + 1 < len(jobs):
-                    submit(row + 1)
+                result = self._results[slot]
+                if not result.events and slot + 1 < len(jobs):
+                    submit(slot + 1)
                 result.events += events
                 if ends_choice(events):
-                    done.put(row)
+                    done.put(slot)
 
-            self.engine.submit(self.contexts[row], jobs[row], observe)
+            self.engine.submit(self.contexts[slot], jobs[slot], observe)
 
         submit(0)
         for _ in jobs:
             done.get(timeout=DEADLINE)
-        return [self._results[row] for row in range(len(jobs))]
+        return [self._results[slot] for slot in range(len(jobs))]
 
     def steps(self, phase):
         return self.engine.stats().steps[phase]
 
-    def _record(self, logits, picks):
-        for index, row in picks:
-            self._results[row].logits.append(self.backend.view(logits, index).copy())
-        tokens = self._sample(logits, picks)
+    def _record(self, logits, requests):
+        for index, slot in requests:
+            self._results[slot].logits.append(self.backend.view(logits, index).copy())
+        tokens = self._sample(logits, requests)
 
         def read():  # No sooner than the engine does, which may start the next step first.
-            for (_, row), token in zip(picks, tokens, strict=True):
-                self._results[row].tokens.append(token)
+            for (_, slot), token in zip(requests, tokens, strict=True):
+                self._results[slot].tokens.append(token)
                 yield token
 
         return read()

@@ -7,12 +7,13 @@ import tempfile
 import weakref
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import setup
-from llm.backends.cpu import memory, sampler, state, workspace
-from llm.backends.cpu.library import Kernels, load_kernels, supported_instruction_sets
+from llm.backends.cpu import library, memory
+from llm.backends.cpu.library import KernelLibrary, load_kernels, supported_instruction_sets
 
 EMULATED = "avx512_bf16_emulated"
 BUILDS = supported_instruction_sets()
@@ -34,10 +35,15 @@ def kernels_for(build):
     if SANITIZERS:
         flags += ["-O1", "-g", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
     with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/kernels.so"
-        command = ["cc", *flags, "-shared", "-fPIC", *sources, "-o", library, "-lm", "-lpthread"]
+        path = f"{folder}/kernels.so"
+        command = ["cc", *flags, "-shared", "-fPIC", *sources, "-o", path, "-lm", "-lpthread"]
         subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
-        return Kernels(build or BUILDS[0], library)
+        return KernelLibrary(build or BUILDS[0], path)
+
+
+def using_build(build):
+    """A context in which the cpu back end loads this build. None is the best one."""
+    return mock.patch.object(library, "load_kernels", return_value=kernels_for(build))
 
 
 def _reserve_exactly(size):
@@ -51,6 +57,5 @@ def _reserve_exactly(size):
 
 
 if SANITIZERS:
-    for module in (memory, sampler, state, workspace):
-        module.reserve = _reserve_exactly
+    memory.reserve = _reserve_exactly
     memory.Arena.take = lambda self, size: _reserve_exactly(size)

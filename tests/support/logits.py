@@ -1,61 +1,58 @@
 """Logits for a fixed text, from our back ends and from transformers."""
 
+import random
 from itertools import pairwise
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from llm.backends.cpu.backend import CpuBackend
 from llm.backends.device import Device
-from llm.backends.select import choose_backend
-from llm.engine.capacity import Capacity
-from llm.models.config import read_config
-from llm.models.families import describe
-from llm.runner.graphs.assembly import warm_dispatcher
+from llm.check.stepper import Stepper
+from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
-from llm.step import Chunk, SlotTable, blocks_for
-from llm.weights.checkpoint import Checkpoint
-from tests.support.kernels import kernels_for
+from tests.support.kernels import using_build
+
+TENSOR_BACKENDS = ("torch", "transformers", "hpu", "cuda")
+QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
 
 
-def open_backend(folder, build, length, blocks, bits=16, row_count=1):
+def open_runner(folder, build, length, bits=16, slots=1, **settings):
     """`build` is a build of the C kernels, a dtype for the torch back end, or a back end's name."""
-    checkpoint = Checkpoint(str(folder))
-    checkpoint.fetch_weights()
-    config, dtype = read_config(checkpoint), "float32"
     if isinstance(build, torch.dtype):
-        build, dtype = "torch", str(build).removeprefix("torch.")
-    if build in ("torch", "transformers", "hpu", "cuda"):
-        settings = EngineSettings(device="cpu", backend=build, dtype=dtype, threads=2)
-        backend = choose_backend(settings, Device(), config, length)(checkpoint)
+        settings |= {"backend": "torch", "dtype": str(build).removeprefix("torch.")}
+    elif build in TENSOR_BACKENDS:
+        settings |= {"backend": build, "dtype": "float32"}
     else:
-        backend = CpuBackend(checkpoint, describe(config, length), kernels_for(build), 2, bits)
-    rows = SlotTable(row_count, length, config.vocab_size)
-    backend.allocate(rows, blocks)
-    return backend, rows
+        settings |= {"backend": "cpu", "quantization": QUANTIZATIONS[bits]}
+    sizes = {"max_model_len": length, "max_num_batched_tokens": length, "threads": 2}
+    settings = EngineSettings(
+        model=str(folder), device="cpu", enforce_eager=True, **sizes | settings
+    )
+    with using_build(build if settings.backend == "cpu" else None):
+        return RunnerLoader(settings, Device()).load(slots)
 
 
-def eager_dispatcher(backend, rows, blocks):
-    length = rows.tokens.shape[1]
-    settings = EngineSettings(max_num_batched_tokens=length)
-    return warm_dispatcher(settings, backend, rows.count, Capacity(blocks, length, graph_bytes=0))
+def scattered_stepper(runner):
+    """Its cache hands out pages in a random order."""
+    stepper = Stepper(runner)
+    pool = stepper._cache.pool
+    pool._empty = random.Random(0).sample(range(pool.size), pool.size)
+    pool._first_untouched = pool.size
+    return stepper
 
 
 def our_logits(folder, build, tokens, ends, bits=16):
-    """The logits after each of `ends` tokens, computed chunk by chunk in shuffled blocks."""
-    blocks = blocks_for(len(tokens))
-    backend, rows = open_backend(folder, build, len(tokens), blocks, bits)
-    rows.tokens[0] = tokens
-    rows.block_tables[0] = np.random.default_rng(0).permutation(blocks)
-    chunks = [Chunk(0, a, b - a, 1, a == 0 or b - a > 1) for a, b in pairwise([0, *ends])]
-    run = eager_dispatcher(backend, rows, blocks).run
-    return np.stack([backend.view(run([chunk]), 0).copy() for chunk in chunks])
+    """The logits after each of `ends` tokens, computed chunk by chunk in scattered pages."""
+    stepper = scattered_stepper(open_runner(folder, build, len(tokens), bits))
+    stepper.begin(0, np.array(tokens, np.int32))
+    return np.concatenate([stepper.step(stepper.chunk(0, b - a)) for a, b in pairwise([0, *ends])])
 
 
 @torch.no_grad()
 def transformers_logits(folder, dtype, tokens, ends, attention="eager"):
-    model = AutoModelForCausalLM.from_pretrained(
+    is_wrapper = hasattr(AutoConfig.from_pretrained(folder), "text_config")
+    model = (AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM).from_pretrained(
         folder, dtype=dtype, attn_implementation=attention, experts_implementation="eager"
     )
     output = model(torch.tensor([tokens]), logits_to_keep=torch.tensor(ends) - 1, use_cache=False)

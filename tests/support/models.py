@@ -15,6 +15,7 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
 SMOL_VOCAB = 49152
+SMALL_VOCAB = 300
 
 # No width is a multiple of a panel, a strip or a vector.
 ODD_SHAPE = {
@@ -56,6 +57,11 @@ def make_checkpoint(folder, model_type="llama", *, shard_size="1GB", edit=None, 
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
     copy_tokenizer(Path(folder))
     return Path(folder)
+
+
+def make_small(folder, model_type="llama", **config):
+    """With few logits, it is quick to make, load and run. It takes token ids, not text."""
+    return make_checkpoint(folder, model_type, **{"vocab_size": SMALL_VOCAB} | config)
 
 
 def edit_json(path, **changes):

@@ -11,7 +11,7 @@ from llm.errors import LoadError
 from llm.settings import InstructionSet
 
 
-class Kernels:
+class KernelLibrary:
     def __init__(self, name: str, path: str) -> None:
         self.name = name
         self.library = ctypes.CDLL(path)  # Calls through it release the GIL.
@@ -30,7 +30,7 @@ class Kernels:
 class ThreadPool:
     """The threads that run ops. One caller at a time."""
 
-    def __init__(self, kernels: Kernels, size: int) -> None:
+    def __init__(self, kernels: KernelLibrary, size: int) -> None:
         self.size = size
         self._handle = ctypes.c_void_p(kernels.library.open_team(size))
         if not self._handle:
@@ -43,10 +43,12 @@ class ThreadPool:
         self._run_ops(self._handle, ctypes.byref(ops), count)
 
 
-_teams: weakref.WeakValueDictionary[tuple[Kernels, int], ThreadPool] = weakref.WeakValueDictionary()
+_teams: weakref.WeakValueDictionary[tuple[KernelLibrary, int], ThreadPool] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def shared_pool(kernels: Kernels, size: int) -> ThreadPool:
+def shared_pool(kernels: KernelLibrary, size: int) -> ThreadPool:
     """For callers that hold the CPU's turn. An idle team would spin against a busy one."""
     return _teams.get((kernels, size)) or _teams.setdefault(
         (kernels, size), ThreadPool(kernels, size)
@@ -59,7 +61,7 @@ def supported_instruction_sets() -> list[str]:
     return [name for name in get_args(InstructionSet) if cpu_runs(name.encode())]
 
 
-def load_kernels(instruction_set: str | None) -> Kernels:
+def load_kernels(instruction_set: str | None) -> KernelLibrary:
     supported = supported_instruction_sets()
     if instruction_set and instruction_set not in supported:
         raise LoadError(f"this CPU lacks {instruction_set}; it runs {', '.join(supported)}")
@@ -67,8 +69,8 @@ def load_kernels(instruction_set: str | None) -> Kernels:
 
 
 @cache
-def _load(name: str) -> Kernels:
+def _load(name: str) -> KernelLibrary:
     found = find_spec(f"{__package__}._kernels_{name}")
     if not (found and found.origin):
         raise LoadError("the C kernels are not built: install hotslot with pip, or run make")
-    return Kernels(name, found.origin)
+    return KernelLibrary(name, found.origin)

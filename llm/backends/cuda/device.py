@@ -12,7 +12,7 @@ from torch import Tensor
 from llm.backends.device import Device, Recording
 from llm.device_lock import DEVICE_LOCKS
 from llm.errors import AbsentDeviceError, LoadError
-from llm.runner.backend import GraphKind
+from llm.runner.graphs.policy import GraphKind
 
 _FIRST_WITH_BF16 = (8, 0)
 

@@ -1,6 +1,5 @@
-"""The base of the back ends written in torch: the KV cache and sampling, on any device."""
+"""The base of the back ends written in torch: the cache and sampling, on any device."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -8,23 +7,26 @@ import torch
 from torch import Tensor
 
 from llm.backends.device import Device, Recording
+from llm.backends.tensors.layout import TokenLayout
 from llm.backends.tensors.sampler import Sampler, StepLogits
 from llm.backends.tensors.weights import TensorStore
+from llm.cache.layout import CacheLayout, Placement
+from llm.cache.specs import KvState, State
 from llm.device_lock import DEVICE_LOCKS
-from llm.models.spec import ModelSpec
-from llm.models.weights import WeightReader
-from llm.runner.backend import Graph, GraphKind, Padding
+from llm.layers.decoder import Decoder
+from llm.ops.context import EagerContext, KvPages, StatePages, TokenInputs
+from llm.ops.table import OpTable
+from llm.runner.backend import Graph
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
-from llm.step import BLOCK_TOKENS, Floats, SampleRequest, SlotTable
+from llm.runner.graphs.policy import GraphSupport
+from llm.step import PAGE_TOKENS, Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
-
-Shape = tuple[int, ...]
-Cache = tuple[Tensor, Tensor]  # One layer's keys and values, each [place, head, dim].
+from llm.weights.reader import read_weights
 
 
 @dataclass(frozen=True)
 class TensorGraph:
-    """`stage` copies a pass's inputs to where the recording reads them."""
+    """`stage` copies a batch's inputs to where the recording reads them."""
 
     recording: Recording
     stage: Callable[[ForwardBatch], None]
@@ -34,38 +36,31 @@ class TensorGraph:
     def nbytes(self) -> int:
         return self.recording.nbytes
 
-    def replay(self, part: ForwardBatch) -> StepLogits:
-        self.stage(part)
+    def replay(self, batch: ForwardBatch) -> StepLogits:
+        self.stage(batch)
         self.recording.replay()
         return StepLogits(self.logits)
 
 
 class TensorBackend:
     name: str
-    graphs: GraphKind = "none"
-    padding: Padding = "none"
-    compiles_shapes = runs_ahead = is_batch_invariant = False
+    kernels = OpTable(definitions="all")
+    graphs = GraphSupport()
+    runs_ahead = is_batch_invariant = False
+    short_limit: int | None = None
 
-    def __init__(
-        self, device: Device, kv_shapes: list[tuple[Shape, Shape]], dtype: torch.dtype
-    ) -> None:
-        """Each layer has the shape of one token's keys, and of its values."""
+    def __init__(self, device: Device, states: list[State], dtype: torch.dtype) -> None:
         self.description = f"{self.name}, {str(dtype).removeprefix('torch.')}"
-        self.turn = DEVICE_LOCKS[device.kind]
+        self.lock = DEVICE_LOCKS[device.kind]
         self._device = device
-        self._kv_shapes = kv_shapes
         self._dtype = dtype
-        width = sum(math.prod(shape) for pair in kv_shapes for shape in pair)
-        self.block_bytes = BLOCK_TOKENS * width * dtype.itemsize
+        self.cache_layout = CacheLayout(states, self._kv_bytes)
 
-    def allocate(self, rows: SlotTable, blocks: int) -> None:
-        def reserve(shape: Shape) -> Tensor:
-            return self._device.zeros(((blocks + 1) * BLOCK_TOKENS, *shape), self._dtype)
-
-        self._caches = [(reserve(keys), reserve(values)) for keys, values in self._kv_shapes]
-        self._spare_block = blocks  # Padding is written there.
-        self._rows = rows
-        self._sampler = Sampler(self._device, rows, self.padding == "all" and self.compiles_shapes)
+    def allocate(self, slots: SlotTable, pages: int) -> None:
+        self._slots = slots
+        self._spare_page = pages  # Padding is written there.
+        self._make_cache(pages + 1)
+        self._sampler = self._make_sampler()
 
     def capture(self, bucket: Bucket) -> Graph[StepLogits]:
         raise NotImplementedError
@@ -79,24 +74,72 @@ class TensorBackend:
     def view(self, logits: StepLogits, index: int) -> Floats:
         return self._sampler.view(logits, index)
 
-    def sample(self, logits: StepLogits, picks: list[SampleRequest]) -> Iterable[int]:
-        return self._sampler.sample(logits, picks)
+    def sample(self, logits: StepLogits, requests: list[SampleRequest]) -> Iterable[int]:
+        return self._sampler.sample(logits, requests)
+
+    def _make_sampler(self) -> Sampler:
+        return Sampler(self._device, self._slots, has_static_shapes=False)
+
+    def _kv_bytes(self, state: KvState) -> int:
+        width = state.key_dim if state.values_in_keys else state.key_dim + state.value_dim
+        return PAGE_TOKENS * state.kv_heads * width * self._dtype.itemsize
+
+    def _make_cache(self, pages: int) -> None:
+        """Allocates one tensor, and gives every state its views of it."""
+        page_values = self.cache_layout.page_bytes // self._dtype.itemsize
+        cache = self._device.zeros([pages, page_values], self._dtype)
+        for state, placement in self.cache_layout.placements.items():
+            if isinstance(state, KvState):
+                state.data = _kv_pages(cache, state, placement)
+            else:
+                state.data = StatePages(
+                    cache=cache.view(torch.float32),
+                    placement=placement,
+                    pieces=state.pieces,
+                    piece_floats=state.piece_floats,
+                )
+
+    def _eager_context(self, batch: ForwardBatch) -> EagerContext:
+        layout, upload = TokenLayout(self._slots, batch.chunks), self._device.upload
+        inputs = TokenInputs(
+            tokens=upload(layout.tokens).long(),
+            positions=upload(layout.positions),
+            is_long=upload(layout.is_long),
+            logit_rows=upload(layout.logit_rows),
+        )
+        return EagerContext(
+            self.kernels,
+            inputs,
+            chunks=batch.chunks,
+            states=batch.states,
+            page_tables=self._slots.page_tables,
+            upload=upload,
+        )
 
 
 class DecoderBackend(TensorBackend):
-    """One that runs our own decoder."""
+    """A back end that runs hotslot's own blocks."""
 
     def __init__(
-        self, checkpoint: Checkpoint, spec: ModelSpec, device: Device, dtype: torch.dtype
+        self, checkpoint: Checkpoint, decoder: Decoder, device: Device, dtype: torch.dtype
     ) -> None:
-        kv_shape = (spec.kv_heads, spec.head_dim)
-        super().__init__(device, [(kv_shape, kv_shape)] * len(spec.layers), dtype)
-        self.attention_break_even = spec.attention_break_even
-        self._spec = spec
-        self._weights = WeightReader(checkpoint, spec, TensorStore(device, dtype)).read()
+        super().__init__(device, decoder.states, dtype)
+        self.attention_break_even = decoder.attention_break_even
+        self.short_limit = decoder.short_limit
+        self._decoder = decoder
+        read_weights(decoder.weights, checkpoint, TensorStore(device, dtype))
 
-    def allocate(self, rows: SlotTable, blocks: int) -> None:
-        super().allocate(rows, blocks)
-        # Padding has the position past the last, so no true token attends to it.
-        tables = self._spec.rope_tables(rows.tokens.shape[1] + 1).items()
-        self._rope_tables = {r: self._device.copy(t, torch.float32) for r, t in tables if r.width}
+
+def _kv_pages(cache: Tensor, state: KvState, placement: Placement) -> KvPages:
+    """In a page, a layer's keys for all 32 tokens come first, and then its values."""
+    table, offset = placement.locate()
+
+    def view(start: int, dim: int) -> Tensor:
+        values = cache[:, start : start + PAGE_TOKENS * state.kv_heads * dim]
+        return values.view(len(cache), PAGE_TOKENS, state.kv_heads, dim)
+
+    start = offset // cache.dtype.itemsize
+    keys = view(start, state.key_dim)
+    if state.values_in_keys:
+        return KvPages(keys, keys[..., -state.value_dim :], table)
+    return KvPages(keys, view(start + keys[0].numel(), state.value_dim), table)

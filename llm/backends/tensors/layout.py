@@ -1,9 +1,9 @@
-"""Where a pass's tokens lie: in their texts, in the KV cache and among the logits."""
+"""Where a batch's tokens lie: in their texts, in the cache and among the logits."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.step import BLOCK_TOKENS, Chunk, SlotTable, Tokens
+from llm.step import PAGE_TOKENS, Chunk, SlotTable, Tokens
 
 Indices = NDArray[np.integer]
 
@@ -22,26 +22,27 @@ def padded(values: Indices, length: int, filler: int) -> Tokens:
 
 
 class TokenLayout:
-    """`rows`, `starts`, `lengths` and `firsts` describe each chunk; the rest, each token."""
+    """`slots`, `starts`, `lengths` and `firsts` describe each chunk; the rest, each token."""
 
-    def __init__(self, rows: SlotTable, chunks: list[Chunk]) -> None:
-        self._block_tables = rows.block_tables
+    def __init__(self, slots: SlotTable, chunks: list[Chunk]) -> None:
+        self._page_tables = slots.page_tables
         fields = np.array(chunks, np.int64).reshape(-1, len(Chunk._fields)).T
-        self.rows, self.starts, self.lengths, logits, _ = fields
+        self.slots, self.starts, self.lengths, logits, _, is_long = fields
         ends = np.cumsum(self.lengths)
-        self.firsts = ends - self.lengths  # Among the pass's tokens.
-        self.token_rows = np.repeat(self.rows, self.lengths)
+        self.firsts = ends - self.lengths  # Among the batch's tokens.
+        self.token_slots = np.repeat(self.slots, self.lengths)
+        self.is_long = np.repeat(is_long, self.lengths)
         self.positions = runs(self.starts, self.lengths)
-        self.tokens = rows.tokens[self.token_rows, self.positions]
-        self.places = self.places_of(self.token_rows, self.positions)
+        self.tokens = slots.tokens[self.token_slots, self.positions]
         self.logit_rows = runs(ends - logits, logits)
 
-    def places_of(self, rows: Indices, positions: Indices) -> Indices:
-        blocks = self._block_tables[rows, positions // BLOCK_TOKENS]
-        places: Indices = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        return places
+    @property
+    def token_pages(self) -> Indices:
+        """[table, token]: the page that each token's keys and values are written to."""
+        return self._page_tables[:, self.token_slots, self.positions // PAGE_TOKENS]
 
-    def blocks_up_to(self, ends: Indices) -> tuple[Indices, Indices]:
-        """The blocks that hold each chunk's row up to a position, and how many each has."""
-        counts = -(-ends // BLOCK_TOKENS)
-        return self._block_tables[np.repeat(self.rows, counts), runs(0 * counts, counts)], counts
+    def pages_up_to(self, ends: Indices) -> tuple[Indices, Indices]:
+        """Lists each chunk's pages up to a position, as [table, page], and counts them."""
+        counts = -(-ends // PAGE_TOKENS)
+        indices = runs(np.zeros_like(counts), counts)
+        return self._page_tables[:, np.repeat(self.slots, counts), indices], counts

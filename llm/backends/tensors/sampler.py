@@ -15,7 +15,7 @@ from llm.backends.tensors.sampling import Effort, draw_tokens
 from llm.runner.graphs.buckets import BucketSizes
 from llm.step import Floats, SampleRequest, SlotTable
 
-# Sorting takes about 30 bytes a logit, so more rows than this take turns.
+# Sorting takes about 30 bytes a logit, so rows are sampled this many at a time.
 _MOST_ROWS = 32
 
 Item = TypeVar("Item")
@@ -28,19 +28,19 @@ class StepLogits:
 
 
 class Sampler:
-    """`latest` holds each row's newest token, for a pass that starts before the host has it."""
+    """`latest` holds each slot's newest token, for a batch that starts before the host has it."""
 
-    def __init__(self, device: Device, rows: SlotTable, has_static_shapes: bool) -> None:
-        self.latest = device.zeros([rows.count], torch.int32)
+    def __init__(self, device: Device, slots: SlotTable, has_static_shapes: bool) -> None:
+        self.latest = device.zeros([slots.count], torch.int32)
         self._device = device
-        self._rows = rows
-        self._sizes = BucketSizes(1, min(_MOST_ROWS, rows.count)) if has_static_shapes else None
+        self._slots = slots
+        self._sizes = BucketSizes(1, min(_MOST_ROWS, slots.count)) if has_static_shapes else None
         self._bits = device.upload(1 << np.arange(8, dtype=np.int32))
 
     def warm_up(self, values: Tensor) -> None:
         """Runs every static shape, or else the largest."""
         self._device.launch()
-        for size in self._sizes or [min(_MOST_ROWS, self._rows.count)]:
+        for size in self._sizes or [min(_MOST_ROWS, self._slots.count)]:
             self.fetch(logits := StepLogits(values), list(range(size)))
             self._write_back(logits, list(range(size)))
             for effort, is_masked in product(get_args(Effort), (False, True)):
@@ -64,10 +64,10 @@ class Sampler:
         self.fetch(logits, [index])
         return logits.viewed[index]
 
-    def sample(self, logits: StepLogits, picks: list[SampleRequest]) -> Iterable[int]:
-        self._write_back(logits, [index for index, _ in picks if index in logits.viewed])
-        results = [self._start(logits.values, group) for group in self._groups(picks)]
-        return islice((token for result in results for token in result().tolist()), len(picks))
+    def sample(self, logits: StepLogits, requests: list[SampleRequest]) -> Iterable[int]:
+        self._write_back(logits, [index for index, _ in requests if index in logits.viewed])
+        results = [self._start(logits.values, group) for group in self._groups(requests)]
+        return islice((token for result in results for token in result().tolist()), len(requests))
 
     def _groups(self, items: list[Item]) -> list[list[Item]]:
         """For static shapes, the last is padded with its own last item."""
@@ -83,33 +83,33 @@ class Sampler:
             logits.values.index_copy_(0, upload(np.array(group)), upload(rows))
             self._device.launch()
 
-    def _start(self, logits: Tensor, picks: list[SampleRequest]) -> Callable[[], Tensor]:
-        settings = self._rows.sampling[[pick.row for pick in picks]]
+    def _start(self, logits: Tensor, requests: list[SampleRequest]) -> Callable[[], Tensor]:
+        settings = self._slots.sampling[[request.slot for request in requests]]
         is_random = settings["temperature"] > 0
         is_filtered = (settings["top_k"] < logits.shape[1]) | (settings["top_p"] < 1)
         effort: Effort = "greedy"
         if is_random.any():
             effort = "sorted" if (is_random & is_filtered).any() else "random"
-        return self._draw(logits, np.array(picks), effort, bool(settings["is_masked"].any()))
+        return self._draw(logits, np.array(requests), effort, bool(settings["is_masked"].any()))
 
     def _draw(
-        self, logits: Tensor, picks: np.ndarray, effort: Effort, is_masked: bool
+        self, logits: Tensor, requests: np.ndarray, effort: Effort, is_masked: bool
     ) -> Callable[[], Tensor]:
-        upload, vocab_size, rows = self._device.upload, logits.shape[1], picks[:, 1]
-        settings = self._rows.sampling[rows]
+        upload, vocab_size, slots = self._device.upload, logits.shape[1], requests[:, 1]
+        settings = self._slots.sampling[slots]
         settings["top_k"] = settings["top_k"].clip(1, vocab_size)
         allowed = None
         if is_masked:
-            masks = self._rows.masks[rows]
+            masks = self._slots.masks[slots]
             masks[settings["is_masked"] == 0] = 0xFF
             allowed = (upload(masks).int()[..., None] & self._bits).flatten(1)[:, :vocab_size] != 0
         columns = settings[["temperature", "top_p", "min_p", "top_k", "draw"]]
-        indices, device_rows = upload(picks.T.copy())
+        indices, device_slots = upload(requests.T.copy())
         tokens = draw_tokens(
             logits.index_select(0, indices),
             allowed,
             upload(structured_to_unstructured(columns, np.float32)),
             effort,
         )
-        self.latest.index_copy_(0, device_rows, tokens.clamp(min=0))
+        self.latest.index_copy_(0, device_slots, tokens.clamp(min=0))
         return self._device.download(tokens)

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from llm.runner.backend import NO_TOKEN
+from llm.step import NO_TOKEN
 
 # How much work the rows need: top-k and top-p are found by sorting.
 Effort = Literal["greedy", "random", "sorted"]
@@ -23,7 +23,7 @@ def draw_tokens(logits: Tensor, allowed: Tensor | None, settings: Tensor, effort
         below_best = logits - logits.amax(-1, keepdim=True)
         weights = (below_best / temperature.masked_fill(is_greedy, 1)).exp().nan_to_num(1)
         cut_off = min_p.maximum(_cut_off(weights, top_k, top_p)) if effort == "sorted" else min_p
-        drawn = _pick(weights.masked_fill(weights < cut_off, 0), draw)
+        drawn = _draw_along(weights.masked_fill(weights < cut_off, 0), draw)
         tokens = tokens.where(is_greedy[:, 0], drawn)
     return tokens.masked_fill(~is_finite, NO_TOKEN).int()
 
@@ -37,7 +37,7 @@ def _cut_off(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return lowest.maximum(ranked.gather(1, needed).masked_fill(top_p >= 1, 0))
 
 
-def _pick(weights: Tensor, draw: Tensor) -> Tensor:
+def _draw_along(weights: Tensor, draw: Tensor) -> Tensor:
     """A card's running sums can rise over a zero, so a token's own weight is checked too."""
     mass = weights.cumsum(-1)
     mass = mass.masked_fill(weights == 0, 0)

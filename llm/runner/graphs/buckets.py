@@ -1,27 +1,28 @@
-"""Padded shapes, and the passes through the model that have them."""
+"""Padded shapes, and the batches that have them."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from llm.step import Chunk
+from llm.step import Chunk, ChunkStates
 
 # Up to about here a matmul's time goes to reading the weights, so padding costs nothing.
 _FREE_PADDING_TOKENS = 128
 
 
 class Bucket(NamedTuple):
-    """Only static shapes have the last two."""
+    """A padded shape. Only static shapes have `pages` and `is_prompt`."""
 
     tokens: int
-    blocks: int = 0  # Of a prompt's context, or of all decoding rows together.
+    pages: int = 0  # Of a prompt's context, or of all decoding slots together.
     is_prompt: bool = False
 
     def __str__(self) -> str:
         kind = "prompt tokens" if self.is_prompt else "tokens"
-        return f"{self.tokens} {kind}" + (f" on {self.blocks} blocks" if self.blocks else "")
+        return f"{self.tokens} {kind}" + (f" on {self.pages} pages" if self.pages else "")
 
     def contains(self, other: "Bucket") -> bool:
-        is_larger = self.tokens >= other.tokens and self.blocks >= other.blocks
+        is_larger = self.tokens >= other.tokens and self.pages >= other.pages
         return is_larger and self.is_prompt == other.is_prompt
 
 
@@ -30,6 +31,7 @@ class ForwardBatch(NamedTuple):
 
     chunks: list[Chunk]
     bucket: Bucket
+    states: Sequence[ChunkStates] = ()  # As in a step plan.
     first_logit: int = 0  # Where its logits lie among its step's.
     bypasses: bool = False
 

@@ -1,46 +1,60 @@
 """Which shape a step is padded to, and the long-prefill bypass. Integers only; no tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import product
-from typing import Protocol
+from typing import Literal, Protocol
 
 from llm.runner.graphs.buckets import Bucket, BucketSizes, ForwardBatch
-from llm.step import BLOCK_TOKENS, Chunk, blocks_for
+from llm.step import PAGE_TOKENS, Chunk, StepPlan, pages_for
 
 _FEWEST_PROMPT_TOKENS = 32
-_FEWEST_BLOCKS = 4
+_FEWEST_PAGES = 4
+# A static batch copies the pages that it lists, so beyond this a step takes several batches.
+_MOST_LISTED_PAGES = 8192
+
+# Graphs each own their memory, or share one pool, or are compiled code that owns none.
+GraphKind = Literal["none", "separate", "shared", "compiled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLimits:
+    step_tokens: int
+    decode_tokens: int
+    capture_tokens: int  # A step with prompt tokens that is larger than this bypasses the graphs.
+    max_model_len: int
+    pages: int
 
 
 class GraphPolicy(Protocol):
-    def passes(self, chunks: list[Chunk]) -> list[ForwardBatch]: ...
+    def batches(self, plan: StepPlan) -> list[ForwardBatch]: ...
 
     def buckets(self) -> list[Bucket]:
-        """Every bucket that a pass can have, the most useful first."""
+        """Every bucket that a batch can have, the most useful first."""
 
     def may_replay(self, bucket: Bucket) -> bool:
-        """Whether any pass with this bucket does not bypass."""
+        """Whether any batch with this bucket does not bypass."""
 
 
 class RaggedPolicy:
-    """A step is one pass. Its rows and their contexts are data, so only its tokens are padded."""
+    """A step is one batch. Its slots and their contexts are data, so only its tokens are padded.
+
+    Where padding is computed, `has_half_steps` adds buckets between the large powers of two.
+    """
 
     def __init__(
-        self,
-        tokens: BucketSizes,
-        max_decode_tokens: int,
-        max_capture_tokens: int,
-        block_tokens: int = BLOCK_TOKENS,
+        self, limits: StepLimits, has_half_steps: bool = False, page_tokens: int = PAGE_TOKENS
     ) -> None:
-        self._tokens = tokens
-        self._largest_decode = tokens.pad(min(max_decode_tokens, tokens[-1]))
-        self._limit = max_capture_tokens
-        self._block_tokens = block_tokens
+        self._tokens = BucketSizes(1, limits.step_tokens, has_half_steps)
+        self._largest_decode = self._tokens.pad(min(limits.decode_tokens, limits.step_tokens))
+        self._limit = limits.capture_tokens
+        self._page_tokens = page_tokens
 
-    def passes(self, chunks: list[Chunk]) -> list[ForwardBatch]:
-        tokens = self._tokens.pad(sum(chunk.length for chunk in chunks))
-        contexts = [blocks_for(c.start, self._block_tokens) for c in chunks if c.is_prompt]
-        bypasses = bool(contexts) and tokens + sum(contexts) * self._block_tokens > self._limit
-        return [ForwardBatch(chunks, Bucket(tokens), 0, bypasses)]
+    def batches(self, plan: StepPlan) -> list[ForwardBatch]:
+        tokens = self._tokens.pad(sum(chunk.length for chunk in plan.chunks))
+        contexts = [pages_for(c.start, self._page_tokens) for c in plan.chunks if c.is_prompt]
+        bypasses = bool(contexts) and tokens + sum(contexts) * self._page_tokens > self._limit
+        return [ForwardBatch(plan.chunks, Bucket(tokens), states=plan.states, bypasses=bypasses)]
 
     def buckets(self) -> list[Bucket]:
         return list(map(Bucket, self._tokens))
@@ -50,76 +64,85 @@ class RaggedPolicy:
 
 
 class StaticPolicy:
-    """Context is padded too. Mixed shapes would be too many, so each prompt has its own pass.
+    """Context is padded too. Mixed shapes would be too many, so each prompt is its own batch.
 
-    A decoding pass has a row for each token, and lists up to `max_blocks` blocks for them.
+    A decoding batch has a row for each token, and one list of pages for all of them.
     """
 
-    def __init__(
-        self,
-        max_step_tokens: int,
-        max_decode_tokens: int,
-        max_capture_tokens: int,
-        max_model_len: int,
-        max_blocks: int,
-    ) -> None:
-        self._row_blocks = blocks_for(max_model_len)
-        longest = min(max_step_tokens, max_model_len)
+    def __init__(self, limits: StepLimits) -> None:
+        self._context_pages = pages_for(limits.max_model_len)
+        longest = min(limits.step_tokens, limits.max_model_len)
+        listed = max(min(limits.pages, _MOST_LISTED_PAGES), self._context_pages)
         self._prompts = BucketSizes(_FEWEST_PROMPT_TOKENS, longest, has_half_steps=True)
-        self._contexts = BucketSizes(_FEWEST_BLOCKS, self._row_blocks)
-        self._rows = BucketSizes(1, min(max_decode_tokens, max_step_tokens))
-        self._blocks = BucketSizes(_FEWEST_BLOCKS, max(max_blocks, self._row_blocks))
-        self._limit = max_capture_tokens
+        self._contexts = BucketSizes(_FEWEST_PAGES, self._context_pages)
+        self._rows = BucketSizes(1, min(limits.decode_tokens, limits.step_tokens))
+        self._pages = BucketSizes(_FEWEST_PAGES, listed)
+        self._limit = limits.capture_tokens
 
-    def passes(self, chunks: list[Chunk]) -> list[ForwardBatch]:
-        passes, first_logit = [], 0
-        for group in self._groups(chunks):
+    def batches(self, plan: StepPlan) -> list[ForwardBatch]:
+        batches, first_logit = [], 0
+        for group in self._groups(plan.chunks):
             bucket = self._bucket(group)
-            passes.append(ForwardBatch(group, bucket, first_logit, not self.may_replay(bucket)))
+            bypasses = not self.may_replay(bucket)
+            batches.append(ForwardBatch(group, bucket, first_logit=first_logit, bypasses=bypasses))
             first_logit += sum(chunk.logits for chunk in group)
-        return passes
+        return batches
 
     def buckets(self) -> list[Bucket]:
         decoding = [
-            Bucket(rows, blocks)
+            Bucket(rows, pages)
             for fewer_rows, rows in zip([0, *self._rows], self._rows, strict=False)
-            for blocks in self._blocks
-            if fewer_rows < blocks <= self._blocks.pad(self._most_blocks(rows))
+            for pages in self._pages
+            if fewer_rows < pages <= self._pages.pad(self._most_pages(rows))
         ]
         shapes = product([0, *self._contexts], self._prompts)
-        return decoding + [Bucket(tokens, blocks, True) for blocks, tokens in shapes]
+        return decoding + [Bucket(tokens, pages, is_prompt=True) for pages, tokens in shapes]
 
     def may_replay(self, bucket: Bucket) -> bool:
-        return not bucket.is_prompt or bucket.tokens + bucket.blocks * BLOCK_TOKENS <= self._limit
+        return not bucket.is_prompt or bucket.tokens + bucket.pages * PAGE_TOKENS <= self._limit
 
-    def _most_blocks(self, rows: int) -> int:
-        return min(rows * self._row_blocks, self._blocks[-1])
+    def _most_pages(self, rows: int) -> int:
+        return min(rows * self._context_pages, self._pages[-1])
 
     def _groups(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         group: list[Chunk] = []
-        blocks = 0
+        pages = 0
         for chunk in chunks:
             for piece in [chunk] if chunk.is_prompt else _single_tokens(chunk):
-                needed = blocks_for(piece.start + 1)
-                is_full = blocks + needed > self._blocks[-1] or len(group) == self._rows[-1]
+                needed = pages_for(piece.start + 1)
+                is_full = pages + needed > self._pages[-1] or len(group) == self._rows[-1]
                 if group and (is_full or piece.is_prompt or group[0].is_prompt):
                     yield group
-                    group, blocks = [], 0
+                    group, pages = [], 0
                 group.append(piece)
-                blocks += needed
+                pages += needed
         yield group
 
     def _bucket(self, group: list[Chunk]) -> Bucket:
         first = group[0]
         if first.is_prompt:
-            context = self._contexts.pad(blocks_for(first.start)) if first.start else 0
-            return Bucket(self._prompts.pad(first.length), context, True)
-        blocks = sum(blocks_for(chunk.start + 1) for chunk in group)
-        return Bucket(self._rows.pad(len(group)), self._blocks.pad(blocks))
+            context = self._contexts.pad(pages_for(first.start)) if first.start else 0
+            return Bucket(self._prompts.pad(first.length), context, is_prompt=True)
+        pages = sum(pages_for(chunk.start + 1) for chunk in group)
+        return Bucket(self._rows.pad(len(group)), self._pages.pad(pages))
 
 
 def _single_tokens(chunk: Chunk) -> list[Chunk]:
-    """A decoding chunk is longer than one token when it holds a draft."""
+    """Splits a decoding chunk, which is longer than one token when it holds a draft."""
     if chunk.length == 1:
         return [chunk]
-    return [Chunk(chunk.row, chunk.start + at, 1, 1, False) for at in range(chunk.length)]
+    positions = range(chunk.start, chunk.start + chunk.length)
+    return [chunk._replace(start=position, length=1, logits=1) for position in positions]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphSupport:
+    """How a back end shapes its steps, and what kind of graphs it has for them."""
+
+    kind: GraphKind = "none"
+    policy: Callable[[StepLimits], GraphPolicy] = RaggedPolicy
+    compiles_shapes: bool = False  # A shape's first run is slow, so none is left to a request.
+
+    @property
+    def holds_memory(self) -> bool:
+        return self.kind in ("separate", "shared")

@@ -12,7 +12,7 @@ from llm.runner.graphs.buckets import Bucket
 
 log = logging.getLogger(__name__)
 
-# Demand fades by half over this many passes, so that the graphs follow the load.
+# Demand fades by half over this many batches, so that the graphs follow the load.
 _HALF_LIFE = 512
 
 
@@ -74,15 +74,15 @@ class SeparateGraphs(GraphStore):
         self._sizes: dict[Bucket, int] = {}
         self._failed: set[Bucket] = set()
         self._demand: Counter[Bucket] = Counter()
-        self._passes = 0
+        self._batches = 0
 
     def fill(self, buckets: list[Bucket]) -> None:
         for bucket in with_progress(buckets, "Capturing graphs", "shape", delay=1):
             self._admit(bucket)
 
     def get(self, bucket: Bucket) -> Graph[Any] | None:
-        self._passes += 1
-        if self._passes % _HALF_LIFE == 0:
+        self._batches += 1
+        if self._batches % _HALF_LIFE == 0:
             self._demand = Counter({each: uses // 2 for each, uses in self._demand.items()})
         self._demand[bucket] += 1
         if bucket not in self.graphs and bucket not in self._failed:
@@ -106,16 +106,16 @@ class SeparateGraphs(GraphStore):
         return max((size for b, size in self._sizes.items() if bucket.contains(b)), default=0)
 
     def _make_room(self, bucket: Bucket) -> bool:
-        """Evicts the graphs with the fewest uses a byte, if this one has far more than they."""
+        """Evicts the graphs with the fewest uses per byte, if this one has far more than they."""
         excess = self.nbytes + self._least_size(bucket) - self._budget
         victims = []
-        for each in sorted(self.graphs, key=self._uses_a_byte):
+        for each in sorted(self.graphs, key=self._uses_per_byte):
             if excess <= 0:
                 break
             victims.append(each)
             excess -= self.graphs[each].nbytes
         lost_uses = sum(self._demand[victim] for victim in victims)
-        # The margin keeps two graphs from taking turns, at the price of a capture each time.
+        # The margin keeps two graphs from evicting each other, at the price of a capture each time.
         if excess > 0 or (victims and self._demand[bucket] <= 2 * lost_uses + 1):
             return False
         for victim in victims:
@@ -123,5 +123,5 @@ class SeparateGraphs(GraphStore):
             self.evictions += 1
         return True
 
-    def _uses_a_byte(self, bucket: Bucket) -> float:
+    def _uses_per_byte(self, bucket: Bucket) -> float:
         return (self._demand[bucket] + 1) / (self.graphs[bucket].nbytes + 1)

@@ -102,7 +102,7 @@ def test_draws_are_uniform_and_depend_on_all_three_inputs():
 
 
 def test_rows_with_different_settings_sample_together_as_they_do_alone(tiny):
-    backend, rows = open_backend(tiny, torch.float32, length=32, blocks=1, row_count=40)
+    backend, rows = open_backend(tiny, torch.float32, length=32, blocks=1, slot_count=40)
     rng = np.random.default_rng(0)
     logits = StepLogits(torch.from_numpy(3 * rng.standard_normal((40, VOCAB), np.float32)))
     logits.values[7, 5] = np.nan

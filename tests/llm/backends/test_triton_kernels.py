@@ -10,17 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from llm.backends.reference.paged import PagedStep
 
 from llm.backends.cuda.inputs import InputBuffer
 from llm.backends.cuda.kernels.attention import attend
 from llm.backends.cuda.kernels.experts import multiply_picks
 from llm.backends.device import Device
-from llm.backends.reference.paged import PagedStep
-from llm.step import BLOCK_TOKENS, Chunk, SlotTable
+from llm.step import PAGE_TOKENS, Chunk, SlotTable
 from tests.support.cards.compile_kernels import LLAMA_8B
-from tests.support.cards.workload import make_small, prompt
+from tests.support.cards.workload import prompt
 from tests.support.families import VARIANTS
 from tests.support.logits import our_logits
+from tests.support.models import make_small
 from tests.support.server import DEADLINE
 
 # Cards of capability 8.6 and 8.9 have the least.
@@ -49,11 +50,11 @@ def test_whole_passes_match_the_reference(variant, tmp_path):
 def test_attention_on_shuffled_blocks_reads_nothing_stale(spans, heads, window):
     torch.manual_seed(0)
     spec = replace(LLAMA_8B, heads=heads, kv_heads=2, head_dim=20, attention_scale=0.5)
-    rows = SlotTable(3, 36 * BLOCK_TOKENS, 1)
+    rows = SlotTable(3, 36 * PAGE_TOKENS, 1)
     rows.block_tables[:] = np.random.default_rng(0).permutation(108).reshape(3, 36)
     chunks = [Chunk(row, start, length, 1, True) for row, (start, length) in enumerate(spans)]
     step, tokens = PagedStep(Device(), rows, chunks), sum(length for _, length in spans)
-    cache = torch.full((2, 108 * BLOCK_TOKENS, 2, 20), torch.nan).unbind()
+    cache = torch.full((2, 108 * PAGE_TOKENS, 2, 20), torch.nan).unbind()
     for each, places in ((each, places) for each in cache for places in step._cache_places):
         each[places] = torch.randn(len(places), 2, 20)
     qkv = torch.randn(tokens + 1, heads + 4, 20)

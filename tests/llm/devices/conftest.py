@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cards.workload import make_small
+from tests.support.models import make_small
 
 
 @pytest.fixture(scope="package")

@@ -12,12 +12,13 @@ from llm.frontend.events import Failed, Finished
 from llm.settings import EngineSettings
 from llm.step import Chunk
 from tests.support.cards.gaudi import Gaudi
-from tests.support.cards.workload import make_small, mixed_load, prompt, reference, steered
+from tests.support.cards.workload import mixed_load, prompt, reference, steered
 from tests.support.engine import Harness, assert_close, job
 from tests.support.families import VARIANTS
+from tests.support.models import make_small
 
 MB = 1 << 20
-SMALL = {"rows": 3, "max_model_len": 128, "max_num_batched_tokens": 64}
+SMALL = {"slots": 3, "max_model_len": 128, "max_num_batched_tokens": 64}
 BF16 = 0.03
 
 
@@ -62,7 +63,7 @@ def test_a_stale_input_would_be_caught(card, small, monkeypatch):
 
 def test_a_changed_shape_would_be_caught(card, small, caplog):
     with on_gaudi(small) as harness:
-        graphs = harness.engine.core.dispatcher.store.graphs
+        graphs = harness.engine.core.runner.dispatcher.store.graphs
         graphs.update(dict.fromkeys(graphs, graphs[max(graphs)]))
         [result] = harness.run(job([5]))
     assert isinstance(result.events[-1], Failed)
@@ -90,7 +91,7 @@ def test_the_stand_in_rejects_in_a_capture_what_the_bridge_does(card, forbidden)
         device.record(lambda: forbidden(values))
 
 
-LONG_CONTEXTS = {"rows": 1, "max_model_len": 1024, "max_num_batched_tokens": 128}
+LONG_CONTEXTS = {"slots": 1, "max_model_len": 1024, "max_num_batched_tokens": 128}
 
 
 def serve_long_and_cached_prompts(harness):
@@ -132,7 +133,7 @@ def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
     budget, rng = 2 * MB, np.random.default_rng(0)
     folder = make_small(tmp_path, num_hidden_layers=1)
     settings = {"max_graph_capture_tokens": 9999, "graph_memory_bytes": budget}
-    dispatcher = on_gaudi(folder, **LONG_CONTEXTS | settings).engine.core.dispatcher
+    dispatcher = on_gaudi(folder, **LONG_CONTEXTS | settings).engine.core.runner.dispatcher
     for step in range(1000):
         longest = (100, 800)[step // 250 % 2]  # The load shifts, and the graphs must follow.
         start, length = int(rng.integers(longest)), int(rng.integers(1, 129))
@@ -146,8 +147,8 @@ def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
 
 def test_the_cache_is_sized_from_the_cards_free_memory(small, monkeypatch):
     card = Gaudi(12 * MB, is_lazy=True).install(monkeypatch)
-    harness = on_gaudi(small, rows=64, max_num_batched_tokens=4)
-    cache_bytes = harness.engine.stats().blocks * harness.backend.block_bytes
+    harness = on_gaudi(small, slots=64, max_num_batched_tokens=4)
+    cache_bytes = harness.engine.stats().pages * harness.backend.cache_layout.page_bytes
     assert 0.65 * card.memory < cache_bytes < 0.75 * card.memory
 
 
@@ -173,7 +174,7 @@ def test_compiled_layers_have_no_graph_break_and_never_recompile(tmp_path, monke
     caplog.set_level("INFO")
     with on_gaudi(folder, max_num_batched_tokens=32, max_graph_capture_tokens=999) as harness:
         # One graph for the last layer, and one for all the others.
-        compilations = 2 * len(harness.engine.core.dispatcher.store.graphs)
+        compilations = 2 * len(harness.engine.core.runner.dispatcher.store.graphs)
         assert card.compilations == compilations > 8  # Past dynamo's default limit.
         assert_close(harness.run(*mixed_load()), reference(folder), BF16)
         assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0

@@ -14,12 +14,12 @@ JOBS = [job(prompt(20), 3), job(prompt(2, 1), 3, temperature=0.8, top_k=5, seed=
 
 
 def on_nvidia(folder, **settings):
-    sizes = {"rows": 2, "max_model_len": 64, "max_num_batched_tokens": 16}
+    sizes = {"slots": 2, "max_model_len": 64, "max_num_batched_tokens": 16}
     return Harness(folder, device="auto", dtype="float32", **sizes | settings)
 
 
 def captured(harness):
-    return sorted(bucket.tokens for bucket in harness.engine.core.dispatcher.store.graphs)
+    return sorted(bucket.tokens for bucket in harness.engine.core.runner.dispatcher.store.graphs)
 
 
 def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):

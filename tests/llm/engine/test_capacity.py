@@ -1,13 +1,13 @@
 import math
 
 import pytest
-
 from llm.engine.capacity import Capacity, context_length, plan_capacity, row_ceiling
+
 from llm.errors import LoadError
 from llm.settings import EngineSettings
 
 
-def plan(rows=2, context=8192, free=10**9, **settings):
+def plan(slots=2, context=8192, free=10**9, **settings):
     return plan_capacity(EngineSettings(**settings), rows, context, 1000, free, 0.5)
 
 
@@ -19,14 +19,14 @@ def test_rows_follow_the_hardware_threads():
 
 def test_the_default_cache():
     assert plan() == Capacity(256, 8192, 10**8)
-    assert plan(rows=32) == Capacity(2048, 8192, 10**8)
-    assert plan(rows=32, free=600_000) == Capacity(270, 8192, 60_000)
+    assert plan(slots=32) == Capacity(2048, 8192, 10**8)
+    assert plan(slots=32, free=600_000) == Capacity(270, 8192, 60_000)
 
 
 def test_the_cache_leaves_room_for_the_graphs():
-    assert plan(rows=32, free=800_000, graph_memory_bytes=200_000) == Capacity(300, 8192, 200_000)
-    assert plan(rows=32, free=800_000, enforce_eager=True) == Capacity(400, 8192, 0)
-    assert plan(rows=32, free=800_000, graph_memory_bytes=-1) == Capacity(360, 8192, math.inf)
+    assert plan(slots=32, free=800_000, graph_memory_bytes=200_000) == Capacity(300, 8192, 200_000)
+    assert plan(slots=32, free=800_000, enforce_eager=True) == Capacity(400, 8192, 0)
+    assert plan(slots=32, free=800_000, graph_memory_bytes=-1) == Capacity(360, 8192, math.inf)
     with pytest.raises(LoadError, match="graph-memory-bytes"):
         plan(graph_memory_bytes=10**10)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
 from llm.backends.reference.backend import TorchBackend
+
 from llm.frontend.events import Finished
-from llm.step import BLOCK_TOKENS, PENDING
+from llm.step import PAGE_TOKENS, PENDING
 from tests.support.engine import Harness, assert_close, job, random_prompt
 
 JOBS = [
@@ -39,13 +39,13 @@ def test_as_requests_join_end_early_and_are_preempted(tiny, steps_ahead, blocks)
     with Harness(tiny, **SETTINGS) as harness:
         expected = harness.run(*JOBS)
     assert not steps_ahead
-    size = {"kv_cache_memory_bytes": blocks * harness.backend.block_bytes}
-    with Harness(tiny, **SETTINGS, **size, max_model_len=4 * BLOCK_TOKENS) as harness:
+    size = {"kv_cache_memory_bytes": blocks * harness.backend.cache_layout.page_bytes}
+    with Harness(tiny, **SETTINGS, **size, max_model_len=4 * PAGE_TOKENS) as harness:
         harness.backend.runs_ahead = True
         assert_close(harness.run(*JOBS), expected, 1e-4)
         stats = harness.engine.stats()
     assert len(steps_ahead) > 20
-    assert (stats.preemptions > 0, stats.blocks_used) == (blocks == 4, 0)
+    assert (stats.preemptions > 0, stats.pages_used) == (blocks == 4, 0)
 
 
 def test_a_row_that_is_reused_or_paused_takes_nothing_from_the_step_ahead(tiny, steps_ahead):

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from llm.step import BLOCK_TOKENS, blocks_for
+from llm.step import PAGE_TOKENS, pages_for
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.kernels import BUILDS
 from tests.support.models import SMOL, folder_of
@@ -113,10 +113,10 @@ def test_speculated(subject):
 
 
 def test_preempted(subject):
-    with Harness(*subject, rows=1) as probe:
-        blocks = blocks_for(262) + 1
-        size = blocks * probe.backend.block_bytes
-    with Harness(*subject, kv_cache_memory_bytes=size, max_model_len=blocks * BLOCK_TOKENS) as h:
+    with Harness(*subject, slots=1) as probe:
+        blocks = pages_for(262) + 1
+        size = blocks * probe.backend.cache_layout.page_bytes
+    with Harness(*subject, kv_cache_memory_bytes=size, max_model_len=blocks * PAGE_TOKENS) as h:
         check(h, subject)
         assert h.engine.stats().preemptions > 0
-        assert h.engine.stats().blocks_used == 0
+        assert h.engine.stats().pages_used == 0

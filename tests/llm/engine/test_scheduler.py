@@ -9,7 +9,7 @@ from llm.cache.pages import BlockPool
 from llm.engine.pacer import DECODE_STEPS_PER_PROMPT_STEP, MIN_CHUNK_TOKENS, Pacer
 from llm.engine.scheduler import Scheduler
 from llm.engine.sequence import Sequence
-from llm.step import BLOCK_TOKENS, Chunk, SlotTable, blocks_for
+from llm.step import PAGE_TOKENS, Chunk, SlotTable, pages_for
 
 MAX_LENGTH = 200
 
@@ -39,8 +39,8 @@ class Simulation:
         history = 0
         for position, token in enumerate(self.rows.tokens[row, :end].tolist()):
             history = hash((history, token))
-            block = self.rows.block_tables[row, position // BLOCK_TOKENS]
-            yield (block, position % BLOCK_TOKENS), history
+            block = self.rows.block_tables[row, position // PAGE_TOKENS]
+            yield (block, position % PAGE_TOKENS), history
 
     def step(self):
         chunks = self.scheduler.schedule()
@@ -73,7 +73,7 @@ class Simulation:
 
 # Few distinct blocks, so that prefixes are often shared.
 prompts = st.builds(
-    lambda blocks, tail: [token for token in blocks for _ in range(BLOCK_TOKENS)] + tail,
+    lambda blocks, tail: [token for token in blocks for _ in range(PAGE_TOKENS)] + tail,
     st.lists(st.integers(0, 1), max_size=3),
     st.lists(st.integers(0, 1), min_size=1, max_size=33),
 )
@@ -83,7 +83,7 @@ requests = st.tuples(prompts, st.integers(1, 70), st.integers(0, 6), st.none() |
 @settings(max_examples=80)
 @given(st.lists(requests, min_size=1, max_size=8), st.integers(0, 6), st.integers(1, 300))
 def test_nothing_leaks_nobody_starves_and_every_read_is_right(requests, spare_blocks, budget):
-    simulation = Simulation(len(requests), blocks_for(MAX_LENGTH) + spare_blocks, budget)
+    simulation = Simulation(len(requests), pages_for(MAX_LENGTH) + spare_blocks, budget)
     for row, (prompt, max_tokens, steps, cancelled) in enumerate(requests):
         simulation.add(row, prompt, max_tokens)
         for _ in range(steps):

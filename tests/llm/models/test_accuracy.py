@@ -12,7 +12,7 @@ from tests.support.engine import random_prompt
 from tests.support.families import OTHERS, VARIANTS
 from tests.support.kernels import BUILDS
 from tests.support.logits import our_logits, rms, transformers_logits
-from tests.support.models import GPT2, GRANITE, GRANITE_MOE, SMOL, folder_of, make_checkpoint
+from tests.support.models import GPT2, GRANITE, GRANITE_MOE, SMOL, folder_of, make_small
 
 SHORT = [*range(10, 200, 19), 201, 202]
 LONG = [*range(2005, 2050, 6), 2048, 2049, 2050]
@@ -63,7 +63,7 @@ def test_the_torch_back_end_matches_real_models(model):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_family_and_option_on_odd_shapes(variant, tmp_path):
-    folder = make_checkpoint(tmp_path, **VARIANTS[variant])
+    folder = make_small(tmp_path, **VARIANTS[variant])
     assert (folder / "model.safetensors.index.json").exists() == (variant == "sharded")
     tokens, ends = random_prompt(600), [1, 2, 33, 255, 256, 257, 599, 600]
     exact = transformers_logits(folder, torch.float32, tokens, ends)
@@ -76,7 +76,7 @@ def test_every_family_and_option_on_odd_shapes(variant, tmp_path):
 
 @pytest.mark.parametrize("model_type", OTHERS)
 def test_other_architectures_run_on_transformers_classes(model_type, tmp_path):
-    folder = make_checkpoint(tmp_path, model_type, **OTHERS[model_type])
+    folder = make_small(tmp_path, model_type, **OTHERS[model_type])
     tokens, ends = random_prompt(100), [1, 2, 33, 99, 100]
     exact = transformers_logits(folder, torch.float32, tokens, ends)
     np.testing.assert_allclose(our_logits(folder, "transformers", tokens, ends), exact, atol=1e-3)

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import torch
 import triton
+from llm.models.spec import ModelSpec
 from triton.backends.compiler import GPUTarget
 
 from llm.backends.cuda.kernels.attention import attend
 from llm.backends.cuda.kernels.experts import multiply_picks
 from llm.backends.cuda.kernels.rope_cache import rope_and_cache
 from llm.backends.cuda.kernels.rowwise import activate, rms_norm
-from llm.models.spec import ModelSpec
 
 LLAMA_8B = ModelSpec(
     **{"layers": (), "hidden": 4096, "heads": 32, "kv_heads": 8, "head_dim": 128},

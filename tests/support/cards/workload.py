@@ -3,18 +3,11 @@
 from functools import cache
 
 from tests.support.engine import Harness, job
-from tests.support.models import make_checkpoint
-
-VOCAB = 300
-
-
-def make_small(folder, model_type="llama", **config):
-    """With few logits, a stand-in's memory goes to graphs as a real card's does."""
-    return make_checkpoint(folder, model_type, vocab_size=VOCAB, **config)
+from tests.support.models import SMALL_VOCAB
 
 
 def prompt(length, seed=0):
-    return [(seed * 131 + at * at * 7 + at) % (VOCAB - 10) + 3 for at in range(length)]
+    return [(seed * 131 + at * at * 7 + at) % (SMALL_VOCAB - 10) + 3 for at in range(length)]
 
 
 def steered(tokens, count=4, **changes):

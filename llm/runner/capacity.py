@@ -1,31 +1,32 @@
-"""How many rows, KV blocks, tokens of context and bytes of graphs an engine gets."""
+"""How many slots, cache pages, tokens of context and bytes of graphs a model gets."""
 
 import logging
 import math
 from dataclasses import dataclass
 
+from llm.cache.layout import CacheLayout
 from llm.errors import LoadError
 from llm.settings import EngineSettings
-from llm.step import BLOCK_TOKENS, blocks_for
 
 log = logging.getLogger(__name__)
 
-ROWS_PER_THREAD = 16
-MAX_DEFAULT_ROWS = 256
-DEFAULT_TOKENS_PER_ROW = 2048
+SLOTS_PER_THREAD = 16
+MAX_DEFAULT_SLOTS = 256
+DEFAULT_TOKENS_PER_SLOT = 2048
+DEFAULT_SNAPSHOTS_PER_SLOT = 2
 DEFAULT_GRAPH_SHARE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capacity:
-    blocks: int
+    pages: int
     max_model_len: int
     graph_bytes: float
 
 
-def row_ceiling(settings: EngineSettings, hardware_threads: int, on_card: bool = False) -> int:
-    fitting = MAX_DEFAULT_ROWS if on_card else ROWS_PER_THREAD * hardware_threads
-    return settings.max_num_seqs or min(fitting, MAX_DEFAULT_ROWS)
+def slot_ceiling(settings: EngineSettings, hardware_threads: int, on_card: bool = False) -> int:
+    fitting = MAX_DEFAULT_SLOTS if on_card else SLOTS_PER_THREAD * hardware_threads
+    return settings.max_num_seqs or min(fitting, MAX_DEFAULT_SLOTS)
 
 
 def graph_budget(settings: EngineSettings, free_bytes: int) -> float:
@@ -38,39 +39,43 @@ def graph_budget(settings: EngineSettings, free_bytes: int) -> float:
     return math.inf if settings.graph_memory_bytes < 0 else settings.graph_memory_bytes
 
 
-def context_length(settings: EngineSettings, model_limit: int) -> int:
-    if settings.max_model_len and settings.max_model_len > model_limit:
+def context_length(settings: EngineSettings, default: int, limit: int) -> int:
+    if settings.max_model_len and settings.max_model_len > limit:
         raise LoadError(
-            f"max-model-len is {settings.max_model_len}, but the model's limit is {model_limit}"
+            f"max-model-len is {settings.max_model_len}, but the model's limit is {limit}"
         )
-    return settings.max_model_len or model_limit
+    return settings.max_model_len or default
 
 
 def plan_capacity(
     settings: EngineSettings,
-    rows: int,
+    layout: CacheLayout,
+    *,
+    slots: int,
     context: int,
-    block_bytes: int,
     free_bytes: int,
     cache_share: float,
     graphs_hold_memory: bool = True,
 ) -> Capacity:
-    """One whole context always fits, so the oldest request can always finish."""
-    graph_bytes = graph_budget(settings, free_bytes)
+    """Sizes the cache so that one whole context fits, and the oldest request can always finish."""
+    graph_bytes, step_tokens = graph_budget(settings, free_bytes), settings.max_num_batched_tokens
+    context_pages = layout.sequence_pages(context, step_tokens)
     if settings.kv_cache_memory_bytes:
         left = free_bytes - max(0, settings.graph_memory_bytes or 0)
         if settings.kv_cache_memory_bytes > left:
             raise _too_much("kv-cache-memory-bytes", settings.kv_cache_memory_bytes, left)
-        blocks = settings.kv_cache_memory_bytes // block_bytes
+        pages = settings.kv_cache_memory_bytes // layout.page_bytes
     else:
         for_graphs = graph_bytes if graph_bytes < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
-        for_graphs *= graphs_hold_memory
-        wanted = blocks_for(max(context, rows * DEFAULT_TOKENS_PER_ROW))
-        blocks = min(wanted, int((free_bytes - for_graphs) * cache_share) // block_bytes)
-    held = blocks * BLOCK_TOKENS
+        left = int(free_bytes - for_graphs) if graphs_hold_memory else free_bytes
+        snapshots = slots * DEFAULT_SNAPSHOTS_PER_SLOT * layout.state_pages
+        slot_pages = slots * layout.sequence_pages(DEFAULT_TOKENS_PER_SLOT, step_tokens)
+        wanted = max(context_pages, slot_pages) + snapshots
+        pages = min(wanted, int(left * cache_share) // layout.page_bytes)
+    held = layout.longest_sequence(pages, step_tokens, context)
     if held < context:
-        needed = blocks_for(context) * block_bytes
-        if settings.max_model_len or blocks < 1:
+        needed = context_pages * layout.page_bytes
+        if settings.max_model_len or not held:
             raise LoadError(
                 f"the KV cache holds {held} tokens, but a context of {context} needs {needed} "
                 "bytes: raise kv-cache-memory-bytes or lower max-model-len"
@@ -82,7 +87,7 @@ def plan_capacity(
             context,
             needed,
         )
-    return Capacity(blocks, min(context, held), graph_bytes)
+    return Capacity(pages=pages, max_model_len=held, graph_bytes=graph_bytes)
 
 
 def _too_much(flag: str, asked: int, free_bytes: int) -> LoadError:

@@ -1,1 +1,0 @@
-"""The `torch` back end: plain tensor code that the others are checked against."""

@@ -1,0 +1,73 @@
+"""What the cache manager asks of each state group, and what a group asks of a sequence."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from llm.cache.layout import GroupLayout
+from llm.cache.pages import PagePool
+from llm.step import PAGE_TOKENS
+
+# A chat template may render a turn's last few tokens differently once it is history. So the next
+# turn must be able to resume at either of the last two page boundaries of a prompt or a reply.
+RESUME_POINTS = 2
+
+
+class CachedSequence(Protocol):
+    slot: int
+    prompt_length: int
+    length: int
+    computed: int
+
+    @property
+    def reusable_pages(self) -> int: ...
+
+    def digest(self, index: int) -> bytes: ...
+
+
+def resume_points(length: int) -> range:
+    """The positions at which a text that shares about `length` tokens would resume."""
+    last = (length - 1) // PAGE_TOKENS * PAGE_TOKENS
+    return range(max(0, last - (RESUME_POINTS - 1) * PAGE_TOKENS), last + 1, PAGE_TOKENS)
+
+
+class StateGroup(ABC):
+    """Holds each running sequence's entries for the layers of one group."""
+
+    def __init__(self, layout: GroupLayout, pool: PagePool) -> None:
+        self.layout = layout
+        self._pool = pool
+
+    @property
+    @abstractmethod
+    def held_entries(self) -> int:
+        """How many entries running sequences hold. A shared one counts for each of them."""
+
+    @abstractmethod
+    def longest_hit(self, sequence: CachedSequence, limit: int) -> int:
+        """After how many pages of the sequence, at most `limit`, the cache lets it resume."""
+
+    @abstractmethod
+    def attach(self, sequence: CachedSequence, fork: int) -> None:
+        """Starts holding what it takes to resume at `sequence.computed`.
+
+        `fork` is the position where the sequence leaves the prefix that others have computed.
+        """
+
+    @abstractmethod
+    def missing_entries(self, sequence: CachedSequence, end: int, is_draft: bool) -> int:
+        """How many more entries it takes to compute the sequence up to `end`."""
+
+    @abstractmethod
+    def reserve(self, sequence: CachedSequence, end: int, is_draft: bool) -> None:
+        """Takes the missing entries, which must be available."""
+
+    @abstractmethod
+    def commit(self, sequence: CachedSequence, start: int) -> None:
+        """Records that the tokens from `start` to `sequence.computed` stand."""
+
+    @abstractmethod
+    def release(self, sequence: CachedSequence) -> None: ...
+
+    def _key(self, sequence: CachedSequence, index: int) -> tuple[int, bytes]:
+        """Names this group's state at the end of one of the sequence's pages."""
+        return id(self), sequence.digest(index)

@@ -1,0 +1,86 @@
+"""The scheduler's one view of the cache, whatever kinds of state the model has."""
+
+from llm.cache.group import CachedSequence, StateGroup
+from llm.cache.layout import CacheLayout
+from llm.cache.paged import PagedGroup
+from llm.cache.pages import PagePool
+from llm.cache.recurrent import RecurrentGroup
+from llm.cache.window import WindowGroup
+from llm.step import PAGE_TOKENS, Chunk, SlotTable, StepPlan
+
+
+class CacheManager:
+    """A sequence is attached, reserves and commits for each of its steps, and is released."""
+
+    def __init__(self, layout: CacheLayout, pages: int, slots: SlotTable) -> None:
+        self.pool = PagePool(pages)
+        self._page_bytes = layout.page_bytes
+        self._groups: list[StateGroup] = []
+        self._recurrent: RecurrentGroup | None = None
+        for group in layout.groups:
+            if group.is_recurrent:
+                self._recurrent = RecurrentGroup(group, self.pool)
+                self._groups.append(self._recurrent)
+            else:
+                kind = WindowGroup if group.window else PagedGroup
+                self._groups.append(kind(group, self.pool, slots))
+
+    def held_bytes(self) -> dict[str, int]:
+        """What running sequences hold, by group. Any thread may ask."""
+        return {
+            group.layout.name: group.held_entries * group.layout.entry_pages * self._page_bytes
+            for group in self._groups
+        }
+
+    def longest_hit(self, sequence: CachedSequence) -> tuple[int, int]:
+        """The position at which every group can resume, and the furthest at which any could."""
+        hits = [group.longest_hit(sequence, sequence.reusable_pages) for group in self._groups]
+        fork = max(hits)
+        # A window or a recurrent state that serves a longer prefix need not serve a shorter one.
+        while (hit := min(hits)) < max(hits):
+            hits = [group.longest_hit(sequence, hit) for group in self._groups]
+        return hit * PAGE_TOKENS, fork * PAGE_TOKENS
+
+    def attach(self, sequence: CachedSequence, hit: int = 0, fork: int = 0) -> None:
+        """Starts a sequence at a position that `longest_hit` has found."""
+        sequence.computed = hit
+        for group in self._groups:
+            group.attach(sequence, fork)
+
+    def reserve(self, sequence: CachedSequence, end: int, is_draft: bool = False) -> bool:
+        """Makes room to compute the sequence up to `end`, unless there are too few pages."""
+        missing = 0
+        for group in self._groups:
+            missing += group.missing_entries(sequence, end, is_draft) * group.layout.entry_pages
+        if missing > self.pool.available:
+            return False
+        if missing or self._recurrent:
+            for group in self._groups:
+                group.reserve(sequence, end, is_draft)
+        if self._recurrent and not is_draft and end - sequence.computed > 1:
+            self._recurrent.reserve_snapshots(sequence, end)
+        return True
+
+    def plan(self, chunks: list[Chunk]) -> StepPlan:
+        """Completes a step whose chunks have their room reserved."""
+        recurrent = self._recurrent
+        return StepPlan(
+            chunks, [recurrent.chunk_states(c.slot) for c in chunks] if recurrent else []
+        )
+
+    def commit(self, sequence: CachedSequence, tokens: int) -> None:
+        """Records that the next tokens were computed and stand, and offers them for reuse."""
+        start = sequence.computed
+        sequence.computed += tokens
+        for group in self._groups:
+            group.commit(sequence, start)
+
+    def end_draft(self, sequence: CachedSequence) -> None:
+        """Gives back what was reserved for the tokens of a draft that were not committed."""
+        if self._recurrent:
+            self._recurrent.discard_targets(sequence)
+
+    def release(self, sequence: CachedSequence) -> None:
+        for group in self._groups:
+            group.release(sequence)
+        sequence.computed = 0

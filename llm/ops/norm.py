@@ -1,0 +1,30 @@
+"""RMS normalization."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from llm.ops.context import TensorContext
+from llm.ops.rows import added
+from llm.ops.table import op
+from llm.weights.specs import Vector
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Vector  # As wide as the input.
+    epsilon: float
+    group: int | None = None  # Each run of this many columns is normalized alone.
+
+
+def normalized(x: Tensor, epsilon: float) -> Tensor:
+    """In float32, over the last dimension, without weights."""
+    return functional.rms_norm(x.float(), [x.shape[-1]], None, epsilon)
+
+
+@op
+def rms_norm(context: TensorContext, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
+    groups = x.reshape(len(x), x.shape[1] // (norm.group or x.shape[1]), norm.group or x.shape[1])
+    result = normalized(groups, norm.epsilon).flatten(1) * norm.weight.data
+    return added(onto, result.to(x.dtype))

@@ -1,0 +1,155 @@
+"""Reads the weights that a model declares into the form that a back end keeps them in."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from llm.errors import LoadError
+from llm.progress import with_progress
+from llm.weights.checkpoint import Checkpoint
+from llm.weights.specs import Linear, Matrix, Part, Vector
+
+# Where a checkpoint may keep its text model, and the output matrix that goes with it.
+_ROOTS = {
+    "model.": "",
+    "language_model.model.": "language_model.",
+    "model.language_model.": "",
+    "backbone.": "",
+}
+OUTPUT_MATRIX = "lm_head"
+# Older checkpoints store RoPE's frequencies, which follow from the config.
+_DERIVED = r".*rotary_emb\.inv_freq"
+_NAMES_IN_A_MESSAGE = 3
+
+
+class WeightStore(Protocol):
+    """Copies what it is given, so that the checkpoint's mapping can be released."""
+
+    def matrix(self, spec: Matrix, stack: Iterable[Linear]) -> Any: ...
+
+    def vector(self, values: Tensor) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeclaredWeights:
+    matrices: list[Matrix]
+    vectors: list[Vector]
+    embedding: Matrix
+    head: Matrix
+    is_tied: bool  # Without an output matrix of its own, the model uses the embedding.
+    skipped: tuple[str, ...]  # Regular expressions, found in the names of tensors left on purpose.
+
+
+def check_tensor_names(weights: DeclaredWeights, names: Collection[str]) -> None:
+    """Refuses a checkpoint that lacks a declared tensor, or has one that nothing would read."""
+    _Reader(weights, names).refuse_mismatch()
+
+
+def read_weights(weights: DeclaredWeights, checkpoint: Checkpoint, store: WeightStore) -> None:
+    """Sets the `data` of every declared weight, from a checkpoint whose files are fetched."""
+    reader = _Reader(weights, checkpoint.tensor_names() or ())
+    reader.refuse_mismatch()
+    reader.read(checkpoint, store)
+
+
+class _Reader:
+    """Matches the declared weights with a checkpoint's tensor names."""
+
+    def __init__(self, weights: DeclaredWeights, names: Collection[str]) -> None:
+        self._weights = weights
+        self._names = names
+        stored = [layout[0].name for layout in weights.embedding.layouts]
+        roots = (root for root in _ROOTS for name in stored if root + name in names)
+        self._root = next(roots, "model.")
+        has_head = self._full_name(weights.head.layouts[0][0].name) in names
+        self._shares_embedding = weights.is_tied and not has_head
+        self._matrices = [
+            matrix
+            for matrix in weights.matrices
+            if not (matrix is weights.head and self._shares_embedding)
+        ]
+
+    def read(self, checkpoint: Checkpoint, store: WeightStore) -> None:
+        weights = self._weights
+        for vector in weights.vectors:
+            vector.data = store.vector(self._vector(checkpoint, vector))
+        # A tied config does not always mean equal tensors. transformers then uses both.
+        shares = self._shares_embedding or (weights.is_tied and self._head_is_a_copy(checkpoint))
+        matrices = [each for each in self._matrices if not (shares and each is weights.head)]
+        for matrix in with_progress(matrices, "Loading weights", "matrix"):
+            matrix.data = store.matrix(matrix, self._stack(checkpoint, matrix))
+        if shares:
+            weights.head.data = weights.embedding.data
+
+    def refuse_mismatch(self) -> None:
+        required = [self._full_name(each.name) for each in self._weights.vectors if each.name]
+        optional = []
+        for matrix in self._matrices:
+            for part in self._layout(matrix):
+                for index in range(matrix.count):
+                    required.append(self._full_name(part.name, index))
+                    optional += [self._full_name(part.bias, index)] if part.bias else []
+        if missing := [name for name in dict.fromkeys(required) if name not in self._names]:
+            raise LoadError(f"the weights lack {_listed(missing)}, which config.json implies")
+        is_skipped = re.compile("|".join([_DERIVED, *self._weights.skipped])).search
+        unread = set(self._names).difference(required, optional)
+        if unread := {name for name in unread if not is_skipped(name)}:
+            raise LoadError(
+                f"the weights hold {_listed(sorted(unread))}, which config.json has no use for"
+            )
+
+    def _full_name(self, name: str, index: int = 0) -> str:
+        prefix = _ROOTS[self._root] if name.startswith(OUTPUT_MATRIX) else self._root
+        return prefix + name.format(index)
+
+    def _layout(self, matrix: Matrix) -> tuple[Part, ...]:
+        stored = (each for each in matrix.layouts if self._full_name(each[0].name) in self._names)
+        return next(stored, matrix.layouts[0])
+
+    def _head_is_a_copy(self, checkpoint: Checkpoint) -> bool:
+        [head], [embedding] = (
+            self._stack(checkpoint, each) for each in (self._weights.head, self._weights.embedding)
+        )
+        return head.bias is None and torch.equal(head.weight, embedding.weight)
+
+    def _vector(self, checkpoint: Checkpoint, vector: Vector) -> Tensor:
+        if vector.name:
+            values = checkpoint.tensor(self._full_name(vector.name), vector.shape).float()
+        else:
+            values = torch.ones(vector.shape)
+        return (vector.transform(values) if vector.transform else values).flatten()
+
+    def _stack(self, checkpoint: Checkpoint, matrix: Matrix) -> Iterator[Linear]:
+        for index in range(matrix.count):
+            parts = [self._part(checkpoint, part, index) for part in self._layout(matrix)]
+            yield parts[0] if len(parts) == 1 else _join(parts)
+
+    def _part(self, checkpoint: Checkpoint, part: Part, index: int) -> Linear:
+        weight = checkpoint.tensor(self._full_name(part.name, index), part.shape)
+        weight = part.view(weight) if part.view else weight
+        bias = None
+        if part.bias and (name := self._full_name(part.bias, index)) in self._names:
+            bias = checkpoint.tensor(name, tuple(weight.shape[:-1]))
+
+        def pick(values: Tensor) -> Tensor:
+            values = values[index] if weight.ndim == 3 else values
+            return values if part.rows is None else values[part.rows]
+
+        return Linear(pick(weight), None if bias is None else pick(bias))
+
+
+def _join(parts: list[Linear]) -> Linear:
+    weight = torch.cat([part.weight for part in parts])
+    if all(part.bias is None for part in parts):
+        return Linear(weight)
+    biases = [w.new_zeros(len(w)) if bias is None else bias for w, bias in parts]
+    return Linear(weight, torch.cat(biases))
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_IN_A_MESSAGE
+    return ", ".join(names[:_NAMES_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")
