@@ -1,53 +1,65 @@
-"""The decoder's ops with static shapes: no shape or branch depends on a tensor's values."""
-
-from collections.abc import Mapping
+"""Kernels for the ops whose definitions have dynamic shapes. Here no shape depends on a value."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from llm.backends.hpu.attention import FlatAttention, PromptAttention, finite
-from llm.backends.hpu.inputs import StaticInputs
-from llm.backends.tensors.backend import Cache
-from llm.backends.tensors.ops import TensorOps
-from llm.models.rope import Rope
-from llm.models.spec import LayerSpec, ModelSpec
-from llm.models.weights import Experts, Linear
+from llm.backends.hpu.attention import GroupAttention
+from llm.ops.attention import AttentionSpec, attention, prepare_heads
+from llm.ops.context import TensorContext, TokenInputs
+from llm.ops.linear import activate
+from llm.ops.moe import ExpertsSpec, Routing, experts
+from llm.ops.rows import added, scaled
+from llm.ops.table import OpTable
+
+KERNELS = OpTable(definitions="static")
 
 
-class StaticOps(TensorOps):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        rope_tables: Mapping[Rope, Tensor],
-        inputs: StaticInputs,
-        attentions: Mapping[int | None, PromptAttention | FlatAttention],
-    ) -> None:
-        super().__init__(spec, inputs.tokens, inputs.logit_rows)
-        self._places = inputs.places
-        self._attentions = attentions
-        self._rotations = {
-            rope: table.index_select(0, inputs.positions) for rope, table in rope_tables.items()
-        }
+class StaticContext(TensorContext):
+    def __init__(self, inputs: TokenInputs, attentions: list[GroupAttention]) -> None:
+        super().__init__(KERNELS, inputs)
+        self.attentions = attentions  # One for each cache group.
 
-    def enter_layer(self, layer: LayerSpec, cache: Cache) -> None:
-        """Code that looked these up by the layer's index would be compiled for every layer."""
-        self._cache = cache
-        self._rotation = self._rotations.get(layer.rope)
-        self._attend = self._attentions[layer.window]
 
-    def attention(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        q, k, v = self._heads(qkv, head_norms, self._rotation)
-        for cache, new in zip(self._cache, (k, v), strict=True):
-            cache.index_copy_(0, self._places, finite(new))
-        return self._attend(q, k, v, self._cache, self._spec.attention_scale)
+@KERNELS.implements(attention)
+def _attention(
+    context: StaticContext,
+    spec: AttentionSpec,
+    queries: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+) -> Tensor:
+    queries, keys, values = prepare_heads(context, spec, queries, keys, values)
+    group: GroupAttention = context.attentions[spec.state.data.group]
+    if keys is not None:
+        group.store(spec.state, keys, values)
+    return group.attend(spec, queries, keys, values).flatten(1)
 
-    def _mix(
-        self, inputs: Tensor, experts: Experts[Linear], picked: Tensor, shares: Tensor
-    ) -> Tensor:
-        """Every expert runs on every token, since how many pick each one is data."""
-        count = experts.spec.count
-        shares = shares.new_zeros(len(inputs), count).scatter(1, picked, shares)
-        x = self.linear(inputs, experts.stack.gate_up).view(len(inputs), count, -1)
-        x = self._activate(x, self._spec.activation) * shares[..., None].to(inputs.dtype)
-        downs = experts.stack.down.weight.view(count, self._spec.hidden, -1)
-        return torch.bmm(x.transpose(0, 1), downs.mT).sum(0)
+
+@KERNELS.implements(experts)
+def _experts(
+    context: StaticContext,
+    x: Tensor,
+    routing: Routing,
+    spec: ExpertsSpec,
+    onto: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """Runs every expert on every token, since how many tokens choose each one is data."""
+    tokens, count, up, down = len(x), spec.up.count, spec.up.data, spec.down.data
+    unchosen = routing.weights.new_zeros(tokens, count)
+    shares = unchosen.scatter(1, routing.experts, routing.weights).to(x.dtype)
+    if spec.weighs_inputs:
+        # Weighing the products equals weighing the input, as long as the bias comes afterwards.
+        products = functional.linear(x, up.weight).view(tokens, count, -1) * shares[..., None]
+        if up.bias is not None:
+            products = products + up.bias.view(count, -1)
+        shares = unchosen.scatter(1, routing.experts, 1.0).to(x.dtype)
+    else:
+        products = functional.linear(x, up.weight, up.bias).view(tokens, count, -1)
+    hidden = activate(products, spec.up, spec.activation) * shares[..., None]
+    downs = down.weight.view(count, spec.down.outputs, -1)
+    total = torch.bmm(hidden.transpose(0, 1), downs.mT).sum(0)
+    if down.bias is not None:
+        total = total + shares @ down.bias.view(count, -1)
+    return added(onto, scaled(total, scale))

@@ -9,8 +9,9 @@ from llm.backends.hpu import backend as hpu
 from llm.backends.hpu.device import GaudiCard
 from llm.errors import LoadError
 from llm.frontend.events import Failed, Finished
+from llm.layers.decoder import Decoder
 from llm.settings import EngineSettings
-from llm.step import Chunk
+from llm.step import Chunk, StepPlan
 from tests.support.cards.gaudi import Gaudi
 from tests.support.cards.workload import mixed_load, prompt, reference, steered
 from tests.support.engine import Harness, assert_close, job
@@ -47,14 +48,14 @@ def test_nothing_compiles_after_warm_up_and_a_replay_runs_no_decoder(card, small
         programs = set(card.programs)
         assert_close(harness.run(*mixed_load()), reference(small), BF16)
         assert harness.steps("prefill")["bypass"] > 0
-        monkeypatch.setattr(hpu, "forward", None)
+        monkeypatch.setattr(Decoder, "forward", None)
         assert all(isinstance(each.events[-1], Finished) for each in harness.run(*sampled))
     assert card.programs == programs
 
 
 def test_a_stale_input_would_be_caught(card, small, monkeypatch):
-    def into_a_new_tensor(self, packed, part):
-        self._device.upload(hpu.pack(part, self._rows, self._spare_block))
+    def into_a_new_tensor(self, packed, batch):
+        self._device.upload(self._packer.pack(batch))
 
     monkeypatch.setattr(hpu.StaticBackend, "_stage", into_a_new_tensor)
     with on_gaudi(small) as harness, pytest.raises(AssertionError):
@@ -118,7 +119,7 @@ def test_without_the_bypass_long_and_cached_prompts_exhaust_the_card(small, monk
     assert [end.usage.cached_tokens for end in ends] == [0, 128, 288, 544, 960]
 
 
-def test_o1_a_capture_that_runs_out_of_memory_leaves_its_step_to_run_eagerly(card, small, caplog):
+def test_a_capture_that_runs_out_of_memory_leaves_its_step_to_run_eagerly(card, small, caplog):
     with on_gaudi(small, max_graph_capture_tokens=999) as harness:
         held = card.graph_bytes
         card.memory = card.in_use + MB // 3
@@ -126,7 +127,7 @@ def test_o1_a_capture_that_runs_out_of_memory_leaves_its_step_to_run_eagerly(car
             assert_close(harness.run(*mixed_load()), reference(small), BF16)
         assert harness.steps("prefill")["eager"] > 1
         assert harness.engine.stats().graph_bytes == card.graph_bytes == held
-    assert caplog.text.count("No graph for 32 prompt tokens on 4 blocks") == 1
+    assert caplog.text.count("No graph for 32 prompt tokens on 4 pages") == 1
 
 
 def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
@@ -138,7 +139,7 @@ def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
         longest = (100, 800)[step // 250 % 2]  # The load shifts, and the graphs must follow.
         start, length = int(rng.integers(longest)), int(rng.integers(1, 129))
         is_prompt = step % 2 == 0
-        dispatcher.run([Chunk(0, start, length if is_prompt else 1, 1, is_prompt)])
+        dispatcher.run(StepPlan([Chunk(0, start, length if is_prompt else 1, 1, is_prompt)], []))
         assert card.graph_bytes == dispatcher.store.nbytes <= budget
     assert 0 < dispatcher.store.evictions < 100
     assert dispatcher.steps["decode"]["replay"] > dispatcher.steps["decode"]["eager"]
@@ -156,7 +157,7 @@ def test_the_cache_is_sized_from_the_cards_free_memory(small, monkeypatch):
     ("memory", "settings", "cause"),
     [
         (MB // 10, {}, "the device hpu cannot hold the weights"),
-        (2 * MB, LONG_CONTEXTS, "cannot run: PT_DEVMEM.*lower kv-cache-memory-bytes"),
+        (3 * MB // 2, LONG_CONTEXTS, "cannot run: PT_DEVMEM.*lower kv-cache-memory-bytes"),
         (MB, {"graph_memory_bytes": MB // 2, "kv_cache_memory_bytes": MB // 2}, "only .* MiB"),
         (MB, {"dtype": "float32"}, "no float32 on a Gaudi"),
         (MB, {"quantization": "int8"}, "llama models get the hpu back end on the device hpu"),

@@ -18,10 +18,11 @@ from tests.support.cards.tape import Tape, tensors_in
 # Each is among the bridge's operators. One that is not would fall back to the CPU.
 OPERATORS = set(
     """
-    _softmax _to_copy _unsafe_view add add_ addmm all amax argmax bitwise_and bitwise_not
-    bitwise_or bmm cat clamp clone copy_ cumsum div eq exp fill_ gather ge gelu gt index_copy_
-    index_select lt masked_fill maximum mean mm mul nan_to_num ne new_full new_ones new_zeros
-    pow rsqrt scatter scatter_reduce silu sort sub sum topk where zero_ zeros_like abs
+    _softmax _to_copy _unsafe_view abs add add_ addmm all amax argmax bitwise_and bitwise_not
+    bitwise_or bmm cat clamp clone copy_ cos cumsum div eq exp fill_ floor_divide gather ge gelu
+    gt index_copy_ index_select log1p lt masked_fill maximum mean mm mul nan_to_num ne new_full
+    new_ones new_zeros pow relu remainder rsqrt scatter scatter_reduce sigmoid silu sin sort sub
+    sum tanh topk where zero_ zeros_like
     """.split()  # noqa: SIM905
 )
 
