@@ -70,7 +70,6 @@ def mamba2_block(
     has_conv_bias: bool,
     conv_activation: Activation,
     step_limits: Sequence[float] | None,
-    norm_groups: int,
 ) -> Mamba2:
     width = heads * head_dim
     channels = width + 2 * groups * state_size
@@ -91,6 +90,6 @@ def mamba2_block(
             step_limits=step_limits,
         ),
         skip=Vector(name=f"{name}.D", shape=(heads,)),
-        norm=Norm(build.norm_weight(f"{name}.norm", width), build.epsilon, width // norm_groups),
+        norm=Norm(build.norm_weight(f"{name}.norm", width), build.epsilon, width // groups),
         output=linear_matrix(f"{name}.out_proj", build.hidden, width),
     )

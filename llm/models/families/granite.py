@@ -64,7 +64,6 @@ def _mamba(build: Builder, name: str) -> Mamba2:
         has_conv_bias=config.mamba_conv_bias,
         conv_activation=build.activation,
         step_limits=config.time_step_limit,
-        norm_groups=1,
     )
 
 
