@@ -1,7 +1,11 @@
 """Builds the blocks that most families share, under the names that most checkpoints use."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from llm.cache.specs import KvState, Window
 from llm.errors import LoadError, UnsupportedError
@@ -25,8 +29,6 @@ _ACTIVATIONS: dict[str, ActivationKind] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
-# A wrapper's other models, which a text model leaves unread.
-_TOWERS = r"(^|\.)(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\."
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -34,6 +36,19 @@ def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation '{name}'")
     return Activation(_ACTIVATIONS[name])
+
+
+def deinterleaved(rows: Tensor) -> Tensor:
+    """The even entries of the last dimension, then the odd ones.
+
+    Some checkpoints put the two halves of a RoPE pair, or a gate and its up, side by side.
+    """
+    return torch.cat([rows[..., 0::2], rows[..., 1::2]], dim=-1)
+
+
+def rows_by_head(heads: int, *widths: int) -> tuple[Tensor, ...]:
+    """Splits the rows of a matrix in which every head has parts of these widths, as [head, row]."""
+    return torch.split(torch.arange(heads * sum(widths)).view(heads, -1), list(widths), dim=1)
 
 
 @dataclass
@@ -44,7 +59,7 @@ class Builder:
     epsilon: float
     activation: Activation
     norm_offset: float = 0.0  # Added to every norm's stored weights.
-    _ropes: dict[tuple[int, str | None], Rope] = field(default_factory=dict, init=False)
+    ropes: dict[tuple[int, str | None], Rope] = field(default_factory=dict)
 
     @classmethod
     def for_llama_like(cls, config: Options, norm_offset: float = 0.0) -> "Builder":
@@ -65,7 +80,10 @@ class Builder:
 
     def layer_types(self, *known: str, default: str = "full_attention") -> list[str]:
         """Each layer's type. One that is not among the `known` ones is refused."""
-        kinds = getattr(self.config, "layer_types", None) or [default] * len(self.layer_names)
+        count = self.config.num_hidden_layers
+        kinds = getattr(self.config, "layer_types", None) or [default] * count
+        if len(kinds) != count:
+            raise LoadError(f"config.json is not valid: {len(kinds)} types for {count} layers")
         if unknown := set(kinds).difference(known):
             raise UnsupportedError(f"layers of the type '{min(unknown)}'")
         return list(kinds)
@@ -81,12 +99,12 @@ class Builder:
         """Layers that ask for the same RoPE get one object, and so share their rotations."""
         layer_type = None if "rope_type" in self.config.rope_parameters else layer_type
         key = (head_dim or self.head_dim, layer_type)
-        if key not in self._ropes:
-            self._ropes[key] = read_rope(self.config, *key)
-        return self._ropes[key]
+        if key not in self.ropes:
+            self.ropes[key] = read_rope(self.config, *key)
+        return self.ropes[key]
 
     def window(self, layer_type: str) -> Window | None:
-        size = self.config.sliding_window
+        size = getattr(self.config, "sliding_window", None)
         return Window(size) if size and layer_type == "sliding_attention" else None
 
     def attention(
@@ -131,8 +149,9 @@ class Builder:
         """Gated experts, stored one by one under `names`, or all in two tensors."""
         hidden = self.hidden
         up, down = _mlp_parts(f"{name}.{{}}", names, width, hidden)
-        stacked_up = Part(name=f"{name}.gate_up_proj", shape=(count, 2 * width, hidden))
-        stacked_down = Part(name=f"{name}.down_proj", shape=(count, hidden, width))
+        stacked = partial(Part, may_be_transposed=True)  # Qwen3-VL's were published that way.
+        stacked_up = stacked(name=f"{name}.gate_up_proj", shape=(count, 2 * width, hidden))
+        stacked_down = stacked(name=f"{name}.down_proj", shape=(count, hidden, width))
         return self.stacked_experts(count, active, width, (up, (stacked_up,)), (down, stacked_down))
 
     def stacked_experts(
@@ -144,8 +163,6 @@ class Builder:
         down_layouts: tuple[Part, ...],
     ) -> ExpertsSpec:
         """Gated experts in any layouts."""
-        if not 1 <= active <= count:
-            raise LoadError(f"config.json is not valid: a token uses {active} of {count} experts")
         up = Matrix(
             inputs=self.hidden,
             outputs=2 * width,
@@ -181,7 +198,6 @@ class Builder:
         *,
         embedding: str = "embed_tokens",
         final_norm: str = "norm",
-        skipped: tuple[str, ...] = (),
         **options: Any,
     ) -> Decoder:
         """`options` are `Decoder`'s other fields."""
@@ -196,7 +212,6 @@ class Builder:
             final_norm=self.norm(final_norm),
             head=head,
             is_tied=is_tied,
-            skipped=(_TOWERS, *skipped),
             **options,
         )
 

@@ -30,6 +30,12 @@ class Options:
             raise LoadError(f"config.json is not valid: {name} is {value}")
         return value
 
+    def for_layer(self, index: int) -> "Options":
+        """The config with one layer's own values. What is read from it counts as read here."""
+        layer = Options(self.per_layer_config[index], self.is_tied)
+        layer._read = self._read
+        return layer
+
     def ignore(self, *names: str) -> None:
         """Declares options that cannot change this model's answers."""
         self._read.update(self.unwrapped.attribute_map.get(name, name) for name in names)

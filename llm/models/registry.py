@@ -2,17 +2,21 @@
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 
 from llm.errors import LoadError, UnsupportedError
+from llm.layers.block import declared
 from llm.layers.decoder import Decoder
 from llm.models import families
 from llm.models.config import ModelConfig, invalid_config
 from llm.models.options import Options
+from llm.ops.moe import RouterSpec
 
 Family = Callable[[Options], Decoder]
 
 _FAMILIES: dict[str, Family] = {}
+_TOWERS: dict[str, tuple[str, ...]] = {}
 
 
 def family(*model_types: str) -> Callable[[Family], Family]:
@@ -25,12 +29,19 @@ def family(*model_types: str) -> Callable[[Family], Family]:
     return register
 
 
+def wrapper(*model_types: str, towers: tuple[str, ...]) -> None:
+    """Registers multimodal models whose text model runs alone. `towers` are left unread."""
+    _TOWERS.update(dict.fromkeys(model_types, towers))
+
+
 def describe(config: ModelConfig) -> Decoder:
-    """Builds the model's blocks, without weights. Raises `UnsupportedError` with what is missing."""
+    """Builds the model's blocks, without weights. An `UnsupportedError` says what is missing."""
     for module in pkgutil.iter_modules(families.__path__):
         import_module(f"{families.__name__}.{module.name}")
     if config.text.model_type not in _FAMILIES:
         raise UnsupportedError(f"the architecture '{config.text.model_type}'")
+    if config.whole is not config.text and config.model_type not in _TOWERS:
+        raise UnsupportedError(f"the architecture '{config.model_type}'")
     options = Options(config.text, config.is_tied)
     try:
         decoder = _FAMILIES[config.text.model_type](options)
@@ -40,4 +51,23 @@ def describe(config: ModelConfig) -> Decoder:
         raise invalid_config(error) from error
     if unread := options.unread():
         raise UnsupportedError(", ".join(f"{name} = {value!r}" for name, value in unread.items()))
-    return decoder
+    for routing in declared(RouterSpec, decoder):
+        _check_routing(routing)
+    towers = [rf"^(model\.)?{tower}\." for tower in _TOWERS.get(config.model_type, ())]
+    return replace(decoder, skipped=(*decoder.skipped, *towers))
+
+
+def _check_routing(routing: RouterSpec) -> None:
+    reachable = routing.experts
+    if groups := routing.groups:
+        size, rest = divmod(routing.experts, groups.count)
+        if rest or size < groups.ranked_by or not 1 <= groups.kept <= groups.count:
+            raise LoadError(
+                f"config.json is not valid: {routing.experts} experts cannot form "
+                f"{groups.count} groups of which a token uses {groups.kept}"
+            )
+        reachable = groups.kept * size
+    if routing.active not in range(1, reachable + 1):
+        raise LoadError(
+            f"config.json is not valid: a token uses {routing.active} of {reachable} experts"
+        )

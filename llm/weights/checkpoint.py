@@ -89,10 +89,14 @@ class Checkpoint:
                     return False
         return True
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def tensor(
+        self, name: str, shape: tuple[int, ...], may_be_transposed: bool = False
+    ) -> torch.Tensor:
         """Maps the file anew each time, so that its pages are released with the tensor."""
         with safe_open(self._file_of[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
+        if may_be_transposed and shape != tensor.shape == (*shape[:-2], shape[-1], shape[-2]):
+            tensor = tensor.mT
         if tensor.shape != shape:
             raise LoadError(
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"

@@ -129,7 +129,8 @@ class _Reader:
             yield parts[0] if len(parts) == 1 else _join(parts)
 
     def _part(self, checkpoint: Checkpoint, part: Part, index: int) -> Linear:
-        weight = checkpoint.tensor(self._full_name(part.name, index), part.shape)
+        name = self._full_name(part.name, index)
+        weight = checkpoint.tensor(name, part.shape, part.may_be_transposed)
         weight = part.view(weight) if part.view else weight
         bias = None
         if part.bias and (name := self._full_name(part.bias, index)) in self._names:

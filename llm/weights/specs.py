@@ -28,6 +28,7 @@ class Part:
 
     name: str
     shape: tuple[int, ...]  # As stored.
+    may_be_transposed: bool = False  # Told by its shape, so a square one is taken as it is.
     bias: str | None = None  # The name of a bias, which is used if the checkpoint has it.
     view: Callable[[Tensor], Tensor] | None = None  # Should not copy: a stack can be gigabytes.
     rows: Tensor | None = None  # Picks and orders the outputs.

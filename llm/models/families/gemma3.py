@@ -8,7 +8,9 @@ from llm.layers.decoder import Decoder
 from llm.models.builder import Builder
 from llm.models.families.llama import windowed_attentions
 from llm.models.options import Options
-from llm.models.registry import family
+from llm.models.registry import family, wrapper
+
+wrapper("gemma3", towers=("vision_tower", "multi_modal_projector"))
 
 
 @family("gemma2", "gemma3_text")
