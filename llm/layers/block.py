@@ -49,6 +49,19 @@ class Residual:
         return self.block.forward(context, x, onto, self.scale)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Branches:
+    """Adds the normalized sum of blocks that all read the same residual stream."""
+
+    first: Residual
+    second: Residual
+    output_norm: Norm
+
+    def update(self, context: ForwardContext, hidden: Tensor) -> Tensor:
+        total = self.second.add(context, hidden, onto=self.first.add(context, hidden, onto=None))
+        return rms_norm(context, total, self.output_norm, hidden)
+
+
 @dataclass(frozen=True)
 class Rescale:
     """Multiplies the residual stream by one stored number."""
