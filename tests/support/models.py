@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from llm.weights.checkpoint import Checkpoint
 
@@ -44,17 +45,26 @@ def copy_tokenizer(folder):
         shutil.copyfile(folder_of(SMOL) / name, folder / name)
 
 
-def make_checkpoint(folder, model_type="llama", *, shard_size="1GB", edit=None, **config):
-    """Random bf16 weights, with SmolLM2's tokenizer."""
+def make_checkpoint(
+    folder, model_type="llama", *, shard_size="1GB", edit=None, wrapper=None, **config
+):
+    """Random bf16 weights, with SmolLM2's tokenizer. `wrapper` is a multimodal model's config."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **ODD_SHAPE | config))
+    text = deepcopy({"model_type": model_type} | ODD_SHAPE | config)
+    if wrapper:
+        whole = AutoConfig.for_model(**deepcopy(wrapper), text_config=text)
+        model = AutoModelForImageTextToText.from_config(whole)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Norms start as ones and biases as zeros, which hides faults.
                 parameter += 0.3 * torch.randn_like(parameter)
         if edit:
             edit(model)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    for tensor in model.state_dict(keep_vars=True).values():  # Not Llama 4's complex buffer.
+        tensor.data = tensor.data.bfloat16()
+    model.save_pretrained(folder, max_shard_size=shard_size)
     copy_tokenizer(Path(folder))
     return Path(folder)
 
