@@ -1,53 +1,48 @@
-"""Mirrors kernels/abi.h, field for field."""
+"""Builds ctypes structs from the declarations that the kernels export; see kernels/abi.h."""
 
-from ctypes import Structure, c_float, c_int32, c_void_p
+import ctypes
+import re
 from typing import Any
 
+from llm.errors import LoadError
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class Layout(Structure):
-    _fields_ = _fields(
-        c_int32, "panel tile_rows strip operand_bytes group operand_group_bytes max_head_dim"
-    )
-
-
-class Step(Structure):
-    _fields_ = (
-        *_fields(c_int32, "chunk_count token_count logit_count pick_count"),
-        *_fields(c_int32, "threads tokens_stride block_tables_stride masks_stride"),
-        *_fields(c_void_p, "chunks picks tokens block_tables sampling masks abandoned"),
-    )
+_NUMBERS = {
+    "int32_t": ctypes.c_int32,
+    "int64_t": ctypes.c_int64,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+}
+_FIELDS = re.compile(r"\s*(?:const |volatile )*(\w+) ([^;]+);")
 
 
-class Heads(Structure):
-    _fields_ = (
-        *_fields(c_int32, "heads kv_heads head_dim rope_width window"),
-        ("rope_table", c_void_p),
-    )
+class _Declaration(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("fields", ctypes.c_char_p))
 
 
-class Matrix(Structure):
-    _fields_ = (
-        *_fields(c_int32, "inputs outputs bits is_gated"),
-        *_fields(c_void_p, "panels bias input_scales"),
-    )
+class Structs:
+    """Each of a library's STRUCTs, as an attribute. A field that C lacks cannot be set."""
 
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
 
-class Routing(Structure):
-    _fields_ = (
-        *_fields(c_int32, "experts active normalized block_count"),
-        *_fields(c_void_p, "blocks places shares"),
-    )
+    def __getattr__(self, name: str) -> Any:
+        declaration = _Declaration.in_dll(self._library, f"{name}_declaration")
+        fields = [
+            (field.strip("* "), ctypes.c_void_p if "*" in field else self._type(kind))
+            for kind, names in _FIELDS.findall(declaration.fields.decode())
+            for field in names.split(",")
+        ]
+        struct: Any = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+        if ctypes.sizeof(struct) != declaration.size:
+            raise LoadError(f"the C kernels lay out {name} in another way than Python does")
+        setattr(self, name, struct)
+        return struct
 
+    def check_mirror(self, name: str, fields: tuple[str, ...], size: int) -> None:
+        """Checks a struct whose arrays NumPy fills against the Python record that it mirrors."""
+        struct = getattr(self, name)
+        if (tuple(field for field, _ in struct._fields_), ctypes.sizeof(struct)) != (fields, size):
+            raise LoadError(f"the C kernels' {name} is out of date: build hotslot again")
 
-class Op(Structure):
-    _fields_ = (
-        *_fields(
-            c_void_p, "kernel step rows input output matrix next_matrix norm memory heads routing"
-        ),
-        *_fields(c_int32, "input_width output_width"),
-        ("scale", c_float),
-    )
+    def _type(self, name: str) -> Any:
+        return _NUMBERS.get(name) or getattr(self, name)

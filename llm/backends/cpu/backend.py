@@ -1,93 +1,118 @@
-"""Runs the decoder on the C kernels: one call an op, or one call a captured graph."""
+"""Runs a model on the C kernels: one call for each kernel, or one for a whole captured graph."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
-from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels, ThreadPool, shared_pool
-from llm.backends.cpu.ops import KernelOps
+from llm.backends.cpu.context import KernelContext
+from llm.backends.cpu.library import Call, CallList, KernelLibrary, ThreadPool, shared_pool
+from llm.backends.cpu.ops import KERNELS
 from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler
-from llm.backends.cpu.state import SharedState, layer_block_bytes
+from llm.backends.cpu.state import SharedState, kv_bytes
 from llm.backends.cpu.workspace import Workspace
+from llm.cache.layout import CacheLayout
+from llm.cache.specs import KvState
 from llm.device_lock import DEVICE_LOCKS
 from llm.errors import LoadError
-from llm.models.decoder import forward
-from llm.models.spec import ModelSpec
-from llm.models.weights import WeightReader
-from llm.runner.backend import GraphKind, Padding
+from llm.layers.block import declared
+from llm.layers.decoder import Decoder
+from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.runner.graphs.policy import GraphSupport
 from llm.step import Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.reader import read_weights
+from llm.weights.specs import Matrix
 
 # A quantized matmul takes this share of the time of one in bf16. Attention is always in bf16.
 _INT8_COST = 0.65
 
 
+def refuse_unfit_shapes(decoder: Decoder, library: KernelLibrary) -> None:
+    caches, scans = declared(KvState, decoder), declared(ScanSpec, decoder)
+    depths = [matrix.inputs for matrix in declared(Matrix, decoder)]
+    depths += [each.key_dim for each in caches] + [each.key_dim for each in scans]
+    widest_head = max((max(each.key_dim, each.value_dim) for each in caches), default=0)
+    widest_scan = max((max(each.key_dim, each.value_dim) for each in scans), default=0)
+    layout = library.layout
+    is_too_wide = widest_head > layout.max_head_dim or widest_scan > layout.max_scan_dim
+    if is_too_wide or any(depth % 2 for depth in depths):
+        raise LoadError(
+            f"the cpu back end needs even widths, attention heads of at most {layout.max_head_dim} "
+            f"and recurrent heads of at most {layout.max_scan_dim}; use --backend torch"
+        )
+
+
 class CpuGraph:
-    """A recorded list of ops, and the buffers that they point into."""
+    """A recorded list of kernel calls, and the buffers that they point into."""
 
     def __init__(
-        self, ops: list[Op], workspace: Workspace, team: ThreadPool, state: SharedState
+        self, calls: list[Call], workspace: Workspace, pool: ThreadPool, state: SharedState
     ) -> None:
         self.nbytes = workspace.nbytes
-        for op, following in pairwise(op for op in ops if op.matrix):
-            op.next_matrix = None if following.routing else following.matrix
-        self._ops = (Op * len(ops))(*ops)
+        matmuls = [call.arguments for call in calls if hasattr(call.arguments, "next_matrix")]
+        for matmul, following in pairwise(matmuls):
+            # Which experts a matmul reads is not known before the router has run.
+            matmul.next_matrix = None if following.input.blocks else following.matrix
+        self._calls = CallList(calls)
         self._workspace = workspace
-        self._team = team
+        self._pool = pool
         self._state = state
 
-    def replay(self, part: ForwardBatch) -> Floats:
-        self._state.stage(part.chunks)
-        self._team.run(self._ops, len(self._ops))
+    def replay(self, batch: ForwardBatch) -> Floats:
+        self._state.stage(batch)
+        self._pool.run(self._calls, self._state.step)
         return self._state.logits
 
 
 class CpuBackend:
-    graphs: GraphKind = "separate"
-    padding: Padding = "none"
-    compiles_shapes = runs_ahead = False
+    kernels = KERNELS
+    graphs = GraphSupport(kind="separate")
+    runs_ahead = False
     is_batch_invariant = True
-    turn = DEVICE_LOCKS["cpu"]
+    lock = DEVICE_LOCKS["cpu"]
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        spec: ModelSpec,
-        kernels: Kernels,
+        decoder: Decoder,
+        library: KernelLibrary,
         threads: int,
         bits: int = 16,
     ) -> None:
-        widest = kernels.layout.max_head_dim
-        if spec.head_dim > widest or any(
-            n % 2 for n in (spec.hidden, spec.head_dim, *spec.mlp_widths)
-        ):
-            raise LoadError(
-                f"the cpu back end needs even widths and heads of at most {widest}; "
-                "use --backend torch"
-            )
-        self.description = f"cpu, {kernels.name} kernels, {bits}-bit weights, threads: {threads}"
-        self.block_bytes = len(spec.layers) * layer_block_bytes(spec, kernels.layout)
-        self.attention_break_even = spec.attention_break_even * (_INT8_COST if bits < 16 else 1)
-        self._spec = spec
-        self._kernels = kernels
-        self._team = shared_pool(kernels, threads)
-        self._weights = WeightReader(checkpoint, spec, PanelStore(kernels, self._team, bits)).read()
+        self.description = f"cpu, {library.name} kernels, {bits}-bit weights, threads: {threads}"
+        self.cache_layout = CacheLayout(decoder.states, partial(kv_bytes, library))
+        self.attention_break_even = decoder.attention_break_even * (_INT8_COST if bits < 16 else 1)
+        self.short_limit = decoder.short_limit
+        self._decoder = decoder
+        self._library = library
+        self._pool = shared_pool(library, threads)
+        read_weights(decoder.weights, checkpoint, PanelStore(library, self._pool, bits))
 
-    def allocate(self, rows: SlotTable, blocks: int) -> None:
-        self._state = SharedState(self._spec, self._kernels.layout, rows, blocks, self._team.size)
-        self._sampler = Sampler(self._kernels, self._team, self._state)
+    def allocate(self, slots: SlotTable, pages: int) -> None:
+        self._state = SharedState(
+            self._library,
+            self.cache_layout,
+            slots,
+            pages=pages,
+            vocab_size=self._decoder.head.outputs,
+            threads=self._pool.size,
+        )
+        self._sampler = Sampler(self._library, self._pool, self._state.logits, slots)
 
-    def run_eager(self, part: ForwardBatch) -> Floats:
-        self._state.stage(part.chunks)
-        ops = KernelOps(self._kernels, self._state, self._state.step.token_count, self._team.run)
-        return forward(ops, self._spec, self._weights)
+    def run_eager(self, batch: ForwardBatch) -> Floats:
+        state = self._state
+        state.stage(batch)
+        self._forward(
+            state.step.token_count, lambda call: self._pool.run(CallList([call]), state.step)
+        )
+        return state.logits
 
     def capture(self, bucket: Bucket) -> CpuGraph:
-        recorded: list[Op] = []
-        ops = KernelOps(self._kernels, self._state, bucket.tokens, recorded.append)
-        forward(ops, self._spec, self._weights)
-        return CpuGraph(recorded, ops.workspace, self._team, self._state)
+        calls: list[Call] = []
+        workspace = self._forward(bucket.tokens, calls.append)
+        return CpuGraph(calls, workspace, self._pool, self._state)
 
     def wait(self) -> None:
         pass
@@ -99,5 +124,10 @@ class CpuBackend:
         row: Floats = logits[index]
         return row
 
-    def sample(self, logits: Floats, picks: list[SampleRequest]) -> list[int]:
-        return self._sampler.sample(picks)
+    def sample(self, logits: Floats, requests: list[SampleRequest]) -> list[int]:
+        return self._sampler.sample(requests)
+
+    def _forward(self, tokens: int, emit: Callable[[Call], None]) -> Workspace:
+        context = KernelContext(KERNELS, self._library, self._state, tokens, emit)
+        self._decoder.forward(context)
+        return context.workspace

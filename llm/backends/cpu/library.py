@@ -1,63 +1,87 @@
-"""Loads the build of the kernels that suits this CPU."""
+"""Loads the build of the kernels that suits this CPU, and runs calls to them."""
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
-from llm.backends.cpu.abi import Layout, Op
+from llm.backends.cpu.abi import Structs
 from llm.errors import LoadError
 from llm.settings import InstructionSet
+from llm.step import SAMPLING, Chunk, SampleRequest
+
+
+class Call(NamedTuple):
+    kernel: int  # Its address.
+    arguments: Any  # Its own struct.
 
 
 class KernelLibrary:
     def __init__(self, name: str, path: str) -> None:
         self.name = name
-        self.library = ctypes.CDLL(path)  # Calls through it release the GIL.
-        self.library.open_team.restype = ctypes.c_void_p
-        self.library.cpu_runs.restype = ctypes.c_bool
-        self.library.packed_bytes.restype = ctypes.c_size_t
-        self.layout = Layout.in_dll(self.library, "layout")
-        self._addresses: dict[str, int] = {}
+        self.functions = ctypes.CDLL(path)  # Calls through it release the GIL.
+        self.functions.open_pool.restype = ctypes.c_void_p
+        self.functions.cpu_runs.restype = ctypes.c_bool
+        self.functions.packed_bytes.restype = ctypes.c_size_t
+        self.structs = Structs(self.functions)
+        for record in (Chunk, SampleRequest):
+            self.structs.check_mirror(record.__name__, record._fields, 4 * len(record._fields))
+        self.structs.check_mirror("Sampling", SAMPLING.names or (), SAMPLING.itemsize)
+        self.layout = self.structs.Layout.in_dll(self.functions, "layout")
+        self._kernels: dict[str, tuple[int, Any]] = {}
 
-    def address(self, kernel: str) -> int:
-        if kernel not in self._addresses:
-            self._addresses[kernel] = ctypes.addressof(ctypes.c_char.in_dll(self.library, kernel))
-        return self._addresses[kernel]
+    def call(self, kernel: str, /, **arguments: Any) -> Call:
+        """Fills in a kernel's struct. The fields that are left out are zero."""
+        if kernel not in self._kernels:
+            struct_name = ctypes.c_char_p.in_dll(self.functions, f"{kernel}_kernel")
+            struct = getattr(self.structs, (struct_name.value or b"").decode())
+            self._kernels[kernel] = ctypes.addressof(struct_name), struct
+        address, struct = self._kernels[kernel]
+        return Call(address, struct(**arguments))
+
+
+class CallList:
+    """Calls in the form that C runs them. It keeps their arguments alive."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.count = len(calls)
+        self._calls = calls
+        words = [word for call in calls for word in (call.kernel, ctypes.addressof(call.arguments))]
+        self.array = (ctypes.c_void_p * len(words))(*words)
 
 
 class ThreadPool:
-    """The threads that run ops. One caller at a time."""
+    """The threads that run kernels. One caller at a time."""
 
-    def __init__(self, kernels: KernelLibrary, size: int) -> None:
+    def __init__(self, library: KernelLibrary, size: int) -> None:
         self.size = size
-        self._handle = ctypes.c_void_p(kernels.library.open_team(size))
+        self._handle = ctypes.c_void_p(library.functions.open_pool(size))
         if not self._handle:
             raise LoadError(f"cannot start {size} threads")
-        self._run_ops = kernels.library.run_ops
+        self._run_calls = library.functions.run_calls
         # At exit the engine's thread may still be inside a step.
-        weakref.finalize(self, kernels.library.close_team, self._handle).atexit = False
+        weakref.finalize(self, library.functions.close_pool, self._handle).atexit = False
 
-    def run(self, ops: ctypes.Array[Op] | Op, count: int = 1) -> None:
-        self._run_ops(self._handle, ctypes.byref(ops), count)
-
-
-_teams: weakref.WeakValueDictionary[tuple[KernelLibrary, int], ThreadPool] = (
-    weakref.WeakValueDictionary()
-)
+    def run(self, calls: CallList, step: Any = None) -> None:
+        """With a `step`, it stops early once all that step's slots are abandoned."""
+        self._run_calls(self._handle, calls.array, calls.count, step and ctypes.byref(step))
 
 
-def shared_pool(kernels: KernelLibrary, size: int) -> ThreadPool:
-    """For callers that hold the CPU's turn. An idle team would spin against a busy one."""
-    return _teams.get((kernels, size)) or _teams.setdefault(
-        (kernels, size), ThreadPool(kernels, size)
-    )
+_pools: weakref.WeakValueDictionary[tuple[KernelLibrary, int], ThreadPool]
+_pools = weakref.WeakValueDictionary()
+
+
+def shared_pool(library: KernelLibrary, size: int) -> ThreadPool:
+    """One pool for all who hold the CPU's lock, since an idle pool spins against a busy one."""
+    key = (library, size)
+    return _pools.get(key) or _pools.setdefault(key, ThreadPool(library, size))
 
 
 def supported_instruction_sets() -> list[str]:
-    """Best first."""
-    cpu_runs = _load("portable").library.cpu_runs
+    """The builds that this CPU runs, the best first."""
+    cpu_runs = _load("portable").functions.cpu_runs
     return [name for name in get_args(InstructionSet) if cpu_runs(name.encode())]
 
 

@@ -1,13 +1,11 @@
 """Measures how fast this machine can read memory and multiply, with one build of the kernels."""
 
 import timeit
-from ctypes import addressof, c_int32
 from dataclasses import dataclass
 
 import numpy as np
 
-from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels, ThreadPool
+from llm.backends.cpu.library import CallList, KernelLibrary, ThreadPool
 from llm.backends.cpu.memory import reserve
 
 _READ_BYTES = 1 << 30  # Beyond most caches.
@@ -24,15 +22,17 @@ class Limits:
     int8_operations: float
 
 
-def measure_limits(kernels: Kernels, threads: int) -> Limits:
-    team, tasks, sink = ThreadPool(kernels, threads), c_int32(threads), np.zeros(threads, np.uint32)
+def measure_limits(library: KernelLibrary, threads: int) -> Limits:
+    pool, sink = ThreadPool(library, threads), np.zeros(threads, np.uint32)
     memory = reserve(_READ_BYTES)
     memory[:] = 1
 
     def best_rate(probe: str, amount: int) -> float:
-        op = Op(kernel=kernels.address(probe), rows=addressof(tasks), input_width=amount)
-        op.input, op.output = memory.ctypes.data, sink.ctypes.data
-        return threads * amount / min(timeit.repeat(lambda: team.run(op), number=1, repeat=_TRIES))
+        addresses = {"memory": memory.ctypes.data, "sink": sink.ctypes.data}
+        calls = CallList([library.call(probe, threads=threads, amount=amount, **addresses)])
+        return (
+            threads * amount / min(timeit.repeat(lambda: pool.run(calls), number=1, repeat=_TRIES))
+        )
 
     return Limits(
         1024 * best_rate("probe_read", _READ_BYTES // threads >> 10),

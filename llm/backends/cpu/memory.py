@@ -30,12 +30,6 @@ def reserve(size: int) -> Memory:
     return memory[start : start + size]
 
 
-def staggered(count: int, size: int) -> list[Memory]:
-    """For memories that fill in step: they reach new huge pages in turn, and not all at once."""
-    offsets = (round_up(_HUGE_PAGE * index // count, mmap.PAGESIZE) for index in range(count))
-    return [reserve(offset + size)[offset:] for offset in offsets]
-
-
 class Arena:
     """Packs pieces end to end, so that small ones share huge pages too."""
 

@@ -1,125 +1,336 @@
-"""The decoder's ops as C kernels. Each is handed to `emit`, which runs it or records it."""
+"""The `cpu` back end's table: each op as calls to the C kernels."""
 
-from collections.abc import Callable
-from ctypes import addressof
+from typing import Any, NamedTuple, get_args
 
-from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels
-from llm.backends.cpu.memory import round_up
-from llm.backends.cpu.packing import PackedMatrix
-from llm.backends.cpu.routing import Routing
-from llm.backends.cpu.state import SharedState
-from llm.backends.cpu.workspace import Buffer, RowSet, Workspace
-from llm.models.spec import Activation
-from llm.models.weights import Experts
+from llm.backends.cpu.context import KernelContext
+from llm.backends.cpu.workspace import Allocation, Buffer, RowSet
+from llm.ops import activation, attention, conv, linear, moe, norm, rope, rows, scan
+from llm.ops.activation import Activation, ActivationKind
+from llm.ops.table import OpTable
 from llm.step import Floats
+from llm.weights.specs import Matrix, Vector
+
+KERNELS = OpTable(definitions="none")
 
 
-class KernelOps:
-    """Buffers hold up to `tokens` rows: as floats, or as operands if a matmul reads them."""
+def _address(vector: Vector | None) -> int | None:
+    return vector.data.ctypes.data if vector else None
 
-    def __init__(
-        self, kernels: Kernels, state: SharedState, tokens: int, emit: Callable[[Op], None]
-    ) -> None:
-        self.workspace = Workspace()
-        self._kernels = kernels
-        self._layout = kernels.layout
-        self._state = state
-        self._emit = emit
-        self._token_rows = RowSet(state.token_count_address, tokens)
-        self._logit_rows = RowSet(state.logit_count_address, min(tokens, state.rows.max_logits))
 
-    def embed(self, table: PackedMatrix, scale: float) -> Buffer:
-        output = self._floats(table.inputs, self._token_rows)
-        return self._op("embed", output, output, matrix=table.address, scale=scale)
+def _nonlinearity(context: KernelContext, function: Activation) -> Any:
+    return context.structs.Nonlinearity(
+        kind=get_args(ActivationKind).index(function.kind),
+        slope=function.slope,
+        limit=function.limit,
+        up_offset=function.up_offset,
+    )
 
-    def rms_norm(self, hidden: Buffer, weight: Floats, epsilon: float) -> Buffer:
-        output = self._operands(hidden.width, hidden.rows)
-        return self._op("rms_norm", hidden, output, norm=weight.ctypes.data, scale=epsilon)
 
-    def linear(self, inputs: Buffer, matrix: PackedMatrix) -> Buffer:
-        return self._matmul("linear", inputs, matrix, self._floats(matrix.outputs, inputs.rows))
+@KERNELS.implements(rows.embed)
+def _embed(context: KernelContext, table: Matrix, scale: float) -> Buffer:
+    output = context.floats(table.inputs, context.token_rows)
+    context.call("embed", step=context.step, table=table.data.address, output=output, scale=scale)
+    return output
 
-    def gated(self, inputs: Buffer, gate_up: PackedMatrix, activation: Activation) -> Buffer:
-        output = self._operands(gate_up.outputs, inputs.rows)
-        return self._matmul(f"gated_{activation}", inputs, gate_up, output)
 
-    def add_linear(
-        self, hidden: Buffer, inputs: Buffer, matrix: PackedMatrix, scale: float
-    ) -> Buffer:
-        return self._matmul("add_linear", inputs, matrix, hidden, scale)
+@KERNELS.implements(rows.logit_rows)
+def _logit_rows(context: KernelContext, x: Buffer) -> Buffer:
+    output = context.floats(x.width, context.logit_rows)
+    context.call("logit_rows", step=context.step, input=x, output=output)
+    return output
 
-    def add_rms_norm(
-        self, hidden: Buffer, inputs: Buffer, weight: Floats, epsilon: float
-    ) -> Buffer:
-        return self._op("add_rms_norm", inputs, hidden, norm=weight.ctypes.data, scale=epsilon)
 
-    def add_experts(
-        self, hidden: Buffer, inputs: Buffer, experts: Experts[PackedMatrix], scale: float
-    ) -> Buffer:
-        routing = self.workspace.routing = self.workspace.routing or Routing(
-            experts.spec, self._token_rows.capacity, self._layout.tile_rows
+@KERNELS.implements(rows.columns)
+def _columns(context: KernelContext, x: Buffer, start: int, end: int) -> Buffer:
+    x = context.as_floats(x)
+    struct = context.structs.Activation.from_buffer_copy(x.struct)
+    struct.data, struct.width = struct.data + 4 * start, end - start
+    return x._replace(struct=struct)
+
+
+@KERNELS.implements(norm.rms_norm)
+def _rms_norm(
+    context: KernelContext, x: Buffer, spec: norm.Norm, onto: Buffer | None = None
+) -> Buffer:
+    output = onto or context.operands(x.width, x.rows)
+    context.call(
+        "rms_norm",
+        input=x,
+        output=output,
+        weights=_address(spec.weight),
+        epsilon=spec.epsilon,
+        group=spec.group or x.width,
+        adds_to_output=onto is not None,
+    )
+    return output
+
+
+@KERNELS.implements(activation.gate)
+def _gate(context: KernelContext, x: Buffer, gates: Buffer, function: Activation) -> Buffer:
+    output, nonlinearity = context.operands(x.width, x.rows), _nonlinearity(context, function)
+    context.call("gate", input=x, gates=gates, output=output, function=nonlinearity)
+    return output
+
+
+@KERNELS.implements(activation.rescale)
+def _rescale(context: KernelContext, x: Buffer, factor: Vector) -> Buffer:
+    context.call("copy", input=x, output=x, scale=factor.data.item())
+    return x
+
+
+def _matmul(
+    context: KernelContext, kernel: str, x: Buffer, matrix: Matrix, output: Buffer, **options: Any
+) -> Buffer:
+    x, packed = context.as_operands(x), matrix.data
+    if packed.bits < 16:
+        quantized = context.quantized(x.width, x.rows)
+        context.call("quantize", input=x, output=quantized, matrix=packed.address)
+        x = quantized
+    threads = context.state.step.threads
+    context.call(kernel, input=x, output=output, matrix=packed.address, threads=threads, **options)
+    return output
+
+
+@KERNELS.implements(linear.linear)
+def _linear(
+    context: KernelContext,
+    x: Buffer,
+    matrix: Matrix,
+    onto: Buffer | None = None,
+    scale: float = 1.0,
+) -> Buffer:
+    if onto:
+        return _matmul(context, "add_linear", x, matrix, context.as_floats(onto), scale=scale)
+    output = context.floats(matrix.outputs, x.rows)
+    return _matmul(context, "linear", x, matrix, output, scale=scale)
+
+
+@KERNELS.implements(linear.activated_linear)
+def _activated_linear(
+    context: KernelContext, x: Buffer, matrix: Matrix, function: Activation
+) -> Buffer:
+    kernel = "gated_linear" if matrix.is_gated else "activated_linear"
+    output = context.operands(matrix.data.outputs, x.rows)
+    return _matmul(context, kernel, x, matrix, output, function=_nonlinearity(context, function))
+
+
+@KERNELS.implements(linear.head_linear)
+def _head_linear(context: KernelContext, x: Buffer, stack: Matrix, passed: int = 0) -> Buffer:
+    output = context.floats(stack.count * (passed + stack.outputs), x.rows)
+    context.call(
+        "head_linear",
+        input=x,
+        output=output,
+        stack=stack.data.address,
+        heads=stack.count,
+        passed=passed,
+    )
+    return output
+
+
+@KERNELS.implements(linear.logits)
+def _logits(
+    context: KernelContext, x: Buffer, matrix: Matrix, scale: float, soft_cap: float | None
+) -> Floats:
+    kernel, logits = "capped_linear" if soft_cap else "linear", context.state.logits
+    output = context.view(logits, x.rows)
+    _matmul(context, kernel, x, matrix, output, scale=scale, soft_cap=soft_cap or 0)
+    return logits
+
+
+@KERNELS.implements(rope.rotation)
+def _rotation(context: KernelContext, spec: rope.Rope) -> Buffer:
+    output = context.floats(2 * spec.pairs, context.token_rows)
+    context.call(
+        "rotation",
+        step=context.step,
+        output=output,
+        frequencies=_address(spec.frequencies),
+        amplitude=spec.amplitude,
+    )
+    return output
+
+
+@KERNELS.implements(attention.attention)
+def _attention(
+    context: KernelContext,
+    spec: attention.AttentionSpec,
+    queries: Buffer,
+    keys: Buffer | None = None,
+    values: Buffer | None = None,
+) -> Buffer:
+    def heads(x: Buffer | None, weights: Vector | None, is_rotated: bool) -> Any:
+        struct = context.structs.Heads(norm=_address(weights), norm_epsilon=spec.norm_epsilon)
+        struct.norm_width = len(weights.data) if weights else 0
+        if x:
+            struct.input = x.struct
+        if spec.rope and is_rotated:
+            struct.rotation = context.rotations[spec.rope].struct
+            struct.rope_distance = spec.rope.distance
+        return struct
+
+    state, window, scaling = spec.state, spec.state.window, spec.query_scaling
+    if keys:
+        context.call(
+            "write_cache",
+            step=context.step,
+            kv=state.data,
+            keys=heads(keys, spec.key_norm, is_rotated=True),
+            values=heads(values, spec.value_norm, is_rotated=False),
         )
-        scores = self.linear(inputs, experts.router)
-        self._op("pick", scores, scores, routing=routing.address)
-        self._op("place", scores, scores, routing=routing.address)
-        expert_rows = RowSet(inputs.rows.count_address, routing.capacity, routing.address)
-        x = self._op("spread", inputs, self._operands(inputs.width, expert_rows))
-        x = self.gated(x, experts.stack.gate_up, self._state.spec.activation)
-        x = self.linear(x, experts.stack.down)
-        return self._op("add_routed", x, hidden, routing=routing.address, scale=scale)
+    output = context.operands(spec.heads * state.value_dim, queries.rows)
+    context.call(
+        "attention",
+        step=context.step,
+        kv=state.data,
+        queries=heads(queries, spec.query_norm, is_rotated=True),
+        output=output,
+        heads=spec.heads,
+        window=min(window.size, context.state.slots.max_model_len) if window else 0,
+        window_is_chunked=bool(window and window.is_chunked),
+        scale=spec.scale,
+        soft_cap=spec.soft_cap or 0,
+        sinks=_address(spec.sinks),
+        scaling_strength=scaling.strength if scaling else 0,
+        scaling_period=scaling.period if scaling else 0,
+        scaling_offset=scaling.offset if scaling else 0,
+    )
+    return output
 
-    def attention(self, qkv: Buffer, layer: int, head_norms: Floats | None) -> Buffer:
-        state, spec = self._state, self._state.spec
-        cache = {"memory": state.caches[layer].ctypes.data, "heads": addressof(state.heads[layer])}
-        norms = None if head_norms is None else head_norms.ctypes.data
-        self._op("rope_cache", qkv, qkv, norm=norms, scale=spec.norm_epsilon, **cache)
-        output = self._operands(spec.query_width, qkv.rows)
-        return self._op("attention", qkv, output, scale=spec.attention_scale, **cache)
 
-    def logit_rows(self, hidden: Buffer) -> Buffer:
-        return self._op("logit_rows", hidden, self._floats(hidden.width, self._logit_rows))
+class _Routing(NamedTuple):
+    fields: dict[str, int]  # Those of `Routing` in kernels/moe.c.
+    sorted_rows: RowSet
+    allocations: list[Allocation]
 
-    def logits(self, inputs: Buffer, head: PackedMatrix, scale: float) -> Floats:
-        logits = self._state.logits
-        shared = Buffer([logits.ctypes.data], head.outputs, inputs.rows)
-        self._matmul("linear", inputs, head, shared, scale)
-        return logits
 
-    def _floats(self, width: int, rows: RowSet) -> Buffer:
-        size = rows.capacity * round_up(width, self._layout.panel) * 4
-        return self.workspace.buffer(size, width, rows)
+@KERNELS.implements(moe.route)
+def _route(context: KernelContext, router_logits: Buffer, spec: moe.RouterSpec) -> _Routing:
+    assignments, tile_rows = router_logits.rows.capacity * spec.active, context.layout.tile_rows
+    in_use = min(spec.experts, assignments)
+    words = {
+        "rows": assignments,
+        "weights": assignments,
+        "blocks": 3 * (in_use + assignments // tile_rows),
+        "block_count": 1,
+    }
+    allocations = {name: context.workspace.allocate(4 * count) for name, count in words.items()}
+    fields = {name: allocation.address for name, allocation in allocations.items()}
+    fields |= {
+        "experts": spec.experts,
+        "active": spec.active,
+        "token_count": router_logits.rows.count_address,
+    }
+    groups = spec.groups
+    context.call(
+        "moe_topk",
+        routing=context.structs.Routing(**fields),
+        logits=context.as_floats(router_logits),
+        bias=_address(spec.bias),
+        expert_scales=_address(spec.expert_scales),
+        is_sigmoid=spec.scoring == "sigmoid",
+        is_normalized=spec.is_normalized,
+        groups=groups.count if groups else 0,
+        kept_groups=groups.kept if groups else 0,
+        groups_ranked_by=groups.ranked_by if groups else 0,
+        epsilon=spec.epsilon,
+        scale=spec.scale,
+    )
+    context.call("moe_sort", **fields)
+    capacity = assignments + in_use * (tile_rows - 1)  # Each expert's rows start a new tile.
+    sorted_rows = RowSet(capacity, fields["block_count"], fields["blocks"])
+    return _Routing(fields, sorted_rows, list(allocations.values()))
 
-    def _operands(self, width: int, rows: RowSet) -> Buffer:
-        layout = self._layout
-        count = round_up(rows.capacity, layout.tile_rows) * round_up(width, layout.strip)
-        return self.workspace.buffer(count * layout.operand_bytes, width, rows)
 
-    def _operand_groups(self, width: int, rows: RowSet) -> Buffer:
-        layout = self._layout
-        count = round_up(rows.capacity, layout.tile_rows) * round_up(width, layout.group)
-        size = count // layout.group * layout.operand_group_bytes
-        return self.workspace.buffer(size, width, rows)
+@KERNELS.implements(moe.experts)
+def _experts(
+    context: KernelContext,
+    x: Buffer,
+    routing: _Routing,
+    spec: moe.ExpertsSpec,
+    onto: Buffer | None = None,
+    scale: float = 1.0,
+) -> Buffer:
+    struct, inputs = (
+        context.structs.Routing(**routing.fields),
+        context.operands(x.width, routing.sorted_rows),
+    )
+    context.call(
+        "moe_scatter", routing=struct, tokens=x, sorted=inputs, is_weighted=spec.weighs_inputs
+    )
+    results = _linear(
+        context, _activated_linear(context, inputs, spec.up, spec.activation), spec.down
+    )
+    output = context.as_floats(onto) if onto else context.floats(results.width, x.rows)
+    context.call(
+        "moe_gather",
+        routing=struct,
+        tokens=output,
+        sorted=results,
+        is_weighted=not spec.weighs_inputs,
+        adds_to_tokens=onto is not None,
+        scale=scale,
+    )
+    return output
 
-    def _matmul(
-        self, kernel: str, inputs: Buffer, matrix: PackedMatrix, output: Buffer, scale: float = 1
-    ) -> Buffer:
-        if matrix.bits < 16:
-            quantized = self._operand_groups(inputs.width, inputs.rows)
-            inputs = self._op("quantize", inputs, quantized, matrix=matrix.address)
-        return self._op(kernel, inputs, output, matrix=matrix.address, scale=scale)
 
-    def _op(self, kernel: str, inputs: Buffer, output: Buffer, **fields: float | None) -> Buffer:
-        self._emit(
-            Op(
-                kernel=self._kernels.address(kernel),
-                step=addressof(self._state.step),
-                rows=output.rows.count_address,
-                input=inputs.address,
-                output=output.address,
-                input_width=inputs.width,
-                output_width=output.width,
-                **{"routing": output.rows.routing, **fields},
-            )
-        )
-        return output
+@KERNELS.implements(conv.causal_conv)
+def _causal_conv(context: KernelContext, x: Buffer, spec: conv.ConvSpec) -> Buffer:
+    output = context.floats(x.width, x.rows)
+    context.call(
+        "causal_conv",
+        step=context.step,
+        state=spec.state.data,
+        input=x,
+        output=output,
+        weights=_address(spec.weight),
+        bias=_address(spec.bias),
+        taps=spec.taps,
+        function=_nonlinearity(context, spec.activation),
+    )
+    return output
+
+
+@KERNELS.implements(scan.gated_delta_rule)
+def _gated_delta_rule(context: KernelContext, spec: scan.ScanSpec, *inputs: Buffer) -> Buffer:
+    *shared, betas = inputs
+    return _scan(context, "gated_delta_rule", spec, *shared, betas=betas)
+
+
+@KERNELS.implements(scan.mamba2_scan)
+def _mamba2_scan(context: KernelContext, spec: scan.ScanSpec, *inputs: Any) -> Buffer:
+    *shared, skip = inputs
+    return _scan(context, "mamba2_scan", spec, *shared, skip=_address(skip))
+
+
+def _scan(
+    context: KernelContext,
+    kernel: str,
+    spec: scan.ScanSpec,
+    queries: Buffer,
+    keys: Buffer,
+    values: Buffer,
+    steps: Buffer,
+    **own: Any,
+) -> Buffer:
+    output = context.floats(values.width, values.rows)
+    context.call(
+        kernel,
+        step=context.step,
+        state=spec.state.data,
+        queries=queries,
+        keys=keys,
+        values=values,
+        steps=steps,
+        output=output,
+        decay_rates=_address(spec.decay_rates),
+        step_bias=_address(spec.step_bias),
+        lowest_step=spec.step_limits[0],
+        highest_step=spec.step_limits[1],
+        heads=spec.heads,
+        key_heads=spec.key_heads,
+        key_dim=spec.key_dim,
+        value_dim=spec.value_dim,
+        **own,
+    )
+    return output

@@ -1,33 +1,37 @@
 """Samples from the shared logits, in C."""
 
-from ctypes import addressof
-
 import numpy as np
 
-from llm.backends.cpu.abi import Op
-from llm.backends.cpu.library import Kernels, ThreadPool
-from llm.backends.cpu.memory import reserve
-from llm.backends.cpu.state import SharedState
-from llm.step import SampleRequest
+from llm.backends.cpu import memory
+from llm.backends.cpu.library import CallList, KernelLibrary, ThreadPool
+from llm.backends.cpu.state import write_records
+from llm.step import Floats, SampleRequest, SlotTable
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, team: ThreadPool, state: SharedState) -> None:
-        self._team = team
-        self._state = state
-        self._tokens = np.zeros(state.rows.count, np.int32)
-        self._scratch = reserve(2 * team.size * state.logits.strides[0])
-        self._op = Op(
-            kernel=kernels.address("sample"),
-            step=addressof(state.step),
-            input=state.logits.ctypes.data,
-            output=self._tokens.ctypes.data,
-            memory=self._scratch.ctypes.data,
-            input_width=state.logits.shape[1],
+    def __init__(
+        self, library: KernelLibrary, pool: ThreadPool, logits: Floats, slots: SlotTable
+    ) -> None:
+        self._pool = pool
+        self._requests = np.zeros(slots.count * len(SampleRequest._fields), np.int32)
+        self._tokens = np.zeros(slots.count, np.int32)
+        self._scratch = memory.reserve(2 * pool.size * logits.strides[0])
+        shape = {"width": logits.shape[1], "stride": logits.strides[0] // logits.itemsize}
+        call = library.call(
+            "sample",
+            logits=library.structs.Activation(data=logits.ctypes.data, **shape),
+            scratch=library.structs.Activation(data=self._scratch.ctypes.data, **shape),
+            requests=self._requests.ctypes.data,
+            tokens=self._tokens.ctypes.data,
+            masks_stride=slots.masks.shape[1] // 4,
+            sampling=slots.sampling.ctypes.data,
+            masks=slots.masks.ctypes.data,
         )
+        self._arguments, self._calls = call.arguments, CallList([call])
 
-    def sample(self, picks: list[SampleRequest]) -> list[int]:
-        self._state.stage_picks(picks)
-        self._team.run(self._op)
-        tokens: list[int] = self._tokens[: len(picks)].tolist()
+    def sample(self, requests: list[SampleRequest]) -> list[int]:
+        write_records(self._requests, requests)
+        self._arguments.request_count = len(requests)
+        self._pool.run(self._calls)
+        tokens: list[int] = self._tokens[: len(requests)].tolist()
         return tokens

@@ -3,75 +3,91 @@
 from collections.abc import Sequence
 from ctypes import addressof
 from itertools import chain
+from typing import Any
 
 import numpy as np
-import torch
 
-from llm.backends.cpu.abi import Heads, Layout, Step
-from llm.backends.cpu.memory import reserve, round_up, staggered
-from llm.models.spec import ModelSpec
-from llm.step import BLOCK_TOKENS, Chunk, SampleRequest, SlotTable, Tokens
+from llm.backends.cpu import memory
+from llm.backends.cpu.library import KernelLibrary
+from llm.backends.cpu.memory import round_up
+from llm.cache.layout import CacheLayout
+from llm.cache.specs import KvState
+from llm.runner.graphs.buckets import ForwardBatch
+from llm.runner.state_indices import index_states
+from llm.step import PAGE_TOKENS, Chunk, SlotTable, Tokens
 
+_BF16_BYTES = 2
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
 )
 
 
-def layer_block_bytes(spec: ModelSpec, layout: Layout) -> int:
-    """See kernels/kv_cache.h."""
-    widths = spec.head_dim + round_up(spec.head_dim, layout.panel)
-    return spec.kv_heads * BLOCK_TOKENS * widths * torch.bfloat16.itemsize
+def kv_bytes(library: KernelLibrary, state: KvState) -> int:
+    """See kernels/kv_cache.h. Values lie transposed, so MLA's are stored apart from its keys."""
+    width = state.key_dim + round_up(state.value_dim, library.layout.panel)
+    return state.kv_heads * PAGE_TOKENS * width * _BF16_BYTES
 
 
 class SharedState:
+    """Holds the cache, the logits and the `Step` struct, and gives each state its `data`."""
+
     def __init__(
-        self, spec: ModelSpec, layout: Layout, rows: SlotTable, blocks: int, threads: int
+        self,
+        library: KernelLibrary,
+        layout: CacheLayout,
+        slots: SlotTable,
+        *,
+        pages: int,
+        vocab_size: int,
+        threads: int,
     ) -> None:
-        self.spec = spec
-        self.rows = rows
-        self.caches = staggered(len(spec.layers), blocks * layer_block_bytes(spec, layout))
-        logits = reserve(rows.max_logits * round_up(spec.vocab_size, layout.panel) * 4)
-        self.logits = logits.view(np.float32).reshape(rows.max_logits, -1)[:, : spec.vocab_size]
-        self._picks = np.zeros(rows.count * len(SampleRequest._fields), np.int32)
-        self._chunks = np.zeros(rows.count * len(Chunk._fields), np.int32)
-        positions = rows.tokens.shape[1]
-        self._rope_tables = spec.rope_tables(positions)
-        self.heads = [
-            Heads(
-                *(spec.heads, spec.kv_heads, spec.head_dim, layer.rope.width),
-                min(layer.window or positions, positions),
-                self._rope_tables[layer.rope].data_ptr(),
-            )
-            for layer in spec.layers
-        ]
-        self.step = Step(
+        self.slots = slots
+        self.cache = memory.reserve(pages * layout.page_bytes)
+        logits = memory.reserve(slots.max_logits * round_up(vocab_size, library.layout.panel) * 4)
+        self.logits = logits.view(np.float32).reshape(slots.max_logits, -1)[:, :vocab_size]
+        self._chunks = np.zeros(slots.count * len(Chunk._fields), np.int32)
+        structs = library.structs
+        self.step: Any = structs.Step(
             threads=threads,
-            tokens_stride=positions,
-            block_tables_stride=rows.block_tables.shape[1],
-            masks_stride=rows.masks.shape[1] // 4,
             chunks=self._chunks.ctypes.data,
-            picks=self._picks.ctypes.data,
-            tokens=rows.tokens.ctypes.data,
-            block_tables=rows.block_tables.ctypes.data,
-            sampling=rows.sampling.ctypes.data,
-            masks=rows.masks.ctypes.data,
-            abandoned=rows.abandoned.ctypes.data,
+            tokens=slots.tokens.ctypes.data,
+            abandoned=slots.abandoned.ctypes.data,
+            tokens_stride=slots.max_model_len,
+            page_table_stride=slots.page_tables.shape[2],
+            pages_in_state=layout.state_pages,
+            page_bytes=layout.page_bytes,
+            cache=self.cache.ctypes.data,
         )
-        self.token_count_address = addressof(self.step) + Step.token_count.offset
-        self.logit_count_address = addressof(self.step) + Step.logit_count.offset
+        self.step_address = addressof(self.step)
+        self.token_count_address = self.step_address + structs.Step.token_count.offset
+        self.logit_count_address = self.step_address + structs.Step.logit_count.offset
+        for state, placement in layout.placements.items():
+            if isinstance(state, KvState):
+                table, offset = placement.locate()
+                state.data = structs.KvCache(
+                    page_table=slots.page_tables[table].ctypes.data,
+                    offset=offset,
+                    kv_heads=state.kv_heads,
+                    key_dim=state.key_dim,
+                    value_dim=state.value_dim,
+                )
+            else:
+                state.data = structs.Placement(**placement._asdict())
 
-    def stage(self, chunks: list[Chunk]) -> None:
-        fields = _write(self._chunks, chunks)
-        self.step.chunk_count = len(chunks)
-        self.step.token_count = sum(fields[_LENGTHS])
-        self.step.logit_count = sum(fields[_LOGITS])
+    def stage(self, batch: ForwardBatch) -> None:
+        """Writes a batch where the kernels read it."""
+        step, fields = self.step, write_records(self._chunks, batch.chunks)
+        step.chunk_count = len(batch.chunks)
+        step.token_count = sum(fields[_LENGTHS])
+        step.logit_count = sum(fields[_LOGITS])
+        if batch.states:
+            self._states = index_states(batch)  # Kept alive for the kernels.
+            step.state_pages = self._states.pages.ctypes.data
+            step.state_sources = self._states.sources.ctypes.data
+            step.state_targets = self._states.targets.ctypes.data
 
-    def stage_picks(self, picks: list[SampleRequest]) -> None:
-        _write(self._picks, picks)
-        self.step.pick_count = len(picks)
 
-
-def _write(array: Tokens, records: Sequence[tuple[int, ...]]) -> list[int]:
+def write_records(array: Tokens, records: Sequence[tuple[int, ...]]) -> list[int]:
     fields = list(chain.from_iterable(records))
     array[: len(fields)] = fields
     return fields

@@ -1,48 +1,62 @@
 """The activation buffers of one graph, or of one eager step."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from llm.backends.cpu.memory import Memory, reserve
-from llm.backends.cpu.routing import Routing
+from llm.backends.cpu import memory
+
+
+class Allocation:
+    """Memory that goes back to its workspace when the last reference to it is dropped."""
+
+    __slots__ = ("_free", "address")
+
+    def __init__(self, free: list[int]) -> None:
+        self._free = free
+        self.address = free.pop()
+
+    def __del__(self) -> None:
+        self._free.append(self.address)
+
+
+class Workspace:
+    """Reuses memory once the model's code has dropped it. Calls run in order, so that is safe."""
+
+    def __init__(self) -> None:
+        self._memories: list[memory.Memory] = []
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._memories))
+
+    def allocate(self, size: int) -> Allocation:
+        free = self._free[size]
+        if not free:
+            self._memories.append(memory.reserve(size))
+            free.append(self._memories[-1].ctypes.data)
+        return Allocation(free)
 
 
 class RowSet(NamedTuple):
     """Which rows a buffer holds: the step's tokens, those that need logits, or the experts'."""
 
-    count_address: int
     capacity: int
-    routing: int | None = None
+    count_address: int
+    blocks_address: int | None = None
 
 
-class Workspace:
-    """Reuses a buffer once the decoder has dropped it. Ops run in order, so that is safe."""
+class Buffer(NamedTuple):
+    """What the `cpu` back end's ops pass in place of a tensor."""
 
-    def __init__(self) -> None:
-        self.routing: Routing | None = None
-        self._memories: list[Memory] = []
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
+    struct: Any  # An `Activation` in kernels/abi.h.
+    rows: RowSet
+    allocation: Allocation | None
 
     @property
-    def nbytes(self) -> int:
-        return sum(len(memory) for memory in self._memories)
+    def width(self) -> int:
+        return int(self.struct.width)
 
-    def buffer(self, size: int, width: int, rows: RowSet) -> "Buffer":
-        free = self._free[size]
-        if not free:
-            self._memories.append(reserve(size))
-            free.append(self._memories[-1].ctypes.data)
-        return Buffer(free, width, rows)
-
-
-class Buffer:
-    __slots__ = ("_free", "address", "rows", "width")
-
-    def __init__(self, free: list[int], width: int, rows: RowSet) -> None:
-        self._free = free
-        self.address = free.pop()
-        self.width = width
-        self.rows = rows
-
-    def __del__(self) -> None:
-        self._free.append(self.address)
+    @property
+    def is_floats(self) -> bool:
+        return bool(self.struct.stride)

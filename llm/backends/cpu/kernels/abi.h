@@ -1,4 +1,4 @@
-// What Python and the kernels share. abi.py mirrors it, field for field.
+// What Python and the kernels share.
 #pragma once
 
 #include <stddef.h>
@@ -6,90 +6,83 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { BLOCK_TOKENS = 32, MAX_HEAD_DIM = 256, NO_TOKEN = -1 };
+enum { PAGE_TOKENS = 32, MAX_HEAD_DIM = 576, MAX_SCAN_DIM = 256, NO_TOKEN = -1, NO_STATE = -1 };
 
 typedef uint16_t Bf16;
 
-// How this build wants its data laid out; see tile.h and quantized.h.
 typedef struct {
-    int32_t panel, tile_rows, strip, operand_bytes, group, operand_group_bytes, max_head_dim;
-} Layout;
+    size_t size;
+    const char *fields;
+} Declaration;
 
+// Declares a struct that Python fills in. The text of its fields is exported too: abi.py builds
+// the same struct from it at load, and checks its size. Fields are numbers, pointers or STRUCTs.
+#define STRUCT(Name, ...)                \
+    typedef struct {                     \
+        __VA_ARGS__                      \
+    } Name;                              \
+    EXPORT __attribute__((weak)) const Declaration Name##_declaration = {sizeof(Name), #__VA_ARGS__}
+
+// A kernel's work is cut into tasks that any thread may run, in any order.
 typedef struct {
-    int32_t row, start, length, logits, is_prompt;
-} Chunk;
-
-typedef struct {
-    int32_t logits_index, row;
-} Pick;
-
-typedef struct {
-    float temperature, top_p, min_p;
-    int32_t top_k;
-    double draw;
-    int64_t is_masked;
-} Sampling;
-
-// All that changes from step to step. Ops only point here, so a recorded list can be replayed.
-typedef struct {
-    int32_t chunk_count, token_count, logit_count, pick_count;
-    int32_t threads, tokens_stride, block_tables_stride, masks_stride;
-    const Chunk *chunks;
-    const Pick *picks;
-    // By row:
-    const int32_t *tokens, *block_tables;
-    const Sampling *sampling;
-    const uint32_t *masks;
-    const volatile int32_t *abandoned;
-} Step;
-
-typedef struct {
-    int32_t heads, kv_heads, head_dim, rope_width, window;
-    const float *rope_table;  // [position][cosines, then sines]
-} Heads;
-
-// One packed matrix, or a stack of them.
-typedef struct {
-    int32_t inputs, outputs, bits, is_gated;
-    uint8_t *panels;
-    const float *bias;  // In the panels' order.
-    // If quantized, [matrix][input]: what operands are multiplied by, and weights were divided by.
-    const float *input_scales;
-} Matrix;
-
-// Rows that are multiplied by one matrix of a stack.
-typedef struct {
-    int32_t matrix, first, end;
-} RowBlock;
-
-// Where a mixture of experts has sent each row; see experts.c.
-typedef struct {
-    int32_t experts, active, normalized, block_count;
-    RowBlock *blocks;
-    // [row][active]:
-    int32_t *places;
-    float *shares;
-} Routing;
-
-typedef struct Op Op;
-
-// An op is cut into tasks that any thread may run, in any order.
-typedef struct {
-    int (*count_tasks)(const Op *op);
-    void (*run_task)(const Op *op, int task, int thread);
+    const char *arguments;  // The name of its STRUCT.
+    int (*count_tasks)(const void *arguments);
+    void (*run_task)(const void *arguments, int task, int thread);
 } Kernel;
 
-struct Op {
-    const Kernel *kernel;
-    const Step *step;
-    const int32_t *rows;  // One of the step's counts.
-    void *input, *output;
-    const Matrix *matrix;
-    const Matrix *next_matrix;  // What the next matmul reads, to prefetch; NULL if unknown.
-    const float *norm;  // For rope_cache, that of the queries, then that of the keys.
-    void *memory;  // A layer's KV cache, or scratch memory.
-    const Heads *heads;
-    Routing *routing;
-    int32_t input_width, output_width;
-    float scale;  // A norm's epsilon.
-};
+#define KERNEL(name, Arguments, count, run)                                  \
+    static int name##_count(const void *arguments) {                         \
+        return count((const Arguments *)arguments);                          \
+    }                                                                        \
+    static void name##_run(const void *arguments, int task, int thread) {    \
+        run((const Arguments *)arguments, task, thread);                     \
+    }                                                                        \
+    EXPORT const Kernel name##_kernel = {#Arguments, name##_count, name##_run}
+
+STRUCT(Call, const Kernel *kernel; const void *arguments;);
+
+// How this build wants its data laid out, and its limits; see tile.h and quantized.h.
+STRUCT(Layout,
+    int32_t panel, tile_rows, strip, operand_bytes, group, quantized_group_bytes;
+    int32_t max_head_dim, max_scan_dim;
+);
+
+// Matches `Chunk` in step.py.
+STRUCT(Chunk, int32_t slot, start, length, logits, is_prompt, is_long;);
+
+// All that changes from step to step. Calls only point here, so a recorded list can be replayed.
+STRUCT(Step,
+    int32_t chunk_count, token_count, logit_count, threads;
+    const Chunk *chunks;
+    // By slot:
+    const int32_t *tokens;
+    const volatile int32_t *abandoned;
+    int32_t tokens_stride, page_table_stride;
+    // The recurrent states; see state_indices.py.
+    const int32_t *state_pages, *state_sources, *state_targets;
+    int32_t pages_in_state;
+    int64_t page_bytes;
+    uint8_t *cache;
+);
+
+// One packed matrix, or a stack of them. A gated one has twice `outputs` rows.
+STRUCT(Matrix,
+    int32_t inputs, outputs, bits, is_gated;
+    uint8_t *panels;
+    const float *bias;  // [matrix][panel][PANEL], or NULL.
+    // If quantized, [matrix][input]: what activations are multiplied by, and weights were divided by.
+    const float *input_scales;
+);
+
+// Rows that are multiplied by one matrix of a stack.
+STRUCT(RowBlock, int32_t matrix, first, end;);
+
+// A buffer with a row for each token, or some of its columns; see activation.h.
+STRUCT(Activation,
+    void *data;
+    // The number of its rows. For rows that are sorted by expert, the number of `blocks`.
+    const int32_t *count;
+    const RowBlock *blocks;
+    int32_t width;
+    int32_t stride;  // Between rows of floats. 0 if it lies in tiles of operands instead.
+);

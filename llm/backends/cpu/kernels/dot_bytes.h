@@ -1,7 +1,7 @@
 // Multiplies a quad of 8-bit weights by a quad of 8-bit operands in one instruction.
 #pragma once
 
-typedef int8_t Small;
+typedef int8_t QuantizedValue;
 
 #if defined(__AVX512VNNI__)
 // This instruction's weights are unsigned.

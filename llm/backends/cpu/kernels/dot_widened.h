@@ -2,7 +2,7 @@
 // x86's own product of bytes would saturate.
 #pragma once
 
-typedef int16_t Small;
+typedef int16_t QuantizedValue;
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 
 enum { QUAD_PARTS = 2, WEIGHT_OFFSET = 0 };

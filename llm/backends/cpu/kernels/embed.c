@@ -1,9 +1,12 @@
 // Looks tokens up in a packed matrix, so that a tied output head needs no second copy.
 // A task is one token.
+#include "activation.h"
 #include "matrix.h"
 #include "step.h"
 
-static int count_tokens(const Op *op) { return *op->rows; }
+STRUCT(Embed, const Step *step; const Matrix *table; Activation output; float scale;);
+
+static int count_tokens(const Embed *embed) { return embed->step->token_count; }
 
 static void read_bf16(const Matrix *table, int id, float scale, float *out) {
     const Bf16 *weights = (const Bf16 *)table->panels;
@@ -24,14 +27,12 @@ static void read_bytes(const Matrix *table, int id, float scale, float *out) {
     }
 }
 
-static void run_embed(const Op *op, int token, int thread) {
-    const Step *step = op->step;
-    const Place place = locate_token(step, token);
-    const int id = step->tokens[(size_t)place.row * step->tokens_stride + place.position];
-    const int width = op->output_width;
-    float *out = float_row(op->output, token, width);
-    (op->matrix->bits == 16 ? read_bf16 : read_bytes)(op->matrix, id, op->scale, out);
-    memset(out + width, 0, (round_up(width, PANEL) - width) * sizeof(float));
+static void run_embed(const Embed *embed, int token, int thread) {
+    const Step *step = embed->step;
+    const TokenLocation location = locate_token(step, token);
+    const int id = step->tokens[(size_t)location.chunk->slot * step->tokens_stride + location.position];
+    float *out = float_row(&embed->output, token);
+    (embed->table->bits == 16 ? read_bf16 : read_bytes)(embed->table, id, embed->scale, out);
 }
 
-EXPORT const Kernel embed = {count_tokens, run_embed};
+KERNEL(embed, Embed, count_tokens, run_embed);

@@ -1,23 +1,56 @@
-// A layer's cache is [block][KV head][keys, then values], each stored as the tile's weights.
+// One layer's keys and values in the cache, and how a head is prepared for attention.
 //
-// Keys:   one output for each token, head_dim deep.
-// Values: one output for each dimension (padded to whole panels), BLOCK_TOKENS deep.
+// In a page they lie as [KV head][keys, then values], each stored as the weights of a tile:
+// Keys:   one output for each token, key_dim deep.
+// Values: one output for each dimension (padded to whole panels), PAGE_TOKENS deep.
 #pragma once
 
+#include "activation.h"
 #include "step.h"
 
-INLINE size_t keys_size(const Heads *heads) { return BLOCK_TOKENS * heads->head_dim; }
+STRUCT(KvCache,
+    const int32_t *page_table;  // [slot][position / PAGE_TOKENS]
+    int64_t offset;  // Of this layer in a page, in bytes.
+    int32_t kv_heads, key_dim, value_dim;
+);
 
-INLINE size_t head_size(const Heads *heads) {
-    return keys_size(heads) + BLOCK_TOKENS * round_up(heads->head_dim, PANEL);
+INLINE size_t keys_size(const KvCache *kv) { return PAGE_TOKENS * kv->key_dim; }
+
+INLINE const int32_t *pages_of(const Step *step, const KvCache *kv, int slot) {
+    return kv->page_table + (size_t)slot * step->page_table_stride;
 }
 
-INLINE size_t block_size(const Heads *heads) { return heads->kv_heads * head_size(heads); }
-
-INLINE Bf16 *cached_keys(const Op *op, int block, int kv_head) {
-    return (Bf16 *)op->memory + block * block_size(op->heads) + kv_head * head_size(op->heads);
+INLINE Bf16 *cached_keys(const Step *step, const KvCache *kv, int page, int kv_head) {
+    const size_t head_size = keys_size(kv) + PAGE_TOKENS * round_up(kv->value_dim, PANEL);
+    return (Bf16 *)(step->cache + page * step->page_bytes + kv->offset) + kv_head * head_size;
 }
 
-INLINE Bf16 *cached_values(const Op *op, int block, int kv_head) {
-    return cached_keys(op, block, kv_head) + keys_size(op->heads);
+// Queries, keys or values, and what is done to each of their heads before attention.
+STRUCT(Heads,
+    Activation input;
+    const float *norm;  // Weights for a head's last `norm_width` dimensions, or NULL.
+    int32_t norm_width;
+    float norm_epsilon;
+    Activation rotation;  // Has no columns without RoPE.
+    int32_t rope_distance;
+);
+
+INLINE void prepare_head(const Heads *heads, int token, int head, int dim, float *restrict out) {
+    read_columns(&heads->input, token, head * dim, dim, out);
+    if (heads->norm) {
+        const int width = heads->norm_width, first = dim - width;
+        const float squares = sum_of_squares(&heads->input, token, head * dim + first, width);
+        const float factor = 1 / sqrtf(squares / width + heads->norm_epsilon);
+        for (int at = 0; at < width; at++) out[first + at] = out[first + at] * factor * heads->norm[at];
+    }
+    const int pairs = heads->rotation.width / 2;
+    for (int at = 0, left = pairs; left > 0; at += LANES, left -= LANES) {
+        const float *rotation = float_row(&heads->rotation, token) + at;
+        const Vec cosines = vec_load_some(rotation, left, 0);
+        const Vec sines = vec_load_some(rotation + pairs, left, 0);
+        float *first = out + at, *second = first + heads->rope_distance;
+        const Vec x = vec_load_some(first, left, 0), y = vec_load_some(second, left, 0);
+        vec_store_some(first, x * cosines - y * sines, left);
+        vec_store_some(second, y * cosines + x * sines, left);
+    }
 }

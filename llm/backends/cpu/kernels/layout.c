@@ -6,6 +6,7 @@ EXPORT const Layout layout = {
     .strip = STRIP,
     .operand_bytes = sizeof(Operand),
     .group = GROUP,
-    .operand_group_bytes = sizeof(OperandGroup),
+    .quantized_group_bytes = sizeof(QuantizedActivation),
     .max_head_dim = MAX_HEAD_DIM,
+    .max_scan_dim = MAX_SCAN_DIM,
 };

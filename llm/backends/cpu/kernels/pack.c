@@ -83,18 +83,20 @@ INLINE void quantize_output(const Matrix *matrix, const Bf16 *row, uint8_t *pane
     }
 }
 
-static int count_panels(const Op *op) { return panel_count(op->matrix); }
+STRUCT(Pack, const Bf16 *weights; Matrix matrix;);
+
+static int count_panels(const Pack *pack) { return panel_count(&pack->matrix); }
 
 // The panels come zeroed, which is right for the outputs that pad the last one.
-static void run_pack(const Op *op, int index, int thread) {
-    const Matrix *matrix = op->matrix;
+static void run_pack(const Pack *pack, int index, int thread) {
+    const Matrix *matrix = &pack->matrix;
     const int depth = matrix->inputs, run = outputs_in_panel(matrix);
     uint8_t *panel = panel_at(matrix, index);
     for (int output = 0; output < PANEL; output++) {
         int in_section = index * run + output % run;
         if (in_section >= matrix->outputs) continue;
         const size_t row_index = output / run * matrix->outputs + in_section;
-        const Bf16 *row = (Bf16 *)op->input + row_index * depth;
+        const Bf16 *row = pack->weights + row_index * depth;
         if (matrix->bits == 8)
             quantize_output(matrix, row, panel, output, 8);
         else if (matrix->bits == 4)
@@ -105,7 +107,7 @@ static void run_pack(const Op *op, int index, int thread) {
     }
 }
 
-EXPORT const Kernel pack = {count_panels, run_pack};
+KERNEL(pack, Pack, count_panels, run_pack);
 
 EXPORT size_t packed_bytes(const Matrix *matrix) {
     return panel_count(matrix) * panel_bytes(matrix->inputs, matrix->bits);

@@ -6,6 +6,7 @@ enum { PARTS = 1 };
 typedef Bf16 Operand;
 
 INLINE Operand to_operand(float x) { return float_to_bf16(x); }
+INLINE float from_operand(Operand x) { return bf16_to_float(x); }
 INLINE void vec_store_operands(Operand *to, Vec v) {
     _mm256_storeu_si256((__m256i *)to, (__m256i)_mm512_cvtneps_pbh(v));
 }

@@ -6,6 +6,7 @@ enum { PARTS = 2 };
 typedef float Operand;
 
 INLINE Operand to_operand(float x) { return x; }
+INLINE float from_operand(Operand x) { return x; }
 INLINE void vec_store_operands(Operand *to, Vec v) { vec_store(to, v); }
 INLINE void vec_store_operand_pair(Operand *to, Vec low, Vec high) {
     vec_store(to, low);

@@ -1,23 +1,23 @@
 // Quantizes the operands of a quantized matmul. A task is one row, or one block of routed rows.
 #include "quantized.h"
 
-typedef Small Smalls __attribute__((vector_size(LANES * sizeof(Small))));
+typedef QuantizedValue QuantizedValues __attribute__((vector_size(LANES * sizeof(QuantizedValue))));
 
-INLINE void quantize_group(Vec values[GROUP_VECS], OperandGroup *out) {
+INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedActivation *out) {
     rotate_group(values);
     const float largest = largest_magnitude(values);
     Vec total = vec_splat(0);
     UNROLLED for (int v = 0; v < GROUP_VECS; v++) {
         Vec rounded = vec_round(values[v] * (127 / largest));
-        Smalls smalls = __builtin_convertvector(__builtin_convertvector(rounded, Ints), Smalls);
-        memcpy(out->values + v * LANES, &smalls, sizeof smalls);
+        QuantizedValues quantized = __builtin_convertvector(__builtin_convertvector(rounded, Ints), QuantizedValues);
+        memcpy(out->values + v * LANES, &quantized, sizeof quantized);
         total += rounded;
     }
     out->scale = largest * (1.0f / 127);
     out->bias = WEIGHT_OFFSET ? -WEIGHT_OFFSET * vec_sum(total) : 0;
 }
 
-INLINE void quantize_at(const Operand *row, const float *scales, int count, OperandGroup *out) {
+INLINE void quantize_at(const Operand *row, const float *scales, int count, QuantizedActivation *out) {
     Vec values[GROUP_VECS];
     UNROLLED for (int at = 0; at < GROUP; at += LANES) {
         values[at / LANES] = vec_splat(0);
@@ -29,22 +29,25 @@ INLINE void quantize_at(const Operand *row, const float *scales, int count, Oper
     quantize_group(values, out);
 }
 
-static void quantize_row(const Op *op, int row, int matrix) {
-    const int width = op->input_width;
-    const float *scales = op->matrix->input_scales + (size_t)matrix * round_up(width, GROUP);
-    const Operand *in = (const Operand *)op->input + operand_index(row, 0, width);
-    OperandGroup *out = (OperandGroup *)op->output + group_index(row, 0, width);
+STRUCT(Quantize, Activation input, output; const Matrix *matrix;);
+
+static void quantize_row(const Quantize *quantize, int row, int matrix) {
+    const int width = quantize->input.width;
+    const float *scales = quantize->matrix->input_scales + (size_t)matrix * round_up(width, GROUP);
+    const Operand *in = (const Operand *)quantize->input.data + operand_index(row, 0, width);
+    QuantizedActivation *out = (QuantizedActivation *)quantize->output.data + group_index(row, 0, width);
     int at = 0;
     for (; at + GROUP <= width; at += GROUP, out += QUANTIZED_ROWS)
         quantize_at(in + at * TILE_ROWS, scales + at, GROUP, out);
     if (at < width) quantize_at(in + at * TILE_ROWS, scales + at, width - at, out);
 }
 
-static int count_tasks(const Op *op) { return op->routing ? op->routing->block_count : *op->rows; }
+static int count_tasks(const Quantize *quantize) { return *quantize->input.count; }
 
-static void run_quantize(const Op *op, int task, int thread) {
-    RowBlock block = op->routing ? op->routing->blocks[task] : (RowBlock){0, task, task + 1};
-    for (int row = block.first; row < block.end; row++) quantize_row(op, row, block.matrix);
+static void run_quantize(const Quantize *quantize, int task, int thread) {
+    const RowBlock *blocks = quantize->input.blocks;
+    const RowBlock block = blocks ? blocks[task] : (RowBlock){.first = task, .end = task + 1};
+    for (int row = block.first; row < block.end; row++) quantize_row(quantize, row, block.matrix);
 }
 
-EXPORT const Kernel quantize = {count_tasks, run_quantize};
+KERNEL(quantize, Quantize, count_tasks, run_quantize);

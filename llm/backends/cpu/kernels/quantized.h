@@ -30,13 +30,13 @@ enum { QUANTIZED_ROWS = TILE_ROWS > 6 ? TILE_ROWS / 2 : TILE_ROWS };
 static const uint8_t STORED_LEVELS[16] = {LEVELS(AS_STORED)};
 
 typedef struct {
-    Small values[GROUP];
+    QuantizedValue values[GROUP];
     float scale;
     int32_t bias;  // Cancels WEIGHT_OFFSET.
-} OperandGroup;
+} QuantizedActivation;
 
 typedef struct {
-    const OperandGroup *operands;
+    const QuantizedActivation *operands;
     const uint8_t *panel;
     int groups;
     float *sums;  // [rows][PANEL]

@@ -6,7 +6,7 @@ INLINE Ints load_quads(const uint8_t *from, int nibble, const int bits) {
     return look_up_bytes(STORED_LEVELS, (Ints)(bytes >> 4 * nibble & 0x0f0f0f0f));
 }
 
-INLINE Ints broadcast_smalls(const Small *from) {
+INLINE Ints broadcast_quad(const QuantizedValue *from) {
     int32_t word;
     memcpy(&word, from, sizeof word);
     return word + (Ints){0};
@@ -16,7 +16,7 @@ INLINE Ints broadcast_smalls(const Small *from) {
 INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) {
     const int quads_in_load = 8 / bits, loads = GROUP / QUAD / quads_in_load;
     const uint8_t *weights = tile->panel;
-    const OperandGroup *operands = tile->operands;
+    const QuantizedActivation *operands = tile->operands;
     const char *prefetch = tile->prefetch;
     // One more step than there are loads, for the scales: a line left out would stall the panel.
     const size_t prefetch_bytes = tile->prefetch_bytes;
@@ -29,7 +29,7 @@ INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) 
             dots[row][0] = dots[row][1] = (WEIGHT_OFFSET ? operands[row].bias : 0) + (Ints){0};
         const uint8_t *scale_pairs = weights;
         weights += SCALE_BYTES;
-        const Small *quad = operands->values;
+        const QuantizedValue *quad = operands->values;
         ROLLED for (int load = 0; load < loads; load++, weights += 2 * sizeof(Vec)) {
             prefetch_two_vectors(prefetch + load * prefetch_step);
             UNROLLED for (int nibble = 0; nibble < quads_in_load; nibble++, quad += QUAD) {
@@ -37,10 +37,10 @@ INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) 
                 Ints high = load_quads(weights + sizeof(Vec), nibble, bits);
                 UNROLLED for (int part = 0; part < QUAD_PARTS; part++)
                     UNROLLED for (int row = 0; row < rows; row++) {
-                        Ints smalls = broadcast_smalls(
-                            quad + row * sizeof(OperandGroup) / sizeof(Small) + 2 * part);
-                        dots[row][0] = add_dots(dots[row][0], quad_part(low, part), smalls);
-                        dots[row][1] = add_dots(dots[row][1], quad_part(high, part), smalls);
+                        Ints quantized = broadcast_quad(
+                            quad + row * sizeof(QuantizedActivation) / sizeof(QuantizedValue) + 2 * part);
+                        dots[row][0] = add_dots(dots[row][0], quad_part(low, part), quantized);
+                        dots[row][1] = add_dots(dots[row][1], quad_part(high, part), quantized);
                     }
             }
         }

@@ -1,35 +1,65 @@
-// The ops that treat each row alone. A task is one row.
-#include "step.h"
+// The kernels that treat each row alone. A task is one row.
+#include "activation.h"
+#include "nonlinear.h"
 
-static int count_rows(const Op *op) { return *op->rows; }
+#define COUNT_ROWS(arguments) (*(arguments)->output.count)
 
-static void run_rms_norm(const Op *op, int row, int thread) {
-    int width = op->input_width;
-    const float *in = float_row(op->input, row, width), *weights = op->norm;
-    float factor = inverse_rms(in, width, op->scale);
-    for (int at = 0; at < width; at += LANES) {
-        Vec normed = vec_load(in + at) * factor * vec_load_some(weights + at, width - at, 0);
-        store_operands(op->output, width, row, at, normed, LANES);
+STRUCT(RmsNorm,
+    Activation input, output;
+    const float *weights;
+    float epsilon;
+    int32_t group;  // Each run of this many columns is normalized alone.
+    int32_t adds_to_output;
+);
+
+static void run_rms_norm(const RmsNorm *arguments, int row, int thread) {
+    const RmsNorm norm = *arguments;  // A copy, which stores cannot alias.
+    for (int first = 0; first < norm.input.width; first += norm.group) {
+        const float squares = sum_of_squares(&norm.input, row, first, norm.group);
+        const float factor = 1 / sqrtf(squares / norm.group + norm.epsilon);
+        for (int at = first, left = norm.group; left > 0; at += LANES, left -= LANES) {
+            Vec values = load_columns(&norm.input, row, at, left) * factor;
+            values *= vec_load_some(norm.weights + at, left, 0);
+            if (norm.adds_to_output) values += load_columns(&norm.output, row, at, left);
+            store_columns(&norm.output, row, at, values, left);
+        }
     }
 }
 
-static void run_add_rms_norm(const Op *op, int row, int thread) {
-    int width = op->input_width;
-    const float *in = float_row(op->input, row, width), *weights = op->norm;
-    float *out = float_row(op->output, row, width), factor = inverse_rms(in, width, op->scale);
-    for (int at = 0; at < width; at++) out[at] += in[at] * factor * weights[at];
+KERNEL(rms_norm, RmsNorm, COUNT_ROWS, run_rms_norm);
+
+STRUCT(Gate, Activation input, gates, output; Nonlinearity function;);
+
+static void run_gate(const Gate *arguments, int row, int thread) {
+    const Gate gate = *arguments;
+    const Vec first_gate = vec_splat(load_columns(&gate.gates, row, 0, 1)[0]);
+    for (int at = 0, left = gate.input.width; left > 0; at += LANES, left -= LANES) {
+        Vec gates = gate.gates.width == 1 ? first_gate : load_columns(&gate.gates, row, at, left);
+        Vec values = load_columns(&gate.input, row, at, left);
+        store_columns(&gate.output, row, at, activate_gated(&gate.function, gates, values), left);
+    }
 }
 
-static void run_logit_rows(const Op *op, int row, int thread) {
-    int token = 0, logits = 0, width = op->input_width;
-    for (const Chunk *chunk = op->step->chunks; logits <= row; chunk++) {
-        token += chunk->length;
+KERNEL(gate, Gate, COUNT_ROWS, run_gate);
+
+// Converts between the two layouts, or scales a buffer in place.
+STRUCT(Copy, Activation input, output; float scale;);
+
+static void run_copy(const Copy *copy, int row, int thread) {
+    copy_row(&copy->input, row, &copy->output, row, copy->scale);
+}
+
+KERNEL(copy, Copy, COUNT_ROWS, run_copy);
+
+STRUCT(LogitRows, const Step *step; Activation input, output;);
+
+static void run_logit_rows(const LogitRows *rows, int row, int thread) {
+    int tokens = 0, logits = 0;
+    for (const Chunk *chunk = rows->step->chunks; logits <= row; chunk++) {
+        tokens += chunk->length;
         logits += chunk->logits;
     }
-    memcpy(float_row(op->output, row, width), float_row(op->input, token - logits + row, width),
-           round_up(width, PANEL) * sizeof(float));
+    copy_row(&rows->input, tokens - logits + row, &rows->output, row, 1);
 }
 
-EXPORT const Kernel rms_norm = {count_rows, run_rms_norm};
-EXPORT const Kernel add_rms_norm = {count_rows, run_add_rms_norm};
-EXPORT const Kernel logit_rows = {count_rows, run_logit_rows};
+KERNEL(logit_rows, LogitRows, COUNT_ROWS, run_logit_rows);

@@ -1,18 +1,33 @@
-// Picks a token from each row of logits, without sorting. A task is one pick.
+// Picks a token from each row of logits, without sorting. A task is one request.
 //
 // Each filter is a cut-off on the weights exp((logit - largest) / temperature), found by
-// bisection. `op->memory` is scratch memory: two rows of floats for each thread.
+// bisection.
 #include <float.h>
 
+#include "activation.h"
 #include "exp2.h"
-#include "step.h"
+
+// These two match `SampleRequest` and `SAMPLING` in step.py.
+STRUCT(SampleRequest, int32_t logits_index, slot;);
+STRUCT(Sampling, float temperature, top_p, min_p; int32_t top_k; double draw; int64_t is_masked;);
+
+STRUCT(Sample,
+    Activation logits;
+    Activation scratch;  // Two rows for each thread.
+    const SampleRequest *requests;
+    int32_t *tokens;
+    int32_t request_count, masks_stride;
+    // By slot:
+    const Sampling *sampling;
+    const uint32_t *masks;
+);
 
 typedef struct {
     float *values;
     int count;
 } Weights;
 
-static int count_picks(const Op *op) { return op->step->pick_count; }
+static int count_requests(const Sample *sample) { return sample->request_count; }
 
 INLINE Vec weights_at(Weights weights, int at) {
     return vec_load_some(weights.values + at, weights.count - at, 0);
@@ -133,15 +148,14 @@ static int sample_row(const float *logits, int vocab, const Sampling *settings, 
     return draw_token(weights, fmaxf(cut_off, settings->min_p), settings->draw);
 }
 
-static void run_sample(const Op *op, int index, int thread) {
-    const Step *step = op->step;
-    const Pick pick = step->picks[index];
-    const int vocab = op->input_width;
-    float *logits = float_row(op->input, pick.logits_index, vocab);
-    if (step->sampling[pick.row].is_masked)
-        apply_mask(logits, vocab, step->masks + (size_t)pick.row * step->masks_stride);
-    ((int32_t *)op->output)[index] = sample_row(logits, vocab, step->sampling + pick.row,
-                                                float_row(op->memory, 2 * thread, vocab));
+static void run_sample(const Sample *sample, int index, int thread) {
+    const SampleRequest request = sample->requests[index];
+    const Sampling *settings = sample->sampling + request.slot;
+    const int vocab = sample->logits.width;
+    float *logits = float_row(&sample->logits, request.logits_index);
+    if (settings->is_masked)
+        apply_mask(logits, vocab, sample->masks + (size_t)request.slot * sample->masks_stride);
+    sample->tokens[index] = sample_row(logits, vocab, settings, float_row(&sample->scratch, 2 * thread));
 }
 
-EXPORT const Kernel sample = {count_picks, run_sample};
+KERNEL(sample, Sample, count_requests, run_sample);

@@ -1,23 +1,27 @@
-// Finds a step's tokens. They are numbered from 0, chunk after chunk.
+// Finds a step's tokens and their recurrent state. Tokens are numbered chunk after chunk.
 #pragma once
 
-#include "tile.h"
+#include "vector.h"
 
 typedef struct {
-    int row, position;
-} Place;
+    const Chunk *chunk;
+    int in_chunk, position;
+} TokenLocation;
 
-INLINE Place locate_token(const Step *step, int token) {
+INLINE TokenLocation locate_token(const Step *step, int token) {
     const Chunk *chunk = step->chunks;
     for (; token >= chunk->length; chunk++) token -= chunk->length;
-    return (Place){chunk->row, chunk->start + token};
+    return (TokenLocation){.chunk = chunk, .in_chunk = token, .position = chunk->start + token};
 }
 
-INLINE const int32_t *block_table(const Step *step, int row) {
-    return step->block_tables + (size_t)row * step->block_tables_stride;
-}
+// Where one layer's pieces lie in each recurrent state. Matches `Placement` in layout.py.
+STRUCT(Placement, int32_t page, first, per_page, piece_bytes;);
 
-// Rows of floats are padded to whole panels.
-INLINE float *float_row(void *rows, int row, int width) {
-    return (float *)rows + (size_t)row * round_up(width, PANEL);
+// NULL for NO_STATE.
+INLINE float *state_piece(const Step *step, const Placement *placement, int state, int piece) {
+    if (state == NO_STATE) return NULL;
+    const int index = placement->first + piece;
+    const int32_t *pages = step->state_pages + (size_t)state * step->pages_in_state;
+    uint8_t *page = step->cache + pages[placement->page + index / placement->per_page] * step->page_bytes;
+    return (float *)(page + (size_t)(index % placement->per_page) * placement->piece_bytes);
 }

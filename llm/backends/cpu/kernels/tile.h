@@ -1,7 +1,8 @@
 // The one multiplication that matmuls and attention are made of, and its two layouts.
 //
 // Weights lie in panels of PANEL outputs:  [depth / 2][PANEL][2]
-// Operands lie in groups of TILE_ROWS:     [depth / STRIP][TILE_ROWS][STRIP]
+// Operands, the activations in the type that this build multiplies, lie in tiles of
+// TILE_ROWS rows:                          [depth / STRIP][TILE_ROWS][STRIP]
 //
 // Both are read front to back. Each output has a lane to itself and sums over the depth in
 // order, so its value cannot depend on how many rows share the tile.
@@ -9,7 +10,7 @@
 
 #include "vector.h"
 
-enum { PANEL = 2 * LANES, STRIP = BLOCK_TOKENS, PAIR_BYTES = 2 * PANEL * sizeof(Bf16) };
+enum { PANEL = 2 * LANES, STRIP = PAGE_TOKENS, PAIR_BYTES = 2 * PANEL * sizeof(Bf16) };
 enum { CACHE_LINE = 64, INTO_L2 = 2 };
 
 typedef struct {
@@ -22,7 +23,8 @@ typedef struct {
     float *sums;  // [rows][PANEL], with rows sums_stride apart.
     int sums_stride;
     bool add_to_sums;
-    // Memory to fetch meanwhile: this many bytes, at most PAIR_BYTES, for each pair of depth.
+    // Memory to prefetch while multiplying: this many bytes for each pair of depth.
+    // It is at most PAIR_BYTES.
     const void *prefetch;
     int prefetch_bytes;
 } Tile;
@@ -56,6 +58,12 @@ INLINE size_t panel_index(int output, int at, int depth) {
 INLINE size_t operand_index(unsigned row, unsigned at, int depth) {
     return (size_t)(row / TILE_ROWS) * TILE_ROWS * round_up(depth, STRIP) +
            at / STRIP * STRIP * TILE_ROWS + row % TILE_ROWS * STRIP + at % STRIP;
+}
+
+// Cuts `rows` into about equal blocks of at most `most_tiles` tiles, and returns their size.
+INLINE int even_block_rows(int rows, int most_tiles) {
+    const int tiles = max_int(1, ceil_div(rows, TILE_ROWS));
+    return ceil_div(tiles, ceil_div(tiles, most_tiles)) * TILE_ROWS;
 }
 
 // Writes `count` values, at most LANES, into a row of operands from column `at`.

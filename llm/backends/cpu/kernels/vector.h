@@ -45,14 +45,14 @@ INLINE void vec_store(void *to, Vec v) { memcpy(to, &v, sizeof v); }
 INLINE Vec vec_load_some(const float *from, int count, float filler) {
     if (count >= LANES) return vec_load(from);
     Vec v = vec_splat(filler);
-    memcpy(&v, from, count * sizeof(float));
+    if (count > 0) memcpy(&v, from, count * sizeof(float));
     return v;
 }
 
 INLINE void vec_store_some(float *to, Vec v, int count) {
     if (count >= LANES)
         vec_store(to, v);
-    else
+    else if (count > 0)
         memcpy(to, &v, count * sizeof(float));
 }
 
@@ -82,15 +82,6 @@ INLINE float vec_largest(Vec v) {
     UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
         v = vec_max(v, vec_swap(v, distance));
     return v[0];
-}
-
-INLINE float inverse_rms(const float *values, int count, float epsilon) {
-    Vec squares = vec_splat(0);
-    for (int at = 0; at < count; at += LANES) {
-        Vec x = vec_load_some(values + at, count - at, 0);
-        squares = vec_fma(x, x, squares);
-    }
-    return 1 / sqrtf(vec_sum(squares) / count + epsilon);
 }
 
 INLINE float bf16_to_float(Bf16 x) {

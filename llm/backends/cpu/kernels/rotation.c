@@ -1,0 +1,26 @@
+// Computes RoPE's cosines and sines for a step's tokens, once for all layers. A task is one token.
+#include "activation.h"
+#include "step.h"
+
+STRUCT(Rotation,
+    const Step *step;
+    Activation output;  // The cosines, then the sines.
+    const float *frequencies;  // For short sequences, then for long ones.
+    float amplitude;
+);
+
+static int count_tokens(const Rotation *rotation) { return rotation->step->token_count; }
+
+static void run_rotation(const Rotation *rotation, int token, int thread) {
+    const TokenLocation location = locate_token(rotation->step, token);
+    const int pairs = rotation->output.width / 2;
+    const float *frequencies = rotation->frequencies + (location.chunk->is_long ? pairs : 0);
+    float *row = float_row(&rotation->output, token);
+    for (int at = 0; at < pairs; at++) {
+        const float angle = location.position * frequencies[at];
+        row[at] = cosf(angle) * rotation->amplitude;
+        row[pairs + at] = sinf(angle) * rotation->amplitude;
+    }
+}
+
+KERNEL(rotation, Rotation, count_tokens, run_rotation);
