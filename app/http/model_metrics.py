@@ -48,7 +48,7 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
         (counter, "generation_tokens", "Tokens generated.", engine.generation_tokens),
         (counter, "prefix_cache_queries", "Tokens looked up.", engine.prefix_cache_queries),
         (counter, "prefix_cache_hits", "Tokens found.", engine.prefix_cache_hits),
-        (counter, "num_preemptions", "Requests set aside for blocks.", engine.preemptions),
+        (counter, "num_preemptions", "Requests set aside for lack of cache.", engine.preemptions),
         (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", engine.draft_tokens),
         (counter, "spec_decode_num_accepted_tokens", "Guessed right.", accepted),
         (counter, "slots_built", "Execution contexts built.", stats.slots_built),
@@ -56,6 +56,9 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
         yield kind, name, description, value, labels
     for state, count in {"free": stats.slots_free, "busy": stats.slots_busy}.items():
         yield gauge, "slots", "Slots of the graph queue.", count, labels | {"state": state}
+    for group, size in engine.cache_bytes.items():
+        held = "Cache that running requests hold, by state group."
+        yield gauge, "cache_bytes", held, size, labels | {"group": group}
     if stats.replicas is not None:
         yield gauge, "replicas", "Copies that serve now.", stats.replicas, labels
         yield gauge, "min_replicas", "Copies that should.", stats.min_replicas, labels

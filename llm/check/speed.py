@@ -45,7 +45,7 @@ def measure_speed(stepper: Stepper, text: Tokens) -> Speed:
 
 
 def speed_limit(decoder: Decoder, bits: int, length: int, limits: Limits) -> Speed:
-    """Decoding must read each weight in use, and a prompt of `length` tokens must multiply by it."""
+    """Decoding must read each weight in use, and a prompt must multiply by it."""
     matrices = declared(Matrix, decoder)
     read_bytes = sum(matrix.active_weights * bits_of(matrix.role, bits) / 8 for matrix in matrices)
     # What follows the last state runs only for the rows that need logits.

@@ -53,9 +53,13 @@ class StatsAggregator:
             phase: {path: totals[f"{phase} {path}"] for path in paths}
             for phase, paths in engine.steps.items()
         }
+        cache_bytes = {
+            group: sum(each.engine.cache_bytes.get(group, 0) for each in live)
+            for group in engine.cache_bytes
+        }
         return replace(
             self._sample,
-            engine=replace(engine, steps=steps, **counts),
+            engine=replace(engine, steps=steps, cache_bytes=cache_bytes, **counts),
             slots_built=totals["slots_built"],
             replicas=len(live),
             **{name: sum(getattr(each, name) for each in live) for name in _POOL_GAUGES},
@@ -64,7 +68,9 @@ class StatsAggregator:
 
 def _counter_names(stats: Stats) -> list[str]:
     return [
-        name for name in stats.engine.__struct_fields__ if name not in (*_ENGINE_GAUGES, "steps")
+        name
+        for name in stats.engine.__struct_fields__
+        if name not in (*_ENGINE_GAUGES, "steps", "cache_bytes")
     ]
 
 

@@ -70,7 +70,7 @@ STRUCT(Matrix,
     int32_t inputs, outputs, bits, is_gated;
     uint8_t *panels;
     const float *bias;  // [matrix][panel][PANEL], or NULL.
-    // If quantized, [matrix][input]: what activations are multiplied by, and weights were divided by.
+    // If quantized, [matrix][input]: weights were divided by it, so activations are multiplied.
     const float *input_scales;
 );
 

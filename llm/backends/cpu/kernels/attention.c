@@ -44,7 +44,9 @@ typedef struct {
     float value_sums[TASK_QUERIES * MAX_HEAD_DIM] __attribute__((aligned(64)));
 } Task;
 
-static int group_size(const Attention *attention) { return attention->heads / attention->kv.kv_heads; }
+static int group_size(const Attention *attention) {
+    return attention->heads / attention->kv.kv_heads;
+}
 
 static int tasks_per_head(const Attention *attention, const Chunk *chunk) {
     return ceil_div(chunk->length * group_size(attention), TASK_QUERIES);
@@ -60,12 +62,14 @@ static int count_tasks(const Attention *attention) {
 static int first_visible(const Attention *attention, int position) {
     const int window = attention->window;
     if (!window) return 0;
-    return attention->window_is_chunked ? position / window * window : max_int(0, position + 1 - window);
+    return attention->window_is_chunked ? position / window * window
+                                        : max_int(0, position + 1 - window);
 }
 
 INLINE const Bf16 *page_at(const Task *task, const Assignment *assignment, int index) {
     const Attention *attention = task->attention;
-    return cached_keys(attention->step, &attention->kv, assignment->pages[index], assignment->kv_head);
+    return cached_keys(attention->step, &attention->kv, assignment->pages[index],
+                       assignment->kv_head);
 }
 
 // Lists the pages that will be read after those from `start` on: this task's, then the next one's.
@@ -76,7 +80,8 @@ static void choose_prefetched(Task *task, int start) {
     for (int at = 0; at < SPAN_PAGES; at++) {
         const int page = start / PAGE_TOKENS + at + distance;
         const int in_next = min_int(next->first_page + page - own->end_page, next->end_page - 1);
-        task->prefetched[at] = page < own->end_page ? page_at(task, own, page) : page_at(task, next, in_next);
+        task->prefetched[at] =
+            page < own->end_page ? page_at(task, own, page) : page_at(task, next, in_next);
     }
 }
 
@@ -105,7 +110,8 @@ INLINE void cap_scores(float cap, int keys, float *scores) {
 
 // Masks one query's scores, and rescales its sums for its new largest score.
 INLINE void find_largest(Task *task, int query, int start, int keys, float *scores) {
-    for (int key = max_int(0, task->end_key[query] - start); key < keys; key++) scores[key] = -INFINITY;
+    for (int key = max_int(0, task->end_key[query] - start); key < keys; key++)
+        scores[key] = -INFINITY;
     for (int key = 0; key < min_int(keys, task->first_key[query] - start); key++)
         scores[key] = -INFINITY;
     const Vec before = vec_splat(task->largest[query]);
@@ -135,7 +141,8 @@ INLINE void weigh_keys(Task *task, int query, int keys, const float *scores, Ope
     task->weight_sums[query] = total;
 }
 
-static void add_values(Task *task, int first, int rows, int start, int keys, const Operand *weights) {
+static void add_values(Task *task, int first, int rows, int start, int keys,
+                       const Operand *weights) {
     const Bf16 *pages[SPAN_PAGES];
     for (int at = 0; at * PAGE_TOKENS < keys; at++)
         pages[at] = page_at(task, &task->own, start / PAGE_TOKENS + at);
@@ -171,7 +178,8 @@ static void attend(Task *task) {
             score_keys(task, first, rows, start, keys, scores);
             // Separate loops, so that one row's work need not wait for its own largest score.
             const int scored = round_up(keys, PANEL);
-            for (int row = 0; cap && row < rows; row++) cap_scores(cap, scored, scores + row * SPAN);
+            for (int row = 0; cap && row < rows; row++)
+                cap_scores(cap, scored, scores + row * SPAN);
             for (int row = 0; row < rows; row++)
                 find_largest(task, first + row, start, scored, scores + row * SPAN);
             for (int row = 0; row < rows; row++)
@@ -217,7 +225,8 @@ static void load_query(Task *task, int query, int token, int head, int position)
     }
     prepare_head(&attention->queries, token, head, dim, values);
     for (int at = 0; at < dim; at += LANES)
-        store_operands(task->queries, dim, query, at, vec_load_some(values + at, dim - at, 0) * scale, LANES);
+        store_operands(task->queries, dim, query, at,
+                       vec_load_some(values + at, dim - at, 0) * scale, LANES);
 }
 
 static void store_result(const Task *task, int query, int token, int head) {
@@ -249,7 +258,8 @@ static void run_attention(const Attention *attention, int index, int thread) {
         load_query(&task, query, tokens[query], heads[query], own.chunk->start + in_chunk);
     }
     attend(&task);
-    for (int query = 0; query < own.count; query++) store_result(&task, query, tokens[query], heads[query]);
+    for (int query = 0; query < own.count; query++)
+        store_result(&task, query, tokens[query], heads[query]);
 }
 
 KERNEL(attention, Attention, count_tasks, run_attention);

@@ -40,7 +40,8 @@ static void read_tap(const Conv *conv, int token, int tap, int first, int count,
 
 static void run_conv(const Conv *arguments, int task, int thread) {
     const Conv conv = *arguments;  // A copy, which stores cannot alias.
-    const int token = task / tasks_per_token(&conv), first = task % tasks_per_token(&conv) * TASK_CHANNELS;
+    const int token = task / tasks_per_token(&conv);
+    const int first = task % tasks_per_token(&conv) * TASK_CHANNELS;
     const int count = min_int(TASK_CHANNELS, conv.input.width - first);
     const int target = conv.step->state_targets[token];
     float inputs[TASK_CHANNELS], sums[TASK_CHANNELS];
@@ -50,7 +51,8 @@ static void run_conv(const Conv *arguments, int task, int thread) {
         const float *weights = conv.weights + (size_t)tap * conv.input.width + first;
         for (int at = 0; at < count; at++) sums[at] += inputs[at] * weights[at];
         if (tap && target != NO_STATE)
-            memcpy(state_piece(conv.step, &conv.state, target, tap - 1) + first, inputs, count * sizeof(float));
+            memcpy(state_piece(conv.step, &conv.state, target, tap - 1) + first, inputs,
+                   count * sizeof(float));
     }
     for (int at = 0; at < count; at += LANES) {
         const Vec result = activate(&conv.function, vec_load_some(sums + at, count - at, 0));

@@ -30,7 +30,8 @@ static void read_bytes(const Matrix *table, int id, float scale, float *out) {
 static void run_embed(const Embed *embed, int token, int thread) {
     const Step *step = embed->step;
     const TokenLocation location = locate_token(step, token);
-    const int id = step->tokens[(size_t)location.chunk->slot * step->tokens_stride + location.position];
+    const int id =
+        step->tokens[(size_t)location.chunk->slot * step->tokens_stride + location.position];
     float *out = float_row(&embed->output, token);
     (embed->table->bits == 16 ? read_bf16 : read_bytes)(embed->table, id, embed->scale, out);
 }

@@ -9,20 +9,24 @@ STRUCT(HeadLinear,
     int32_t passed;  // Each head's first columns, which are copied unchanged.
 );
 
-static int count_tiles(const HeadLinear *linear) { return ceil_div(*linear->input.count, TILE_ROWS); }
+static int count_tiles(const HeadLinear *linear) {
+    return ceil_div(*linear->input.count, TILE_ROWS);
+}
 static int count_tasks(const HeadLinear *linear) { return linear->heads * count_tiles(linear); }
 
 static void run_head_linear(const HeadLinear *linear, int task, int thread) {
     const Matrix *stack = linear->stack;
     const int head = task / count_tiles(linear), first = task % count_tiles(linear) * TILE_ROWS;
     const int rows = min_int(TILE_ROWS, *linear->input.count - first), passed = linear->passed;
-    const int in_column = head * (passed + stack->inputs), out_column = head * (passed + stack->outputs);
+    const int in_column = head * (passed + stack->inputs);
+    const int out_column = head * (passed + stack->outputs);
     Operand operands[TILE_ROWS * MAX_HEAD_DIM] __attribute__((aligned(64)));
     for (int row = 0; row < rows; row++) {
         read_columns(&linear->input, first + row, in_column, passed,
                      float_row(&linear->output, first + row) + out_column);
         for (int at = 0, left = stack->inputs; left > 0; at += LANES, left -= LANES) {
-            const Vec values = load_columns(&linear->input, first + row, in_column + passed + at, left);
+            const Vec values =
+                load_columns(&linear->input, first + row, in_column + passed + at, left);
             store_operands(operands, stack->inputs, row, at, values, LANES);
         }
     }

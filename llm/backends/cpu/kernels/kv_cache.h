@@ -41,7 +41,8 @@ INLINE void prepare_head(const Heads *heads, int token, int head, int dim, float
         const int width = heads->norm_width, first = dim - width;
         const float squares = sum_of_squares(&heads->input, token, head * dim + first, width);
         const float factor = 1 / sqrtf(squares / width + heads->norm_epsilon);
-        for (int at = 0; at < width; at++) out[first + at] = out[first + at] * factor * heads->norm[at];
+        for (int at = 0; at < width; at++)
+            out[first + at] = out[first + at] * factor * heads->norm[at];
     }
     const int pairs = heads->rotation.width / 2;
     for (int at = 0, left = pairs; left > 0; at += LANES, left -= LANES) {

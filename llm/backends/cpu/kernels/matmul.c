@@ -23,7 +23,8 @@ typedef void Finish(const Matmul *matmul, int row, int panel, Vec low, Vec high)
 static int block_rows(const Matmul *matmul) {
     const int value_bytes = matmul->matrix->bits == 16 ? sizeof(Operand) : sizeof(QuantizedValue);
     const int tile_bytes = TILE_ROWS * matmul->input.width * value_bytes;
-    return even_block_rows(*matmul->input.count, max_int(MIN_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
+    return even_block_rows(*matmul->input.count,
+                           max_int(MIN_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
 }
 
 static int count_blocks(const Matmul *matmul) {
@@ -31,12 +32,15 @@ static int count_blocks(const Matmul *matmul) {
     return matmul->input.blocks ? count : ceil_div(count, block_rows(matmul));
 }
 
-static int count_tasks(const Matmul *matmul) { return count_blocks(matmul) * panel_count(matmul->matrix); }
+static int count_tasks(const Matmul *matmul) {
+    return count_blocks(matmul) * panel_count(matmul->matrix);
+}
 
 static RowBlock row_block(const Matmul *matmul, int index) {
     if (matmul->input.blocks) return matmul->input.blocks[index];
     const int rows = block_rows(matmul);
-    return (RowBlock){.first = index * rows, .end = min_int((index + 1) * rows, *matmul->input.count)};
+    return (RowBlock){.first = index * rows,
+                      .end = min_int((index + 1) * rows, *matmul->input.count)};
 }
 
 // Chooses what to prefetch during a task: as a rule, the panel that this thread multiplies next.
@@ -51,7 +55,8 @@ static const uint8_t *memory_ahead(const Matmul *matmul, int task, int thread, R
     if ((task + 1) % panels) return panel + panel_bytes(matrix->inputs, matrix->bits);
     const int next_block = (task + 1) / panels;
     const bool has_expert = matmul->input.blocks && next_block < count_blocks(matmul);
-    return panel_at(matrix, has_expert ? (size_t)matmul->input.blocks[next_block].matrix * panels : 0);
+    return panel_at(matrix,
+                    has_expert ? (size_t)matmul->input.blocks[next_block].matrix * panels : 0);
 }
 
 // While multiplying, prefetches a slice of `next`, so that all of it is cached when the block ends.
@@ -75,7 +80,8 @@ INLINE void multiply_rows(const Matmul *matmul, const uint8_t *panel, const uint
         multiply_tile(&tile, rows);
     } else {
         QuantizedTile tile = {
-            .operands = (const QuantizedActivation *)matmul->input.data + group_index(row, 0, depth),
+            .operands =
+                (const QuantizedActivation *)matmul->input.data + group_index(row, 0, depth),
             .panel = panel,
             .groups = steps,
             .sums = sums,
@@ -133,12 +139,15 @@ INLINE void store_capped(const Matmul *matmul, int row, int panel, Vec low, Vec 
 }
 
 INLINE void store_activated(const Matmul *matmul, int row, int panel, Vec low, Vec high) {
-    Operand *out = (Operand *)matmul->output.data + operand_index(row, panel * PANEL, matmul->output.width);
-    vec_store_operand_pair(out, activate(&matmul->function, low), activate(&matmul->function, high));
+    Operand *out =
+        (Operand *)matmul->output.data + operand_index(row, panel * PANEL, matmul->output.width);
+    vec_store_operand_pair(out, activate(&matmul->function, low),
+                           activate(&matmul->function, high));
 }
 
 INLINE void store_gated(const Matmul *matmul, int row, int panel, Vec gates, Vec ups) {
-    Operand *out = (Operand *)matmul->output.data + operand_index(row, panel * LANES, matmul->output.width);
+    Operand *out =
+        (Operand *)matmul->output.data + operand_index(row, panel * LANES, matmul->output.width);
     vec_store_operands(out, activate_gated(&matmul->function, gates, ups));
 }
 

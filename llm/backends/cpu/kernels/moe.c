@@ -57,8 +57,10 @@ static void keep_best_groups(const MoeTopk *topk, float *ranks) {
         for (int n = 0; n < topk->groups_ranked_by; n++)
             group_ranks[group] += ranks[group * size + take_largest(members, size)];
     }
-    for (int n = 0; n < topk->kept_groups; n++) is_kept[take_largest(group_ranks, topk->groups)] = true;
-    for (int e = 0; e < topk->routing.experts; e++) ranks[e] = is_kept[e / size] ? ranks[e] : -INFINITY;
+    for (int n = 0; n < topk->kept_groups; n++)
+        is_kept[take_largest(group_ranks, topk->groups)] = true;
+    for (int e = 0; e < topk->routing.experts; e++)
+        ranks[e] = is_kept[e / size] ? ranks[e] : -INFINITY;
 }
 
 static void run_topk(const MoeTopk *topk, int token, int thread) {
@@ -71,7 +73,10 @@ static void run_topk(const MoeTopk *topk, int token, int thread) {
         ranks[e] = topk->bias ? scores[e] + topk->bias[e] : topk->groups ? scores[e] : logits[e];
     if (topk->groups) keep_best_groups(topk, ranks);
     int32_t *chosen = topk->routing.rows + token * active;
-    for (int rank = 0; rank < active; rank++) total += scores[chosen[rank] = take_largest(ranks, experts)];
+    for (int rank = 0; rank < active; rank++) {
+        chosen[rank] = take_largest(ranks, experts);
+        total += scores[chosen[rank]];
+    }
     const float factor = topk->is_normalized ? topk->scale / (total + topk->epsilon) : topk->scale;
     for (int rank = 0; rank < active; rank++) {
         const float own_scale = topk->expert_scales ? topk->expert_scales[chosen[rank]] : 1;

@@ -9,7 +9,8 @@ INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedActivation *out) {
     Vec total = vec_splat(0);
     UNROLLED for (int v = 0; v < GROUP_VECS; v++) {
         Vec rounded = vec_round(values[v] * (127 / largest));
-        QuantizedValues quantized = __builtin_convertvector(__builtin_convertvector(rounded, Ints), QuantizedValues);
+        QuantizedValues quantized =
+            __builtin_convertvector(__builtin_convertvector(rounded, Ints), QuantizedValues);
         memcpy(out->values + v * LANES, &quantized, sizeof quantized);
         total += rounded;
     }
@@ -17,7 +18,8 @@ INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedActivation *out) {
     out->bias = WEIGHT_OFFSET ? -WEIGHT_OFFSET * vec_sum(total) : 0;
 }
 
-INLINE void quantize_at(const Operand *row, const float *scales, int count, QuantizedActivation *out) {
+INLINE void quantize_at(const Operand *row, const float *scales, int count,
+                        QuantizedActivation *out) {
     Vec values[GROUP_VECS];
     UNROLLED for (int at = 0; at < GROUP; at += LANES) {
         values[at / LANES] = vec_splat(0);
@@ -35,7 +37,8 @@ static void quantize_row(const Quantize *quantize, int row, int matrix) {
     const int width = quantize->input.width;
     const float *scales = quantize->matrix->input_scales + (size_t)matrix * round_up(width, GROUP);
     const Operand *in = (const Operand *)quantize->input.data + operand_index(row, 0, width);
-    QuantizedActivation *out = (QuantizedActivation *)quantize->output.data + group_index(row, 0, width);
+    QuantizedActivation *out =
+        (QuantizedActivation *)quantize->output.data + group_index(row, 0, width);
     int at = 0;
     for (; at + GROUP <= width; at += GROUP, out += QUANTIZED_ROWS)
         quantize_at(in + at * TILE_ROWS, scales + at, GROUP, out);

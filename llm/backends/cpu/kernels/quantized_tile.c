@@ -1,5 +1,7 @@
 #include "quantized.h"
 
+enum { ROW_STRIDE = sizeof(QuantizedActivation) / sizeof(QuantizedValue) };
+
 INLINE Ints load_quads(const uint8_t *from, int nibble, const int bits) {
     Bits bytes = (Bits)vec_load(from);
     if (bits == 8) return (Ints)bytes;
@@ -37,8 +39,7 @@ INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) 
                 Ints high = load_quads(weights + sizeof(Vec), nibble, bits);
                 UNROLLED for (int part = 0; part < QUAD_PARTS; part++)
                     UNROLLED for (int row = 0; row < rows; row++) {
-                        Ints quantized = broadcast_quad(
-                            quad + row * sizeof(QuantizedActivation) / sizeof(QuantizedValue) + 2 * part);
+                        Ints quantized = broadcast_quad(quad + row * ROW_STRIDE + 2 * part);
                         dots[row][0] = add_dots(dots[row][0], quad_part(low, part), quantized);
                         dots[row][1] = add_dots(dots[row][1], quad_part(high, part), quantized);
                     }

@@ -155,7 +155,8 @@ static void run_sample(const Sample *sample, int index, int thread) {
     float *logits = float_row(&sample->logits, request.logits_index);
     if (settings->is_masked)
         apply_mask(logits, vocab, sample->masks + (size_t)request.slot * sample->masks_stride);
-    sample->tokens[index] = sample_row(logits, vocab, settings, float_row(&sample->scratch, 2 * thread));
+    sample->tokens[index] =
+        sample_row(logits, vocab, settings, float_row(&sample->scratch, 2 * thread));
 }
 
 KERNEL(sample, Sample, count_requests, run_sample);

@@ -32,17 +32,20 @@ typedef struct {
 
 static int count_tasks(const Scan *scan) { return scan->step->chunk_count * scan->heads; }
 
-INLINE void read_unit_vector(const Activation *x, int row, int first, int count, float scale, float *to) {
+INLINE void read_unit_vector(const Activation *x, int row, int first, int count, float scale,
+                             float *to) {
     const float factor = scale / sqrtf(sum_of_squares(x, row, first, count) + L2_EPSILON);
     for (int at = 0; at < count; at += LANES)
         vec_store(to + at, load_columns(x, row, first + at, count - at) * factor);
 }
 
-INLINE void prepare_token(const Scan *scan, int row, int head, const bool is_delta, TokenUpdate *update) {
+INLINE void prepare_token(const Scan *scan, int row, int head, const bool is_delta,
+                          TokenUpdate *update) {
     const int dim = scan->key_dim, first_key = head / (scan->heads / scan->key_heads) * dim;
     float step = load_columns(&scan->steps, row, head, 1)[0] + scan->step_bias[head];
     step = step > 20 ? step : log1pf(expf(step));
-    step = step < scan->lowest_step ? scan->lowest_step : step > scan->highest_step ? scan->highest_step : step;
+    if (step < scan->lowest_step) step = scan->lowest_step;
+    if (step > scan->highest_step) step = scan->highest_step;
     update->row = row;
     update->decay = expf(-scan->decay_rates[head] * step);
     read_columns(&scan->values, row, head * scan->value_dim, scan->value_dim, update->value);
@@ -68,8 +71,10 @@ INLINE void update_slice(const Scan *scan, const TokenUpdate *update, int head, 
     for (int at = 0; is_delta && at < dim; at += 2)
         UNROLLED for (int odd = 0; odd < 2; odd++)
             UNROLLED for (int half = 0; half < 2; half++) {
-                const Vec state = vec_load_some(before + (at + odd) * width + half * LANES, counts[half], 0);
-                recalled[odd][half] = vec_fma(state, vec_splat(update->key[at + odd]), recalled[odd][half]);
+                const int index = (at + odd) * width + half * LANES;
+                const Vec state = vec_load_some(before + index, counts[half], 0);
+                const Vec key = vec_splat(update->key[at + odd]);
+                recalled[odd][half] = vec_fma(state, key, recalled[odd][half]);
             }
     UNROLLED for (int half = 0; half < 2; half++) {
         values[half] = vec_load_some(update->value + first + half * LANES, counts[half], 0);
@@ -79,7 +84,8 @@ INLINE void update_slice(const Scan *scan, const TokenUpdate *update, int head, 
     }
     for (int at = 0; at < dim; at += 2)
         UNROLLED for (int odd = 0; odd < 2; odd++) {
-            const Vec key = vec_splat(update->key[at + odd]), query = vec_splat(update->query[at + odd]);
+            const Vec key = vec_splat(update->key[at + odd]);
+            const Vec query = vec_splat(update->query[at + odd]);
             UNROLLED for (int half = 0; half < 2; half++) {
                 const int index = (at + odd) * width + half * LANES;
                 const Vec decayed = vec_load_some(before + index, counts[half], 0) * decay;

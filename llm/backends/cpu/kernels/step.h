@@ -22,6 +22,7 @@ INLINE float *state_piece(const Step *step, const Placement *placement, int stat
     if (state == NO_STATE) return NULL;
     const int index = placement->first + piece;
     const int32_t *pages = step->state_pages + (size_t)state * step->pages_in_state;
-    uint8_t *page = step->cache + pages[placement->page + index / placement->per_page] * step->page_bytes;
+    uint8_t *page =
+        step->cache + pages[placement->page + index / placement->per_page] * step->page_bytes;
     return (float *)(page + (size_t)(index % placement->per_page) * placement->piece_bytes);
 }

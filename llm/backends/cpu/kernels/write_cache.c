@@ -34,7 +34,8 @@ static void run_write_cache(const WriteCache *write, int token, int thread) {
     const KvCache *kv = &write->kv;
     const int key_dim = kv->key_dim, value_dim = kv->value_dim;
     const TokenLocation location = locate_token(write->step, token);
-    const int page = pages_of(write->step, kv, location.chunk->slot)[location.position / PAGE_TOKENS];
+    const int page =
+        pages_of(write->step, kv, location.chunk->slot)[location.position / PAGE_TOKENS];
     const int offset = location.position % PAGE_TOKENS;
     // Attention reads values in pairs of tokens, and the page's last owner may have left a NaN
     // in the other half of the last pair.
