@@ -20,24 +20,24 @@ ROWS, PROMPT_TOKENS, STEPS = 16, 230, 128
 
 def measure(width: str) -> Figures:
     model = load_model(EngineSettings(model=SMOL, quantization=WIDTHS[width]), Device(), ROWS)
-    batch, run_ops, in_c = model.engine.core, ThreadPool.run, [0.0]
+    core, run_calls, in_c = model.engine.core, ThreadPool.run, [0.0]
     prompts = np.random.default_rng(0).integers(100, 40000, (ROWS, PROMPT_TOKENS), np.int32)
     for row, prompt in enumerate(prompts):
-        batch.begin(model.build_context(row), Job(prompt=prompt, max_tokens=2 * STEPS), print)
-    while batch.prompt_tokens < prompts.size:
-        batch.step()
+        core.begin(model.build_context(row), Job(prompt=prompt, max_tokens=2 * STEPS), print)
+    while core.prompt_tokens < prompts.size:
+        core.step()
 
     def timed(*arguments: Any) -> None:
         started = time.perf_counter()
-        run_ops(*arguments)
+        run_calls(*arguments)
         in_c[0] += time.perf_counter() - started
 
     steps, pythons = [], []
     with mock.patch.object(ThreadPool, "run", timed):
         for _ in range(STEPS):
-            batch.outbox.clear()
+            core.outbox.clear()
             in_c[0], started = 0, time.perf_counter()
-            batch.step()
+            core.step()
             steps.append(time.perf_counter() - started)
             pythons.append(steps[-1] - in_c[0])
     step, python = 1000 * median(steps), 1000 * median(pythons)

@@ -5,13 +5,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from llm.check.subject import Subject
 
 from benchmarks.harness import SMOL, WIDTHS, markdown
 from benchmarks.peers.environment import FOLDER, PeerEnvironment
+from llm.backends.device import Device
 from llm.check.accuracy import agreement, exact_logits, passages
+from llm.check.stepper import Stepper
 from llm.frontend.text.vocabulary import load_tokenizer
-from llm.models.config import read_config
+from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
 
@@ -31,9 +32,11 @@ def main() -> None:
         tokens, logits = f"{folder}/tokens.npy", f"{folder}/logits.npy"
         np.save(tokens, texts)
         for width, quantization in WIDTHS.items():
-            settings = EngineSettings(quantization=quantization)
-            subject = Subject(settings, checkpoint, read_config(checkpoint), PASSAGE_TOKENS)
-            ours = agreement(exact, map(subject.logits, texts))
+            settings = EngineSettings(
+                model=flags.model, quantization=quantization, max_model_len=PASSAGE_TOKENS
+            )
+            stepper = Stepper(RunnerLoader(settings, Device()).load(slot_count=1))
+            ours = agreement(exact, map(stepper.logits, texts))
             peers.script("llama_tools.py", "logits", peers.gguf(flags.model, width), tokens, logits)
             theirs = agreement(exact, np.load(logits))
             results[width] = {

@@ -11,7 +11,7 @@ from app.cli.api_client import Reply
 from app.cli.bench.client import Client
 from benchmarks.harness import SMOL, Figures, Server, alternate, markdown, serving
 from llm.models.config import read_config
-from llm.models.families import describe
+from llm.models.registry import describe
 from llm.weights.checkpoint import Checkpoint
 
 ROUNDS = 3
@@ -45,7 +45,7 @@ def with_prompt(server: Server, break_even: float, tokens: int) -> Figures:
 
 def main() -> None:
     config = read_config(Checkpoint(SMOL))
-    break_even = describe(config, config.max_position_embeddings).attention_break_even
+    break_even = describe(config).attention_break_even
     with serving(SMOL, "--max-num-seqs", str(max(CLIENTS))) as server:
         crowds = {f"{n} clients": partial(with_clients, server, n) for n in CLIENTS}
         columns = {"seconds": "All answered, s", "each": "For each client, ms"}

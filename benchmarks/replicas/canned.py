@@ -34,7 +34,11 @@ class CannedModel:
         yield [Finished(0, "length", Usage(230, 0, tokens))]
 
     def stats(self) -> Stats:
-        counts = dict.fromkeys(EngineStats.__struct_fields__, 0) | {"blocks": 1, "steps": {}}
+        counts = dict.fromkeys(EngineStats.__struct_fields__, 0) | {
+            "pages": 1,
+            "cache_bytes": {},
+            "steps": {},
+        }
         return Stats(
             engine=EngineStats(**counts),
             facts={},

@@ -7,9 +7,9 @@ from llm.errors import UnavailableError
 from llm.frontend.events import Failed, Finished
 from tests.support.engine import DEADLINE, Harness, job, random_prompt
 from tests.support.kernels import BUILDS
-from tests.support.models import make_checkpoint
+from tests.support.models import make_small
 
-POISON = 500
+POISON = 5
 
 
 def poison(model):
@@ -21,9 +21,9 @@ def fail(*_):
 
 
 @pytest.mark.parametrize("build", BUILDS)
-def test_nans_fail_their_own_request_and_do_not_linger_in_blocks(build, tmp_path):
+def test_nans_fail_their_own_request_and_do_not_linger_in_pages(build, tmp_path):
     healthy = job(random_prompt(3), 20)
-    with Harness(make_checkpoint(tmp_path, edit=poison), build) as harness:
+    with Harness(make_small(tmp_path, edit=poison), build) as harness:
         [expected] = harness.run(healthy)
         beside, poisoned = harness.run(healthy, job([POISON] * 31))
         after = harness.run(healthy, healthy)
@@ -45,11 +45,11 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(tiny, monkeypat
 def test_a_dead_engine_fails_open_requests_and_refuses_new_ones(tiny, monkeypatch):
     with Harness(tiny) as harness:
         monkeypatch.setattr(harness.engine.core.scheduler, "schedule", fail)
-        [result] = harness.run(job([5]))
+        [result] = harness.run(job([6]))
         assert isinstance(result.events[-1], Failed)
         assert harness.engine.has_failed
         with pytest.raises(UnavailableError):
-            harness.run(job([5]))
+            harness.run(job([6]))
 
 
 def test_a_step_that_nobody_waits_for_is_cut_short_and_caches_nothing(tiny):
@@ -59,10 +59,10 @@ def test_a_step_that_nobody_waits_for_is_cut_short_and_caches_nothing(tiny):
     with Harness(tiny, enforce_eager=True) as harness:
         run_eager, wrote_logits = harness.backend.run_eager, queue.SimpleQueue()
 
-        def leave_during_the_step(chunks):
+        def leave_during_the_step(batch):
             harness.backend.run_eager = run_eager
             harness.engine.withdraw(harness.contexts[1])
-            logits = run_eager(chunks)
+            logits = run_eager(batch)
             wrote_logits.put(logits.any())
             return logits
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from llm.backends.reference.backend import TorchBackend
 
+from llm.backends.reference import TorchBackend
 from llm.frontend.events import Finished
 from llm.step import PAGE_TOKENS, PENDING
 from tests.support.engine import Harness, assert_close, job, random_prompt
@@ -22,33 +22,35 @@ def steps_ahead(monkeypatch):
     """Teaches the reference back end to run ahead, since Triton's interpreter is slow."""
     run_eager, steps = TorchBackend.run_eager, []
 
-    def run(self, part):
-        tokens = self._rows.tokens
-        if pending := [(c.row, c.start) for c in part.chunks if tokens[c.row, c.start] == PENDING]:
-            steps.append(part)
-        for row, start in pending:
-            tokens[row, start] = self._sampler.latest[row]
-        return run_eager(self, part)
+    def run(self, batch):
+        tokens = self._slots.tokens
+        if pending := [
+            (c.slot, c.start) for c in batch.chunks if tokens[c.slot, c.start] == PENDING
+        ]:
+            steps.append(batch)
+        for slot, start in pending:
+            tokens[slot, start] = self._sampler.latest[slot]
+        return run_eager(self, batch)
 
     monkeypatch.setattr(TorchBackend, "run_eager", run)
     return steps
 
 
-@pytest.mark.parametrize("blocks", [64, 4])
-def test_as_requests_join_end_early_and_are_preempted(tiny, steps_ahead, blocks):
+@pytest.mark.parametrize("pages", [64, 4])
+def test_as_requests_join_end_early_and_are_preempted(tiny, steps_ahead, pages):
     with Harness(tiny, **SETTINGS) as harness:
         expected = harness.run(*JOBS)
     assert not steps_ahead
-    size = {"kv_cache_memory_bytes": blocks * harness.backend.cache_layout.page_bytes}
+    size = {"kv_cache_memory_bytes": pages * harness.backend.cache_layout.page_bytes}
     with Harness(tiny, **SETTINGS, **size, max_model_len=4 * PAGE_TOKENS) as harness:
         harness.backend.runs_ahead = True
         assert_close(harness.run(*JOBS), expected, 1e-4)
         stats = harness.engine.stats()
     assert len(steps_ahead) > 20
-    assert (stats.preemptions > 0, stats.pages_used) == (blocks == 4, 0)
+    assert (stats.preemptions > 0, stats.pages_used) == (pages == 4, 0)
 
 
-def test_a_row_that_is_reused_or_paused_takes_nothing_from_the_step_ahead(tiny, steps_ahead):
+def test_a_slot_that_is_reused_or_paused_takes_nothing_from_the_step_ahead(tiny, steps_ahead):
     with Harness(tiny, **SETTINGS) as harness:
         [expected] = harness.run(JOBS[0])
     harness, events = Harness(tiny, **SETTINGS), []
