@@ -1,16 +1,17 @@
 """A request's logits are bit-identical however the engine happens to compute them."""
 
 from functools import cache
-from itertools import product
+from itertools import cycle, product
 
+import numpy as np
 import pytest
 
-from llm.step import PAGE_TOKENS, pages_for
 from tests.support.engine import Harness, job, random_prompt
+from tests.support.families import VARIANTS
 from tests.support.kernels import BUILDS
-from tests.support.models import SMOL, folder_of
+from tests.support.models import SMOL, folder_of, make_small
 
-# The lengths straddle blocks and attention's spans. Two jobs draw random numbers.
+# The lengths straddle pages and attention's spans. Two jobs draw random numbers.
 JOBS = [
     job(random_prompt(250, seed=1), 12),
     job(random_prompt(30, seed=2), 12, temperature=0.9, top_p=0.9, seed=7),
@@ -19,25 +20,50 @@ JOBS = [
 ]
 
 WIDTHS = ("bf16", "int8", "int4")
+# Between them, these have every kind of state and every op.
+STATEFUL = (
+    "qwen3_5_moe",
+    "nemotron_3",
+    "lfm2",
+    "deepseek_v3",
+    "gpt_oss",
+    "gemma4_shared_kv",
+    "llama4_scout",
+)
+QUICK = [
+    *(("biases", build, width) for build, width in zip(BUILDS, cycle(WIDTHS))),
+    *product(STATEFUL, BUILDS[:1], ["bf16"]),
+    ("qwen3_5_moe", BUILDS[0], "int4"),
+    ("nemotron_3", BUILDS[-1], "int8"),
+]
+EVERY = [
+    *product(["smol"], BUILDS[:1], ["bf16", "int4"]),
+    *product(["biases", *STATEFUL], BUILDS, WIDTHS),
+]
 
 pytestmark = pytest.mark.parametrize(
     "subject",
-    [
-        ("smol", BUILDS[0], "bf16"),
-        pytest.param(("smol", BUILDS[0], "int4"), marks=pytest.mark.slow),
-        *product(["tiny"], BUILDS, WIDTHS),
-        *product(["experts"], BUILDS[:1], WIDTHS),
-    ],
+    [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in EVERY],
     ids="-".join,
     indirect=True,
 )
 
 
+@cache
+def checkpoint(name, parent):
+    return (
+        folder_of(SMOL) if name == "smol" else make_small(parent / f"same_{name}", **VARIANTS[name])
+    )
+
+
 @pytest.fixture
-def subject(request, tiny, tiny_experts):
+def subject(request, tmp_path_factory):
     name, build, width = request.param
-    folder = folder_of(SMOL) if name == "smol" else {"tiny": tiny, "experts": tiny_experts}[name]
-    return folder, build, "none" if width == "bf16" else width
+    return (
+        checkpoint(name, tmp_path_factory.getbasetemp()),
+        build,
+        "none" if width == "bf16" else width,
+    )
 
 
 @cache
@@ -67,7 +93,7 @@ def test_batched_then_cached(subject):
 
 
 def test_cached_from_generated_tokens(subject):
-    """Blocks that decoding filled hold what a prefill would have put there."""
+    """Pages that decoding filled hold what a prefill would have put there."""
     expected = alone(subject)[0]
     with Harness(*subject) as harness:
         harness.run(JOBS[0])
@@ -97,7 +123,7 @@ def test_eager_on_any_number_of_threads(subject, threads):
 
 def test_speculated(subject):
     """With three tokens to choose from, some drafts are right and some wrong."""
-    few = dict.fromkeys([500, 600, 700], 50)
+    few = dict.fromkeys([50, 60, 70], 50)
     samplings = [{}, {"temperature": 1, "frequency_penalty": 0.1}, {"temperature": 99, "top_k": 3}]
     jobs = [
         job(random_prompt(5 + 12 * n), 50, logit_bias=few, seed=3, **sampling)
@@ -109,14 +135,25 @@ def test_speculated(subject):
     with Harness(*subject) as harness:
         assert all(a.same_as(b) for a, b in zip(harness.run(*jobs), expected, strict=True))
         stats = harness.engine.stats()
+        # What the drafts left in the cache serves a later request.
+        first, longer = jobs[0], [*jobs[0].prompt, *expected[0].tokens[:40]]
+        [resumed] = harness.run(job(longer, 10, logit_bias=first.logit_bias))
     assert stats.draft_tokens > stats.accepted_draft_tokens > 0
+    assert resumed.usage.cached_tokens == 32
+    assert np.array_equal(resumed.logits, expected[0].logits[40:])
 
 
-def test_preempted(subject):
-    with Harness(*subject, slots=1) as probe:
-        blocks = pages_for(262) + 1
-        size = blocks * probe.backend.cache_layout.page_bytes
-    with Harness(*subject, kv_cache_memory_bytes=size, max_model_len=blocks * PAGE_TOKENS) as h:
-        check(h, subject)
-        assert h.engine.stats().preemptions > 0
-        assert h.engine.stats().pages_used == 0
+def test_preempted_while_speculating(subject):
+    few = dict.fromkeys([50, 60], 50)
+    jobs = [job(random_prompt(20 + 9 * n, n), 110, logit_bias=few) for n in range(3)]
+    with Harness(*subject, speculation="off") as harness:
+        expected, layout = harness.run(*jobs), harness.backend.cache_layout
+    # Two can start together, but they cannot both finish.
+    size = 2 * layout.sequence_pages(96, 40) * layout.page_bytes
+    sizes = {"kv_cache_memory_bytes": size, "max_model_len": 160, "max_num_batched_tokens": 40}
+    with Harness(*subject, **sizes) as harness:
+        assert all(a.same_as(b) for a, b in zip(harness.run(*jobs), expected, strict=True))
+        stats = harness.engine.stats()
+    assert stats.preemptions > 0
+    assert stats.accepted_draft_tokens > 0
+    assert stats.pages_used == 0

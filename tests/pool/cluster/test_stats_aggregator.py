@@ -8,6 +8,7 @@ from pool.sizing import PoolSize
 def report(replica, number):
     """Every count and gauge is `number`."""
     engine = dict.fromkeys(EngineStats.__struct_fields__, number)
+    engine["cache_bytes"] = {"paged": number}
     stats = Stats(
         engine=EngineStats(**engine | {"steps": {"decode": {"replay": number}}}),
         facts={},
@@ -31,5 +32,6 @@ def test_gauges_follow_the_living_and_counters_never_fall():
         stats = aggregator.stats()
         assert stats.replicas == len(reports)
         assert stats.engine.running == stats.slots_busy == gauge
+        assert stats.engine.cache_bytes == {"paged": gauge}
         assert stats.engine.generation_tokens == stats.slots_built == counter
         assert stats.engine.steps == {"decode": {"replay": counter}}
