@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,18 +21,18 @@ from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
 from llm.loading import Model, load_model
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
-from pool.choices import Choices
 from pool.graph_queue import GraphQueue
+from pool.request_runner import RequestRunner
 from pool.service import Stats
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
 
-# More than one, so that a huge prompt holds nobody up; few, since the kernels need the cores.
+# With several threads a huge prompt delays no other, and with few the kernels keep their cores.
 TOKENIZER_THREADS = 4
 
 
 class LocalModel:
-    """Serves inside `async with`."""
+    """Serves requests while it is entered with `async with`."""
 
     def __init__(self, model: Model, size: PoolSize, settings: ModelSettings) -> None:
         self.settings = settings
@@ -100,8 +101,8 @@ class LocalModel:
                     echoes = (job.events_without_model() for group in groups for job in group)
                     yield [Started(sum(len(job.prompt) for job in jobs)), *chain(*echoes)]
                     return
-                choices = Choices(self.queue, ticket, self._model.engine)
-                async with aclosing(choices.run(groups, since + limit if limit else None)) as run:
+                runner = RequestRunner(self.queue, ticket, self._model.engine)
+                async with aclosing(runner.run(groups, since + limit if limit else None)) as run:
                     async for events in run:
                         yield events
         finally:
@@ -127,8 +128,12 @@ class LocalModel:
 
     async def _prepare(self, request: Request) -> list[Job]:
         run = asyncio.get_running_loop().run_in_executor
-        async with self._free_tokenizers:
-            pending = await run(self._tokenizers, self._model.jobs.prepare, request)
+        abandoned = threading.Event()
+        try:
+            async with self._free_tokenizers:
+                pending = await run(self._tokenizers, self._model.jobs.prepare, request, abandoned)
+        finally:
+            abandoned.set()  # Cancelling this task does not stop the thread.
         return [await _with_grammar(each) for each in pending]
 
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
@@ -154,7 +159,9 @@ def _pool_size(settings: ModelSettings, ceiling: int, hook: Factory | None) -> P
 async def _with_grammar(pending: PendingJob) -> Job:
     if pending.grammar is None:
         return pending.job
-    grammar = await asyncio.shield(asyncio.wrap_future(pending.grammar))
+    if not pending.grammar.done():
+        await asyncio.shield(asyncio.wrap_future(pending.grammar))
+    grammar = pending.grammar.result()
     if isinstance(grammar, RequestError):
         raise RequestError(str(grammar), grammar.param)
     return replace(pending.job, grammar=grammar)

@@ -1,7 +1,9 @@
-"""Turns a request into jobs, and refuses all that can be refused."""
+"""Turns a request into jobs, or refuses it before it takes a slot."""
 
 import random
-from dataclasses import dataclass, replace
+import threading
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -16,11 +18,13 @@ from llm.frontend.text.formats import ReplySyntax
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.syntax import offered_tools, reply_syntax, tool_format_of
 from llm.frontend.text.vocabulary import Vocabulary
-from llm.step import BANNED_LOGIT, Tokens
+from llm.step import BANNED_LOGIT
 
 # Below this, dividing by the temperature loses the logits' precision.
 _GREEDY_BELOW = 1e-5
-# Tokenizing takes a few hundred bytes of memory for each token.
+# Each choice gets its own copy of an echoed prompt. These bound the copies beyond the first.
+MAX_REPEATED_TOKENS = 1 << 20
+MAX_REPEATED_CHARACTERS = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,13 @@ class JobFactory:
         self.grammars = GrammarCompiler(vocabulary)
         self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
 
-    def prepare(self, request: Request) -> list[PendingJob]:
-        """Slow: meant for worker threads."""
+    def prepare(
+        self, request: Request, abandoned: threading.Event | None = None
+    ) -> list[PendingJob]:
+        """Makes a job for each prompt. It is slow, so call it on a worker thread.
+
+        Once `abandoned` is set, it raises `CancelledError` before the next prompt.
+        """
         self.vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self.vocabulary.check(request.stop_tokens, "stop_token_ids")
         if request.logprobs is not None or request.prompt_logprobs is not None:
@@ -58,17 +67,17 @@ class JobFactory:
         seeds = random.Random(request.fallback_seed)
         pending, last_source, grammar = [], None, None
         for prompt in request.prompts:
+            if abandoned and abandoned.is_set():
+                raise CancelledError
             job, source = self._job(request, prompt, {"seed": seeds.getrandbits(64)} | shared)
             if source != last_source:
                 last_source, grammar = source, self.grammars.compile(source) if source else None
-            if source and request.ignore_eos:  # Under a grammar, nothing can follow an end token.
-                ends = dict.fromkeys(self.vocabulary.end_tokens, BANNED_LOGIT)
-                job = replace(job, logit_bias=job.logit_bias | ends)
             pending.append(PendingJob(job, grammar))
+        _refuse_huge_echo([each.job for each in pending], request.n)
         return pending
 
     def _sampling(self, request: Request) -> dict[str, Any]:
-        """The job's fields that are the same for every prompt."""
+        """Returns the job's fields that are the same for every prompt. All jobs share them."""
         asked = msgspec.structs.asdict(request.sampling)
         fields = msgspec.structs.asdict(self._defaults)
         fields |= {name: value for name, value in asked.items() if value is not None}
@@ -76,10 +85,12 @@ class JobFactory:
             fields["temperature"] = 0
         if not 0 < fields["top_k"] < self.vocabulary.size:
             fields["top_k"] = self.vocabulary.size
+        if request.ignore_eos and _has_grammar(request):  # There, nothing can follow an end token.
+            banned = dict.fromkeys(self.vocabulary.end_tokens, BANNED_LOGIT)
+            fields["logit_bias"] = fields["logit_bias"] | banned
         model_ends = frozenset() if request.ignore_eos else self.vocabulary.end_tokens
-        special = (
-            self.vocabulary.special_tokens
-        )  # They have no text that a stop string could match.
+        # Special tokens decode to no text, so a stop string that names one becomes a stop token.
+        special = self.vocabulary.special_tokens
         stops = {*request.stop_tokens, *(special[s] for s in request.stop if s in special)}
         return fields | {"end_tokens": model_ends | {t for t in stops if t < self.vocabulary.size}}
 
@@ -103,11 +114,11 @@ class JobFactory:
             tokens = self._raw_tokens(prompt)
         if request.constraint and not source:
             source = GrammarSource(syntax, request.constraint, (), None)
+        if runs:
+            self._check_tokens(tokens, request.max_tokens != 0, prompt.param)
         room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if runs else 0
         job = Job(
-            prompt=self._checked(tokens, request.max_tokens != 0, prompt.param)
-            if runs
-            else np.array(tokens, np.int32),
+            prompt=np.array(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             min_tokens=request.min_tokens,
             cache_scope=request.cache_scope,
@@ -135,7 +146,7 @@ class JobFactory:
         return text
 
     def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool) -> None:
-        """Costs nothing, unlike tokenizing it."""
+        """Refuses a prompt by its length alone. Tokenizing takes hundreds of bytes a token."""
         characters = len(
             prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
         )
@@ -144,15 +155,15 @@ class JobFactory:
         if characters > MAX_CHARACTERS:
             raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", prompt.param)
 
-    def _checked(self, tokens: list[int], has_reply: bool, param: str) -> Tokens:
+    def _check_tokens(self, tokens: list[int], has_reply: bool, param: str) -> None:
         if not tokens:
             raise RequestError("The prompt is empty.", param)
-        if len(tokens) + has_reply > self.max_model_len:
+        longest = self.max_model_len - 1 if has_reply else self.max_model_len
+        if len(tokens) > longest:
             raise self._too_long(str(len(tokens)), param)
         if (highest := max(tokens)) >= self.vocabulary.size:
             token = self.vocabulary.tokenizer.id_to_token(highest)
             raise RequestError(f"The model has no embedding for the token {token}.", param)
-        return np.array(tokens, np.int32)
 
     def _too_long(self, count: str, param: str) -> RequestError:
         return RequestError(
@@ -163,8 +174,25 @@ class JobFactory:
         )
 
 
+def _refuse_huge_echo(jobs: list[Job], n: int) -> None:
+    echoed = [job for job in jobs if job.echo is not None or not job.needs_model]
+    tokens = (n - 1) * sum(len(job.prompt) for job in echoed)
+    characters = (n - 1) * sum(len(job.echo or "") for job in echoed)
+    if tokens > MAX_REPEATED_TOKENS or characters > MAX_REPEATED_CHARACTERS:
+        raise RequestError(
+            f"Each of the n choices would repeat its prompt. The repeats may total "
+            f"{MAX_REPEATED_TOKENS} tokens and {MAX_REPEATED_CHARACTERS} characters; lower n.",
+            "n",
+        )
+
+
+def _has_grammar(request: Request) -> bool:
+    has_tools = any(isinstance(prompt, Chat) and prompt.tools for prompt in request.prompts)
+    return has_tools or request.constraint is not None
+
+
 def _with_thinking_switch(chat: Chat, request: Request) -> Chat:
-    """A template that has the switch tells the model; for the others, the budget is enforced."""
+    """Passes `enable_thinking=False` to the template if the reasoning budget is 0."""
     if request.reasoning_budget != 0:
         return chat
     variables = {"enable_thinking": False} | chat.template_variables

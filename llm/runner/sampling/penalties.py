@@ -10,7 +10,8 @@ class Penalties:
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._job = job
         self._offsets = np.zeros(vocab_size, np.float32)
-        self._offsets[list(job.logit_bias)] = list(job.logit_bias.values())
+        bias = job.logit_bias
+        self._offsets[np.fromiter(bias, np.intp)] = np.fromiter(bias.values(), np.float32)
         self._generated: set[int] = set()
         self._seen: Tokens = np.unique(
             job.prompt if job.repetition_penalty != 1 else job.prompt[:0]

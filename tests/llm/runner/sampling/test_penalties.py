@@ -4,18 +4,18 @@ from llm.runner.sampling.penalties import Penalties
 from tests.support.engine import job
 
 
-def steered(generated, **fields):
-    steering = Penalties(job([0, 1], **fields), vocab_size=5)
+def penalized(generated, **fields):
+    penalties = Penalties(job([0, 1], **fields), vocab_size=5)
     for token in generated:
-        steering.observe(token)
+        penalties.observe(token)
     logits = np.array([4, -4, 4, 4, 4], np.float32)
-    steering.apply(logits)
+    penalties.apply(logits)
     return logits.tolist()
 
 
 def test_presence_and_frequency_count_generated_tokens_only():
-    assert steered([2, 3, 3], presence_penalty=1, frequency_penalty=0.5) == [4, -4, 2.5, 2, 4]
+    assert penalized([2, 3, 3], presence_penalty=1, frequency_penalty=0.5) == [4, -4, 2.5, 2, 4]
 
 
 def test_repetition_counts_the_prompt_too_and_comes_before_the_bias():
-    assert steered([3, 3], repetition_penalty=2, logit_bias={0: 10}) == [12, -8, 4, 2, 4]
+    assert penalized([3, 3], repetition_penalty=2, logit_bias={0: 10}) == [12, -8, 4, 2, 4]
