@@ -48,14 +48,15 @@ class ConfigFiles:
         """Before reading anew, since other files may be named then."""
         self._stamps.clear()
 
-    def read(self, path: Path) -> ConfigText:
+    def read(self, path: Path, errors: str = "strict") -> ConfigText:
+        """Reads a file and watches it. `errors` is for bytes that are not UTF-8, as in `open`."""
         self._stamps[path] = _stamp(path)
         try:
             if path.is_dir():
                 raise LoadError(f"{path} is a folder; name the file, such as its config.json")
             if not S_ISREG(path.stat().st_mode):
                 raise LoadError(f"{path} is not a plain file, which a reload could read again")
-            with path.open(encoding="utf-8-sig") as file:
+            with path.open(encoding="utf-8-sig", errors=errors) as file:
                 text = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
             raise LoadError(f"cannot read {path}: {error.strerror}") from error

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from app.config.settings import Settings
 from llm.errors import LoadError
 
 _KEY = re.compile(r"[!-~]+")
-_LONG_KEY = re.compile(r"[^#].{15}")
-# Shorter than any key, so that a key in its place is refused and never logged.
+_MIN_KEY_LENGTH = 16  # In the key file.
+# A name is shorter than any key, so that a key in its place is refused and never logged.
 _NAME = re.compile(r"[\w.@-]{1,15}")
 
 
@@ -33,31 +34,52 @@ def find_key(keys: list[ApiKey], offered: str) -> ApiKey | None:
     return matches[0] if matches else None
 
 
+class BadKeyError(LoadError):
+    """Reports the first bad entry. `good_keys` are those of all the other entries."""
+
+    def __init__(self, message: str, good_keys: list[ApiKey]) -> None:
+        super().__init__(message)
+        self.good_keys = good_keys
+
+
 def read_keys(settings: Settings, files: ConfigFiles) -> list[ApiKey]:
-    """The keys of `api_key` are called key-1, key-2 and so on."""
+    """Reads the keys of `api_key`, named key-1, key-2 and so on, and then the key file's."""
     entries = [("api-key", f"key-{n}", key) for n, key in enumerate(settings.api_key, 1)]
+    errors = []
     if settings.api_key_file:
-        entries += _entries_in(file := files.read(Path(settings.api_key_file)))
-        if not entries:
+        # A byte that is not UTF-8 spoils only its own line, and none if it is in a remark.
+        file = files.read(Path(settings.api_key_file), errors="replace")
+        for origin, words in _lines_of(file):
+            if fault := _fault_in(words):
+                errors.append(f"{origin}: {fault}")
+            else:
+                entries.append((origin, words[0], words[1]))
+        if not entries and not errors:
             raise LoadError(f"{file.path} holds no key")
     keys: dict[str, ApiKey] = {}
     for origin, name, key in entries:
         if not _KEY.fullmatch(key) or key[0] in "\"'":
-            raise LoadError(f"{origin}: a key is printable ASCII, without spaces or quotes")
-        if (digest := _digest(key)) in keys:
-            raise LoadError(f"{origin}: this key was given before")
-        keys[digest] = ApiKey(name, digest)
+            errors.append(f"{origin}: a key is printable ASCII, without spaces or quotes")
+        elif (digest := _digest(key)) in keys:
+            errors.append(f"{origin}: this key was given before")
+        else:
+            keys[digest] = ApiKey(name, digest)
+    if errors:
+        raise BadKeyError(errors[0], list(keys.values()))
     return list(keys.values())
 
 
-def _entries_in(file: ConfigText) -> Iterator[tuple[str, str, str]]:
-    """A name alone must not become a key, nor a key with a remark after it a name."""
-    for line, words in enumerate(map(str.split, file.text.split("\n")), 1):
-        if not words or words[0].startswith("#"):
-            continue
-        if len(words) != 2 or not _NAME.fullmatch(words[0]) or not _LONG_KEY.match(words[1]):
-            raise LoadError(
-                f"{file.at_line(line)}: give a name of up to 15 characters, a space, and a key of "
-                "16 or more"
-            )
-        yield file.at_line(line), words[0], words[1]
+def _lines_of(file: ConfigText) -> Iterator[tuple[str, list[str]]]:
+    """Yields each line's place and words. A word that starts with # begins a remark."""
+    for number, line in enumerate(file.text.split("\n"), 1):
+        if words := list(takewhile(lambda word: not word.startswith("#"), line.split())):
+            yield file.at_line(number), words
+
+
+def _fault_in(words: list[str]) -> str | None:
+    """The lengths tell names from keys, so that neither is ever taken for the other."""
+    if any("\ufffd" in word for word in words):
+        return "this is not UTF-8 text; save the file as UTF-8"
+    if len(words) != 2 or not _NAME.fullmatch(words[0]) or len(words[1]) < _MIN_KEY_LENGTH:
+        return "give a name of up to 15 characters, a space, and a key of 16 or more"
+    return None

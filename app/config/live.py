@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from app.config import tls
 from app.config.files import ConfigFiles
-from app.config.keys import read_keys
+from app.config.keys import BadKeyError, read_keys
 from app.config.resolved import ResolvedConfig
 from llm.errors import LoadError
 
@@ -15,6 +15,8 @@ class LiveConfig:
         self.files = ConfigFiles()
         self.first = self.latest = read(self.files)
         self.keys = read_keys(self.first.settings, self.files)
+        # Once true it stays true, so that a server whose keys are all lost does not become open.
+        self.requires_key = bool(self.keys)
         self.tls = tls.tls_context(self.first.settings)
 
     def read_again(self) -> None:
@@ -28,8 +30,18 @@ class LiveConfig:
                 raise LoadError("moving to replicas or away from them needs a restart")
             self.latest = resolved
         finally:
+            self._read_keys_again()
+        tls.renew(self.tls, self.first.settings)
+
+    def _read_keys_again(self) -> None:
+        try:
             keys = read_keys(self.latest.settings, self.files)
-            if self.keys and not keys:
+            if self.requires_key and not keys:
                 raise LoadError("no API key is left; restart to serve without any")
             self.keys = keys
-        tls.renew(self.tls, self.first.settings)
+        except BadKeyError as error:
+            self.keys = error.good_keys  # A bad line must not keep a revoked key alive.
+            raise LoadError(f"{error}; only the keys of the good lines work now") from error
+        finally:
+            if self.keys:
+                self.requires_key = True

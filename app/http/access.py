@@ -23,7 +23,7 @@ class Access:
         if request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers:
             return self._preflight(request)
         keys, record = self._state.config.keys, request[RECORD]
-        if keys and record.route not in self._open_routes:
+        if self._state.config.requires_key and record.route not in self._open_routes:
             scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
             offered = [bearer * (scheme.lower() == "bearer"), request.headers.get("X-Api-Key", "")]
             by_bearer, by_header = (find_key(keys, each.strip()) for each in offered)
