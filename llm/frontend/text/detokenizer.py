@@ -1,45 +1,60 @@
 """Turns tokens into text, whole characters only."""
 
+import codecs
 import re
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-# The first bytes of a character decode to one U+FFFD, or to one for each byte.
-_CUT_CHARACTER = re.compile("\ufffd{1,3}\\Z")
-# The stream decodes all that is pending for every token. No character takes this many.
-_MAX_PENDING = 32
+_REPLACEMENT = "\ufffd"
+# A SentencePiece vocabulary spells a rare character with one such token for each byte.
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+# A byte-level vocabulary names its tokens with one of these characters for each byte.
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Detokenizer:
+    """Decodes a reply token by token, skipping special tokens.
+
+    The tokenizer's own decoder gives U+FFFD for a cut character, a broken one and a real U+FFFD
+    alike. So each token is turned into bytes, and those are decoded here.
+    """
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.reset()
 
     def reset(self, before: list[int] | None = None) -> None:
-        """Some tokenizers drop a text's first space, unless they know the tokens `before` it."""
-        # The stream would hold a text that seems cut, and then send all of it.
-        while before and self._tokenizer.decode(before).endswith("\ufffd"):
-            before = before[:-1]
-        self._stream = DecodeStream(before, skip_special_tokens=True)
-        self._pending: list[int] = []
+        """Starts a reply. `before` is the end of the text that it continues, if there is one."""
+        self._utf8.reset()
+        self._previous: list[int] = []  # The last token that was not skipped, if any.
+        self._previous_text = ""
+        for token in before or ():
+            self._bytes_of(token)
 
     @property
     def is_inside_character(self) -> bool:
-        return bool(self._pending) and self._tokenizer.decode(self._pending).endswith("\ufffd")
+        held, _ = self._utf8.getstate()
+        return bool(held)
 
     def feed(self, token: int) -> str:
-        text: str | None = self._stream.step(self._tokenizer, token)
-        if text is not None:
-            self._pending.clear()
-            return text
-        self._pending.append(token)
-        if len(self._pending) < _MAX_PENDING:
-            return ""
-        broken: str = self._tokenizer.decode(self._pending)
-        self.reset()
-        return broken
+        """Returns the characters that the token completes, with U+FFFD for a broken one."""
+        return self._utf8.decode(self._bytes_of(token))
 
-    def flush(self) -> str:
-        """The text still held, without a character that the last token cut."""
-        return _CUT_CHARACTER.sub("", self._tokenizer.decode(self._pending))
+    def _bytes_of(self, token: int) -> bytes:
+        decode = self._tokenizer.decode
+        name: str | None = self._tokenizer.id_to_token(token)
+        text: str = decode([token])
+        is_special = not text and decode([token], skip_special_tokens=False)
+        if name is None or is_special:
+            return b""
+        previous, previous_text = self._previous, self._previous_text
+        self._previous, self._previous_text = [token], text
+        if text != name and (byte := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if _REPLACEMENT in text and _REPLACEMENT not in name:
+            return bytes(map(_BYTE_OF.__getitem__, name))
+        # Some decoders drop the first token's leading space, so decode it after the previous one.
+        in_context: str = decode([*previous, token])
+        return in_context[len(previous_text) :].encode()

@@ -34,11 +34,13 @@ class ReplyWriter:
         self._token_start = self._characters_in
         was_thinking = self.parser.is_thinking
         pieces = self.parser.feed(self._markers.get(token) or self.detokenizer.feed(token))
-        self.reasoning_tokens += was_thinking or self.parser.is_thinking
+        if was_thinking or self.parser.is_thinking:
+            self.reasoning_tokens += 1
         return self._until_stop(pieces)
 
     def flush(self) -> list[Piece]:
-        pieces = self._until_stop(self.parser.feed(self.detokenizer.flush()) + self.parser.flush())
+        """Releases all held text at the reply's end. A character that was cut is dropped."""
+        pieces = self._until_stop(self.parser.flush())
         return pieces + self._release(self.stops.flush())
 
     def release_logprobs(self, newest: Logprobs) -> tuple[Logprobs, ...]:

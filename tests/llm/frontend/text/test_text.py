@@ -38,7 +38,7 @@ def test_only_a_possible_start_of_a_stop_is_held():
 def test_any_run_of_tokens_gives_whole_characters(tokenizer, text, cut):
     tokens = tokenizer.encode(text)
     detokenizer = Detokenizer(tokenizer.backend_tokenizer)
-    sent = "".join(map(detokenizer.feed, tokens[:cut])) + detokenizer.flush()
+    sent = "".join(map(detokenizer.feed, tokens[:cut]))
     assert sent == tokenizer.decode(tokens[:cut]).removesuffix("\ufffd")
     assert text.startswith(sent)
 
@@ -52,4 +52,4 @@ def test_the_text_before_never_reaches_the_reply(tokenizer, before, cut):
 
 def test_a_long_run_of_broken_characters_is_not_held(tokenizer):
     detokenizer = Detokenizer(tokenizer.backend_tokenizer)
-    assert "".join(map(detokenizer.feed, tokenizer.encode("😀")[:1] * 64)) == "\ufffd" * 64
+    assert "".join(map(detokenizer.feed, tokenizer.encode("😀")[:1] * 65)) == "\ufffd" * 64
