@@ -8,14 +8,24 @@ from typing import Any
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from llm.errors import LoadError, RequestError, first_line
 
+# What these formats' own libraries do, and transformers does only if tokenizer_config.json says so.
+_DEFAULTS_BY_FILE: dict[str, dict[str, Any]] = {
+    "tokenizer.json": {},
+    "tekken.json": {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"},
+    "tokenizer.model": {"add_bos_token": True},
+}
+
 
 def load_tokenizer(folder: Path) -> Any:
-    """Safe to share between threads: nothing changes it once it is loaded."""
+    """Loads transformers' tokenizer. Nothing changes it afterwards, so threads may share it."""
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False, **_missing_settings(folder)
+        )
         backend: Tokenizer = tokenizer.backend_tokenizer
     except Exception as error:
         raise LoadError(f"cannot load the tokenizer: {first_line(error)}") from error
@@ -28,8 +38,15 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def _missing_settings(folder: Path) -> dict[str, Any]:
+    """Returns the defaults of the vocabulary's format that tokenizer_config.json leaves open."""
+    found = (each for name, each in _DEFAULTS_BY_FILE.items() if (folder / name).is_file())
+    given = get_tokenizer_config(folder)
+    return {key: value for key, value in next(found, {}).items() if given.get(key) is None}
+
+
 class Vocabulary:
-    """`size` counts the model's embeddings, which may be more or fewer than its tokens."""
+    """A model's tokens. `size` counts its embeddings, which may be more or fewer than those."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self.tokenizer = tokenizer
@@ -48,7 +65,7 @@ class Vocabulary:
         return tokens
 
     def trie(self) -> LLTokenizer:
-        """For grammars and logprobs. The first call takes up to a second."""
+        """Returns llguidance's table of token bytes. The first call takes up to a second."""
         with self._trie_lock:
             if self._trie is None:
                 size = max(self.size, self.tokenizer.get_vocab_size())
