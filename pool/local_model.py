@@ -41,7 +41,7 @@ class LocalModel:
         self.open_requests = 0
         self._model = model
         self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
-        # A backlog inside the executor would keep taking the GIL from a loop that is behind.
+        # Requests wait here, not in the executor, whose backlog would starve the loop of the GIL.
         self._free_tokenizers = asyncio.Semaphore(TOKENIZER_THREADS)
 
     @classmethod
@@ -55,7 +55,7 @@ class LocalModel:
 
     @property
     def is_idle(self) -> bool:
-        """A step may outlive its clients. If it hangs, the watchdog must still be there."""
+        """Whether it can be closed. A step that outlives its clients still needs the watchdog."""
         return not self.open_requests and (self.has_failed or not self._model.engine.is_busy)
 
     @property
@@ -70,7 +70,7 @@ class LocalModel:
         return _pool_size(settings, self._model.engine.core.rows.count, self._model.hook_factory)
 
     def retune(self, settings: ModelSettings) -> None:
-        """Takes settings that differ only beyond the engine's."""
+        """Applies new settings for the pool and its time limits. The engine's must be the same."""
         self.queue.resize(self.pool_size_for(settings), settings.max_waiting)
         self.settings = settings
 
@@ -89,7 +89,7 @@ class LocalModel:
     async def generate(
         self, request: Request, waiting_since: float | None = None
     ) -> AsyncGenerator[list[Event], None]:
-        """`waiting_since` is for a request that has moved here from another model's line."""
+        """Yields a request's events. `waiting_since` is given if it waited at another model."""
         self._refuse_what_no_slot_can_serve(request)
         since, limit = waiting_since or time.monotonic(), self.settings.max_wait_seconds
         self.open_requests += 1

@@ -1,1 +1,1 @@
-"""Requests, prompts, grammars and the events of a reply: all that is text."""
+"""Turns requests into jobs for the engine, and the engine's tokens into a reply's events."""

@@ -46,7 +46,7 @@ class Candidate(Struct, frozen=True):
 
 
 class Logprobs(Struct, frozen=True):
-    """Of one position, under the model's own distribution."""
+    """One position's logprobs, under the model's distribution before penalties and masks."""
 
     chosen: Candidate
     likeliest: tuple[Candidate, ...]
@@ -54,13 +54,13 @@ class Logprobs(Struct, frozen=True):
 
 
 class Started(Struct, frozen=True, tag=True):
-    """The request holds a slot."""
+    """Says that the request has leased its first slots."""
 
     prompt_tokens: int = 0
 
 
 class Echo(Struct, frozen=True, tag=True):
-    """The prompt. Nothing predicts its first token, whose logprob is given as 0."""
+    """Sends the prompt back. Nothing predicts its first token, whose logprob is given as 0."""
 
     choice: int
     text: str
@@ -69,7 +69,10 @@ class Echo(Struct, frozen=True, tag=True):
 
 
 class Token(Struct, frozen=True, tag=True):
-    """What one token released: nothing inside a character, a marker or a possible stop string."""
+    """Carries the text that one token released.
+
+    It may be none: part of a character, a marker or a possible stop string is held back.
+    """
 
     choice: int
     pieces: list[Piece]
@@ -83,11 +86,12 @@ class Usage(Struct, frozen=True):
     reasoning_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(getattr(self, n) + getattr(other, n) for n in self.__struct_fields__))
+        names = self.__struct_fields__
+        return Usage(**{name: getattr(self, name) + getattr(other, name) for name in names})
 
 
 class Finished(Struct, frozen=True, tag=True):
-    """A prompt is counted in the usage of its first choice only."""
+    """Ends a choice. A prompt is counted in the usage of its first choice only."""
 
     choice: int
     reason: FinishReason

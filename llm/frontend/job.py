@@ -12,8 +12,8 @@ from llm.step import Tokens
 class Job:
     prompt: Tokens
     max_tokens: int
-    choice: int = 0  # Its number in the reply.
-    sibling: int = 0  # Its number among the choices for its prompt.
+    choice: int = 0  # Its index among all the request's choices.
+    sibling: int = 0  # Its index among the choices for its prompt.
     min_tokens: int = 0
     cache_scope: str = ""
 
@@ -29,7 +29,7 @@ class Job:
 
     stop: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()
-    continues_text: bool = False  # The reply goes on from the prompt's last word.
+    continues_text: bool = False  # The reply continues the prompt, so its first space is kept.
     syntax: ReplySyntax = field(default_factory=ReplySyntax)
     grammar: Grammar | None = None
     reasoning_budget: int | None = None
@@ -47,9 +47,14 @@ class Job:
 
     def usage(self, cached: int = 0, generated: int = 0, reasoning: int = 0) -> Usage:
         if self.sibling:
-            return Usage(0, 0, generated, reasoning)
-        return Usage(len(self.prompt), cached, generated, reasoning)
+            return Usage(completion_tokens=generated, reasoning_tokens=reasoning)
+        return Usage(
+            prompt_tokens=len(self.prompt),
+            cached_tokens=cached,
+            completion_tokens=generated,
+            reasoning_tokens=reasoning,
+        )
 
     def events_without_model(self) -> list[Event]:
-        echo = Echo(self.choice, self.echo or "", tuple(self.prompt.tolist()))
-        return [echo, Finished(self.choice, "length", self.usage())]
+        echo = Echo(choice=self.choice, text=self.echo or "", tokens=tuple(self.prompt.tolist()))
+        return [echo, Finished(choice=self.choice, reason="length", usage=self.usage())]

@@ -85,7 +85,7 @@ class JobFactory:
             fields["temperature"] = 0
         if not 0 < fields["top_k"] < self.vocabulary.size:
             fields["top_k"] = self.vocabulary.size
-        if request.ignore_eos and _has_grammar(request):  # There, nothing can follow an end token.
+        if request.ignore_eos and _has_grammar(request):  # A grammar stops at an end token.
             banned = dict.fromkeys(self.vocabulary.end_tokens, BANNED_LOGIT)
             fields["logit_bias"] = fields["logit_bias"] | banned
         model_ends = frozenset() if request.ignore_eos else self.vocabulary.end_tokens
@@ -97,8 +97,8 @@ class JobFactory:
     def _job(
         self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]
     ) -> tuple[Job, GrammarSource | None]:
-        runs = request.max_tokens != 0 or request.prompt_logprobs is not None
-        self._refuse_huge(prompt, runs)
+        needs_model = request.max_tokens != 0 or request.prompt_logprobs is not None
+        self._refuse_huge(prompt, needs_model)
         syntax, source = ReplySyntax(), None
         if isinstance(prompt, Chat):
             template = self.encoder.template_for(prompt)
@@ -109,14 +109,21 @@ class JobFactory:
             if prompt.tools:
                 forbidden = None if syntax.calls else tool_format_of(template)
                 tools = offered_tools(prompt, request.tool_use)
-                source = GrammarSource(syntax, request.constraint, tools, forbidden)
+                source = GrammarSource(
+                    syntax=syntax,
+                    constraint=request.constraint,
+                    tools=tools,
+                    forbidden_calls=forbidden,
+                )
         else:
             tokens = self._raw_tokens(prompt)
         if request.constraint and not source:
-            source = GrammarSource(syntax, request.constraint, (), None)
-        if runs:
+            source = GrammarSource(
+                syntax=syntax, constraint=request.constraint, tools=(), forbidden_calls=None
+            )
+        if needs_model:
             self._check_tokens(tokens, request.max_tokens != 0, prompt.param)
-        room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if runs else 0
+        room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if needs_model else 0
         job = Job(
             prompt=np.array(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
@@ -131,7 +138,7 @@ class JobFactory:
             prompt_logprobs=request.prompt_logprobs,
             **shared,
         )
-        return job, source if runs else None
+        return job, source if needs_model else None
 
     def _raw_tokens(self, prompt: RawPrompt) -> list[int]:
         if isinstance(prompt.content, str):
@@ -145,12 +152,12 @@ class JobFactory:
         text: str = self.vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
         return text
 
-    def _refuse_huge(self, prompt: Chat | RawPrompt, runs: bool) -> None:
+    def _refuse_huge(self, prompt: Chat | RawPrompt, needs_model: bool) -> None:
         """Refuses a prompt by its length alone. Tokenizing takes hundreds of bytes a token."""
         characters = len(
             prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
         )
-        if runs and (fewest := characters // self._longest_token) >= self.max_model_len:
+        if needs_model and (fewest := characters // self._longest_token) >= self.max_model_len:
             raise self._too_long(f"at least {fewest}", prompt.param)
         if characters > MAX_CHARACTERS:
             raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", prompt.param)

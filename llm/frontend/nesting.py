@@ -8,7 +8,7 @@ MAX_NESTING = 64
 
 
 def json_keys(value: Any, param: str) -> list[str]:
-    """Every key, at any depth."""
+    """Returns every key, at any depth. Refuses a value that is nested too deep."""
     keys: list[str] = []
     level = [value]
     for _ in range(MAX_NESTING + 1):

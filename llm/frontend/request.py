@@ -64,7 +64,7 @@ class ToolUse(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """None stands for the model's own default."""
+    """The sampling parameters. None stands for the model's own default."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -93,8 +93,8 @@ class Request(Struct, frozen=True, kw_only=True):
     reasoning_budget: int | None = None  # In tokens; 0 turns thinking off.
     echo: bool = False
     cache_scope: str = ""  # Only requests of one scope share cached prefixes.
-    is_streamed: bool = False  # Otherwise its events may start over.
-    fallback_seed: int | None = None  # Makes a request without a seed the same in every try.
+    is_streamed: bool = False  # A request that is not streamed may be retried from its start.
+    fallback_seed: int | None = None  # Used if there is no seed, so that a retry samples the same.
     # How many of the likeliest tokens to list beside each token's own logprob.
     logprobs: int | None = None
     prompt_logprobs: int | None = None

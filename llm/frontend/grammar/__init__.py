@@ -1,1 +1,1 @@
-"""Holds a reply to a schema, a pattern or the offered tools, with llguidance."""
+"""Constrains a reply to a schema, a pattern or the offered tools, with llguidance."""

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, gbnf_to_lark, regex_to_lark
 
 from llm.errors import RequestError
 from llm.frontend.grammar import schemas
-from llm.frontend.grammar.reply_grammar import ANSWER, ReplyGrammar, Way, arguments_grammar
+from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
 from llm.frontend.grammar.schemas import UnenforceableError
 from llm.frontend.grammar.tool_arguments import any_order_grammar
 from llm.frontend.nesting import json_keys
@@ -20,11 +20,11 @@ from llm.frontend.text.formats import ReplySyntax, ToolFormat
 from llm.frontend.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 1 << 20
-# Their translation takes time quadratic in this, and holds the GIL.
+# Translating GBNF to Lark takes time quadratic in the number of rules, and holds the GIL.
 MAX_GBNF_RULES = 512
 GRAMMAR_THREADS = 4
 CACHED_GRAMMARS = 32
-# The other limits are llguidance's own. Agents bring hundreds of tools, and wide schemas.
+# These are above llguidance's defaults, since agents bring hundreds of tools and wide schemas.
 _LIMITS = LLParserLimits(
     initial_lexer_fuel=5_000_000,
     max_items_in_row=50_000,
@@ -39,13 +39,13 @@ Json = dict[str, Any]
 class GrammarSource:
     syntax: ReplySyntax
     constraint: Constraint | None
-    tools: tuple[Tool, ...]  # Those of `syntax.tool_names`.
+    tools: tuple[Tool, ...]  # The tools that `syntax.tool_names` lists, in that order.
     forbidden_calls: ToolFormat | None
 
 
 @dataclass
 class Branch:
-    """A compiled `Way`, and the tokens that may come next. Each request works on a copy."""
+    """A compiled `ReplyForm`, and the tokens that may come next. Each choice works on a copy."""
 
     matcher: LLMatcher
     mask: bytes
@@ -57,12 +57,12 @@ class Branch:
 Grammar = tuple[Branch, ...]
 
 
-# A refusal is a value: raising one cached exception again and again would pile up tracebacks.
+# An error is returned, not raised: raising a cached exception again would grow its traceback.
 Compilation = Future[Grammar | RequestError]
 
 
 class GrammarCompiler:
-    """Has threads of its own, so a slow grammar delays no request with none, or a cached one."""
+    """Compiles on its own threads, so a slow grammar delays only other uncached grammars."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -76,7 +76,7 @@ class GrammarCompiler:
         self._workers.shutdown(wait=False, cancel_futures=True)
 
     def compile(self, source: GrammarSource) -> Compilation:
-        """Requests share the result, so none may cancel it."""
+        """Starts compiling, unless cached. Requests share the future, so none may cancel it."""
         param = source.constraint.param if source.constraint else "tools"
         if source.constraint:
             json_keys(source.constraint.value, param)  # Checks the nesting.
@@ -101,16 +101,21 @@ class GrammarCompiler:
         parts = [_tool_part(index, tool, leaves) for index, tool in enumerate(source.tools)]
         parts += [_answer_part(constraint)] if constraint else []
         reply = ReplyGrammar(source.syntax, self._vocabulary.added_tokens)
-        ways = reply.ways(bool(constraint), source.forbidden_calls)
-        return tuple(self._branch(way, parts) for way in ways)
+        forms = reply.forms(bool(constraint), source.forbidden_calls)
+        return tuple(self._branch(form, parts) for form in forms)
 
-    def _branch(self, way: Way, parts: list["_Part"]) -> Branch:
+    def _branch(self, form: ReplyForm, parts: list["_Part"]) -> Branch:
         named = [part.grammar | {"name": part.name} for part in parts]
-        matcher = self._matcher([{"lark_grammar": way.lark}, *named])
-        branch = Branch(matcher, matcher.compute_bitmask(), way.thinks, way.may_call)
+        matcher = self._matcher([{"lark_grammar": form.lark}, *named])
+        branch = Branch(
+            matcher=matcher,
+            mask=matcher.compute_bitmask(),
+            thinks=form.thinks,
+            may_call=form.may_call,
+        )
         if not branch.matcher.is_error():
             return branch
-        for part in parts:
+        for part in parts:  # Find the part at fault, to name it.
             alone = self._matcher([part.grammar])
             alone.compute_bitmask()
             if error := alone.get_error():
@@ -124,6 +129,8 @@ class GrammarCompiler:
 
 @dataclass(frozen=True)
 class _Part:
+    """The grammar of the answer or of one tool. `subject` and `param` name it in errors."""
+
     name: str
     grammar: Json
     subject: str

@@ -1,4 +1,4 @@
-"""One choice's way through its grammar."""
+"""Tracks one choice's position in its grammar."""
 
 import time
 from dataclasses import replace
@@ -7,16 +7,20 @@ from functools import reduce
 import numpy as np
 
 from llm.errors import GenerationError
-from llm.frontend.grammar.compiler import Grammar
+from llm.frontend.grammar.compiler import Branch, Grammar
 from llm.frontend.text.reply_parser import ReplyParser
 
-# A guide may hold the engine up this long for each mask, and now and then for a burst.
+# Masks may take this long each on the engine's thread. A guide whose masks have together taken a
+# burst longer than that counts as slow.
 _SECONDS_PER_MASK = 0.001
 _BURST_SECONDS = 0.03
 
 
 class Guide:
-    """`mask` has a bit for each token that may come next, or is None until it is computed."""
+    """Follows a grammar token by token.
+
+    `mask` has a bit for each token that may come next, or is None until it is computed.
+    """
 
     mask: bytes | None
 
@@ -27,19 +31,15 @@ class Guide:
 
     @property
     def is_slow(self) -> bool:
-        """Its masks should be computed away from the engine's thread."""
+        """Whether its masks should be computed away from the engine's thread."""
         return self._overtime > _BURST_SECONDS
 
     def consume(self, token: int, parser: ReplyParser) -> bool:
-        """Whether the reply is now complete. The parser has read the token already."""
+        """Advances past a token that the parser has read. Returns whether the reply is complete."""
         self.mask = None
         if len(self._branches) > 1:
-            alive = [b for b in self._branches if b.mask[token >> 3] >> (token & 7) & 1]
-            agreeing = [
-                b
-                for b in alive
-                if b.thinks >= parser.is_thinking and b.may_call >= parser.is_in_calls
-            ]
+            alive = [branch for branch in self._branches if _allows(branch.mask, token)]
+            agreeing = [branch for branch in alive if _agrees(branch, parser)]
             self._branches = agreeing or alive or self._branches
         for branch in self._branches:
             branch.matcher.consume_token(token)
@@ -62,6 +62,15 @@ class Guide:
 
     def _join_masks(self) -> None:
         self.mask = reduce(_union, (branch.mask for branch in self._branches))
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] & (1 << token % 8))
+
+
+def _agrees(branch: Branch, parser: ReplyParser) -> bool:
+    """Whether the branch has the reasoning or the calls that the parser is inside."""
+    return (branch.thinks or not parser.is_thinking) and (branch.may_call or not parser.is_in_calls)
 
 
 def _union(first: bytes, second: bytes) -> bytes:

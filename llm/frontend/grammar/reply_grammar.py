@@ -13,8 +13,11 @@ from llm.frontend.text.formats import SPACE_BEFORE_THOUGHT, ReplySyntax, ToolFor
 ANSWER = "answer"
 
 
-class Way(NamedTuple):
-    """One form that a reply may take. One lexer cannot follow two that begin alike."""
+class ReplyForm(NamedTuple):
+    """One form that a reply may take.
+
+    Each gets its own matcher, because one lexer cannot follow two forms that begin alike.
+    """
 
     lark: str
     thinks: bool
@@ -26,22 +29,26 @@ def arguments_grammar(index: int) -> str:
 
 
 class ReplyGrammar:
-    """Refers to the answer's grammar and to each tool's by name. It must agree with the parser."""
+    """Writes a reply's Lark, which must agree with `ReplyParser`.
+
+    It refers to the answer's grammar and to each tool's by name.
+    """
 
     def __init__(self, syntax: ReplySyntax, added_tokens: Mapping[str, int]) -> None:
         self._syntax = syntax
         self._added_tokens = added_tokens
         self._rules = ["TEXT: /(?s:.+)/", r"SPACE: /[ \n]{1,4}/"]
 
-    def ways(self, has_answer: bool, forbidden: ToolFormat | None) -> list[Way]:
-        """With `forbidden`, free text may open no call of that format."""
-        ways = [
-            (f"start: {thought} ({body})", bool(thought), may_call)
-            for thought, (body, may_call) in product(
-                self._thoughts(), self._bodies(has_answer, forbidden)
+    def forms(self, has_answer: bool, forbidden: ToolFormat | None) -> list[ReplyForm]:
+        """Returns every form of the reply. Free text may open no call in the `forbidden` format."""
+        thoughts, bodies = self._thoughts(), self._bodies(has_answer, forbidden)
+        rules = "\n".join(self._rules)  # Writing the thoughts and bodies has added to them.
+        return [
+            ReplyForm(
+                lark=f"start: {thought} ({body})\n{rules}", thinks=bool(thought), may_call=may_call
             )
+            for thought, (body, may_call) in product(thoughts, bodies)
         ]
-        return [Way("\n".join([start, *self._rules]), *traits) for start, *traits in ways]
 
     def _thoughts(self) -> list[str]:
         if not (reasoning := self._syntax.reasoning):
@@ -69,7 +76,7 @@ class ReplyGrammar:
         return "" if preamble is None else f"<[{preamble}]>?"
 
     def _calls(self, calls: ToolFormat) -> str:
-        """All that follows the opener."""
+        """Returns the Lark for all that follows the calls' opener."""
         choices = " | ".join(
             f"{self._literal(calls.head(name))} @{arguments_grammar(index)}"
             for index, name in enumerate(self._syntax.tool_names)
@@ -90,7 +97,10 @@ class ReplyGrammar:
         return self._after("(?s:.*)", marker)
 
     def _after(self, pattern: str, marker: str) -> str:
-        """The parser reads text, so to it a marker that is spelt out is the marker's token."""
+        """Matches the pattern and then the marker, as its token or spelt out in other tokens.
+
+        The parser reads text, so it cannot tell the two apart.
+        """
         spelt = self._rule(f"/{pattern}{_pattern(marker)}/", "[lazy]")
         token = self._added_tokens.get(marker)
         return spelt if token is None else f"({spelt} | (/{pattern}/)? <[{token}]>)"
@@ -100,7 +110,7 @@ class ReplyGrammar:
         return self._rule(json.dumps(marker), "[lazy]") if token is None else f"<[{token}]>"
 
     def _literal(self, text: str) -> str:
-        """Cut where JSON's own lexemes end, since the lexer cannot back out of a longer one."""
+        """Quotes text, split where JSON's lexemes end, since the lexer cannot backtrack."""
         parts = re.findall(r'</?\w+>|\[[A-Z_]+\]|"[^"]*"|[\w.:/-]{2,}|(?s:.)', text)
         tokens = self._added_tokens
         return " ".join(

@@ -11,15 +11,15 @@ class ToolFormat:
     """
 
     name: str
-    opener: str  # Without one, only the very start of a reply can be a call.
+    opener: str  # If it is empty, a call can come only at the very start of a reply.
     start: str = ""
     before_name: str = '{"name": "'
     after_name: str = '", "arguments": '
     after_arguments: str = "}"
-    separator: str | None = None  # None: one call a reply.
+    separator: str | None = None  # None allows only one call in a reply.
     end: str = ""
     preamble: str = ""  # A special token that the model may put first.
-    id_length: int | None = None  # Of the call ids that the template accepts.
+    id_length: int | None = None  # The length that the template demands of a call's id.
 
     def head(self, name: str) -> str:
         return f"{self.before_name}{name}{self.after_name}"
@@ -70,7 +70,7 @@ class ReplySyntax:
     calls: ToolFormat | None = None
     tool_names: tuple[str, ...] = ()
     must_call: bool = False
-    # Otherwise a reply is either calls or an answer, whose text may then hold an opener.
+    # If false, a reply is either calls or an answer, and an opener inside an answer is plain text.
     text_before_calls: bool = False
 
     @property

@@ -12,15 +12,22 @@ from llm.errors import LoadError, RequestError, first_line
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import Chat, Message
 from llm.frontend.text.template import ChatTemplate
-from llm.frontend.text.template_messages import tool_definition, turn, with_tools_as_text
+from llm.frontend.text.template_messages import (
+    template_message,
+    tool_definition,
+    with_tools_as_text,
+)
 
-# What the renderer passes to the template or its helpers, beside its own arguments.
+# The renderer passes these names itself, so no template variable may have one.
 _RENDERER_NAMES = {"self", "messages", "conversations"}
 _PROBE = "Probing"
 
 
 class ChatEncoder:
-    """`renderer` is transformers' tokenizer. `source` replaces the model's own template."""
+    """Turns chats into tokens.
+
+    `renderer` is transformers' tokenizer. `source` replaces the model's own template.
+    """
 
     def __init__(self, renderer: Any, source: str | None = None) -> None:
         self._renderer = renderer
@@ -51,14 +58,16 @@ class ChatEncoder:
         tools = [tool_definition(tool) for tool in chat.tools]
         self._check_keys(tools, "tools")
         if template.tool_format:
-            turns = [turn(message, template.tool_format.id_length) for message in messages]
+            id_length = template.tool_format.id_length
+            conversation = [template_message(message, id_length) for message in messages]
         else:
-            turns, tools = list(map(turn, with_tools_as_text(messages, chat.tools))), []
-        self._check_keys(turns, chat.param)
+            conversation = list(map(template_message, with_tools_as_text(messages, chat.tools)))
+            tools = []
+        self._check_keys(conversation, chat.param)
         self._check_keys(chat.template_variables, "chat_template_kwargs")
         try:
             tokens: list[int] = self._renderer.apply_chat_template(
-                turns,
+                conversation,
                 tools=tools or None,
                 chat_template=template.with_tools if tools else template.source,
                 add_generation_prompt=chat.ending == "new_reply",
@@ -78,14 +87,14 @@ class ChatEncoder:
         return ChatTemplate(self._renderer, find(source), find(source, tools=[{}]))
 
     def _check_keys(self, value: Any, param: str) -> None:
-        """The renderer keeps control tokens in values as text, but not those in keys."""
+        """Refuses control tokens in JSON keys, since the renderer escapes only those in values."""
         for key in json_keys(value, param):
             if token := self._added_token.search(key):
                 raise RequestError(f"A JSON key holds the control token {token[0]}.", param)
 
 
 def read_template(setting: str, renderer: Any) -> str:
-    """The operator's template: a file, or the template itself."""
+    """Reads and checks `--chat-template`, which names a file or is the template itself."""
     try:
         source = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -93,11 +102,11 @@ def read_template(setting: str, renderer: Any) -> str:
     if re.match(r'\s*\{\s*"chat_template"\s*:', source):
         raise LoadError("the chat-template is JSON; give the Jinja that is inside it")
     try:
-        probe = [turn(Message("user", _PROBE))]
+        probe = [template_message(Message("user", _PROBE))]
         text = renderer.apply_chat_template(probe, chat_template=source, tokenize=False)
     except TemplateSyntaxError as error:
         raise LoadError(f"chat-template, line {error.lineno}: {error.message}") from error
-    except Exception:  # It may want other messages than these.
+    except Exception:  # A valid template may refuse this particular chat.
         return source
     if _PROBE not in text:
         raise LoadError(

@@ -1,4 +1,4 @@
-"""Splits a reply into reasoning, text and tool calls. How its text is cut changes nothing."""
+"""Splits a reply into reasoning, text and tool calls, however its text is cut into pieces."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,11 @@ from llm.frontend.text.stop import start_of_partial
 
 
 class ReplyParser:
-    """Each state consumes what it can of `_text`, and returns the next state or None to wait."""
+    """A state machine over a reply's text.
+
+    Each state is a method. It consumes what it can of `_text`, and returns the next state, or None
+    to wait for more text.
+    """
 
     def __init__(self) -> None:
         self.reset(ReplySyntax())
@@ -49,7 +53,7 @@ class ReplyParser:
         return pieces
 
     def flush(self) -> list[Piece]:
-        """Held text turns out to be no markup. What was cut inside a call's markup is dropped."""
+        """Releases the held text at the reply's end. A call's unfinished markup is dropped."""
         if not self._text or self._state == self._before_call:
             return []
         return [Reasoning(self._text.rstrip())] if self.is_thinking else [Text(self._text)]

@@ -11,7 +11,10 @@ from llm.frontend.text.vocabulary import Vocabulary
 
 
 class ReplyWriter:
-    """Stop strings apply to the answer's text, so they never break reasoning or a call."""
+    """Passes tokens through the detokenizer, the parser and the stop matcher.
+
+    Stop strings apply only to the answer's text, so they never break reasoning or a call.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -44,7 +47,7 @@ class ReplyWriter:
         return pieces + self._release(self.stops.flush())
 
     def release_logprobs(self, newest: Logprobs) -> tuple[Logprobs, ...]:
-        """Holds a token's logprobs with its text, or they would give a stop string away."""
+        """Returns the logprobs of the text released so far. The rest would reveal a stop string."""
         held = self._held_logprobs
         held.append((self._token_start, newest))
         is_withholding = self.stops.is_holding or self.stops.stopped

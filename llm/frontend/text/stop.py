@@ -2,7 +2,7 @@
 
 
 class StopMatcher:
-    """Holds back text that may begin a stop string. How the text is cut changes nothing."""
+    """Holds back text that may begin a stop string, however the text is cut into pieces."""
 
     def __init__(self) -> None:
         self.reset(())
@@ -18,13 +18,13 @@ class StopMatcher:
         return bool(self._held)
 
     def feed(self, piece: str) -> str:
-        """The text that is now safe to send."""
+        """Returns the text that can no longer be part of a stop string."""
         if not self._stops:
             return piece
         text = self._held + piece
         found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
-            # The string that is complete first wins, as it would a character at a time.
+            # The stop string that ends first wins, as if the text came a character at a time.
             end, start = min(found)
             self.stopped, self._held = text[start:end], ""
             return text[:start]
@@ -45,7 +45,7 @@ class StopMatcher:
 
 
 def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
-    """Where the longest ending of `text` that could grow into `stop` begins."""
+    """Returns the start of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -18,7 +18,7 @@ def offered_tools(chat: Chat, use: ToolUse) -> tuple[Tool, ...]:
 
 
 def reply_syntax(request: Request, chat: Chat, template: ChatTemplate, tail: str) -> ReplySyntax:
-    """`tail` is the end of the rendered prompt."""
+    """Returns the markup that the reply may hold. `tail` is the end of the rendered prompt."""
     syntax = _reasoning_syntax(chat, template, tail.rstrip())
     use = request.tool_use
     if not (tools := offered_tools(chat, use)):

@@ -1,11 +1,11 @@
-"""A chat template, and what it shows of the model's formats."""
+"""Finds a model's formats for tool calls and reasoning from its chat template."""
 
 import re
 from typing import Any
 
 from llm.frontend.request import Message, Tool, ToolCall
 from llm.frontend.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
-from llm.frontend.text.template_messages import tool_definition, turn
+from llm.frontend.text.template_messages import template_message, tool_definition
 
 _PROBE_TOOL = Tool("probe", "Probing.", {"type": "object", "properties": {}})
 _PROBE_CALL = ToolCall("a1b2c3d4e", _PROBE_TOOL.name, '{"a": 1}')
@@ -19,7 +19,7 @@ _LAYOUT = re.compile(rf"\s|\[CALL_ID\]{_PROBE_CALL.id}")
 
 
 class ChatTemplate:
-    """`with_tools` is the source for chats that offer tools: some models ship two."""
+    """A template and its formats. Some models ship a second source, `with_tools`, for tools."""
 
     def __init__(self, renderer: Any, source: str, with_tools: str) -> None:
         self.source = source
@@ -39,10 +39,10 @@ def _mentions(source: str, reasoning: ReasoningFormat) -> bool:
 
 
 def _tool_format(renderer: Any, source: str) -> ToolFormat | None:
-    """The format in which the template writes a call, if it shows the model its tools too."""
+    """Returns the format of the template's calls, or None if it is unknown or omits the tools."""
     try:
         text = renderer.apply_chat_template(
-            [turn(message) for message in _PROBE_CHAT],
+            [template_message(message) for message in _PROBE_CHAT],
             tools=[tool_definition(_PROBE_TOOL)],
             chat_template=source,
             tokenize=False,

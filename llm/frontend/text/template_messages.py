@@ -19,7 +19,7 @@ To call one, reply in this form:
 {example}"""
 
 
-def turn(message: Message, id_length: int | None = None) -> Json:
+def template_message(message: Message, id_length: int | None = None) -> Json:
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id and _call_id(message.tool_call_id, id_length),
@@ -40,7 +40,7 @@ def tool_definition(tool: Tool) -> Json:
 
 
 def with_tools_as_text(messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-    """For a template that would drop tools, calls or results: writes them into plain turns."""
+    """Writes tools, calls and results into plain messages, for a template that would drop them."""
     plain: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
@@ -56,7 +56,7 @@ def with_tools_as_text(messages: list[Message], tools: tuple[Tool, ...]) -> list
     )
     if plain[0].role in ("system", "developer"):
         return [_with_content(plain[0], f"{plain[0].content}\n\n{instructions}"), *plain[1:]]
-    # Not every template accepts a system turn.
+    # Not every template accepts a system message.
     return [_with_content(plain[0], f"{instructions}\n\n{plain[0].content}"), *plain[1:]]
 
 
@@ -79,7 +79,7 @@ def _as_json(value: Json) -> str:
 
 
 def _call(call: ToolCall, id_length: int | None) -> Json:
-    """Templates expect arguments as an object; what is not one stays as it was sent."""
+    """Decodes the arguments, as templates expect. If they are no JSON object, they stay text."""
     arguments: Json | str
     try:
         arguments = msgspec.json.decode(call.arguments or "{}", type=Json | None) or {}
