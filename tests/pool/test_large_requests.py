@@ -20,7 +20,7 @@ from tests.support.models import SMOL_VOCAB
 
 @pytest.fixture
 async def model(tiny):
-    async with LocalModel.load(ModelSettings(model=str(tiny))) as model:
+    async with LocalModel.load(ModelSettings(model=str(tiny), max_num_seqs=3)) as model:
         yield model
 
 
