@@ -66,11 +66,18 @@ class _GrammarWriter:
         space = ['%llguidance {"ignore_once": true}', f"%ignore /{schemas.WHITESPACE}/"]
         return "\n".join([*space, f"start: {start}", *self._lines])
 
-    def _value(self, given: list[Any], decided: tuple[Json, ...] = ()) -> str | None:
-        """Writes the rule for a value that matches the `given` schemas and `decided` conjuncts."""
+    def _value(
+        self, given: list[Any], decided: tuple[Json, ...] = (), unions: tuple[int, ...] = ()
+    ) -> str | None:
+        """Writes the rule for a value that matches the `given` schemas and `decided` conjuncts.
+
+        `unions` identifies the unions of this same value from which an option has been taken.
+        """
         if self._budget < 0 or self._depth > _MAX_DEPTH:
             return self._unconstrained(decided)
         conjuncts = list({id(c): c for c in (*decided, *self._conjuncts(given))}.values())
+        # A union that leads back to itself would be a rule that no text completes.
+        conjuncts = [each for each in conjuncts if id(each) not in unions]
         key = frozenset(map(id, conjuncts))
         if key in self._value_rules:
             return self._value_rules[key]
@@ -78,7 +85,7 @@ class _GrammarWriter:
             return self._unconstrained(conjuncts)
         name = self._value_rules[key] = f"value_{len(self._value_rules)}"
         self._depth += 1
-        body = " | ".join(filter(None, self._alternatives(conjuncts)))
+        body = " | ".join(filter(None, self._alternatives(conjuncts, unions)))
         self._depth -= 1
         # A recursive schema may have used the name already, so it is defined in any case.
         self._add(f"{name}: {body or self._leaf({})}")
@@ -99,10 +106,10 @@ class _GrammarWriter:
             conjuncts += self._own_conjuncts[id(schema)]
         return conjuncts
 
-    def _alternatives(self, conjuncts: list[Json]) -> list[str | None]:
+    def _alternatives(self, conjuncts: list[Json], unions: tuple[int, ...]) -> list[str | None]:
         if union := next((each for each in conjuncts if "anyOf" in each), None):
             rest = tuple(each for each in conjuncts if each is not union)
-            return [self._value([option], rest) for option in union["anyOf"]]
+            return [self._value([option], rest, (*unions, id(union))) for option in union["anyOf"]]
         text = msgspec.json.encode(conjuncts)
         self._budget -= len(text) // _MAX_EXPANSION
         if not any(word in text for word in (b'"properties"', b'"required"', b'"$ref"')):

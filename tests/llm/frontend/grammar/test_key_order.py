@@ -182,6 +182,7 @@ def test_past_the_limit_the_order_is_still_free():
     [
         {"$ref": "#/$defs/missing"},
         {"$ref": "#/properties/x"},
+        {"anyOf": [{"$ref": "#/properties/x"}]},
         {"type": "string", "required": True},
         {"type": "dict", "properties": [], "required": "a"},
         {"type": "any", "items": PAIR, "maxItems": -1},
