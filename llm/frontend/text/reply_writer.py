@@ -11,7 +11,10 @@ from llm.frontend.text.vocabulary import Vocabulary
 
 
 class ReplyWriter:
-    """Stop strings apply to the answer's text, so they never break reasoning or a call."""
+    """Passes tokens through the detokenizer, the parser and the stop matcher.
+
+    Stop strings apply only to the answer's text, so they never break reasoning or a call.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -34,15 +37,17 @@ class ReplyWriter:
         self._token_start = self._characters_in
         was_thinking = self.parser.is_thinking
         pieces = self.parser.feed(self._markers.get(token) or self.detokenizer.feed(token))
-        self.reasoning_tokens += was_thinking or self.parser.is_thinking
+        if was_thinking or self.parser.is_thinking:
+            self.reasoning_tokens += 1
         return self._until_stop(pieces)
 
     def flush(self) -> list[Piece]:
-        pieces = self._until_stop(self.parser.feed(self.detokenizer.flush()) + self.parser.flush())
+        """Releases all held text at the reply's end. A character that was cut is dropped."""
+        pieces = self._until_stop(self.parser.flush())
         return pieces + self._release(self.stops.flush())
 
     def release_logprobs(self, newest: Logprobs) -> tuple[Logprobs, ...]:
-        """Holds a token's logprobs with its text, or they would give a stop string away."""
+        """Returns the logprobs of the text released so far. The rest would reveal a stop string."""
         held = self._held_logprobs
         held.append((self._token_start, newest))
         is_withholding = self.stops.is_holding or self.stops.stopped
