@@ -83,9 +83,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: Annotated[
         Bytes | None,
         about(
-            "Size of the KV cache. Default: 2,048 tokens for each of `max-num-seqs`, or one "
-            "whole context if that is more, within half of the memory that the weights and "
-            "graphs leave (80% on a card)."
+            "Size of the KV cache, recurrent states included. Default: 2,048 tokens and four "
+            "states for each of `max-num-seqs`, or one whole context if that is more, within half "
+            "of the memory that the weights and graphs leave (80% on a card)."
         ),
     ] = None
     max_graph_capture_tokens: Annotated[
