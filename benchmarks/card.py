@@ -30,7 +30,8 @@ from llm.errors import LoadError
 from llm.frontend.events import Event, Token
 from llm.frontend.job import Job
 from llm.loading import Model, load_model
-from llm.models.families import describe
+from llm.models.config import parse_config
+from llm.models.registry import describe
 from llm.settings import EngineSettings
 
 SMALL = {
@@ -99,7 +100,8 @@ def with_transformers(model: Any) -> Callable[[int], object]:
 def measure_8b(folder: Path, settings: EngineSettings, device: Device, flags: Any) -> None:
     bandwidth = measure_card(device)
     peer = write_model(folder, device, "llama", num_hidden_layers=flags.layers, **LLAMA_8B)
-    limit = speed_limit(describe(peer.config, 4096), 16, PROMPT_TOKENS, bandwidth).decode
+    decoder = describe(parse_config(peer.config.to_dict()))
+    limit = speed_limit(decoder, 16, PROMPT_TOKENS, bandwidth).decode
     rates = {"transformers": decode_rate(with_transformers(peer), flags.tokens)}
     del peer
     settings = replace(settings, model=str(folder), max_num_batched_tokens=4096, speculation="off")

@@ -1,53 +1,68 @@
 """Runs the decoder on an NVIDIA card: as CUDA graphs, or eagerly."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
-from llm.backends.cuda.inputs import InputBuffer
-from llm.backends.cuda.ops import TritonOps
+from llm.backends.cuda.inputs import CudaContext, InputBuffer
+from llm.backends.cuda.kernels.attention import tile_tokens_for
+from llm.backends.cuda.ops import KERNELS
 from llm.backends.device import Device
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import StepLogits
-from llm.models.decoder import forward
-from llm.models.spec import ModelSpec
-from llm.runner.backend import Padding
+from llm.layers.block import declared
+from llm.layers.decoder import Decoder
+from llm.ops.attention import AttentionSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
+from llm.runner.graphs.policy import GraphSupport, RaggedPolicy
 from llm.step import SlotTable
 from llm.weights.checkpoint import Checkpoint
 
 
 class CudaBackend(DecoderBackend):
     name = "cuda"
-    padding: Padding = "tokens"
+    kernels = KERNELS
     runs_ahead = True
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        spec: ModelSpec,
+        decoder: Decoder,
         device: Device,
         dtype: torch.dtype,
         max_step_tokens: int,
     ) -> None:
-        super().__init__(checkpoint, spec, device, dtype)
-        self.graphs, self.compiles_shapes = device.graphs, device.is_accelerator
+        super().__init__(checkpoint, decoder, device, dtype)
+        self.graphs = GraphSupport(
+            kind=device.graphs,
+            policy=partial(RaggedPolicy, has_half_steps=True),
+            compiles_shapes=device.is_accelerator,
+        )
         self.description += "" if device.is_accelerator else ", in Triton's interpreter"
         self._max_step_tokens = max_step_tokens
 
-    def allocate(self, rows: SlotTable, blocks: int) -> None:
-        super().allocate(rows, blocks)
-        device, spec = self._device, self._spec
-        self._inputs = InputBuffer(device, spec, rows, self._spare_block, self._max_step_tokens)
+    def allocate(self, slots: SlotTable, pages: int) -> None:
+        super().allocate(slots, pages)
+        specs = declared(AttentionSpec, self._decoder.layers)
+        self._inputs = InputBuffer(
+            self._device,
+            slots,
+            spare_page=self._spare_page,
+            state_pages=self.cache_layout.state_pages,
+            most_tokens=self._max_step_tokens,
+            # Every step asks, and the answer takes a look at each layer.
+            tile_tokens=cache(partial(tile_tokens_for, specs, self._dtype)),
+        )
         # Outside the graphs' pool, where the next replay of any graph could overwrite them.
-        self._logits = device.zeros([rows.max_logits, spec.vocab_size], torch.float32)
-        if self.compiles_shapes:
+        shape = [slots.max_logits, self._decoder.head.outputs]
+        self._logits = self._device.zeros(shape, torch.float32)
+        if self.graphs.compiles_shapes:
             self._sampler.warm_up(self._logits)
 
-    def run_eager(self, part: ForwardBatch) -> StepLogits:
-        tokens = sum(chunk.length for chunk in part.chunks) or part.bucket.tokens
-        self._inputs.stage(part.chunks, tokens)
-        self._run(tokens, sum(chunk.logits for chunk in part.chunks) or 1)
+    def run_eager(self, batch: ForwardBatch) -> StepLogits:
+        tokens = sum(chunk.length for chunk in batch.chunks) or batch.bucket.tokens
+        self._inputs.stage(batch, tokens)
+        self._run(tokens, sum(chunk.logits for chunk in batch.chunks) or 1)
         return StepLogits(self._logits)
 
     def capture(self, bucket: Bucket) -> TensorGraph:
@@ -55,12 +70,11 @@ class CudaBackend(DecoderBackend):
         recording = self._device.record(partial(self._run, bucket.tokens))
         return TensorGraph(recording, self._stage, self._logits)
 
-    def _stage(self, part: ForwardBatch) -> None:
-        self._inputs.stage(part.chunks, part.bucket.tokens)
+    def _stage(self, batch: ForwardBatch) -> None:
+        self._inputs.stage(batch, batch.bucket.tokens)
 
     def _run(self, tokens: int, logit_count: int | None = None) -> None:
         inputs = self._inputs.views(tokens)
         inputs = inputs._replace(logit_rows=inputs.logit_rows[:logit_count])
-        ops = TritonOps(self._spec, self._caches, self._rope_tables, inputs, self._sampler.latest)
-        logits = forward(ops, self._spec, self._weights)
+        logits = self._decoder.forward(CudaContext(self.kernels, inputs, self._sampler.latest))
         self._logits[: len(logits)].copy_(logits)

@@ -1,81 +1,173 @@
 """All that changes between two passes, in one buffer that every graph reads."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from llm.backends.cuda.kernels.attention import TILE_FIELDS, tiling_for
 from llm.backends.device import Device
-from llm.backends.tensors.layout import Indices, TokenLayout, padded, runs
-from llm.models.spec import ModelSpec
-from llm.step import BLOCK_TOKENS, Chunk, SlotTable
+from llm.backends.tensors.layout import Indices, TokenLayout, runs
+from llm.ops.context import TensorContext, TokenInputs
+from llm.ops.table import OpTable
+from llm.runner.graphs.buckets import ForwardBatch
+from llm.runner.state_indices import NO_STATE, index_states
+from llm.step import PAGE_TOKENS, PENDING, SlotTable
 
+# A tile is a run of one chunk's tokens. Its fields are its first row in the pass, its count of
+# tokens, its first position, and where its chunk's pages start in `pages`.
+TILE_FIELDS = 4
 # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
 
 
 class PassInputs(NamedTuple):
+    """Padding is zeros, but NO_STATE in `sources` and `targets`."""
+
+    # For each token:
     tokens: Tensor
-    token_rows: Tensor
+    token_slots: Tensor
     positions: Tensor
-    places: Tensor
+    is_long: Tensor
+    token_pages: Tensor  # Where `pages` lists the pages that its keys and values are written to.
+    # For each token, if the model has recurrent layers:
+    chunk_offsets: Tensor  # How many tokens of its chunk come before it.
+    sources: Tensor  # Where `pages` lists the state that its chunk starts from, or NO_STATE.
+    targets: Tensor  # Where `pages` lists the state that is saved after it, or NO_STATE.
+    # For each chunk, if the model has recurrent layers:
+    chunk_firsts: Tensor
+    chunk_lengths: Tensor
+
     logit_rows: Tensor
     tiles: Tensor
-    blocks: Tensor  # Each chunk's, one after another. Only those in use are copied.
+    # The spare page for each table, then each chunk's pages as [position // 32, table], and then
+    # each recurrent state's pages. Only the part in use is copied.
+    pages: Tensor
+    tables: int
+    tile_tokens: int  # The most that a tile has.
+
+
+class CudaContext(TensorContext):
+    """`latest_tokens` has each slot's newest token, which replaces a PENDING one."""
+
+    def __init__(self, kernels: OpTable, batch: PassInputs, latest_tokens: Tensor) -> None:
+        latest = latest_tokens.index_select(0, batch.token_slots)
+        inputs = TokenInputs(
+            tokens=torch.where(batch.tokens == PENDING, latest, batch.tokens),
+            positions=batch.positions,
+            is_long=batch.is_long,
+            logit_rows=batch.logit_rows,
+        )
+        super().__init__(kernels, inputs)
+        self.batch = batch
 
 
 class InputBuffer:
+    """`tile_tokens` gives the size of attention's tiles in a pass of so many tokens."""
+
     def __init__(
-        self, device: Device, spec: ModelSpec, rows: SlotTable, spare_block: int, most_tokens: int
+        self,
+        device: Device,
+        slots: SlotTable,
+        *,
+        spare_page: int,
+        state_pages: int,
+        most_tokens: int,
+        tile_tokens: Callable[[int], int],
     ) -> None:
         self._device = device
-        self._spec = spec
-        self._rows = rows
-        self._spare_place = spare_block * BLOCK_TOKENS
-        # No pass has more tiles than tokens.
-        size = (len(PassInputs._fields) + TILE_FIELDS) * _aligned(most_tokens)
-        self._buffer = device.zeros([size + rows.block_tables.size], torch.int32)
+        self._slots = slots
+        self._tables = len(slots.page_tables)
+        self._spare_pages = np.full(self._tables, spare_page, np.int32)
+        self._state_pages = state_pages
+        self._tile_tokens = tile_tokens
+        # No pass has more tiles than tokens. A chunk reads a state, and a token may write one.
+        fields = (len(PassInputs._fields) + TILE_FIELDS) * _aligned(most_tokens)
+        pages = self._tables + slots.page_tables.size + (slots.count + most_tokens) * state_pages
+        self._buffer = device.zeros([fields + pages], torch.int32)
 
     def views(self, tokens: int) -> PassInputs:
-        """For a pass padded to this many tokens."""
-        views, start = [], 0
-        for size in self._sizes(tokens):
-            views.append(self._buffer[start : start + size])
-            start += _aligned(size)
-        return PassInputs(*views, self._buffer[start:])  # type: ignore[call-arg]
+        """The inputs of a pass that is padded to this many tokens."""
+        places, end = self._places(tokens)
+        return PassInputs(
+            **{name: self._buffer[place] for name, place in places.items()},
+            pages=self._buffer[end:],
+            tables=self._tables,
+            tile_tokens=self._tile_tokens(tokens),
+        )
 
-    def stage(self, chunks: list[Chunk], tokens: int) -> None:
-        layout = TokenLayout(self._rows, chunks)
-        blocks, block_counts = layout.blocks_up_to(layout.starts + layout.lengths)
-        tile_tokens = tiling_for(tokens, self._spec).tokens
-        tile_counts = -(-layout.lengths // tile_tokens)
-        chunk = np.repeat(np.arange(len(chunks)), tile_counts)
-        skipped = runs(0 * tile_counts, tile_counts) * tile_tokens
-        tiles = [
-            layout.firsts[chunk] + skipped,
-            np.minimum(layout.lengths[chunk] - skipped, tile_tokens),
-            layout.starts[chunk] + skipped,
-            (np.cumsum(block_counts) - block_counts)[chunk],
-        ]
-        fields: list[tuple[Indices, int]] = [
-            (layout.tokens, 0),
-            (layout.token_rows, 0),
-            (layout.positions, 0),
-            (layout.places, self._spare_place),
-            (layout.logit_rows, 0),
-            (np.stack(tiles, axis=1).ravel(), 0),
-        ]
-        sized = zip(fields, self._sizes(tokens), strict=True)
-        parts = [padded(values, _aligned(size), filler) for (values, filler), size in sized]
-        packed = np.concatenate([*parts, blocks])
+    def stage(self, batch: ForwardBatch, tokens: int) -> None:
+        """Queues the one copy that a pass needs."""
+        layout = TokenLayout(self._slots, batch.chunks)
+        kv_pages, counts = layout.pages_up_to(layout.starts + layout.lengths)
+        pages = np.concatenate([self._spare_pages, kv_pages.T.ravel()])
+        chunk_pages = (1 + np.cumsum(counts) - counts) * self._tables
+        pages_before = layout.positions // PAGE_TOKENS * self._tables
+        fields: dict[str, Indices] = {
+            "tokens": layout.tokens,
+            "token_slots": layout.token_slots,
+            "positions": layout.positions,
+            "is_long": layout.is_long,
+            "token_pages": np.repeat(chunk_pages, layout.lengths) + pages_before,
+            "logit_rows": layout.logit_rows,
+            "tiles": _tiles(layout, chunk_pages, self._tile_tokens(tokens)),
+        }
+        if self._state_pages:
+            states = index_states(batch)
+            sources = self._locate(states.sources, len(pages))
+            fields |= {
+                "chunk_offsets": runs(np.zeros_like(layout.lengths), layout.lengths),
+                "sources": np.repeat(sources, layout.lengths),
+                "targets": self._locate(states.targets, len(pages)),
+                "chunk_firsts": layout.firsts,
+                "chunk_lengths": layout.lengths,
+            }
+            pages = np.concatenate([pages, states.pages.ravel()])
+        places, end = self._places(tokens)
+        packed = np.zeros(end + len(pages), np.int32)
+        packed[places["sources"]] = packed[places["targets"]] = NO_STATE
+        for name, values in fields.items():
+            packed[places[name]][: len(values)] = values
+        packed[end:] = pages
         self._device.stage(self._buffer[: len(packed)], packed)
 
-    def _sizes(self, tokens: int) -> list[int]:
+    def _locate(self, states: Indices, first: int) -> Indices:
+        """Turns states' numbers into their places in `pages`, where the first is at `first`."""
+        return np.where(states == NO_STATE, NO_STATE, first + states * self._state_pages)
+
+    def _places(self, tokens: int) -> tuple[dict[str, slice], int]:
+        """Where each field of a fixed size lies in the buffer, and where `pages` starts."""
+        recurrent_tokens = tokens if self._state_pages else 0
+        chunks = min(recurrent_tokens, self._slots.count)
         # Each chunk starts a new tile.
-        tiles = min(tokens, tokens // tiling_for(tokens, self._spec).tokens + self._rows.count)
-        return [*[tokens] * 4, min(tokens, self._rows.max_logits), TILE_FIELDS * tiles]
+        tiles = min(tokens, tokens // self._tile_tokens(tokens) + self._slots.count)
+        sizes = {
+            **dict.fromkeys(["tokens", "token_slots", "positions"], tokens),
+            **dict.fromkeys(["is_long", "token_pages"], tokens),
+            **dict.fromkeys(["chunk_offsets", "sources", "targets"], recurrent_tokens),
+            **dict.fromkeys(["chunk_firsts", "chunk_lengths"], chunks),
+            "logit_rows": min(tokens, self._slots.max_logits),
+            "tiles": TILE_FIELDS * tiles,
+        }
+        places, start = {}, 0
+        for name, size in sizes.items():
+            places[name] = slice(start, start + size)
+            start += _aligned(size)
+        return places, start
+
+
+def _tiles(layout: TokenLayout, chunk_pages: Indices, tile_tokens: int) -> Indices:
+    counts = -(-layout.lengths // tile_tokens)
+    chunk = np.repeat(np.arange(len(counts)), counts)
+    skipped = runs(np.zeros_like(counts), counts) * tile_tokens
+    fields = [
+        layout.firsts[chunk] + skipped,
+        np.minimum(layout.lengths[chunk] - skipped, tile_tokens),
+        layout.starts[chunk] + skipped,
+        chunk_pages[chunk],
+    ]
+    return np.stack(fields, axis=1).ravel()
 
 
 def _aligned(size: int) -> int:

@@ -1,64 +1,120 @@
-"""The decoder's ops on cuBLAS and Triton."""
+"""The `cuda` back end's op table. A static op that is not here runs its torch definition."""
 
-from collections.abc import Mapping
-
-import torch
 from torch import Tensor
+from torch.nn import functional
 
-from llm.backends.cuda.inputs import PassInputs
+from llm.backends.cuda.inputs import CudaContext
 from llm.backends.cuda.kernels.attention import attend
-from llm.backends.cuda.kernels.experts import multiply_picks
-from llm.backends.cuda.kernels.rope_cache import rope_and_cache
-from llm.backends.cuda.kernels.rowwise import activate, rms_norm
-from llm.backends.tensors.backend import Cache
-from llm.backends.tensors.ops import TensorOps
-from llm.models.rope import Rope
-from llm.models.spec import Activation, ModelSpec
-from llm.models.weights import Experts, Linear
-from llm.step import PENDING
+from llm.backends.cuda.kernels.experts import multiply_picks, sum_picks
+from llm.backends.cuda.kernels.heads import prepare_and_cache
+from llm.backends.cuda.kernels.recurrent import convolve, scan
+from llm.backends.cuda.kernels.rowwise import activate, normalize
+from llm.ops.activation import Activation, gate
+from llm.ops.attention import AttentionSpec, attention
+from llm.ops.conv import ConvSpec, causal_conv
+from llm.ops.linear import activated_linear, linear
+from llm.ops.moe import ExpertsSpec, Routing, experts
+from llm.ops.norm import Norm, rms_norm
+from llm.ops.scan import ScanSpec, gated_delta_rule, mamba2_scan
+from llm.ops.table import OpTable
+from llm.weights.specs import Matrix, Vector
+
+KERNELS = OpTable(definitions="static")
 
 
-class TritonOps(TensorOps):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        caches: list[Cache],
-        rope_tables: Mapping[Rope, Tensor],
-        inputs: PassInputs,
-        latest_tokens: Tensor,
-    ) -> None:
-        latest = latest_tokens.index_select(0, inputs.token_rows)
-        tokens = torch.where(inputs.tokens == PENDING, latest, inputs.tokens)
-        super().__init__(spec, tokens, inputs.logit_rows)
-        self._caches = caches
-        self._rope_tables = rope_tables
-        self._inputs = inputs
+@KERNELS.implements(rms_norm)
+def _rms_norm(context: CudaContext, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
+    return normalize(x, norm, onto)
 
-    def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rms_norm(hidden, weight, epsilon)
 
-    def add_linear(self, hidden: Tensor, inputs: Tensor, matrix: Linear, scale: float) -> Tensor:
-        if matrix.bias is not None:
-            hidden.add_(matrix.bias, alpha=scale)
-        return hidden.addmm_(inputs, matrix.weight.T, alpha=scale)
+@KERNELS.implements(linear)
+def _linear(
+    context: CudaContext, x: Tensor, matrix: Matrix, onto: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """cuBLAS adds to the residual stream as it multiplies."""
+    if onto is None:
+        return linear.definition(context, x, matrix, None, scale)
+    weight, bias = matrix.data
+    if bias is not None:
+        onto.add_(bias, alpha=scale)
+    return onto.addmm_(x, weight.T, alpha=scale)
 
-    def attention(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        spec, inputs, cache = self._spec, self._inputs, self._caches[layer]
-        rope_table = self._rope_tables.get(spec.layers[layer].rope)
-        rope_and_cache(qkv, cache, inputs.positions, inputs.places, rope_table, head_norms, spec)
-        return attend(qkv, cache, inputs.tiles, inputs.blocks, spec.layers[layer].window, spec)
 
-    def _activate(self, gates_and_ups: Tensor, activation: Activation) -> Tensor:
-        return activate(gates_and_ups, activation)
+@KERNELS.implements(activated_linear)
+def _activated_linear(
+    context: CudaContext, x: Tensor, matrix: Matrix, activation: Activation
+) -> Tensor:
+    return _activate_products(functional.linear(x, *matrix.data), matrix, activation)
 
-    def _mix(
-        self, inputs: Tensor, experts: Experts[Linear], picked: Tensor, shares: Tensor
-    ) -> Tensor:
-        picks = picked.flatten()
-        # `bincount` would wait for the host, to learn its own length.
-        counts = picks.new_zeros(experts.spec.count).scatter_add_(0, picks, torch.ones_like(picks))
-        order = picks.argsort()
-        x = multiply_picks(inputs, experts.stack.gate_up.weight, order, counts)
-        x = self._activate(x, self._spec.activation)
-        x = multiply_picks(x, experts.stack.down.weight, order, counts)
-        return (x.view(*picked.shape, -1) * shares[..., None]).sum(1)
+
+@KERNELS.implements(gate)
+def _gate(context: CudaContext, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    return activate(gates.expand_as(x), x, activation)
+
+
+@KERNELS.implements(attention)
+def _attention(
+    context: CudaContext,
+    spec: AttentionSpec,
+    queries: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+) -> Tensor:
+    rotations = context.rotations[spec.rope] if spec.rope else None
+    queries = prepare_and_cache(context.batch, spec, rotations, queries, keys, values)
+    return attend(context.batch, spec, queries)
+
+
+@KERNELS.implements(experts)
+def _experts(
+    context: CudaContext,
+    x: Tensor,
+    routing: Routing,
+    spec: ExpertsSpec,
+    onto: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    picks, weights = routing.experts.flatten(), routing.weights.contiguous()
+    # `bincount` would wait for the host, to learn its own length.
+    counts = picks.new_zeros(spec.up.count).scatter_add_(0, picks, picks.new_ones(len(picks)))
+    order = picks.argsort()
+    products = multiply_picks(x, spec.up, order, counts, weights if spec.weighs_inputs else None)
+    hidden = _activate_products(products, spec.up, spec.activation)
+    outputs = multiply_picks(hidden, spec.down, order, counts).view(*weights.shape, -1)
+    return sum_picks(outputs, None if spec.weighs_inputs else weights, onto, scale)
+
+
+@KERNELS.implements(causal_conv)
+def _causal_conv(context: CudaContext, x: Tensor, spec: ConvSpec) -> Tensor:
+    return convolve(context.batch, spec, x)
+
+
+@KERNELS.implements(gated_delta_rule)
+def _gated_delta_rule(
+    context: CudaContext,
+    spec: ScanSpec,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    steps: Tensor,
+    betas: Tensor,
+) -> Tensor:
+    return scan(context.batch, spec, queries, keys, values, steps, betas=betas)
+
+
+@KERNELS.implements(mamba2_scan)
+def _mamba2_scan(
+    context: CudaContext,
+    spec: ScanSpec,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    steps: Tensor,
+    skip: Vector,
+) -> Tensor:
+    return scan(context.batch, spec, queries, keys, values, steps, skip=skip.data)
+
+
+def _activate_products(products: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+    gates, ups = products.chunk(2, dim=1) if matrix.is_gated else (products, None)
+    return activate(gates, ups, activation)

@@ -1,10 +1,10 @@
 """The `cuda` back end whole, with a stand-in for `torch.cuda` and Triton's interpreter."""
 
-from unittest.mock import Mock
+from unittest.mock import create_autospec
 
 import pytest
 
-from llm.backends.cuda import backend as cuda
+from llm.layers.decoder import Decoder
 from llm.runner.graphs.buckets import Bucket
 from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.workload import prompt
@@ -27,8 +27,8 @@ def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):
         expected = harness.run(*JOBS)
     card = Nvidia().install(monkeypatch)
     with on_nvidia(small, max_graph_capture_tokens=16) as harness:
-        forward = Mock(side_effect=cuda.forward)
-        monkeypatch.setattr(cuda, "forward", forward)
+        forward = create_autospec(Decoder.forward, side_effect=Decoder.forward)
+        monkeypatch.setattr(Decoder, "forward", forward)
         assert_close(harness.run(*JOBS), expected, 1e-4)
         assert harness.steps("prefill") == {"replay": 2, "bypass": 1, "eager": 0}
         assert forward.call_count == 1
@@ -56,7 +56,7 @@ def test_the_capture_limit_and_the_budget_bound_the_pool(small, monkeypatch, no_
     assert card.memory_reserved() == budgeted.engine.stats().graph_bytes <= budget
 
 
-def test_o1_a_failed_capture_leaves_no_memory_or_stream(small, monkeypatch, no_kernels, caplog):
+def test_a_failed_capture_leaves_no_memory_or_stream(small, monkeypatch, no_kernels, caplog):
     card = Nvidia(largest_graph=1 << 20).install(monkeypatch)
     harness = on_nvidia(small, max_model_len=1024, max_num_batched_tokens=256)
     assert f"No graph for {Bucket(256)}, so eager: CUDA out of memory" in caplog.text

@@ -1,126 +1,202 @@
 """Paged attention, for prompts and decoding alike.
 
-A program takes one tile of a chunk's tokens and one KV head, whose query heads are rows of the
-same matmul. In a small step the keys are split between programs, to keep the card busy.
+A tile's tokens and one KV head's query heads are the rows of a matmul. A program takes all those
+rows, or a block of them where they are many, as in MLA. In a small step the keys are split between
+programs too, to keep the card busy.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm.backends.tensors.backend import Cache
-from llm.models.spec import ModelSpec
-from llm.step import BLOCK_TOKENS
+from llm.backends.cuda.inputs import TILE_FIELDS, PassInputs
+from llm.ops.attention import AttentionSpec
+from llm.step import PAGE_TOKENS
 
-# A tile is its first token in the pass, its count of tokens, its first position, and where
-# its row's blocks start in the list.
-TILE_FIELDS = 4
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = 1 << 30
-# Keys and values of this many bytes a head at once fit every card's shared memory.
+# `tl.dot` takes no smaller side than this.
+_LEAST_SIDE = 16
+# With a block of queries and a span of keys of these sizes, a program fits any card.
+_BLOCK_BYTES = 32768
 _SPAN_BYTES = 16384
+# Beyond this many sums, a program has eight warps, so that the sums stay in registers.
+_SUMS_FOR_FOUR_WARPS = 8192
 
 
-class Tiling(NamedTuple):
-    rows: int
-    tokens: int
-    splits: int
+def tile_tokens_for(specs: list[AttentionSpec], dtype: torch.dtype, pass_tokens: int) -> int:
+    """All layers share one list of tiles, which are large enough to fill any layer's block."""
+    return max([1, *(_block_rows(spec, dtype, pass_tokens) // _group(spec) for spec in specs)])
 
 
-def tiling_for(pass_tokens: int, spec: ModelSpec) -> Tiling:
-    group = spec.heads // spec.kv_heads
-    rows, splits = (16, 16) if pass_tokens <= 8 else (16, 4) if pass_tokens <= 64 else (64, 1)
-    rows = max(rows, triton.next_power_of_2(group))
-    return Tiling(rows, rows // group, splits)
-
-
-def attend(
-    qkv: Tensor, cache: Cache, tiles: Tensor, blocks: Tensor, window: int | None, spec: ModelSpec
-) -> Tensor:
-    """The cache already holds the pass's own keys. Rows that no tile covers are left unset."""
-    tokens, heads, dim = len(qkv), spec.heads, spec.head_dim
-    tiling, lanes = tiling_for(tokens, spec), max(16, triton.next_power_of_2(dim))
-    parts = output = qkv.new_empty(tokens, heads * dim)
+def attend(batch: PassInputs, spec: AttentionSpec, queries: Tensor) -> Tensor:
+    """Attends to a cache that already holds the pass's own keys. Padding rows are left unset."""
+    state, cache, window = spec.state, spec.state.data, spec.state.window
+    tokens, heads, value_dim = len(queries), spec.heads, state.value_dim
+    rows = _block_rows(spec, queries.dtype, tokens)
+    blocks = triton.cdiv(batch.tile_tokens * _group(spec), rows)
+    splits = 16 if tokens <= 8 else 4 if tokens <= 64 else 1
+    head_bytes = _head_bytes(spec, queries.dtype)
+    span = min(64, max(_LEAST_SIDE, _SPAN_BYTES // head_bytes))
+    parts = output = queries.new_empty(tokens, heads * value_dim)
     log_totals = None
-    if tiling.splits > 1:
-        parts = qkv.new_empty(tokens * heads, tiling.splits, dim, dtype=torch.float32)
-        log_totals = parts.new_empty(tokens * heads, tiling.splits)
-    _attend[len(tiles) // TILE_FIELDS, spec.kv_heads, tiling.splits](
-        *(qkv, *cache, tiles, blocks, parts, log_totals),
-        spec.attention_scale * math.log2(math.e),
-        WINDOW=min(window or _NO_WINDOW, _NO_WINDOW),
-        HEADS=heads,
-        KV_HEADS=spec.kv_heads,
-        DIM=dim,
-        LANES=lanes,
-        ROWS=tiling.rows,
-        SPLITS=tiling.splits,
-        SPAN=min(64, max(16, _SPAN_BYTES // (lanes * qkv.dtype.itemsize))),
-        BLOCK=BLOCK_TOKENS,
-        num_stages=2,
+    if splits > 1:
+        parts = queries.new_empty(tokens * heads, splits, value_dim, dtype=torch.float32)
+        log_totals = parts.new_empty(tokens * heads, splits)
+    _attend[len(batch.tiles) // TILE_FIELDS * blocks, state.kv_heads, splits](
+        queries,
+        cache.keys,
+        cache.values,
+        batch.tiles,
+        batch.pages,
+        cache.table,
+        spec.sinks and spec.sinks.data,
+        parts,
+        log_totals,
+        SCALE=spec.scale,
+        SOFT_CAP=spec.soft_cap or None,
+        WINDOW=min(window.size, _NO_WINDOW) if window else _NO_WINDOW,
+        IS_CHUNKED=bool(window and window.is_chunked),
+        GROUP=_group(spec),
+        KV_HEADS=state.kv_heads,
+        KEY_DIM=state.key_dim,
+        OWN_DIM=_own_dim(spec),
+        OWN_LANES=_lanes(_own_dim(spec)),
+        VALUE_DIM=value_dim,
+        VALUE_LANES=_lanes(value_dim),
+        TILE_FIELDS=TILE_FIELDS,
+        TABLES=batch.tables,
+        PAGE_STRIDE=cache.keys.stride(0),
+        PAGE_TOKENS=PAGE_TOKENS,
+        BLOCKS=blocks,
+        ROWS=rows,
+        SPLITS=splits,
+        SPAN=span,
+        num_stages=2 if span * head_bytes <= _SPAN_BYTES else 1,
+        num_warps=4 if rows * _lanes(value_dim) <= _SUMS_FOR_FOUR_WARPS else 8,
     )
-    if tiling.splits > 1:
-        _merge[(tokens * heads,)](parts, log_totals, output, dim, lanes, tiling.splits)
+    if splits > 1:
+        _merge[(tokens * heads,)](parts, log_totals, output, value_dim, _lanes(value_dim), splits)
     return output
 
 
-@triton.jit
+def _group(spec: AttentionSpec) -> int:
+    return spec.heads // spec.state.kv_heads
+
+
+def _own_dim(spec: AttentionSpec) -> int:
+    """How many of a key's dimensions are not its value's too."""
+    state = spec.state
+    return state.key_dim - state.value_dim if state.values_in_keys else state.key_dim
+
+
+def _lanes(dim: int) -> int:
+    return max(_LEAST_SIDE, int(triton.next_power_of_2(dim)))
+
+
+def _head_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
+    return _lanes(max(_own_dim(spec), spec.state.value_dim)) * dtype.itemsize
+
+
+def _block_rows(spec: AttentionSpec, dtype: torch.dtype, pass_tokens: int) -> int:
+    wanted = _lanes(_group(spec)) if pass_tokens <= 64 else 64
+    return max(_LEAST_SIDE, min(wanted, 64, _BLOCK_BYTES // _head_bytes(spec, dtype)))
+
+
+@triton.jit(do_not_specialize=["table"])
 def _attend(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     tiles: tl.tensor,
-    blocks: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    log2_scale: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
-    HEADS: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
+    GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    OWN_DIM: tl.constexpr,
+    OWN_LANES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
+    TILE_FIELDS: tl.constexpr,
+    TABLES: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     SPAN: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    tile, kv_head, split = tiles + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    count = tl.load(tile + 1)
-    if count == 0:
+    tile = tiles + tl.program_id(0) // BLOCKS * TILE_FIELDS
+    first_row, count = tl.program_id(0) % BLOCKS * ROWS, tl.load(tile + 1)
+    if first_row >= count * GROUP:
         return
-    start, row_blocks = tl.load(tile + 2), blocks + tl.load(tile + 3)
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, LANES)[None, :]
-    in_tile = rows // (HEADS // KV_HEADS)
-    heads = kv_head * (HEADS // KV_HEADS) + rows % (HEADS // KV_HEADS)
-    tokens = (tl.load(tile) + in_tile).to(tl.int64)
-    is_real = (in_tile < count)[:, None] & (dims < DIM)
-    query_starts = qkv + (tokens * (HEADS + 2 * KV_HEADS) + heads) * DIM
-    queries = tl.load(query_starts[:, None] + dims, is_real, 0)
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    start, own_pages = tl.load(tile + 2), pages + tl.load(tile + 3) + table
+    rows = first_row + tl.arange(0, ROWS)
+    in_tile, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    token_heads = (tl.load(tile) + in_tile).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    own_dims, value_dims = tl.arange(0, OWN_LANES)[None, :], tl.arange(0, VALUE_LANES)[None, :]
+    is_row = (in_tile < count)[:, None]
+    query_starts = queries + token_heads[:, None] * KEY_DIM
+    own_queries = tl.load(query_starts + own_dims, is_row & (own_dims < OWN_DIM), 0)
+    # In MLA the rest of a key is its value, which is loaded once for both uses.
+    VALUES_IN_KEYS: tl.constexpr = OWN_DIM < KEY_DIM
+    VALUE_STRIDE: tl.constexpr = KEY_DIM if VALUES_IN_KEYS else VALUE_DIM
+    is_output = is_row & (value_dims < VALUE_DIM)
+    if VALUES_IN_KEYS:
+        latent_queries = tl.load(query_starts + OWN_DIM + value_dims, is_output, 0)
 
-    oldest = tl.maximum(start - WINDOW + 1, 0) // SPAN * SPAN
-    share = tl.cdiv(start + count - oldest, SPAN * SPLITS) * SPAN
-    begin = oldest + split * share
+    newest = (start + in_tile)[:, None]
+    if IS_CHUNKED:
+        oldest, tile_oldest = newest // WINDOW * WINDOW, start // WINDOW * WINDOW
+    else:
+        oldest, tile_oldest = newest - WINDOW + 1, tl.maximum(start - WINDOW + 1, 0)
+    aligned = tile_oldest // SPAN * SPAN
+    share = tl.cdiv(start + count - aligned, SPAN * SPLITS) * SPAN
+    begin = aligned + split * share
     end = tl.minimum(begin + share, start + count)
 
-    # An online softmax. `best` starts finite, so that a span with nothing to see adds zero.
+    # An online softmax in base 2. `best` starts finite, so a span with nothing to see adds zero.
     best = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    attended = tl.zeros([ROWS, LANES], tl.float32)
+    total = tl.full([ROWS], 0, tl.float32)
+    if sinks is not None:
+        best = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, best)
+        total = tl.where(split == 0, 1, total)
+    attended = tl.full([ROWS, VALUE_LANES], 0, tl.float32)
     for at in range(begin, end, SPAN):
         positions = at + tl.arange(0, SPAN)
-        block = tl.load(row_blocks + positions // BLOCK, positions < end, 0).to(tl.int64)
-        places = (block * BLOCK + positions % BLOCK)[:, None]
-        in_cache = (places * KV_HEADS + kv_head) * DIM + dims
-        is_cached = (positions < end)[:, None] & (dims < DIM)
-        span_keys = tl.load(keys + in_cache, is_cached, 0)
-        span_values = tl.load(values + in_cache, is_cached, 0)
+        # What no token of the tile sees may be NaN, which a weight of zero would not hide.
+        is_seen = (positions >= tile_oldest) & (positions < end)
+        page = tl.load(own_pages + positions // PAGE_TOKENS * TABLES, is_seen, 0)
+        page_starts = page.to(tl.int64)[:, None] * PAGE_STRIDE
+        in_page = (positions % PAGE_TOKENS * KV_HEADS + kv_head)[:, None]
+        key_starts = keys + page_starts + in_page * KEY_DIM
+        value_starts = values + page_starts + in_page * VALUE_STRIDE
+        span_keys = tl.load(key_starts + own_dims, is_seen[:, None] & (own_dims < OWN_DIM), 0)
+        is_value = is_seen[:, None] & (value_dims < VALUE_DIM)
+        span_values = tl.load(value_starts + value_dims, is_value, 0)
 
-        scores = tl.dot(queries, tl.trans(span_keys), input_precision="ieee") * log2_scale
-        distance = (start + in_tile)[:, None] - positions[None, :]
-        scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
+        scores = tl.dot(own_queries, tl.trans(span_keys), input_precision="ieee")
+        if VALUES_IN_KEYS:
+            scores = tl.dot(latent_queries, tl.trans(span_values), scores, input_precision="ieee")
+        if SOFT_CAP is None:
+            scores *= SCALE * _LOG2_E
+        else:
+            # tanh(x) is 2 sigmoid(2x) - 1.
+            scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
+        is_visible = (positions[None, :] >= oldest) & (positions[None, :] <= newest)
+        scores = tl.where(is_visible, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         best, total = new_best, total * fade + tl.sum(weights, 1)
@@ -128,8 +204,8 @@ def _attend(
         attended = tl.dot(weights, span_values, attended * fade[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)
-    part = (tokens * HEADS + heads) * SPLITS + split
-    tl.store(parts + part[:, None] * DIM + dims, attended / total[:, None], is_real)
+    part = token_heads * SPLITS + split
+    tl.store(parts + part[:, None] * VALUE_DIM + value_dims, attended / total[:, None], is_output)
     if SPLITS > 1:
         tl.store(log_totals + part, best + tl.log2(total), in_tile < count)
 

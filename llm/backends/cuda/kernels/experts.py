@@ -4,23 +4,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llm.backends.cuda.kernels.rowwise import RUN, row_stride
+from llm.weights.specs import Matrix
+
 _COLUMNS = 64
 _DEPTH = 64
 
 
-def multiply_picks(inputs: Tensor, stack: Tensor, order: Tensor, counts: Tensor) -> Tensor:
-    """`order` lists the picks by expert, and `counts` says how many each expert has.
+def multiply_picks(
+    inputs: Tensor, stack: Matrix, order: Tensor, counts: Tensor, factors: Tensor | None = None
+) -> Tensor:
+    """Gives a row for each pick. `inputs` has one for each pick, or for each token.
 
-    The result has a row for each pick. `inputs` has one for each pick, or for each token.
+    `order` lists the picks by expert, and `counts` says how many each expert has. A pick's input is
+    multiplied by its number in `factors`.
     """
-    picks, experts = len(order), len(counts)
-    outputs, rows = len(stack) // experts, 16 if picks <= 16 * experts else 64
-    output = inputs.new_empty(picks, outputs)
+    picks, experts = len(order), stack.count
+    rows = 16 if picks <= 16 * experts else 64
+    output = inputs.new_empty(picks, stack.outputs)
     # Each expert's picks start a new tile.
-    _multiply_picks[picks // rows + min(picks, experts), triton.cdiv(outputs, _COLUMNS)](
-        *(inputs, stack, order, counts, output),
-        INPUTS=inputs.shape[1],
-        OUTPUTS=outputs,
+    _multiply_picks[picks // rows + min(picks, experts), triton.cdiv(stack.outputs, _COLUMNS)](
+        inputs,
+        stack.data.weight,
+        stack.data.bias,
+        factors,
+        order,
+        counts,
+        output,
+        INPUT_STRIDE=row_stride(inputs),
+        INPUTS=stack.inputs,
+        OUTPUTS=stack.outputs,
         PICKS_AN_INPUT=picks // len(inputs),
         EXPERTS=experts,
         EXPERT_LANES=triton.next_power_of_2(experts),
@@ -31,13 +44,34 @@ def multiply_picks(inputs: Tensor, stack: Tensor, order: Tensor, counts: Tensor)
     return output
 
 
+def sum_picks(picks: Tensor, weights: Tensor | None, onto: Tensor | None, scale: float) -> Tensor:
+    """Adds up each token's picks, which are [token, rank, column]."""
+    tokens, ranks, width = picks.shape
+    output = picks.new_empty(tokens, width)
+    _sum_picks[tokens, triton.cdiv(width, RUN)](
+        picks,
+        weights,
+        onto,
+        output,
+        ONTO_STRIDE=row_stride(onto),
+        SCALE=scale,
+        RANKS=ranks,
+        WIDTH=width,
+        RUN=RUN,
+    )
+    return output
+
+
 @triton.jit
 def _multiply_picks(
     inputs: tl.tensor,
     stack: tl.tensor,
+    biases: tl.tensor,
+    factors: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     output: tl.tensor,
+    INPUT_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PICKS_AN_INPUT: tl.constexpr,
@@ -60,7 +94,7 @@ def _multiply_picks(
     picks = tl.load(order + first_pick + in_expert, is_pick, 0)[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
 
-    input_rows = inputs + picks // PICKS_AN_INPUT * INPUTS
+    input_rows = inputs + picks // PICKS_AN_INPUT * INPUT_STRIDE
     weight_rows = stack + (expert * OUTPUTS + columns) * INPUTS
     product = tl.zeros([ROWS, COLUMNS], tl.float32)
     for at in range(0, INPUTS, DEPTH):
@@ -69,4 +103,34 @@ def _multiply_picks(
         x = tl.load(input_rows + depth[None, :], is_pick[:, None] & is_deep[None, :], 0)
         weights = tl.load(weight_rows + depth[:, None], is_deep[:, None] & (columns < OUTPUTS), 0)
         product = tl.dot(x, weights, product, input_precision="ieee")
+    if factors is not None:
+        product *= tl.load(factors + picks)
+    if biases is not None:
+        product += tl.load(biases + expert * OUTPUTS + columns, columns < OUTPUTS, 0)
     tl.store(output + picks * OUTPUTS + columns, product, is_pick[:, None] & (columns < OUTPUTS))
+
+
+@triton.jit
+def _sum_picks(
+    picks: tl.tensor,
+    weights: tl.tensor,
+    onto: tl.tensor,
+    output: tl.tensor,
+    ONTO_STRIDE: tl.constexpr,
+    SCALE: tl.constexpr,
+    RANKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUN + tl.arange(0, RUN)
+    is_real, total = columns < WIDTH, tl.full([RUN], 0, tl.float32)
+    for rank in tl.static_range(RANKS):
+        pick = token * RANKS + rank
+        values = tl.load(picks + pick * WIDTH + columns, is_real, 0).to(tl.float32)
+        if weights is not None:
+            values *= tl.load(weights + pick)
+        total += values
+    total *= SCALE
+    if onto is not None:
+        total += tl.load(onto + token * ONTO_STRIDE + columns, is_real, 0)
+    tl.store(output + token * WIDTH + columns, total, is_real)

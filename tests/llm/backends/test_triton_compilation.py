@@ -1,0 +1,47 @@
+"""The Triton kernels, compiled for real cards at real models' shapes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Cards of capability 8.6 and 8.9 have the least.
+LEAST_SHARED_MEMORY = 99 << 10
+KERNELS = {
+    *("_prepare_and_cache", "_attend", "_merge", "_normalize", "_activate"),
+    *("_multiply_picks", "_sum_picks", "_convolve", "_scan"),
+}
+DEADLINE = 1800
+
+
+def shared_memory(cache, capability, dtype, tokens, *shapes):
+    """The most that each kernel needs. Without `shapes`, for all of them."""
+    module = "tests.support.cards.compile_kernels"
+    output = subprocess.check_output(
+        [sys.executable, "-m", module, capability, dtype, tokens, *shapes],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)},
+        cwd=Path(__file__).parents[3],
+        timeout=DEADLINE,
+    )
+    return json.loads(output)
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "shapes"),
+    [("80", "1", ["qwen3_5", "gpt_oss"]), ("90", "128", ["gemma_4", "deepseek_v3", "nemotron"])],
+)
+def test_kernels_compile_within_the_least_shared_memory(capability, tokens, shapes, tmp_path):
+    shared = shared_memory(tmp_path, capability, "bfloat16", tokens, *shapes)
+    assert max(shared.values()) <= LEAST_SHARED_MEMORY
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, dtype, tmp_path):
+    shared = shared_memory(tmp_path, capability, dtype, "1,32,2048")
+    assert set(shared) == KERNELS
+    assert max(shared.values()) <= LEAST_SHARED_MEMORY
