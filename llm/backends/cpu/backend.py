@@ -17,6 +17,7 @@ from llm.device_lock import DEVICE_LOCKS
 from llm.errors import LoadError
 from llm.layers.block import declared
 from llm.layers.decoder import Decoder
+from llm.layers.mla import LatentAttention
 from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
@@ -33,7 +34,10 @@ def refuse_unfit_shapes(decoder: Decoder, library: KernelLibrary) -> None:
     caches, scans = declared(KvState, decoder), declared(ScanSpec, decoder)
     depths = [matrix.inputs for matrix in declared(Matrix, decoder)]
     depths += [each.key_dim for each in caches] + [each.key_dim for each in scans]
-    widest_head = max((max(each.key_dim, each.value_dim) for each in caches), default=0)
+    head_dims = [max(each.key_dim, each.value_dim) for each in caches]
+    # Part of an MLA query is never cached, but `head_linear` holds it in a buffer of this size too.
+    head_dims += [each.key_up.inputs for each in declared(LatentAttention, decoder)]
+    widest_head = max(head_dims, default=0)
     widest_scan = max((max(each.key_dim, each.value_dim) for each in scans), default=0)
     layout = library.layout
     is_too_wide = widest_head > layout.max_head_dim or widest_scan > layout.max_scan_dim
