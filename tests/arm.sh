@@ -29,5 +29,8 @@ for build in portable neon; do
     aarch64-linux-gnu-gcc $flags -shared -fPIC llm/backends/cpu/kernels/*.c -lm -lpthread \
         -o "llm/backends/cpu/_kernels_$build.abi3.so"
 done
-arm -m pytest -q --import-mode=importlib -k "neon and not smol" \
-    --ignore tests/llm/backends/test_triton_kernels.py tests/llm/backends tests/llm/engine/test_same_answer.py
+tests=$(printf 'tests/llm/backends/test_%s.py ' matmul_kernels rowwise_kernels attention_kernels \
+    recurrent_kernels moe_kernels kernels_at_scale quantization sampling)
+# shellcheck disable=SC2086
+arm -m pytest -q --import-mode=importlib -k "neon and not smol and not 70b" \
+    $tests tests/llm/engine/test_same_answer.py

@@ -8,9 +8,10 @@ if [[ $KERNEL_SANITIZERS == thread ]]; then runtime=libtsan.so; else runtime=lib
 # Python and torch are not instrumented, and never free everything.
 export ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=ignore_noninstrumented_modules=1:halt_on_error=1
 tests=(
+    tests/llm/backends/test_{matmul,rowwise,attention,recurrent,moe}_kernels.py
+    tests/llm/backends/test_{quantization,sampling,kernels_at_scale}.py
     tests/llm/engine/test_same_answer.py tests/llm/engine/test_loop.py
-    tests/llm/backends/test_sampling.py tests/llm/backends/test_quantization.py
     tests/llm/models/test_accuracy.py::test_every_family_and_option_on_odd_shapes
 )
 LD_PRELOAD="$(cc -print-file-name=$runtime) $(cc -print-file-name=libstdc++.so)" \
-    setarch -R "${PYTHON:-.venv/bin/python}" -m pytest --capture=sys -k "not smol" "${tests[@]}" "$@"
+    setarch -R "${PYTHON:-.venv/bin/python}" -m pytest --capture=sys -k "not smol and not 70b" "${tests[@]}" "$@"

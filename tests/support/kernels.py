@@ -20,15 +20,20 @@ BUILDS = supported_instruction_sets()
 if BUILDS[0] in ("avx512", "avx512_vnni"):
     BUILDS.append(EMULATED)
 
-
+KERNELS_FOLDER = Path(setup.__file__).parent / setup.KERNELS
 SANITIZERS = os.environ.get("KERNEL_SANITIZERS")
+_LARGEST_GUARDED_BYTES = 1 << 30
+
+
+def compile_library(sources, flags, path):
+    command = ["cc", *flags, "-shared", "-fPIC", *sources, "-o", path, "-lm", "-lpthread"]
+    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
 
 
 @cache
 def kernels_for(build):
     if build != EMULATED and not SANITIZERS:
         return load_kernels(build)
-    sources = (Path(setup.__file__).parent / setup.KERNELS).glob("*.c")
     flags = [*setup.COMMON_FLAGS, *setup.BUILDS.get(build, setup.BUILDS[BUILDS[0]])]
     if build == EMULATED:
         flags += ["-include", Path(__file__).with_name("emulated_bf16.h")]
@@ -36,8 +41,7 @@ def kernels_for(build):
         flags += ["-O1", "-g", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/kernels.so"
-        command = ["cc", *flags, "-shared", "-fPIC", *sources, "-o", path, "-lm", "-lpthread"]
-        subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
+        compile_library(KERNELS_FOLDER.glob("*.c"), flags, path)
         return KernelLibrary(build or BUILDS[0], path)
 
 
@@ -46,8 +50,10 @@ def using_build(build):
     return mock.patch.object(library, "load_kernels", return_value=kernels_for(build))
 
 
-def _reserve_exactly(size):
+def _reserve_exactly(size, reserve=memory.reserve):
     """The address sanitizer guards the heap, but not mappings, nor an arena's pieces."""
+    if size > _LARGEST_GUARDED_BYTES:
+        return reserve(size)  # Clearing it would make it all resident.
     libc, address = ctypes.CDLL(None), ctypes.c_void_p()
     assert libc.posix_memalign(ctypes.byref(address), 64, ctypes.c_size_t(max(size, 1))) == 0
     ctypes.memset(address, 0, size)

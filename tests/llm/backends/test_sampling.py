@@ -5,16 +5,15 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from llm.backends.tensors.sampler import StepLogits
 from llm.backends.tensors.sampling import draw_tokens
+from llm.check.stepper import Stepper
 from llm.engine.context import random_draw
-from llm.runner.backend import NO_TOKEN
-from llm.step import Chunk, SampleRequest
+from llm.step import NO_TOKEN, SampleRequest
 from tests.support.kernels import BUILDS
-from tests.support.logits import eager_dispatcher, open_backend
-from tests.support.models import ODD_SHAPE
+from tests.support.logits import open_runner
+from tests.support.models import make_small
 
-VOCAB = ODD_SHAPE["vocab_size"]
+VOCAB = 4099  # The C sampler sums it in several runs, and it ends in a partial vector.
 FILTERS = [  # temperature, top_p, min_p, top_k
     (0, 1, 0, VOCAB),
     (1, 1, 0, VOCAB),
@@ -24,21 +23,28 @@ FILTERS = [  # temperature, top_p, min_p, top_k
     (1.5, 0.8, 0, 20),
     (1, 1, 0.05, VOCAB),
     (1, 1e-9, 1, 2),
-    (1e-5, 1, 0, 9000),
+    (1e-5, 1, 0, 900),
 ]
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_small(tmp_path_factory.mktemp("sampling"), vocab_size=VOCAB, num_hidden_layers=1)
+
+
 @pytest.fixture(scope="module", params=[*BUILDS, torch.float32], ids=str)
-def sample(request, tiny):
-    backend, rows = open_backend(tiny, request.param, length=32, blocks=1)
-    logits = eager_dispatcher(backend, rows, 1).run([Chunk(0, 0, 1, 1, True)])
+def sample(request, model):
+    runner = open_runner(model, request.param, length=32)
+    backend, slots, stepper = runner.backend, runner.slots, Stepper(runner)
+    stepper.begin(0, np.zeros(1, np.int32))
+    logits = stepper.execute(stepper.chunk(0, 1))
 
     def sample(values, filters, draw, allowed=None):
         backend.view(logits, 0)[:] = values
-        rows.sampling[0] = (*filters, draw, False)
+        slots.sampling[0] = (*filters, draw, False)
         if allowed:
             mask = sum(1 << token for token in allowed)
-            rows.set_mask(0, mask.to_bytes(rows.masks.shape[1], "little"))
+            slots.set_mask(0, mask.to_bytes(slots.masks.shape[1], "little"))
         [token] = backend.sample(logits, [SampleRequest(0, 0)])
         return token
 
@@ -73,7 +79,7 @@ def test_ties_and_the_last_token(sample):
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-@pytest.mark.parametrize("count", [1, 3, 5000])
+@pytest.mark.parametrize("count", [1, 3, 500])
 def test_the_mask_comes_before_the_filters(sample, filters, count):
     rng = np.random.default_rng(count)
     values = (3 * rng.standard_normal(VOCAB)).astype(np.float32)
@@ -101,14 +107,17 @@ def test_draws_are_uniform_and_depend_on_all_three_inputs():
     assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4
 
 
-def test_rows_with_different_settings_sample_together_as_they_do_alone(tiny):
-    backend, rows = open_backend(tiny, torch.float32, length=32, blocks=1, slot_count=40)
-    rng = np.random.default_rng(0)
-    logits = StepLogits(torch.from_numpy(3 * rng.standard_normal((40, VOCAB), np.float32)))
-    logits.values[7, 5] = np.nan
+@pytest.mark.parametrize("build", [BUILDS[0], torch.float32], ids=str)
+def test_rows_with_different_settings_sample_together_as_they_do_alone(model, build):
+    runner, rng = open_runner(model, build, length=64, slots=40), np.random.default_rng(0)
+    backend, slots, stepper = runner.backend, runner.slots, Stepper(runner)
+    stepper.begin(0, np.zeros(40, np.int32))
+    logits = stepper.execute(stepper.chunk(0, 40, logits=40))
     for row in range(40):
-        rows.sampling[row] = (*FILTERS[row % len(FILTERS)], rng.random(), row % 4 == 0)
-        rows.masks[row] = rng.integers(0, 256, rows.masks.shape[1])
+        backend.view(logits, row)[:] = 3 * rng.standard_normal(VOCAB)
+        slots.sampling[row] = (*FILTERS[row % len(FILTERS)], rng.random(), row % 4 == 0)
+        slots.masks[row] = rng.integers(0, 256, slots.masks.shape[1])
+    backend.view(logits, 7)[5] = np.nan
     picks = [SampleRequest(39 - row, row) for row in range(40)]
     alone = [token for pick in picks for token in backend.sample(logits, [pick])]
     assert list(backend.sample(logits, picks)) == alone
