@@ -9,6 +9,7 @@ from llm.errors import LoadError
 from llm.models.rope import refuse_unusable_rope, stretched_context
 from llm.weights.checkpoint import Checkpoint
 
+_QUANTIZED = "quantized checkpoints are not supported; use the original weights"
 _MOST_LAYERS = 4096
 _SIZES = {
     "num_hidden_layers": _MOST_LAYERS,
@@ -48,20 +49,26 @@ class ModelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
+    if checkpoint.has_file("hf_quant_config.json"):  # ModelOpt may leave config.json as it was.
+        raise LoadError(_QUANTIZED)
     return parse_config(checkpoint.read_json("config.json"))
 
 
 def parse_config(given: dict[str, Any]) -> ModelConfig:
     """Refuses what no back end can run."""
     model_type = str(given.get("model_type"))
+    sections = [each for each in (given, given.get("text_config")) if isinstance(each, dict)]
+    if any(each.get("index_topk") or each.get("sparse_attention_config") for each in sections):
+        raise LoadError(
+            f"'{model_type}' has sparse attention with an indexer, which is not supported"
+        )
     if model_type not in CONFIG_MAPPING:
         raise LoadError(
             f"transformers does not know the architecture '{model_type}', "
             "and no code from a model's repository is run"
         )
-    for section in (given, given.get("text_config")):
-        if isinstance(section, dict):
-            _check_section(model_type, section)
+    for section in sections:
+        _check_section(section)
     try:
         whole = CONFIG_MAPPING[model_type](**given)
     except Exception as error:
@@ -80,13 +87,9 @@ def invalid_config(error: Exception) -> LoadError:
     return LoadError(f"config.json is not valid: {' '.join(str(error).split())}")
 
 
-def _check_section(model_type: str, section: dict[str, Any]) -> None:
-    if section.get("index_topk") or section.get("sparse_attention_config"):
-        raise LoadError(
-            f"'{model_type}' has sparse attention with an indexer, which is not supported"
-        )
-    if section.get("quantization_config"):
-        raise LoadError("quantized checkpoints are not supported; use the original weights")
+def _check_section(section: dict[str, Any]) -> None:
+    if section.get("quantization_config") or section.get("quantization"):  # The second is MLX's.
+        raise LoadError(_QUANTIZED)
     for name, most in _SIZES.items():
         if isinstance(value := section.get(name), int) and not 1 <= value <= most:
             raise LoadError(f"config.json is not valid: {name} is {value}, not from 1 to {most}")

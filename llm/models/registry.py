@@ -45,11 +45,12 @@ def describe(config: ModelConfig) -> Decoder:
     options = Options(config.text, config.is_tied)
     try:
         decoder = _FAMILIES[config.text.model_type](options)
+        unread = options.unread()
     except LoadError:
         raise
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise invalid_config(error) from error
-    if unread := options.unread():
+    if unread:
         raise UnsupportedError(", ".join(f"{name} = {value!r}" for name, value in unread.items()))
     for routing in declared(RouterSpec, decoder):
         _check_routing(routing)
