@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
 
 from llm.backends.device import Device
 from llm.backends.tensors.backend import TensorBackend
@@ -51,6 +51,11 @@ def refuse_unfit(config: ModelConfig) -> None:
         raise LoadError(
             f"'{config.model_type}' has {kind} layers, which the transformers back end cannot run"
         )
+    if type(config.whole) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LoadError(f"transformers has no text-only class for '{config.model_type}'")
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config.whole)]
+    if not model_class.is_backend_compatible():
+        raise LoadError(f"transformers' class {model_class.__name__} cannot take another attention")
 
 
 class TransformersBackend(TensorBackend):
@@ -158,6 +163,4 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LoadError(f"the weights lack {missing[0]}")
-    if not model.is_backend_compatible():
-        raise LoadError(f"transformers' class {type(model).__name__} cannot take another attention")
     return model

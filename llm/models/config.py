@@ -78,6 +78,8 @@ def parse_config(given: dict[str, Any]) -> ModelConfig:
     text = whole.get_text_config()
     if not all(getattr(text, name, 0) for name in ("max_position_embeddings", "vocab_size")):
         raise LoadError(f"'{model_type}' is not supported: it states no context or no vocabulary")
+    if not getattr(text, "is_causal", True):
+        raise LoadError(f"this '{model_type}' model attends in both directions, so it cannot write")
     refuse_unusable_rope(text)
     return ModelConfig(whole=whole, text=text)
 
