@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -10,12 +12,38 @@ from llm.errors import LoadError
 from llm.frontend.request import Chat, Message, Request, Sampling
 from llm.loading import load_model
 from llm.settings import EngineSettings
-from tests.support.models import edit_json
+from tests.support.families import VARIANTS
+from tests.support.models import SMOL_VOCAB, edit_json, make_small
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return make_small(tmp_path_factory.mktemp("sharded"), **VARIANTS["sharded"])
+
+
+@pytest.fixture
+def hub(sharded, tmp_path, monkeypatch):
+    """Serves `folder` in place of the hub, and shows which weights were asked for."""
+    folder, snapshot = shutil.copytree(sharded, tmp_path / "hub"), tmp_path / "commit"
+    snapshot.mkdir()
+
+    def download(model, allow_patterns, **_):
+        for pattern in allow_patterns:
+            for path in folder.glob(pattern):
+                shutil.copy(path, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("llm.weights.checkpoint.hf_hub_download", lambda _, name: snapshot / name)
+    monkeypatch.setattr("llm.weights.checkpoint.snapshot_download", download)
+    return SimpleNamespace(
+        folder=folder,
+        fetched_weights=lambda: {path.name for path in snapshot.glob("*.safetensors")},
+    )
 
 
 def load(model, **settings):
@@ -33,20 +61,83 @@ def refusal(model, **settings):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "'mamba'"),
-        ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"model_type": "made_up"}, "does not know the architecture 'made_up'"),
-        ({"model_type": "t5"}, "encoder-decoder"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"intermediate_size": 92}, "config.json implies [92, 70]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"num_key_value_heads": 2}, "cannot share"),
-        ({"hidden_size": "wide"}, "config.json is not valid"),
-        ({"model_type": "granitemoehybrid", "mamba_n_heads": 10}, "Mamba"),
+        ({"num_hidden_layers": -1}, "num_hidden_layers is -1"),
+        ({"intermediate_size": -1}, "intermediate_size is -1"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta is 0"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "uses 9 of 8 experts"),
+        ({"model_type": "glm4_moe", "n_group": 5}, "128 experts cannot form 5 groups"),
     ],
 )
 def test_a_config_that_cannot_run_names_its_cause(folder, changes, cause):
     edit_json(folder / "config.json", **changes)
     assert cause in refusal(folder)
+
+
+def test_a_value_of_the_wrong_type_is_named_with_its_field(folder):
+    edit_json(folder / "config.json", hidden_size="big")
+    assert re.search("hidden_size.*'big'", refusal(folder))
+
+
+def test_fewer_layers_than_the_weights_hold(tmp_path):
+    edit_json(make_small(tmp_path, num_hidden_layers=30) / "config.json", num_hidden_layers=10)
+    assert re.search(r"hold model\.layers\.10\..* and 177 more", refusal(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "cause"),
+    [
+        ({"quantization_config": {"bits": 4}}, {}, "quantized"),
+        ({"quantization": {"bits": 4}}, {}, "quantized"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, {}, "quantized"),
+        ({"model_type": "made_up"}, {}, "does not know the architecture 'made_up'"),
+        ({"model_type": "t5"}, {}, "encoder-decoder"),
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, {}, "attention with an indexer"),
+        ({"is_causal": False}, {}, "both directions"),
+        ({"model_type": "llava"}, {}, "no text-only class for 'llava'"),
+        ({"model_type": "bloom"}, {}, "cannot take another attention"),
+        ({"model_type": "olmo_hybrid"}, {}, "linear attention"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "dynamic"),
+        ({"hidden_act": "relu"}, {"backend": "cpu"}, "the activation 'relu'"),
+        ({"model_type": "nemotron_h", "sliding_window": 8}, {"backend": "cpu"}, "window = 8"),
+        ({"model_type": "nemotron_h"}, {"backend": "hpu"}, "mamba2_scan, which the hpu"),
+        ({}, {"max_model_len": 1025}, "limit is 1024"),
+        # The index of the shards shows these.
+        ({"num_hidden_layers": 1}, {}, "hold model.layers.1."),
+        ({"num_hidden_layers": 3}, {}, "lack model.layers.2."),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_weights_are_fetched(hub, changes, settings, cause):
+    edit_json(hub.folder / "config.json", **changes)
+    assert cause in refusal("someone/model", **settings)
+    assert not hub.fetched_weights()
+
+
+def test_a_model_that_modelopt_quantized_is_refused_before_it_is_fetched(hub):
+    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert "quantized" in refusal("someone/model")
+    assert not hub.fetched_weights()
+
+
+def test_only_the_shards_in_the_index_are_fetched(hub):
+    shards = {path.name for path in hub.folder.glob("*.safetensors")}
+    (hub.folder / "consolidated.safetensors").touch()
+    load("someone/model")
+    assert len(shards) > 1
+    assert hub.fetched_weights() == shards
+
+
+@pytest.mark.parametrize("generation_config", [None, {"temperature": 0.5}])
+def test_an_end_token_that_is_only_in_the_text_config_ends_the_reply(tmp_path, generation_config):
+    folder = make_small(tmp_path, **VARIANTS["qwen3_vl"], eos_token_id=77, vocab_size=SMOL_VOCAB)
+    assert "eos_token_id" not in json.loads((folder / "config.json").read_text())
+    (folder / "generation_config.json").unlink()
+    if generation_config:
+        (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    request = Request(prompts=(Chat((Message("user", "Hi"),)),))
+    assert load(folder).jobs.prepare(request)[0].job.end_tokens == {2, 77}
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])

@@ -216,7 +216,11 @@ REAL_SHAPES = {
         wrapper={"model_type": "qwen3_vl_moe", "vision_config": QWEN_VISION},
     ),
     "gemma4": real_shape(
-        "gemma4_unified_text", GEMMA_4, KEYS_AS_VALUES, num_global_key_value_heads=2
+        "gemma4_unified_text",
+        GEMMA_4,
+        KEYS_AS_VALUES,
+        num_global_key_value_heads=2,
+        wrapper={"model_type": "gemma4_unified"},
     ),
     "gemma4_moe": real_shape(
         "gemma4_text",
@@ -301,6 +305,18 @@ REAL_SHAPES = {
         ),
         wrapper=PIXTRAL | {"tie_word_embeddings": False},
     ),
+    "mistral_small_3": real_shape("mistral", head_dim=128, sliding_window=None, wrapper=PIXTRAL),
+    "gemma3_wrapped": real_shape(
+        "gemma3_text",
+        head_dim=256,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=40,
+        rope_parameters={
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+        },
+        wrapper={"model_type": "gemma3", "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
     "llama4_scout": real_shape(
         "llama4_text",
         LLAMA_4,
@@ -324,5 +340,14 @@ REAL_SHAPES = {
             "full_attention": yarn(5e5, 8.0, 128),
         },
     ),
+}
+OTHER_WRAPPERS = {
+    "lfm2": {"model_type": "lfm2_vl", "vision_config": VISION, "projector_hidden_size": 16},
+    "deepseek_v3": {
+        "model_type": "kimi_k25",
+        "vision_config": TOWER | {"num_attention_heads": 2},
+        "projection_hidden_size": 16,
+        "tie_word_embeddings": False,
+    },
 }
 VARIANTS = ODD_SHAPES | REAL_SHAPES

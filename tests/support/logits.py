@@ -42,9 +42,9 @@ def scattered_stepper(runner):
     return stepper
 
 
-def our_logits(folder, build, tokens, ends, bits=16):
+def our_logits(folder, build, tokens, ends, bits=16, **settings):
     """The logits after each of `ends` tokens, computed chunk by chunk in scattered pages."""
-    stepper = scattered_stepper(open_runner(folder, build, len(tokens), bits))
+    stepper = scattered_stepper(open_runner(folder, build, len(tokens), bits, **settings))
     stepper.begin(0, np.array(tokens, np.int32))
     return np.concatenate([stepper.step(stepper.chunk(0, b - a)) for a, b in pairwise([0, *ends])])
 
