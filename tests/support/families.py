@@ -340,6 +340,7 @@ REAL_SHAPES = {
             "full_attention": yarn(5e5, 8.0, 128),
         },
     ),
+    "smollm3": real_shape("smollm3", head_dim=128, no_rope_layer_interval=2, bos_token_id=1),
 }
 OTHER_WRAPPERS = {
     "lfm2": {"model_type": "lfm2_vl", "vision_config": VISION, "projector_hidden_size": 16},
