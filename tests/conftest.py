@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # The tests use no card, even where there is one. Triton reads its variable on import.
 os.environ.setdefault("HOTSLOT_DEVICE", "cpu")
@@ -8,9 +9,6 @@ os.environ["OMP_WAIT_POLICY"] = "passive"
 
 import pytest
 from hypothesis import settings
-from transformers import AutoTokenizer
-
-from tests.support.models import SMOL, folder_of, make_checkpoint
 
 pytest.register_assert_rewrite("tests.support.server", "tests.support.protocol")
 
@@ -18,17 +16,35 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Puts the folders with the longest files first, so that both workers finish together."""
+    order = {"replicas": 0, "e2e": 1, "llm": 2}
+    tests = Path(__file__).parent
+    items.sort(key=lambda item: order.get(item.path.relative_to(tests).parts[0], len(order)))
+
+
+# The fixtures import torch only when used, since xdist's controller also loads this file.
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from tests.support.models import make_checkpoint
+
     return make_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
 def tiny_experts(tmp_path_factory):
+    from tests.support.models import make_checkpoint
+
     config = {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 100}
     return make_checkpoint(tmp_path_factory.mktemp("experts"), "mixtral", **config)
 
 
 @pytest.fixture(scope="session")
 def tokenizer():
+    from transformers import AutoTokenizer
+
+    from tests.support.models import SMOL, folder_of
+
     return AutoTokenizer.from_pretrained(folder_of(SMOL))

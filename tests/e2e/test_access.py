@@ -42,6 +42,7 @@ def guarded(tmp_path_factory, keys):
         *("--logits-processor", "tests.support.hooks:faulty"),
         environment={"HOTSLOT_API_KEY": "secret-c"},
         headers=bearer("secret-c"),
+        is_fresh=True,  # JSON logs turn the progress bars off before tqdm is imported.
     ) as server:
         yield server
         assert "secret" not in server.log

@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.models import GPT2, SMOL, folder_of
-from tests.support.protocol import validate
 from tests.support.schemas import WEATHER
 from tests.support.server import Server, user
 
@@ -37,7 +36,6 @@ def complete(server, **fields):
 
 def test_the_sdk_completes_text(smol):
     reply = smol.client.completions.create(model=SMOL, prompt=TEXT, temperature=0, logprobs=2)
-    validate(reply.to_dict(), "CreateCompletionResponse")
     assert reply.choices[0].text.startswith(" Paris")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 16)
 

@@ -25,8 +25,7 @@ def send(server, stream, words, after=(), **fields):
     messages = [*user(server.script(words)), *after]
     fields = {"model": server.name, "max_tokens": 90, "messages": messages} | fields
     if not stream:
-        message = server.anthropic.messages.create(**fields)
-        return anthropic.types.Message.model_validate(message.to_dict())
+        return server.anthropic.messages.create(**fields)
     with server.anthropic.messages.stream(**fields) as events:
         return events.get_final_message()
 

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from app.wire.chat.request import ChatBody
-from tests.support.protocol import SPEC, validate
 from tests.support.server import CHAT, chat_body, user
 
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -80,16 +79,6 @@ def test_r11_a_reply_has_every_field(smol):
     usage = reply["usage"]
     assert reply["choices"][0]["message"].keys() == {"role", "content", "refusal"}
     assert usage["total_tokens"] == usage["prompt_tokens"] + usage["completion_tokens"]
-
-
-@pytest.mark.skipif(not SPEC.exists(), reason="OpenAI's schemas are not beside the project")
-def test_r11_replies_follow_openais_schemas(smol):
-    validate(smol.chat().json, "CreateChatCompletionResponse")
-    for chunk in smol.chat(
-        stream=True, stream_options={"include_usage": True}, max_tokens=1
-    ).chunks:
-        validate(chunk, "CreateChatCompletionStreamResponse")
-    validate(smol.request("/v1/models").json["data"][0], "Model")
 
 
 @pytest.mark.parametrize(

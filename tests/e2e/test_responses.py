@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.protocol import read_events, read_response_stream, validate
+from tests.support.protocol import read_events, read_response_stream
 from tests.support.schemas import CLOCK, WEATHER
 from tests.support.server import user
 from tests.support.templates import TAGGED_OSLO, TAGGED_TIME
@@ -18,9 +18,7 @@ EVERYTHING = f"<think>\nHm.\n</think>\n\nLet me look.\n{TAGGED_OSLO}\n{TAGGED_TI
 def respond(server, stream=False, **fields):
     reply = server.request(PATH, {"max_output_tokens": 90, "stream": stream} | fields)
     assert reply.status == 200, reply.text
-    response = read_response_stream(read_events(reply.text)) if stream else reply.json
-    validate(response, "Response")
-    return response
+    return read_response_stream(read_events(reply.text)) if stream else reply.json
 
 
 def gist(response):
@@ -131,8 +129,6 @@ def test_what_is_deleted_or_not_stored_is_gone(scripted):
 
 def test_a_failure_ends_the_stream_and_stores_nothing(scripted):
     events = read_events(scripted.request(PATH, {"input": "RAISE", "stream": True}).text)
-    for event in events:
-        validate(event, "ResponseStreamEvent")
     assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
     assert scripted.request(f"{PATH}/{events[-1]['response']['id']}").status == 404
     with pytest.raises(openai.APIError, match="logits processor"):

@@ -1,3 +1,4 @@
+import openai
 import pytest
 
 from tests.support.server import user, wait_until
@@ -16,8 +17,10 @@ def both_ways(server, **fields):
 
 def test_the_openai_sdk_gets_a_real_answer(smol):
     fields = {"model": smol.name, "messages": user("What is the capital of France?")}
-    whole = smol.client.chat.completions.create(**fields, temperature=0)
-    with smol.client.chat.completions.stream(**fields, temperature=0) as stream:
+    # Unlike `smol.client`, this one reads a stream as it arrives.
+    client = openai.OpenAI(base_url=f"{smol.url}/v1", api_key="none", max_retries=0)
+    whole = client.chat.completions.create(**fields, temperature=0)
+    with client.chat.completions.stream(**fields, temperature=0) as stream:
         streamed = stream.get_final_completion()
     assert "Paris" in whole.choices[0].message.content
     assert streamed.choices[0].message.content == whole.choices[0].message.content

@@ -140,7 +140,7 @@ def test_an_install_serves(source, request, venv, install, clone, version, tiny,
         assert Path(path).is_relative_to(venv)
 
     monkeypatch.setattr(server_support, "HOTSLOT", str(hotslot))
-    with Server(tiny) as server:
+    with Server(tiny, is_fresh=True) as server:
         assert server.chat().content
         assert server.request("/").text == (clone / "app/page/index.html").read_text()
         for path in tracked(clone, "app/page"):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from threading import Event
 
 import pytest
@@ -16,11 +17,15 @@ from tests.support.cluster import LOOPBACK_RAY, Cluster, replicas_under
 from tests.support.server import HOTSLOT, Server, text_of, user, wait_until
 
 SLOW = {"messages": user("SLOW"), "ignore_eos": True, "max_tokens": 20}
+# A frontend imports no torch, so it would gain nothing from a fork.
+FreshServer = partial(Server, is_fresh=True)
 
 
 def frontend(cluster, model, *flags):
     hook = ["--logits-processor", "tests.support.hooks:faulty", "--max-num-seqs", 4]
-    return Server(model, "--ray-address", cluster.address, *hook, *flags, environment=LOOPBACK_RAY)
+    return FreshServer(
+        model, "--ray-address", cluster.address, *hook, *flags, environment=LOOPBACK_RAY
+    )
 
 
 def serving(server):
@@ -108,7 +113,7 @@ def test_a_frontend_starts_on_what_a_lost_node_has_left(tiny):
 @pytest.mark.replicas
 def test_the_frontend_says_why_a_replica_cannot_return(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    with Server(folder, "--replicas", 1) as server:
+    with FreshServer(folder, "--replicas", 1) as server:
         (folder / "config.json").unlink()
         replicas_under(server.process)[0].kill()
         wait_until(lambda: re.search("are missing: .*config.json", server.log))
@@ -119,7 +124,7 @@ def test_replicas_get_the_frontends_relative_paths_and_its_switch_for_the_pool(t
     place = {"environment": LOOPBACK_RAY | {"OVMS_GRAPH_QUEUE_OFF": "1"}, "folder": tiny}
     with (
         Cluster(cores=1) as cluster,
-        Server(".", "--ray-address", cluster.address, **place) as server,
+        FreshServer(".", "--ray-address", cluster.address, **place) as server,
     ):
         assert server.chat().status == 200
         assert "fresh contexts" in server.log
@@ -131,7 +136,7 @@ def test_an_address_without_a_head_ends_the_start(tiny, port, cause):
         unanswered.bind(("127.0.0.1", 0))
         address = "127.0.0.1" + port.format(unanswered.getsockname()[1])
         with pytest.raises(AssertionError, match=f"cannot join Ray at {address}: .*{cause}"):
-            Server(tiny, "--ray-address", address).__enter__()
+            FreshServer(tiny, "--ray-address", address).__enter__()
 
 
 @pytest.mark.replicas
@@ -173,7 +178,7 @@ def test_a_model_that_cannot_load_ends_the_start_with_its_cause(tiny):
 
 @pytest.mark.replicas
 def test_sigterm_while_the_replicas_load_is_no_crash(tiny):
-    server = Server(tiny, "--replicas", 1)
+    server = FreshServer(tiny, "--replicas", 1)
     wait_until(lambda: "Loading" in server.log)
     server.process.terminate()
     assert server.process.wait() == 0

@@ -37,7 +37,7 @@ def server(tiny, config, proxy):
     url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
     environment = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1"}
     flags = ["--config", config, "--log-format", "json", *HOOK]
-    with Server(tiny, *flags, environment=environment) as server:
+    with Server(tiny, *flags, environment=environment, is_fresh=True) as server:
         yield server
         assert all(json.loads(line)["level"] for line in server.log.splitlines())
         children = psutil.Process(server.process.pid).children(recursive=True)

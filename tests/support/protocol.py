@@ -2,25 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import groupby
-from pathlib import Path
-
-import jsonschema
-
-SPEC = Path(__file__).parents[3] / "shared/spec/openai.json"
-
-
-@cache
-def _validator(name):
-    schema = json.loads(SPEC.read_text()) | {"$ref": f"#/$defs/{name}"}
-    return jsonschema.Draft202012Validator(schema)
-
-
-def validate(instance, name):
-    """Against OpenAI's schemas, where they lie beside the project."""
-    if SPEC.exists():
-        _validator(name).validate(instance)
 
 
 @dataclass
@@ -39,7 +21,7 @@ class Choice:
         self.content += fields.get("content") or ""
         self.reasoning += fields.get("reasoning", "")
         assert fields.get("reasoning") == fields.get("reasoning_content")
-        assert fields.get("tool_calls") != [], "T8"
+        assert fields.get("tool_calls") != []
         self.logprobs += logprobs["content"] if logprobs else []
 
 
@@ -55,12 +37,11 @@ class Answer:
 
 
 def read_whole(body):
-    validate(body, "CreateChatCompletionResponse")
     choices, ids = [], []
     for index, given in enumerate(body["choices"]):
         assert given["index"] == index
         message, choice = given["message"], Choice(finish_reason=given["finish_reason"])
-        assert {"role", "content", "refusal"} <= message.keys(), "R11"
+        assert {"role", "content", "refusal"} <= message.keys()
         choice.add(message, given["logprobs"])
         for call in message.get("tool_calls", []):
             ids.append(call["id"])
@@ -71,34 +52,33 @@ def read_whole(body):
 
 
 def read_stream(chunks):
-    """The last chunk holds the usage."""
+    """Joins a stream's chunks into an answer. The last chunk must hold the usage."""
     choices, ids = {}, []
-    assert len({chunk["id"] for chunk in chunks}) == 1, "S1"
+    assert len({chunk["id"] for chunk in chunks}) == 1
     for chunk in chunks:
-        validate(chunk, "CreateChatCompletionStreamResponse")
         for given in chunk["choices"]:
             delta = given["delta"]
-            assert delta.get("role") == (None if given["index"] in choices else "assistant"), "S1"
+            assert delta.get("role") == (None if given["index"] in choices else "assistant")
             choice = choices.setdefault(given["index"], Choice())
-            assert choice.finish_reason is None, "S1"
+            assert choice.finish_reason is None
             choice.finish_reason = given["finish_reason"]
             choice.add(delta, given["logprobs"])
             for call in delta.get("tool_calls", []):
                 if call["index"] == len(choice.calls):
-                    assert call["type"] == "function", "T1"
+                    assert call["type"] == "function"
                     ids.append(call["id"])
                     choice.calls.append([call["function"]["name"], ""])
                 else:
-                    assert call["index"] == len(choice.calls) - 1, "T1"
-                    assert (*call, *call["function"]) == ("index", "function", "arguments"), "T1"
+                    assert call["index"] == len(choice.calls) - 1
+                    assert (*call, *call["function"]) == ("index", "function", "arguments")
                 choice.calls[-1][1] += call["function"]["arguments"]
-    assert len(set(ids)) == len(ids), "T1"
-    assert all(choice.finish_reason for choice in choices.values()), "S1"
+    assert len(set(ids)) == len(ids)
+    assert all(choice.finish_reason for choice in choices.values())
     return Answer([choices[index] for index in range(len(choices))], chunks[-1]["usage"])
 
 
 def read_events(text):
-    """Each event is named after its type."""
+    """Parses a stream of named events, and checks that each name is the event's type."""
     frames = [frame.split("\n") for frame in text.split("\n\n")[:-1] if not frame.startswith(":")]
     events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
     assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
@@ -106,11 +86,9 @@ def read_events(text):
 
 
 def read_response_stream(events):
-    """The last event's response, checked against what the deltas add up to."""
+    """Returns the last event's response, after checking it against the deltas."""
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert [event["type"] for event in events[:2]] == ["response.created", "response.in_progress"]
-    for event in events:
-        validate(event, "ResponseStreamEvent")
     response, inner = events[-1]["response"], events[2:-1]
     assert events[-1]["type"] == f"response.{response['status']}"
     for index, item in enumerate(response["output"]):

@@ -20,7 +20,9 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forking import ForkedCommand
 from tests.support.protocol import read_stream, read_whole
+from tests.support.shapes import check_reply
 
 HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
 DEADLINE = 300
@@ -39,7 +41,7 @@ def wait_until(condition):
 
 
 def kill_with_children(process):
-    """All at once, as in a power cut."""
+    """Kills a process and all that it started at once, as a power cut would."""
     if process.poll() is None:
         for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
@@ -97,11 +99,26 @@ class Reply(NamedTuple):
         return error
 
 
+def _check_sdk_reply(response):
+    response.read()
+    request, content_type = response.request, response.headers["Content-Type"]
+    check_reply(request.method, request.url.path, response.status_code, content_type, response.text)
+
+
 class Server:
-    def __init__(self, model, *flags, environment=None, headers=None, tls=None, folder=None):
+    """Every reply to `request`, `client` and `anthropic` is validated with the SDKs' types.
+
+    With `is_fresh` it starts the installed script in a new interpreter, which takes seconds
+    longer than a fork. That is for tests of what happens before or as torch is imported.
+    """
+
+    def __init__(
+        self, model, *flags, environment=None, headers=None, tls=None, folder=None, is_fresh=False
+    ):
         self.name, self._headers, self._tls = str(model), headers or {}, tls
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        self.process = subprocess.Popen(
+        start = subprocess.Popen if is_fresh or ON_REPLICAS else ForkedCommand
+        self.process = start(
             [HOTSLOT, "serve", *[self.name] * bool(model), "--port", "0", *map(str, flags)],
             stderr=self._log,
             cwd=folder or Path(__file__).parents[2],
@@ -118,7 +135,6 @@ class Server:
         except BaseException:
             self.__exit__()
             raise
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self
 
     def __exit__(self, *_):
@@ -126,8 +142,17 @@ class Server:
         self._log.close()
 
     @cached_property
+    def client(self):
+        http = openai.DefaultHttpxClient(event_hooks={"response": [_check_sdk_reply]})
+        url = f"{self.url}/v1"
+        return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=http)
+
+    @cached_property
     def anthropic(self):
-        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
+        http = anthropic.DefaultHttpxClient(event_hooks={"response": [_check_sdk_reply]})
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="none", max_retries=0, http_client=http
+        )
 
     @property
     def log(self):
@@ -148,7 +173,10 @@ class Server:
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            return Reply(response.status, response.headers, response.read().decode())
+            reply = Reply(response.status, response.headers, response.read().decode())
+        content_type = reply.headers["Content-Type"]
+        check_reply(request.get_method(), path, reply.status, content_type, reply.text)
+        return reply
 
     def chat(self, **fields):
         return self.request(CHAT, chat_body(**fields))
@@ -159,7 +187,7 @@ class Server:
         return read_stream(reply.chunks) if stream else read_whole(reply.json)
 
     def both_ways(self, **fields):
-        """The only choice, checked to be the same streamed and not."""
+        """Returns the only choice, after checking that it is the same whole and streamed."""
         whole, streamed = (self.ask(stream, **fields) for stream in (False, True))
         for answer in (whole, streamed):
             del answer.usage["prompt_tokens_details"]

@@ -40,6 +40,10 @@ class _Tool(Struct):
         name = needed(self.name, f"{param}.name")
         return Tool(name, self.description, self.parameters, bool(self.strict))
 
+    def echo(self) -> Json:
+        fields = ("type", "name", "description", "parameters", "strict")
+        return {field: getattr(self, field) for field in fields}
+
 
 class _ToolChoice(Struct, omit_defaults=True):
     type: str
@@ -54,6 +58,11 @@ class _ToolChoice(Struct, omit_defaults=True):
         names = tuple(each._function(f"tool_choice.tools[{i}]") for i, each in allowed)
         return ToolUse(needed(self.mode, "tool_choice.mode"), names, parallel)
 
+    def echo(self) -> Json:
+        if self.type == "allowed_tools":
+            return {"type": self.type, "mode": self.mode, "tools": self.tools}
+        return {"type": self.type, "name": self.name}
+
     def _function(self, param: str) -> str:
         return _Tool(self.type, self.name).read(param).name
 
@@ -63,6 +72,11 @@ class _Format(Struct, omit_defaults=True):
     name: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def echo(self) -> "_Format":
+        if self.type == "json_schema":
+            return msgspec.structs.replace(self, name=self.name or "reply")
+        return _Format(self.type)
 
 
 class _Text(Struct):
@@ -91,7 +105,7 @@ class ResponsesBody(ConversationBody, kw_only=True):
     top_logprobs: LogprobCount | None = None
 
     def conversation(self, shelf: Shelf) -> list[Message]:
-        """All that came before the reply, but for the instructions, which are not handed on."""
+        """Returns the stored and the new messages. Instructions are not passed to later turns."""
         before = shelf.conversation(self.previous_response_id) if self.previous_response_id else []
         if isinstance(self.input, str):
             return [*before, Message("user", self.input)]
@@ -117,17 +131,15 @@ class ResponsesBody(ConversationBody, kw_only=True):
         )
 
     def echo(self) -> Json:
-        """The fields that a response repeats."""
+        """Returns the request's fields that a response repeats."""
         repeated = ("instructions", "previous_response_id", "max_output_tokens", "top_logprobs")
-        text_format = self._format()
-        if text_format.type == "json_schema":
-            text_format = msgspec.structs.replace(text_format, name=text_format.name or "reply")
+        choice = self.tool_choice or "auto"
         return {name: getattr(self, name) for name in (*repeated, "temperature", "top_p")} | {
             "metadata": self.metadata or {},
-            "tools": self.tools or [],
-            "tool_choice": self.tool_choice or "auto",
+            "tools": [tool.echo() for tool in self.tools or []],
+            "tool_choice": choice if isinstance(choice, str) else choice.echo(),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "text": {"format": text_format},
+            "text": {"format": self._format().echo()},
             "reasoning": self.reasoning or _Reasoning(),
             "truncation": "disabled",
         }
