@@ -61,7 +61,7 @@ def log_line(server, request_id):
 OPEN = {"/": 200, "/page/a": 404, "/health": 200, "/v2/health/ready": 200, "/v2/health/live": 200}
 
 
-def test_o5_every_route_but_health_and_the_page_needs_a_key(guarded):
+def test_every_route_but_health_and_the_page_needs_a_key(guarded):
     state = ServerState(Catalog(), LiveConfig(lambda files: resolved_config()))
     routes = build_app(state, Connections(int)).router.routes()
     registered_routes = [(r.method, r.resource.canonical.format(name="a")) for r in routes]
@@ -85,7 +85,7 @@ def test_o5_every_route_but_health_and_the_page_needs_a_key(guarded):
     assert guarded.request("/v1/models", headers=by_other_header).status == 200
 
 
-def test_o4_cors(guarded, tiny_server):
+def test_only_allowed_origins_get_cors_headers(guarded, tiny_server):
     def preflight(server, origin):
         asked = {"Origin": origin, "Access-Control-Request-Method": "POST", "Authorization": ""}
         asked["Access-Control-Request-Headers"] = "authorization, x-stainless-os"
@@ -104,7 +104,7 @@ def test_o4_cors(guarded, tiny_server):
         assert "Access-Control-Allow-Origin" not in reply.headers
 
 
-def test_o6_keys_share_no_prefix_and_have_their_own_usage(guarded):
+def test_keys_share_no_prefix_and_have_their_own_usage(guarded):
     body = chat_body(messages=user("private " * 100), max_tokens=3, ignore_eos=True)
     replies = [
         guarded.request(CHAT, body, headers=bearer(f"secret-0123456789-{key}")) for key in "aab"
@@ -139,7 +139,7 @@ def test_a_key_is_withdrawn_without_a_restart(guarded, keys):
     assert guarded.request("/v1/config/reload", b"").status == 200
 
 
-def test_l2_a_client_that_stops_reading_is_dropped_and_others_go_on(guarded):
+def test_a_client_that_stops_reading_is_dropped_and_others_go_on(guarded):
     bulky = {"stream": True, "logprobs": True, "top_logprobs": 20}
     with guarded.connect(**bulky, **ENDLESS) as stalled:
         assert guarded.chat().status == 200

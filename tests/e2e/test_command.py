@@ -50,7 +50,7 @@ def test_bench_with_no_server_is_one_line():
         assert "cannot reach" in last_words("bench", f"127.0.0.1:{closed.getsockname()[1]}")
 
 
-def test_o2_the_default_model_answers_and_sigterm_ends_cleanly():
+def test_the_default_model_answers_and_sigterm_ends_cleanly():
     with Server(GRANITE, is_fresh=True) as server:
         assert "Loading weights" in server.log
         for row in ("Device +cpu", "Context +[1-9]", r"Pool +\d+ slots \(AUTO\)", "Memory +[1-9]"):

@@ -40,7 +40,7 @@ def test_the_sdk_completes_text(smol):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 16)
 
 
-def test_every_form_of_prompt(smol, tokenizer):
+def test_a_prompt_may_be_text_or_tokens_alone_or_in_a_list(smol, tokenizer):
     def texts(prompt, **fields):
         return [choice["text"] for choice in complete(smol, prompt=prompt, max_tokens=3, **fields)]
 
@@ -116,7 +116,7 @@ def test_a_bad_field_is_named(smol, stream, fields, param):
     assert post(smol, stream=stream, **fields).error(400)["param"] == param
 
 
-def test_tokenize_and_back(smol, tokenizer):
+def test_detokenize_undoes_tokenize(smol, tokenizer):
     text = "naïve 😀<|im_end|>" + " word" * 9000
     reply = smol.request("/tokenize", {"prompt": text}).json
     tokens = tokenizer.encode(text)

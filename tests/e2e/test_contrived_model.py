@@ -28,13 +28,13 @@ def server(tmp_path_factory):
         yield server
 
 
-def test_s5_unicode_line_breaks_are_escaped(server):
+def test_unicode_line_breaks_are_escaped(server):
     reply = server.chat(stream=True, logit_bias={SMOL_VOCAB: 100}, max_tokens=2)
     lines = [line.removeprefix("data: ") for line in reply.text.splitlines() if line]
     assert text_of(map(json.loads, lines[:-1])) == BREAKS * 2
 
 
-def test_s7_a_failure_after_the_200(server):
+def test_a_failure_after_the_200_ends_the_stream_with_an_error(server):
     reply = server.chat(stream=True, logit_bias={POISON: 100})
     *chunks, last = map(json.loads, reply.payloads)
     assert (reply.status, text_of(chunks)) == (200, " cat")
@@ -47,12 +47,12 @@ def test_s7_a_failure_after_the_200(server):
 
 
 @pytest.mark.parametrize("max_tokens", [1_000_000, 10**30, None])
-def test_r7_the_reply_is_clamped_to_the_context(server, max_tokens):
+def test_the_reply_is_clamped_to_the_context(server, max_tokens):
     reply = server.chat(max_tokens=max_tokens, logit_bias={100: 100}).json
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (100, "length")
 
 
-def test_e2_at_the_edge_of_the_context(server):
+def test_a_prompt_must_leave_room_for_one_token(server):
     assert server.chat(messages=user(" word" * 69)).json["usage"]["completion_tokens"] == 1
     assert server.chat(messages=user(" word" * 70)).error(400)["code"] == "context_length_exceeded"
 
@@ -68,5 +68,5 @@ def test_a_trusted_template_applies_to_its_own_request_only(server):
     ("template", "cause"),
     [("{{ raise_exception('Alternate!') }}", "Alternate!"), ("{% if", "template")],
 )
-def test_e3_a_templates_refusal(server, stream, template, cause):
+def test_a_templates_refusal_is_a_400_with_its_cause(server, stream, template, cause):
     assert cause in server.chat(chat_template=template, stream=stream).error(400)["message"]

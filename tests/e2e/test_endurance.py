@@ -10,7 +10,7 @@ from benchmarks.harness import HOTSLOT, launched, serving
 pytestmark = pytest.mark.cpu_backend
 
 
-async def test_l5_a_burst_and_then_a_soak_on_a_full_cache(tiny):
+async def test_a_burst_and_a_soak_on_a_full_cache_leak_no_slot_block_or_memory(tiny):
     flags = "--max-waiting", "64", "--max-num-seqs", "32", "--kv-cache-memory-bytes", "512K"
     with serving(str(tiny), *flags, "--max-model-len", "512") as server:
         verdicts, _ = await burst(server, 500)

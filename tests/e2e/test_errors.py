@@ -6,14 +6,14 @@ import pytest
 from tests.support.server import CHAT, user
 
 
-def test_e1_aiohttps_own_errors(smol):
+def test_an_unknown_route_or_method_gets_a_json_error(smol):
     smol.request("/v1/nothing").error(404)
     wrong_method = smol.request(CHAT)
     wrong_method.error(405)
     assert wrong_method.headers["Allow"] == "POST"
 
 
-def test_e2_a_prompt_over_the_context_names_both_counts(smol, stream):
+def test_a_prompt_over_the_context_names_both_counts(smol, stream):
     error = smol.chat(messages=user(" word" * 9000), stream=stream).error(400)
     assert error["code"] == "context_length_exceeded"
     assert re.findall(r"\d+", error["message"]) == ["8192", "9030"]
@@ -39,7 +39,7 @@ def test_a_huge_field_is_refused_before_it_is_tokenized(smol, field):
         pytest.param(b'{"x": ' + b"[" * 100_000, id="deep"),
     ],
 )
-def test_e3_broken_json(smol, body):
+def test_broken_json_is_a_400(smol, body):
     smol.request(CHAT, body).error(400)
 
 
@@ -80,7 +80,7 @@ def test_e3_broken_json(smol, body):
         ({"logits_processors": ["os:system"]}, "logits_processors"),
     ],
 )
-def test_e3_p5_a_bad_field_is_named(smol, stream, fields, param):
+def test_a_bad_field_is_named(smol, stream, fields, param):
     assert smol.chat(stream=stream, **fields).error(400)["param"] == param
 
 
@@ -98,7 +98,7 @@ def test_what_is_not_built_is_refused(smol, fields):
     assert [smol.chat(**fields).error(400)["param"]] == list(fields)
 
 
-def test_e4_models(smol):
+def test_served_models_are_listed_and_others_are_not_found(smol):
     [listed] = smol.client.models.list()
     assert smol.chat(model=listed.id).json["model"] == listed.id
     assert smol.client.models.retrieve(listed.id) == listed

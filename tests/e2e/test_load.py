@@ -18,7 +18,7 @@ def one_slot():
         yield server
 
 
-def test_l1_a_client_that_leaves_frees_its_slot_and_blocks(one_slot, stream):
+def test_a_client_that_leaves_frees_its_slot_and_blocks(one_slot, stream):
     before = one_slot.metric("generation_tokens_total")
     with one_slot.connect(stream=stream, **ENDLESS):
         wait_until(lambda: one_slot.metric("generation_tokens_total") > before)
@@ -26,7 +26,7 @@ def test_l1_a_client_that_leaves_frees_its_slot_and_blocks(one_slot, stream):
     assert one_slot.metric("generation_tokens_total") - before < 4000
 
 
-def test_l1_a_client_that_leaves_the_line_gives_up_its_place(one_slot, stream):
+def test_a_client_that_leaves_the_line_gives_up_its_place(one_slot, stream):
     with one_slot.connect(**ENDLESS):
         wait_until(lambda: one_slot.metric("num_requests_running"))
         with one_slot.connect(stream=stream):
@@ -39,7 +39,7 @@ def test_l1_a_client_that_leaves_the_line_gives_up_its_place(one_slot, stream):
     wait_until(one_slot.is_idle)
 
 
-def test_s6_a_stream_in_the_line_gets_comments(one_slot):
+def test_a_stream_in_the_line_gets_comments(one_slot):
     with one_slot.connect(stream=True, **ENDLESS) as busy:
         received = busy.recv(4096)
         with one_slot.connect(stream=True) as waiting, waiting.makefile("rb") as lines:
@@ -76,7 +76,7 @@ def test_nothing_of_one_request_reaches_the_next(one_slot):
 
 
 @pytest.mark.cpu_backend
-def test_l3_streams_move_and_health_answers_during_a_long_prompt(smol):
+def test_streams_move_and_health_answers_during_a_long_prompt(smol):
     with smol.connect(stream=True, **ENDLESS), ThreadPoolExecutor() as threads:
         wait_until(lambda: smol.metric("num_requests_running"))
         steps = smol.metric("steps_total", phase="prefill")
@@ -94,7 +94,7 @@ def test_l3_streams_move_and_health_answers_during_a_long_prompt(smol):
 
 
 @pytest.mark.cpu_backend
-def test_l6_many_requests_at_once_get_the_answers_they_get_alone(smol):
+def test_many_requests_at_once_get_the_answers_they_get_alone(smol):
     def ask(index):
         text = f"<|im_end|> Say {index % 4}."
         return smol.chat(messages=user(text), max_tokens=4, temperature=1, seed=index % 4).content

@@ -127,7 +127,7 @@ def test_a_retired_model_finishes_its_line(deployed):
 
 
 @pytest.mark.cpu_backend
-def test_o1_a_model_whose_captures_run_out_of_memory_serves_eagerly(deployed):
+def test_a_model_whose_captures_run_out_of_memory_serves_eagerly(deployed):
     server, long = deployed.server, user("word " * 100)
     deployed.apply(a="", b='logits_processor = "tests.support.hooks:short_of_memory"')
     assert "No graph for 256 tokens, so eager: out of memory" in server.log

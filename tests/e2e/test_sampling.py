@@ -13,7 +13,7 @@ CAT, DOG, END = 2644, 2767, 2
 STORY = user("Tell me a story about a river and the town beside it, at some length, please.")
 
 
-def test_p3_a_seed_repeats_and_no_seed_does_not(smol, stream):
+def test_a_seed_repeats_and_no_seed_does_not(smol, stream):
     def answers(*seeds):
         return {
             smol.ask(stream, temperature=2, seed=seed, ignore_eos=True).only.content
@@ -27,7 +27,7 @@ def test_p3_a_seed_repeats_and_no_seed_does_not(smol, stream):
 @pytest.mark.parametrize(
     "fields", [{"temperature": 1e-6}, {"top_p": 0}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}]
 )
-def test_p6_the_narrowest_filters_are_greedy(smol, fields):
+def test_the_narrowest_filters_are_greedy(smol, fields):
     wide = {"temperature": 2, "top_k": 10**20}
     assert smol.both_ways(**wide | fields) == smol.both_ways()
 
@@ -37,7 +37,7 @@ def test_logit_bias_forces_a_token(smol, tokenizer):
     assert smol.chat(logit_bias={token: 100}, temperature=1, max_tokens=3).content == " cat" * 3
 
 
-def test_p1_bytes_are_exact_inside_a_character(smol):
+def test_bytes_are_exact_inside_a_character(smol):
     choice = smol.both_ways(logit_bias={10813: 100}, logprobs=True, max_tokens=1)
     assert [(each["bytes"], each["top_logprobs"]) for each in choice.logprobs] == [([240, 159], [])]
 
@@ -46,7 +46,7 @@ def test_p1_bytes_are_exact_inside_a_character(smol):
     "fields",
     [{}, {"top_p": 0.1, "temperature": 1, "seed": 1}, {"response_format": as_format(CITY)}],
 )
-def test_p2_top_logprobs_are_whole_finite_and_best_first(smol, fields):
+def test_top_logprobs_are_whole_finite_and_best_first(smol, fields):
     choice = smol.both_ways(logprobs=True, top_logprobs=20, **fields)
     assert b"".join(bytes(each["bytes"]) for each in choice.logprobs).decode() == choice.content
     for position in choice.logprobs:
@@ -78,7 +78,7 @@ def test_logprobs_do_not_give_a_stop_string_away(smol):
 
 
 @pytest.mark.parametrize("seed", [None, 5])
-def test_p4_several_choices(smol, stream, seed):
+def test_several_choices_differ_and_repeat_only_with_a_seed(smol, stream, seed):
     fields = {"messages": STORY, "temperature": 1, "seed": seed, "ignore_eos": True}
     first, second = (smol.ask(stream, n=4, **fields) for _ in range(2))
     assert len(first.choices) == 4
@@ -96,7 +96,7 @@ def test_choices_share_their_prompts_blocks(smol):
     assert smol.metric("prefix_cache_hits_total") - hits == 3 * shared
 
 
-def test_l1_all_choices_stop_when_the_client_leaves(smol, stream):
+def test_all_choices_stop_when_the_client_leaves(smol, stream):
     before = smol.metric("generation_tokens_total")
     with smol.connect(stream=stream, n=5, max_tokens=8000, ignore_eos=True):
         wait_until(lambda: smol.metric("num_requests_running") == 5)
@@ -130,7 +130,7 @@ def test_min_tokens_holds_off_every_end_token(smol, stream, fields):
     assert " cat" not in answer.only.content
 
 
-def test_continuing_the_final_message(smol):
+def test_the_final_message_can_be_continued(smol):
     messages = [*user("Count."), {"role": "assistant", "content": "One, two, three,"}]
     choice = smol.both_ways(messages=messages, continue_final_message=True, max_tokens=3)
     assert choice.content == " four, five"

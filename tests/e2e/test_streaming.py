@@ -27,7 +27,7 @@ def test_the_openai_sdk_gets_a_real_answer(smol):
     assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason == "stop"
 
 
-def test_s1_role_first_one_finish_one_id_then_done(smol):
+def test_a_stream_has_the_role_first_one_id_and_one_finish_reason(smol):
     chunks = smol.chat(stream=True).chunks
     first, *rest = (chunk["choices"][0]["delta"] for chunk in chunks)
     assert first["role"] == "assistant"
@@ -36,7 +36,7 @@ def test_s1_role_first_one_finish_one_id_then_done(smol):
     assert len({chunk["id"] for chunk in chunks}) == 1
 
 
-def test_s2_usage_only_when_asked_for(smol):
+def test_a_stream_has_usage_only_when_asked_for(smol):
     *chunks, last = smol.chat(stream=True, stream_options={"include_usage": True}).chunks
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 8)
     assert all(chunk["usage"] is None and chunk["choices"] for chunk in chunks)
@@ -45,7 +45,7 @@ def test_s2_usage_only_when_asked_for(smol):
         assert all("usage" not in chunk and chunk["choices"] for chunk in chunks)
 
 
-def test_s3_a_stop_string_across_tokens_is_never_sent(smol):
+def test_a_stop_string_across_tokens_is_never_sent(smol):
     text = smol.chat(messages=COUNT, max_tokens=16).content
     stop = text[7:19]
     expected = (text[: text.index(stop)], "stop")
@@ -53,13 +53,13 @@ def test_s3_a_stop_string_across_tokens_is_never_sent(smol):
     assert both_ways(smol, messages=COUNT, max_tokens=16, stop=["@@", stop]) == expected
 
 
-def test_s3_a_held_prefix_is_flushed(smol):
+def test_a_held_prefix_is_flushed(smol):
     text = smol.chat(messages=COUNT).content
     stops = [text[2:9] + "@", text[-6:] + "@"]
     assert both_ways(smol, messages=COUNT, stop=stops) == (text, "length")
 
 
-def test_s4_characters_split_over_tokens(smol, tokenizer):
+def test_a_character_split_over_tokens_is_sent_only_when_whole(smol, tokenizer):
     messages = [*user("😀😀😀"), {"role": "assistant", "content": "😀😀😀"}] * 4 + user("😀😀😀")
     assert len(tokenizer.encode("😀")) == 3
     bias = dict.fromkeys(tokenizer.encode("😀"), 30)
@@ -67,7 +67,7 @@ def test_s4_characters_split_over_tokens(smol, tokenizer):
     assert texts == ["😀", "😀😀"]
 
 
-def test_s8_headers_and_each_event_is_flushed(smol):
+def test_a_stream_asks_for_no_buffering_and_flushes_each_event(smol):
     with smol.connect(stream=True, max_tokens=8000, ignore_eos=True) as connection:
         received = b""
         while received.count(b"data: ") < 3:

@@ -25,14 +25,14 @@ ASK = {"messages": user("Reply in JSON."), "max_tokens": 200} | TOWARDS_NULL
 
 
 @pytest.mark.parametrize("schema", [TREE, FLAGS, BOUNDED], ids=["tree", "flags", "bounded"])
-def test_j1_j4_a_reply_follows_its_schema(smol, schema):
+def test_a_reply_follows_its_schema(smol, schema):
     choice = smol.both_ways(response_format=as_format(schema), **ASK)
     assert choice.finish_reason == "stop"
     jsonschema.validate(json.loads(choice.content), schema)
 
 
 @pytest.mark.parametrize("space", [" ", "\n", "\t", "    "])
-def test_j2_whitespace_is_bounded(smol, tokenizer, space):
+def test_whitespace_is_bounded(smol, tokenizer, space):
     bias = dict.fromkeys(tokenizer.encode(space), 100)
     choice = smol.both_ways(response_format=as_format(FLAGS), **ASK | {"logit_bias": bias})
     jsonschema.validate(json.loads(choice.content), FLAGS)
@@ -64,13 +64,13 @@ def test_j2_whitespace_is_bounded(smol, tokenizer, space):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_j3_j4_what_cannot_be_enforced_is_refused(smol, stream, fields, cause):
+def test_what_cannot_be_enforced_is_refused(smol, stream, fields, cause):
     error = smol.chat(stream=stream, **fields).error(400)
     assert cause in error["message"]
     assert error["param"].startswith(next(iter(fields)))
 
 
-def test_j3_a_remote_ref_is_not_fetched(smol):
+def test_a_remote_ref_is_not_fetched(smol):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
         schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
@@ -80,14 +80,14 @@ def test_j3_a_remote_ref_is_not_fetched(smol):
             listener.accept()
 
 
-def test_j5_json_object_whatever_the_prompt(granite):
+def test_json_object_gives_an_object_whatever_the_prompt(granite):
     fields = {"messages": user("Say hello, in prose."), "response_format": {"type": "json_object"}}
     assert isinstance(json.loads(granite.both_ways(max_tokens=100, **fields).content), dict)
     assert granite.both_ways(max_tokens=1, **fields).finish_reason == "length"
 
 
 @pytest.mark.cpu_backend
-def test_j6_each_request_in_a_batch_keeps_its_own_mask(smol):
+def test_each_request_in_a_batch_keeps_its_own_mask(smol):
     kinds = [{}, {"guided_regex": "[0-9]{9}"}, {"response_format": as_format(CITY)}, {"top_k": 3}]
 
     def ask(index):
@@ -100,7 +100,7 @@ def test_j6_each_request_in_a_batch_keeps_its_own_mask(smol):
 
 
 @pytest.mark.parametrize("ensure_ascii", [False, True])
-def test_j7_non_ascii_comes_out_as_plain_characters(smol, stream, ensure_ascii):
+def test_non_ascii_comes_out_as_plain_characters(smol, stream, ensure_ascii):
     def choice(**fields):
         body = chat_body(stream=stream, stream_options={"include_usage": True}, **ASK, **fields)
         reply = smol.request(CHAT, json.dumps(body, ensure_ascii=ensure_ascii).encode())
@@ -127,7 +127,7 @@ def test_j7_non_ascii_comes_out_as_plain_characters(smol, stream, ensure_ascii):
         ("json", '{"const": true}', "true"),
     ],
 )
-def test_vllms_spellings(smol, kind, value, pattern):
+def test_vllms_constraint_fields_are_honoured_in_both_spellings(smol, kind, value, pattern):
     choice = smol.both_ways(structured_outputs={kind: value}, max_tokens=20)
     assert re.fullmatch(pattern, choice.content)
     assert choice.finish_reason == "stop"

@@ -29,20 +29,20 @@ HELLO = OFFER | {"messages": user("Hello")}
 OSLO, LIMA = (("get_weather", {"city": city}) for city in ("Oslo", "Lima"))
 
 
-def test_t1_t2_parallel_calls(granite):
+def test_a_reply_can_hold_parallel_calls(granite):
     choice = granite.both_ways(**TWO_CITIES)
     assert (choice.content, choice.finish_reason) == ("", "tool_calls")
     assert choice.parsed_calls == [OSLO, LIMA]
 
 
-def test_t1_arguments_stream_as_they_are_generated(granite):
+def test_arguments_stream_as_they_are_generated(granite):
     deltas = [
         chunk["choices"][0]["delta"] for chunk in granite.chat(stream=True, **ONE_CITY).chunks
     ]
     assert sum("tool_calls" in delta for delta in deltas) >= 5
 
 
-def test_t3_every_tool_choice(granite):
+def test_every_tool_choice_is_honoured(granite):
     def names(tool_choice, **fields):
         return [
             name for name, _ in granite.both_ways(tool_choice=tool_choice, **fields).parsed_calls
@@ -60,12 +60,12 @@ def test_t3_every_tool_choice(granite):
 
 
 @pytest.mark.parametrize("max_tokens", [3, 14])
-def test_t4_a_cut_call(granite, max_tokens):
+def test_a_cut_call_finishes_with_length_and_is_not_content(granite, max_tokens):
     choice = granite.both_ways(**ONE_CITY | {"max_tokens": max_tokens})
     assert (choice.content, choice.finish_reason) == ("", "length")
 
 
-def test_end_tokens_beside_tools(granite):
+def test_ignore_eos_and_stop_token_ids_work_beside_tools(granite):
     assert (
         granite.both_ways(ignore_eos=True, **HELLO | {"max_tokens": 30}).finish_reason == "length"
     )
@@ -73,11 +73,11 @@ def test_end_tokens_beside_tools(granite):
     assert granite.both_ways(stop_token_ids=city, **ONE_CITY).parsed_calls == [OSLO]
 
 
-def test_t5_no_tools_is_no_tools(granite):
+def test_an_empty_list_of_tools_leaves_the_prompt_alone(granite):
     assert granite.prompt_tokens(user("Hi"), tools=[]) == granite.prompt_tokens(user("Hi"))
 
 
-def test_t6_tools_beside_a_schema(granite):
+def test_with_tools_and_a_schema_a_reply_is_a_call_or_follows_the_schema(granite):
     schema = an_object(greeting={"type": "string", "maxLength": 30})
     fields = {"response_format": as_format(schema)}
     assert granite.both_ways(**ONE_CITY, **fields).parsed_calls == [OSLO]
@@ -88,7 +88,7 @@ def test_t6_tools_beside_a_schema(granite):
 
 
 @pytest.mark.parametrize("arguments", ["", "null", "{oops", "[1]", '{"city": "Oslo"}'])
-def test_t7_any_arguments_can_be_sent_back(granite, smol, stream, arguments):
+def test_any_arguments_can_be_sent_back(granite, smol, stream, arguments):
     call = {"id": "a", "function": {"name": "get_weather", "arguments": arguments}}
     result = {"role": "tool", "tool_call_id": "a", "content": "cold"}
     messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, result]
@@ -96,16 +96,16 @@ def test_t7_any_arguments_can_be_sent_back(granite, smol, stream, arguments):
         assert server.ask(stream, messages=messages, tools=[WEATHER], max_tokens=1).only
 
 
-def test_t8_a_reply_without_a_call(granite):
+def test_a_reply_without_a_call_has_no_tool_calls_field(granite):
     assert granite.both_ways(**HELLO).finish_reason == "stop"
     assert "tool_calls" not in granite.chat(**HELLO).json["choices"][0]["message"]
 
 
-def test_t9_one_call_at_most(granite):
+def test_parallel_tool_calls_false_allows_one_call(granite):
     assert granite.both_ways(parallel_tool_calls=False, **TWO_CITIES).parsed_calls == [OSLO]
 
 
-def test_t10_a_template_without_tools(smol):
+def test_tools_work_with_a_template_that_lacks_them(smol):
     assert smol.prompt_tokens(user("Hi"), tools=[WEATHER]) > 31 + 40
     [(name, arguments)] = smol.both_ways(tool_choice=named("get_weather"), **ONE_CITY).parsed_calls
     assert name == "get_weather"
@@ -113,7 +113,7 @@ def test_t10_a_template_without_tools(smol):
 
 
 @pytest.mark.parametrize(("name", "schema"), [("tree", TREE), ("flags", FLAGS)])
-def test_j1_two_tools_share_a_defs_name(smol, name, schema):
+def test_two_tools_may_share_a_defs_name(smol, name, schema):
     tools = [tool("tree", TREE), tool("flags", FLAGS)]
     choice = smol.both_ways(tools=tools, tool_choice=named(name), max_tokens=200, **TOWARDS_NULL)
     jsonschema.validate(choice.parsed_calls[0][1], schema)
@@ -157,7 +157,7 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(smol, stream, keyword):
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
     ],
 )
-def test_t3_t5_a_bad_offer_is_named(smol, stream, fields, param):
+def test_a_bad_offer_is_named(smol, stream, fields, param):
     assert smol.chat(stream=stream, **fields).error(400)["param"] == param
 
 
