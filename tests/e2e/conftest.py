@@ -27,15 +27,16 @@ def stream(request):
 
 @pytest.fixture(scope="session")
 def tiny_server(tmp_path_factory):
-    """Random weights: fast, where the answer does not matter."""
+    """Serves random weights, for tests in which the answer's meaning does not matter."""
     folder = make_checkpoint(tmp_path_factory.mktemp("fast"), max_position_embeddings=4096)
     with Server(folder) as server:
         yield server
+        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
-    """Says the words that `script` has put into a message."""
+    """Serves a model that says the words which `script` has put into a message."""
     folder = tmp_path_factory.mktemp("marked")
     tokenizer = make_marked_checkpoint(folder)
     flags = ["--graph-queue-size", 0, "--trust-request-chat-template", "--chat-template", QWEN]

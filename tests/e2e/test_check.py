@@ -4,16 +4,38 @@ import pytest
 
 from app.cli.check import check
 from llm.backends.cpu.backend import CpuBackend, CpuGraph
+from llm.check import report
 from llm.check.report import check_model
 from llm.settings import EngineSettings
 from tests.support.models import SMOL
 from tests.support.server import DEADLINE, HOTSLOT
+from tests.support.small_vocabulary import make_small_checkpoint
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return make_small_checkpoint(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def machine_is_measured_once():
+    """Measuring it takes seconds, and no verdict depends on the result."""
+    measure, results = report.measure_limits, []
+
+    def measure_once(*arguments):
+        if not results:
+            results.append(measure(*arguments))
+        return results[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "measure_limits", measure_once)
+        yield
 
 
 @pytest.mark.cpu_backend
 @pytest.mark.parametrize("model", [None, pytest.param(SMOL, marks=pytest.mark.slow)])
-def test_a_model_passes_quantized(model, tiny):
-    command = [HOTSLOT, "check", model or tiny, "--quantization", "int8"]
+def test_a_model_passes_quantized(model, small):
+    command = [HOTSLOT, "check", model or small, "--quantization", "int8"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(" ok ") == 3
@@ -21,34 +43,34 @@ def test_a_model_passes_quantized(model, tiny):
 
 
 @pytest.mark.parametrize("backend", ["torch", "transformers", "hpu"])
-def test_other_back_ends_pass_within_a_tolerance(tiny, backend):
-    assert check(EngineSettings(device="cpu", model=str(tiny), backend=backend))
+def test_other_back_ends_pass_within_a_tolerance(small, backend):
+    assert check(EngineSettings(device="cpu", model=str(small), backend=backend))
 
 
-def test_small_steps_and_contexts_can_be_checked(tiny):
+def test_small_steps_and_contexts_can_be_checked(small):
     assert check(
-        EngineSettings(device="cpu", model=str(tiny), max_model_len=64, max_num_batched_tokens=16)
+        EngineSettings(device="cpu", model=str(small), max_model_len=64, max_num_batched_tokens=16)
     )
 
 
 @pytest.mark.parametrize(("width", "factor"), [("none", 1.5), ("int4", -1)])
-def test_wrong_logits_are_a_mismatch(tiny, width, factor, monkeypatch, capsys):
+def test_wrong_logits_are_a_mismatch(small, width, factor, monkeypatch, capsys):
     monkeypatch.setattr(CpuBackend, "view", lambda self, logits, index: factor * logits[index])
-    assert not check(EngineSettings(device="cpu", model=str(tiny), quantization=width))
+    assert not check(EngineSettings(device="cpu", model=str(small), quantization=width))
     assert "Accuracy  MISMATCH" in capsys.readouterr().out
 
 
-def test_the_least_drift_is_a_mismatch_on_cpu(tiny, monkeypatch, capsys):
+def test_the_least_drift_is_a_mismatch_on_cpu(small, monkeypatch, capsys):
     replay = CpuGraph.replay
     monkeypatch.setattr(CpuGraph, "replay", lambda self, p: replay(self, p) + 1e-6 * len(p.chunks))
-    assert not check(EngineSettings(device="cpu", model=str(tiny)))
-    report = capsys.readouterr().out
-    assert "Batching  MISMATCH" in report
-    assert "Accuracy  ok" in report
+    assert not check(EngineSettings(device="cpu", model=str(small)))
+    output = capsys.readouterr().out
+    assert "Batching  MISMATCH" in output
+    assert "Accuracy  ok" in output
 
 
 @pytest.mark.parametrize("fault", ["masks", "order"])
-def test_a_faulty_sampler_is_a_mismatch(tiny, fault, monkeypatch):
+def test_a_faulty_sampler_is_a_mismatch(small, fault, monkeypatch):
     sample = CpuBackend.sample
 
     def faulty(self, logits, picks):
@@ -56,5 +78,5 @@ def test_a_faulty_sampler_is_a_mismatch(tiny, fault, monkeypatch):
         return sample(self, logits, picks[:: -1 if fault == "order" else 1])
 
     monkeypatch.setattr(CpuBackend, "sample", faulty)
-    findings = check_model(EngineSettings(device="cpu", model=str(tiny)))
+    findings = check_model(EngineSettings(device="cpu", model=str(small)))
     assert not next(finding for finding in findings if finding.subject == "Sampling").passed

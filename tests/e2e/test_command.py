@@ -1,21 +1,31 @@
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from tests.support.forking import ForkedCommand
 from tests.support.models import GRANITE
-from tests.support.server import DEADLINE, HOTSLOT, Server, user
+from tests.support.server import DEADLINE, HOTSLOT, Server, kill_with_children, user
 
 
-def last_words(*arguments):
-    result = subprocess.run(
-        [HOTSLOT, *map(str, arguments)], capture_output=True, text=True, timeout=DEADLINE
-    )
-    assert result.returncode != 0
-    [line] = (line for line in result.stderr.splitlines() if " INFO " not in line)
+def error_line(*arguments, start=subprocess.Popen):
+    """Runs a command that must fail, and returns the one line in which it says why."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = start(
+            [HOTSLOT, *map(str, arguments)], stderr=log, cwd=Path.cwd(), env={**os.environ}
+        )
+        try:
+            assert process.wait(DEADLINE) != 0
+        finally:
+            kill_with_children(process)
+        lines = Path(log.name).read_text().splitlines()
+    [line] = (line for line in lines if " INFO " not in line)
     assert line.startswith("hotslot: ")
     return line
 
@@ -31,23 +41,27 @@ def last_words(*arguments):
         (["--port", 0, "--logits-processor", "absent:hook"], "absent:hook"),
         (["--ssl-certfile", __file__], "give a PEM certificate"),
         (["--allowed-origins", "example.com"], "https://example.com"),
-        (["--port", 0, "--device", "hpu"], "the device hpu needs habana-torch-plugin"),
     ],
 )
 def test_a_bad_start_is_one_line(arguments, cause):
-    assert cause in last_words("serve", *arguments)
+    assert cause in error_line("serve", *arguments, start=ForkedCommand)
+
+
+def test_a_missing_device_is_one_line_even_after_torch_is_imported():
+    line = error_line("serve", "--port", 0, "--device", "hpu")
+    assert "the device hpu needs habana-torch-plugin" in line
 
 
 def test_a_busy_port_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"127.0.0.1:{port}: Address already in use" in last_words("serve", "--port", port)
+        assert f"127.0.0.1:{port}: Address already in use" in error_line("serve", "--port", port)
 
 
 def test_bench_with_no_server_is_one_line():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert "cannot reach" in last_words("bench", f"127.0.0.1:{closed.getsockname()[1]}")
+        assert "cannot reach" in error_line("bench", f"127.0.0.1:{closed.getsockname()[1]}")
 
 
 def test_the_default_model_answers_and_sigterm_ends_cleanly():

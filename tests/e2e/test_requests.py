@@ -24,9 +24,9 @@ def test_an_assistant_turn_may_have_no_content(smol, turn):
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
-def test_text_parts_equal_a_string_in_any_role(smol, stream, role):
+def test_text_parts_equal_a_string_in_any_role(tiny_server, stream, role):
     def answer(content):
-        reply = smol.ask(stream, messages=[{"role": role, "content": content}], max_tokens=3)
+        reply = tiny_server.ask(stream, messages=[{"role": role, "content": content}], max_tokens=3)
         return reply.only, reply.usage["prompt_tokens"]
 
     assert answer(parts("Name a colour.")) == answer("Name a colour.")

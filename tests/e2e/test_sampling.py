@@ -13,10 +13,10 @@ CAT, DOG, END = 2644, 2767, 2
 STORY = user("Tell me a story about a river and the town beside it, at some length, please.")
 
 
-def test_a_seed_repeats_and_no_seed_does_not(smol, stream):
+def test_a_seed_repeats_and_no_seed_does_not(tiny_server, stream):
     def answers(*seeds):
         return {
-            smol.ask(stream, temperature=2, seed=seed, ignore_eos=True).only.content
+            tiny_server.ask(stream, temperature=2, seed=seed, ignore_eos=True).only.content
             for seed in seeds
         }
 
@@ -27,9 +27,9 @@ def test_a_seed_repeats_and_no_seed_does_not(smol, stream):
 @pytest.mark.parametrize(
     "fields", [{"temperature": 1e-6}, {"top_p": 0}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}]
 )
-def test_the_narrowest_filters_are_greedy(smol, fields):
+def test_the_narrowest_filters_are_greedy(tiny_server, fields):
     wide = {"temperature": 2, "top_k": 10**20}
-    assert smol.both_ways(**wide | fields) == smol.both_ways()
+    assert tiny_server.both_ways(**wide | fields) == tiny_server.both_ways()
 
 
 def test_logit_bias_forces_a_token(smol, tokenizer):
@@ -78,13 +78,13 @@ def test_logprobs_do_not_give_a_stop_string_away(smol):
 
 
 @pytest.mark.parametrize("seed", [None, 5])
-def test_several_choices_differ_and_repeat_only_with_a_seed(smol, stream, seed):
+def test_several_choices_differ_and_repeat_only_with_a_seed(tiny_server, stream, seed):
     fields = {"messages": STORY, "temperature": 1, "seed": seed, "ignore_eos": True}
-    first, second = (smol.ask(stream, n=4, **fields) for _ in range(2))
+    first, second = (tiny_server.ask(stream, n=4, **fields) for _ in range(2))
     assert len(first.choices) == 4
     assert len({choice.content for choice in first.choices}) > 1
     assert (first.choices == second.choices) == (seed is not None)
-    assert first.usage["prompt_tokens"] == smol.prompt_tokens(STORY)
+    assert first.usage["prompt_tokens"] == tiny_server.prompt_tokens(STORY)
     assert first.usage["completion_tokens"] == 4 * 8
 
 

@@ -25,16 +25,16 @@ ASK = {"messages": user("Reply in JSON."), "max_tokens": 200} | TOWARDS_NULL
 
 
 @pytest.mark.parametrize("schema", [TREE, FLAGS, BOUNDED], ids=["tree", "flags", "bounded"])
-def test_a_reply_follows_its_schema(smol, schema):
-    choice = smol.both_ways(response_format=as_format(schema), **ASK)
+def test_a_reply_follows_its_schema(tiny_server, schema):
+    choice = tiny_server.both_ways(response_format=as_format(schema), **ASK)
     assert choice.finish_reason == "stop"
     jsonschema.validate(json.loads(choice.content), schema)
 
 
 @pytest.mark.parametrize("space", [" ", "\n", "\t", "    "])
-def test_whitespace_is_bounded(smol, tokenizer, space):
+def test_whitespace_is_bounded(tiny_server, tokenizer, space):
     bias = dict.fromkeys(tokenizer.encode(space), 100)
-    choice = smol.both_ways(response_format=as_format(FLAGS), **ASK | {"logit_bias": bias})
+    choice = tiny_server.both_ways(response_format=as_format(FLAGS), **ASK | {"logit_bias": bias})
     jsonschema.validate(json.loads(choice.content), FLAGS)
     assert max(map(len, re.findall(r"\s+", choice.content))) <= 8
 
@@ -87,12 +87,12 @@ def test_json_object_gives_an_object_whatever_the_prompt(granite):
 
 
 @pytest.mark.cpu_backend
-def test_each_request_in_a_batch_keeps_its_own_mask(smol):
+def test_each_request_in_a_batch_keeps_its_own_mask(tiny_server):
     kinds = [{}, {"guided_regex": "[0-9]{9}"}, {"response_format": as_format(CITY)}, {"top_k": 3}]
 
     def ask(index):
         fields = {"max_tokens": 3 + index % 12, "temperature": 1, "seed": 1} | kinds[index % 4]
-        return smol.ask(index % 5 == 0, **fields).only
+        return tiny_server.ask(index % 5 == 0, **fields).only
 
     alone = [ask(index) for index in range(12)]
     with ThreadPoolExecutor(7) as threads:
@@ -100,10 +100,10 @@ def test_each_request_in_a_batch_keeps_its_own_mask(smol):
 
 
 @pytest.mark.parametrize("ensure_ascii", [False, True])
-def test_non_ascii_comes_out_as_plain_characters(smol, stream, ensure_ascii):
+def test_non_ascii_comes_out_as_plain_characters(tiny_server, stream, ensure_ascii):
     def choice(**fields):
         body = chat_body(stream=stream, stream_options={"include_usage": True}, **ASK, **fields)
-        reply = smol.request(CHAT, json.dumps(body, ensure_ascii=ensure_ascii).encode())
+        reply = tiny_server.request(CHAT, json.dumps(body, ensure_ascii=ensure_ascii).encode())
         return (read_stream(reply.chunks) if stream else read_whole(reply.json)).only
 
     _, arguments = choice(tools=[tool("f", FOREIGN)], tool_choice="required").calls[0]
@@ -127,24 +127,24 @@ def test_non_ascii_comes_out_as_plain_characters(smol, stream, ensure_ascii):
         ("json", '{"const": true}', "true"),
     ],
 )
-def test_vllms_constraint_fields_are_honoured_in_both_spellings(smol, kind, value, pattern):
-    choice = smol.both_ways(structured_outputs={kind: value}, max_tokens=20)
+def test_vllms_constraint_fields_are_honoured_in_both_spellings(tiny_server, kind, value, pattern):
+    choice = tiny_server.both_ways(structured_outputs={kind: value}, max_tokens=20)
     assert re.fullmatch(pattern, choice.content)
     assert choice.finish_reason == "stop"
-    assert smol.both_ways(**{f"guided_{kind}": value}, max_tokens=20) == choice
+    assert tiny_server.both_ways(**{f"guided_{kind}": value}, max_tokens=20) == choice
 
 
-def test_digits_in_a_regex_are_ascii(smol, tokenizer):
+def test_digits_in_a_regex_are_ascii(tiny_server, tokenizer):
     bias = dict.fromkeys(tokenizer.encode("٣"), 100)
-    assert smol.both_ways(guided_regex=r"\d{2}", logit_bias=bias).content.isascii()
+    assert tiny_server.both_ways(guided_regex=r"\d{2}", logit_bias=bias).content.isascii()
 
 
-def test_an_object_of_very_many_optional_properties(smol):
+def test_an_object_of_very_many_optional_properties(tiny_server):
     schema = {"type": "object", "properties": {f"p{n}": {"const": n} for n in range(3000)}}
-    assert smol.ask(False, response_format=as_format(schema)).only.content.startswith("{")
+    assert tiny_server.ask(False, response_format=as_format(schema)).only.content.startswith("{")
 
 
-def test_200_sampled_replies_and_strict_calls_all_validate(smol):
+def test_200_sampled_replies_and_strict_calls_all_validate(tiny_server):
     schemas = {"tree": TREE, "flags": FLAGS, "bounded": BOUNDED, "foreign": FOREIGN}
     tools = [tool(name, schema, strict=True) for name, schema in schemas.items()]
 
@@ -152,10 +152,10 @@ def test_200_sampled_replies_and_strict_calls_all_validate(smol):
         fields = ASK | {"n": 20, "temperature": 1, "seed": seed}
         if seed % 2:
             calling = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-            choices = smol.ask(False, **fields, **calling).choices
+            choices = tiny_server.ask(False, **fields, **calling).choices
             return [c.parsed_calls[0] for c in choices if c.finish_reason == "tool_calls"]
         name = list(schemas)[seed // 2 % 4]
-        choices = smol.ask(False, **fields, response_format=as_format(schemas[name])).choices
+        choices = tiny_server.ask(False, **fields, response_format=as_format(schemas[name])).choices
         return [(name, json.loads(c.content)) for c in choices if c.finish_reason == "stop"]
 
     results = list(islice((result for seed in range(30) for result in finished(seed)), 200))

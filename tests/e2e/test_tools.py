@@ -113,9 +113,11 @@ def test_tools_work_with_a_template_that_lacks_them(smol):
 
 
 @pytest.mark.parametrize(("name", "schema"), [("tree", TREE), ("flags", FLAGS)])
-def test_two_tools_may_share_a_defs_name(smol, name, schema):
+def test_two_tools_may_share_a_defs_name(tiny_server, name, schema):
     tools = [tool("tree", TREE), tool("flags", FLAGS)]
-    choice = smol.both_ways(tools=tools, tool_choice=named(name), max_tokens=200, **TOWARDS_NULL)
+    choice = tiny_server.both_ways(
+        tools=tools, tool_choice=named(name), max_tokens=200, **TOWARDS_NULL
+    )
     jsonschema.validate(choice.parsed_calls[0][1], schema)
 
 
@@ -134,12 +136,13 @@ def test_two_tools_may_share_a_defs_name(smol, name, schema):
     ],
     ids=lambda keyword: list(keyword)[-1],
 )
-def test_only_a_strict_tool_is_refused_for_a_keyword(smol, stream, keyword):
+def test_only_a_strict_tool_is_refused_for_a_keyword(tiny_server, stream, keyword):
     schema = an_object(kind={"const": "held"}, value=keyword)
     fields = {"tool_choice": "required", "max_tokens": 40}
-    error = smol.chat(stream=stream, tools=[tool("f", schema, strict=True)], **fields).error(400)
+    strict = tool("f", schema, strict=True)
+    error = tiny_server.chat(stream=stream, tools=[strict], **fields).error(400)
     assert error["message"].startswith("The tool f cannot be enforced")
-    arguments = smol.ask(stream, tools=[tool("f", schema)], **fields).only.calls[0][1]
+    arguments = tiny_server.ask(stream, tools=[tool("f", schema)], **fields).only.calls[0][1]
     assert "".join(arguments.split()).startswith(('{"kind":"held"', '{"value":'))
 
 
