@@ -3,14 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard llm/backends/cpu/kernels/*)
 
+# The tests' install compiles no bytecode, since few modules are ever imported. Python must
+# therefore be free to cache those that are.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-slow test-clients test-packages test-replicas test-hpu sanitize lint browser
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: $(VENV)/installed
 	$(BIN)/hotslot serve $(ARGS)
 
-test: $(VENV)/installed-for-tests lint browser
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+# tests/conftest.py orders the files, so that the workers finish together.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint browser
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # More real models, weight widths and instruction sets.
 test-slow: $(VENV)/installed-for-tests
@@ -47,18 +53,19 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The page's tests are skipped without it.
+# The page's tests are skipped without Chromium.
 browser:
 	@command -v chromium > /dev/null || [ "$$(id -u)" != 0 ] || ! grep -qx ID=debian /etc/os-release \
 		|| (apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null)
 
+# A current pip resolves the dependencies several times faster than Python 3.11's own.
 $(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 
 $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
 $(VENV)/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[test]'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[test]'
 	touch $(VENV)/installed $@

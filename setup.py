@@ -1,5 +1,6 @@
 """Builds the C kernels once for each instruction set. They are loaded with ctypes."""
 
+import copy
 import platform
 import tempfile
 from pathlib import Path
@@ -29,7 +30,7 @@ ADVICE = (
 
 
 class BuildKernels(build_ext):
-    """Tries the compiler first, so that a failed install ends by saying what is missing."""
+    """Builds on all cores. It tries the compiler first, so that a failure says what is missing."""
 
     def build_extensions(self) -> None:
         compiler = self.compiler.compiler_so[0]
@@ -37,7 +38,14 @@ class BuildKernels(build_ext):
         self._require("#include <stdlib.h>", [], "the C library's headers")
         for name, flags in BUILDS.items():
             self._require("int x;", flags, f"a newer C compiler: {compiler} cannot build {name}")
+        self.parallel = True
         super().build_extensions()
+
+    def build_extension(self, ext: Extension) -> None:
+        # The builds have the same sources, so in one folder they would mix their object files.
+        builder = copy.copy(self)
+        builder.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(builder, ext)
 
     def _require(self, code: str, flags: list[str], need: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +65,8 @@ if __name__ == "__main__":
                 f"llm.backends.cpu._kernels_{name}",
                 sources=sorted(map(str, KERNELS.glob("*.c"))),
                 depends=sorted(map(str, KERNELS.glob("*.h"))),
-                extra_compile_args=[*COMMON_FLAGS, *flags],
+                # Python's own flags ask for debug information, which slows the build.
+                extra_compile_args=[*COMMON_FLAGS, *flags, "-g0"],
                 libraries=["m", "pthread"],
                 py_limited_api=True,
             )
