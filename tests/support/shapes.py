@@ -27,6 +27,7 @@ _EXTENSIONS = {
     "ChatCompletionMessage": {"reasoning", "reasoning_content"},
     "ChoiceDelta": {"reasoning", "reasoning_content"},
     "CompletionChoice": {"prompt_logprobs"},
+    "InvalidRequestErrorObject": {"details"},  # Anthropic's tool runner reads it.
     "Logprob": {"bytes"},  # In the Responses API's text events, as in its other logprobs.
     "LogprobTopLogprob": {"bytes"},
     "Model": {"max_model_len"},
