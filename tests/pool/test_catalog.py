@@ -3,6 +3,7 @@ import threading
 import weakref
 
 import pytest
+from msgspec.structs import replace
 
 from llm.errors import LoadError
 from llm.frontend.request import RawPrompt, Request
@@ -44,13 +45,16 @@ async def test_a_retired_models_weights_are_freed(tiny):
 
 async def test_a_hang_in_a_retired_model_whose_client_has_left_is_still_a_failure(tiny):
     catalog, entered, release = Catalog(), threading.Event(), threading.Event()
-    await catalog.apply(models(tiny, max_step_seconds=1))
+    await catalog.apply(models(tiny))
+    local = catalog.models["a"].local
     backend_of(catalog).sample = lambda *_: (entered.set(), release.wait(DEADLINE))
     asking = asyncio.create_task(ask(catalog))
     try:
         await until(entered.is_set)
         await catalog.apply({})
         asking.cancel()
+        # Only now is the limit short, so that a busy machine cannot trip it too early.
+        local.settings = replace(local.settings, max_step_seconds=1)
         await until(lambda: not catalog.retiring)
         assert catalog.has_failed
     finally:
