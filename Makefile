@@ -15,7 +15,7 @@ run: $(VENV)/installed
 
 # tests/conftest.py orders the files, so that the workers finish together.
 test:
-	@$(MAKE) --no-print-directory --jobs 2 lint browser
+	@$(MAKE) --no-print-directory --jobs 2 browser lint $(VENV)/compiled
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # More real models, weight widths and instruction sets.
@@ -69,3 +69,9 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
 $(VENV)/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --no-compile -c constraints.txt -e '.[test]'
 	touch $(VENV)/installed $@
+
+# Caches the bytecode of what the tests import while mypy runs, or each worker would compile it.
+# Any error is left for the real run to show.
+$(VENV)/compiled: $(VENV)/installed-for-tests
+	-$(BIN)/pytest --collect-only > /dev/null
+	touch $@
