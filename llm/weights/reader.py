@@ -138,7 +138,8 @@ class _Reader:
 
         def pick(values: Tensor) -> Tensor:
             values = values[index] if weight.ndim == 3 else values
-            return values if part.rows is None else values[part.rows]
+            # Picking rows straight from a transposed view is three times as slow.
+            return values if part.rows is None else values.contiguous().index_select(0, part.rows)
 
         return Linear(pick(weight), None if bias is None else pick(bias))
 
