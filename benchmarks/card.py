@@ -43,6 +43,20 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"num_attention_heads": 8},
     "gemma3_text": {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 256,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "nemotron_h": {"hybrid_override_pattern": "M*-", "mamba_num_heads": 8, "n_groups": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "deepseek_v3": {
+        "num_key_value_heads": 6,
+        "head_dim": 64,
+        "q_lora_rank": 128,
+        "first_k_dense_replace": 2,
+    },
 }
 LLAMA_8B = {
     **{"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256},
@@ -81,7 +95,8 @@ def with_engine(model: Model) -> Callable[[int], None]:
     core, context = model.engine.core, model.build_context(0)
 
     def generate(count: int) -> None:
-        core.begin(context, Job(prompt=np.arange(PROMPT_TOKENS), max_tokens=count), print)
+        prompt = np.arange(PROMPT_TOKENS, dtype=np.int32)
+        core.begin(context, Job(prompt=prompt, max_tokens=count), print)
         while core.step():
             pass
         events: list[Event] = [event for _, some in core.outbox for event in some]
