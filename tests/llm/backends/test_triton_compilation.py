@@ -11,8 +11,15 @@ import pytest
 # Cards of capability 8.6 and 8.9 have the least.
 LEAST_SHARED_MEMORY = 99 << 10
 KERNELS = {
-    *("_prepare_and_cache", "_attend", "_merge", "_normalize", "_activate"),
-    *("_multiply_picks", "_sum_picks", "_convolve", "_scan"),
+    "_prepare_and_cache",
+    "_attend",
+    "_merge",
+    "_normalize",
+    "_activate",
+    "_multiply_picks",
+    "_sum_picks",
+    "_convolve",
+    "_scan",
 }
 DEADLINE = 1800
 
@@ -31,17 +38,27 @@ def shared_memory(cache, capability, dtype, tokens, *shapes):
 
 @pytest.mark.parametrize(
     ("capability", "tokens", "shapes"),
-    [("80", "1", ["qwen3_5", "gpt_oss"]), ("90", "128", ["gemma_4", "deepseek_v3", "nemotron"])],
+    [
+        ("80", "1", ["qwen3_5", "gpt_oss"]),
+        ("90", "32,128", ["gemma_4", "deepseek_v3", "nemotron"]),
+    ],
 )
-def test_kernels_compile_within_the_least_shared_memory(capability, tokens, shapes, tmp_path):
+def test_every_kernel_compiles_within_the_least_shared_memory(capability, tokens, shapes, tmp_path):
     shared = shared_memory(tmp_path, capability, "bfloat16", tokens, *shapes)
+    assert set(shared) == KERNELS
     assert max(shared.values()) <= LEAST_SHARED_MEMORY
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, dtype, tmp_path):
-    shared = shared_memory(tmp_path, capability, dtype, "1,32,2048")
+def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, tmp_path):
+    shared = shared_memory(tmp_path, capability, "bfloat16", "1,32,2048")
     assert set(shared) == KERNELS
+    assert max(shared.values()) <= LEAST_SHARED_MEMORY
+
+
+@pytest.mark.slow
+def test_the_widest_heads_fit_in_float32_too(tmp_path):
+    shapes = ["llama_8b", "gemma_2", "gemma_4", "deepseek_v3", "gpt_oss"]
+    shared = shared_memory(tmp_path, "90", "float32", "128", *shapes)
     assert max(shared.values()) <= LEAST_SHARED_MEMORY

@@ -9,7 +9,22 @@ from llm.runner.graphs.buckets import Bucket
 from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.workload import prompt
 from tests.support.engine import Harness, assert_close, job
+from tests.support.families import VARIANTS
+from tests.support.models import make_small
 
+# Padding rows hold whatever was in memory, and the interpreter's NumPy warns of that.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+# Pages, a convolution's inputs and a scan's matrix, as few as the interpreter can be given.
+EVERY_STATE = VARIANTS["granite_4_mamba_groups"] | {
+    "mamba_expand": 1,
+    "hidden_size": 30,
+    "head_dim": 6,
+    "mamba_n_heads": 1,
+    "mamba_d_head": 30,
+    "mamba_n_groups": 1,
+}
+STATE_KINDS = ["qwen3_5_moe", "gemma4_shared_kv", "gpt_oss", "deepseek_v3", "lfm2", "nemotron_3"]
 JOBS = [job(prompt(20), 3), job(prompt(2, 1), 3, temperature=0.8, top_k=5, seed=1)]
 
 
@@ -36,6 +51,53 @@ def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):
         assert (pool.graphs, pool.nbytes) == (5, harness.engine.stats().graph_bytes)
     # The next step is under way before the host waits for this one's tokens.
     assert "record replay wait" in " ".join(card.calls)
+
+
+def started(folder, card, **settings):
+    """Captures the graphs without the runs before them, which take the interpreter long."""
+    card.runs_kernels = False
+    harness = on_nvidia(folder, **settings)
+    card.runs_kernels = True
+    return harness
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(EVERY_STATE, id="small"),
+        *(pytest.param(VARIANTS[name], id=name, marks=pytest.mark.slow) for name in STATE_KINDS),
+    ],
+)
+def test_state_survives_a_prefix_hit_running_ahead_and_drafts(config, tmp_path, monkeypatch):
+    folder = make_small(tmp_path, **config)
+    # The second reply is all sevens, and its prompt suggests that a nine follows some of them.
+    text = [*prompt(20), 3, 5, 6, 4, 7, 7, 7, 9, 3, 5, 6, 4, 8]
+    first = job(text, 3, temperature=0)
+    repeating = job([*text[:32], 7], 5, temperature=0, logit_bias={7: 100.0})
+    with Harness(folder, backend="torch", dtype="float32") as harness:
+        expected = [harness.run(each) for each in (first, repeating)]
+    card = Nvidia().install(monkeypatch)
+    with started(folder, card, max_graph_capture_tokens=64) as harness:
+        assert_close(harness.run(first), expected[0], 1e-4)
+        assert "record replay wait" in " ".join(card.calls)
+        core = harness.engine.core
+        core.scheduler._speculates = True  # Only now, since it rules out running ahead.
+        assert_close(results := harness.run(repeating), expected[1], 1e-4)
+        assert results[0].usage.cached_tokens == 32
+        assert 0 < core.accepted_draft_tokens < core.draft_tokens
+        assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0
+
+
+def test_a_llama_layer_decodes_in_ten_launches(tmp_path, monkeypatch):
+    """Four matmuls, two norms, the activation, and three kernels for attention."""
+
+    def launches(layers):
+        folder = make_small(tmp_path / str(layers), num_hidden_layers=layers)
+        harness = started(folder, Nvidia().install(monkeypatch), max_num_batched_tokens=2)
+        graph = harness.engine.core.runner.dispatcher.store.graphs[Bucket(1)]
+        return graph.recording.replay.__self__.launches
+
+    assert launches(2) - launches(1) == 10
 
 
 @pytest.fixture

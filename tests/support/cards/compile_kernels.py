@@ -179,9 +179,7 @@ SHAPES = {
     "nemotron": [
         partial(convolve, channels=6144, taps=4, activation=SILU, bias=floats(6144)),
         partial(scan, op=mamba2_scan, heads=64, key_heads=8, key_dim=128, value_dim=64),
-    ],
-    "nemotron_experts": [
-        partial(mix, count=512, active=22, hidden=1024, width=2688, activation=Activation("relu2"))
+        partial(mix, count=512, active=22, hidden=1024, width=2688, activation=Activation("relu2")),
     ],
 }
 

@@ -15,6 +15,8 @@ from triton.runtime.interpreter import InterpretedFunction
 from llm.backends.cuda import device as cuda
 from tests.support.cards.tape import Tape, tensors_in
 
+_LAUNCH_NOTHING = {torch.ops.aten.new_empty, torch.ops.aten._unsafe_view}
+
 
 def as_in_torch(method):
     signature = inspect.signature(getattr(torch.cuda, method.__name__))
@@ -36,12 +38,15 @@ class Graph(TorchDispatchMode):
     def __init__(self, card):
         super().__init__()
         self.card, self.tape, self.nbytes, self.own_pool = card, Tape(), 0, None
+        self.launches = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.tape.check(op)
         # A capture changes no memory.
         result = args[0] if op._schema.is_mutable else op(*args, **kwargs or {})
         self.tape.add(op, args, kwargs or {}, result)
+        if not (op.is_view or op.overloadpacket in _LAUNCH_NOTHING):
+            self.launches += 1
         if not (op.is_view or op._schema.is_mutable):
             self.nbytes += sum(each.nbytes for each in tensors_in(result))
             if self.nbytes > self.card.largest_graph:
@@ -65,6 +70,8 @@ class Nvidia:
         self.capability, self.largest_graph = capability, largest_graph
         self.pools, self.calls = [], []
         self.capturing, self.current = None, "default"
+        # The interpreter is slow, so a test may skip the launches that warm a shape up.
+        self.runs_kernels = True
 
     def install(self, monkeypatch):
         empty, launch = torch.empty, InterpretedFunction.run
@@ -78,7 +85,11 @@ class Nvidia:
 
         def launch_or_record(*args, **kwargs):
             run = partial(launch, *args, **kwargs)
-            return self.capturing.tape.steps.append(run) if self.capturing else run()
+            if self.capturing:
+                self.capturing.launches += 1
+                self.capturing.tape.steps.append(run)
+            elif self.runs_kernels:
+                run()
 
         monkeypatch.setattr(cuda, "cuda", self)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
