@@ -33,7 +33,7 @@ class Selection(NamedTuple):
 
 def select_backend(settings: EngineSettings, device: Device, config: ModelConfig) -> Selection:
     """Refuses a model or a setting that the back end cannot run. Needs no weights."""
-    decoder = _describe_unless_fallback(settings, config)
+    decoder, missing = _describe_unless_fallback(settings, config)
     name: str = settings.backend
     if name == "auto":
         name = device.kind if decoder else "transformers"
@@ -42,9 +42,9 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     torch.set_num_threads(threads)
     # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
     if not decoder:
-        from llm.backends.transformers_classes import TransformersBackend, refuse_unfit
+        from llm.backends.transformers_classes import TransformersBackend
 
-        refuse_unfit(config)
+        _refuse_unfit_fallback(config, missing)
         build = partial(TransformersBackend, config=config, device=device, dtype=dtype)
         return Selection(None, build)
     if name == "cpu":
@@ -72,21 +72,36 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     return Selection(decoder, partial(kind, decoder=decoder, **arguments))
 
 
-def _describe_unless_fallback(settings: EngineSettings, config: ModelConfig) -> Decoder | None:
+def _describe_unless_fallback(
+    settings: EngineSettings, config: ModelConfig
+) -> tuple[Decoder | None, str | None]:
+    """Returns the model's blocks, or else any feature that they lack for it."""
     if settings.backend == "transformers":
-        return None
+        return None, None
     try:
-        return describe(config)
+        return describe(config), None
     except UnsupportedError as missing:
         if settings.backend != "auto":
             raise LoadError(
                 f"the {settings.backend} back end does not support {missing}; "
                 "--backend transformers may run this model"
             ) from missing
-        log.info(
-            "hotslot's own kernels do not support %s, so transformers' classes run it", missing
-        )
-        return None
+        return None, str(missing)
+
+
+def _refuse_unfit_fallback(config: ModelConfig, missing: str | None) -> None:
+    """`missing` is the feature for which hotslot's own blocks passed the model on."""
+    from llm.backends.transformers_classes import refuse_unfit
+
+    passed_on = f"hotslot's own kernels do not support {missing}"
+    try:
+        refuse_unfit(config)
+    except UnsupportedError as unfit:
+        reason = f"the transformers back end does not support {unfit}"
+        reasons = f"{passed_on}, and {reason}" if missing else reason
+        raise LoadError(f"'{config.model_type}' cannot run: {reasons}") from unfit
+    if missing:
+        log.info("%s, so transformers' classes run it", passed_on)
 
 
 def _refuse_missing_ops(name: str, kernels: OpTable, decoder: Decoder) -> None:

@@ -1,20 +1,28 @@
 """The `transformers` back end: that library's model classes, with our paged attention inside."""
 
-import itertools
-from collections.abc import Callable
+import copy
+import re
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from llm.backends.device import Device
 from llm.backends.tensors.backend import TensorBackend
 from llm.backends.tensors.sampler import StepLogits
-from llm.cache.specs import KvState, State, Window
-from llm.errors import LoadError, first_line
+from llm.cache.specs import KvState, Window
+from llm.errors import LoadError, UnsupportedError, first_line
 from llm.models.config import ModelConfig
 from llm.models.rope import rope_kinds
 from llm.ops.attention import attend
@@ -22,40 +30,80 @@ from llm.ops.context import EagerContext
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.step import PAGE_TOKENS, Chunk, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.reader import listed
 
 _ATTENTION = "hotslot"
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_LAYER_NAMES = {
+    "chunked_attention": "chunked attention",
+    "conv": "convolution",
+    "linear_attention": "Mamba or linear attention",
+}
+# A wrapper's other models, which text never passes through.
+_TOWERS = re.compile(r"vision|visual|audio|multi_modal_projector")
 _PROBE_TOKENS = 12
-# As a share of the logits' spread. Rounding stays far below it, and a wrong result far above.
+_PROBE_CHUNK_TOKENS = 3
+# As a share of the logits' spread. In most models rounding stays far below it.
 _PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}
+# Others magnify it, and may differ by this many times what rounding their embeddings does.
+_PROBE_ROUNDINGS = 3
 
-Attend = Callable[..., Tensor]
+# Queries, keys and values, each [token, head, dim].
+Heads = tuple[Tensor, Tensor, Tensor]
+# Takes the class's attention module, its heads, and the options that it passes with them.
+Attend = Callable[[Any, Heads, dict[str, Any]], Tensor]
+# The running pass's. Not every class hands its keyword arguments down to its attention.
+_ATTEND: ContextVar[Attend] = ContextVar("attend")
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, attend: Attend, **options: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """The step's tokens come as one sequence, [1, head, token, dim]."""
-    return attend(module, tuple(x[0].transpose(0, 1) for x in (q, k, v)), options)[None], None
+    if attention_mask is not None:
+        raise LoadError(f"{type(module).__name__} makes its own mask, which is not supported")
+    queries, keys, values = (each[0].transpose(0, 1) for each in (q, k, v))
+    return _ATTEND.get()(module, (queries, keys, values), options)[None], None
 
 
 AttentionInterface.register(_ATTENTION, _attention)
 
 
 def refuse_unfit(config: ModelConfig) -> None:
-    """Refuses what the config alone shows that this back end cannot run."""
+    """Raises `UnsupportedError` with the feature that this back end lacks. Needs no weights."""
     if "longrope" in rope_kinds(config.text):
-        raise LoadError("the transformers back end cannot give each request its LongRoPE factors")
+        raise UnsupportedError("LongRoPE, whose factors follow each request's length")
     if others := set(getattr(config.text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        kind = min(others).replace("linear_attention", "Mamba or linear attention")
-        raise LoadError(
-            f"'{config.model_type}' has {kind} layers, which the transformers back end cannot run"
-        )
-    if type(config.whole) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LoadError(f"transformers has no text-only class for '{config.model_type}'")
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config.whole)]
-    if not model_class.is_backend_compatible():
-        raise LoadError(f"transformers' class {model_class.__name__} cannot take another attention")
+        kind = min(others)
+        raise UnsupportedError(f"{_LAYER_NAMES.get(kind, kind)} layers")
+    model = _build_without_weights(config)
+    modules = list(model.get_decoder().modules())
+    if any(isinstance(each, torch.nn.Conv1d) for each in modules):
+        raise UnsupportedError("recurrent or convolution layers")
+    if {each.is_causal for each in modules if hasattr(each, "is_causal")} == {False}:
+        raise UnsupportedError("attention that is not causal")
+    if not model.is_backend_compatible():
+        raise UnsupportedError(f"the class {type(model).__name__}, whose attention is built in")
+
+
+def _auto_class(config: ModelConfig) -> Any:
+    if type(config.whole) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    if type(config.whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    raise UnsupportedError("an architecture that has no class for generating text")
+
+
+def _build_without_weights(config: ModelConfig) -> Any:
+    auto_class = _auto_class(config)
+    try:
+        with torch.device("meta"):
+            return auto_class.from_config(
+                copy.deepcopy(config.whole), attn_implementation="eager", trust_remote_code=False
+            )
+    except Exception as error:
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise UnsupportedError(f"a config that its class rejects ({reason})") from error
 
 
 class TransformersBackend(TensorBackend):
@@ -64,18 +112,16 @@ class TransformersBackend(TensorBackend):
     def __init__(
         self, checkpoint: Checkpoint, config: ModelConfig, device: Device, dtype: torch.dtype | None
     ) -> None:
-        self._config = config.text
+        self._config = config
         dtype = dtype or (torch.float32 if checkpoint.is_float32() else torch.bfloat16)
+        # A layer has about 12 h^2 weights, and a key costs 2 h multiplications.
         self.attention_break_even = 6.0 * config.text.hidden_size
         try:
-            self._model = _load(checkpoint, dtype).to(device.kind)
-            text = device.upload(np.arange(_PROBE_TOKENS) * 37 % config.vocab_size)
-            with torch.no_grad():
-                expected = self._model(text[None], use_cache=False).logits[0].float()
+            self._model = _load(checkpoint, config, dtype).to(device.kind)
             self._model.set_attn_implementation(_ATTENTION)
             self._states = self._find_states(device)
-            super().__init__(device, self._states, dtype)
-            self._check_against(text, expected)
+            super().__init__(device, list(self._states), dtype)
+            self._probe()
         except LoadError:
             raise
         except Exception as error:
@@ -83,32 +129,30 @@ class TransformersBackend(TensorBackend):
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
         context = self._eager_context(batch)
-        inputs, attend = context.inputs, partial(_attend, context, iter(self._states))
-        return StepLogits(self._forward(inputs.tokens, inputs.positions, inputs.logit_rows, attend))
+        inputs, paged = context.inputs, partial(_attend_paged, context, iter(self._states))
+        return StepLogits(self._forward(inputs.tokens, inputs.positions, inputs.logit_rows, paged))
 
     @torch.no_grad()
     def _forward(self, tokens: Tensor, positions: Tensor, kept: Tensor, attend: Attend) -> Tensor:
-        logits: Tensor = self._model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            use_cache=False,
-            logits_to_keep=kept,
-            attend=attend,
-        ).logits
+        previous = _ATTEND.set(attend)
+        try:
+            logits: Tensor = self._model(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                use_cache=False,
+                logits_to_keep=kept,
+            ).logits
+        finally:
+            _ATTEND.reset(previous)  # Otherwise the thread would keep a retired model's cache.
         return logits[0].float()
 
-    def _window_of(self, module: Any) -> int | None:
-        """Some classes leave the window to the mask, which is never built here."""
-        kinds = getattr(self._config, "layer_types", None)
-        slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
-        return getattr(self._config, "sliding_window", None) if slides else None
+    def _find_states(self, device: Device) -> list[KvState]:
+        """Runs one token, and describes each attention that it meets, in order."""
+        states = []
 
-    def _find_states(self, device: Device) -> list[State]:
-        states: list[State] = []
-
-        def note(module: Any, new: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
-            queries, keys, values = new
-            window = options.get("sliding_window") or self._window_of(module)
+        def note(module: Any, heads: Heads, options: dict[str, Any]) -> Tensor:
+            queries, keys, values = heads
+            window = options.get("sliding_window") or _window_in_mask(self._config.text, module)
             states.append(
                 KvState(
                     kv_heads=keys.shape[1],
@@ -125,42 +169,102 @@ class TransformersBackend(TensorBackend):
             raise LoadError(f"'{self._config.model_type}' has no attention that can be replaced")
         return states
 
-    def _check_against(self, text: Tensor, expected: Tensor) -> None:
-        """A model that mixes tokens outside its attention would silently answer wrongly."""
-        tables = self.cache_layout.tables
-        slots = SlotTable(2, PAGE_TOKENS, self._config.vocab_size, tables)
-        slots.tokens[0, : len(text)] = text.cpu().numpy()
-        slots.page_tables.flat = np.arange(2 * tables)
-        self.allocate(slots, pages=2 * tables)
-        found = []
-        for start, end in itertools.pairwise(range(0, len(text) + 1, 3)):
-            chunks = [Chunk(1, start, 3, 0, True), Chunk(0, start, end - start, 3, True)]
-            found.append(self.run_eager(ForwardBatch(chunks, Bucket(6))).values)
-        error, spread = (x.std(dim=-1).mean() for x in (torch.cat(found) - expected, expected))
-        if not error <= _PROBE_TOLERANCE[self._dtype] * spread:
+    def _probe(self) -> None:
+        """Refuses a model that would silently answer wrongly, or let requests reach each other."""
+        name, tables = self._config.model_type, self.cache_layout.tables
+        text = np.arange(_PROBE_TOKENS) * 37 % self._config.vocab_size
+        slots = SlotTable(3, PAGE_TOKENS, self._config.vocab_size, tables)
+        slots.tokens[0, : len(text)] = text
+        slots.page_tables.flat = np.arange(slots.page_tables.size)
+        self.allocate(slots, pages=slots.page_tables.size)
+        found = self._logits_between_nans()
+        if found.isnan().any():
+            raise LoadError(f"'{name}' mixes tokens outside its attention, or gives NaN")
+        expected, rounded = self._own_logits(self._device.upload(text))
+        tolerance = max(
+            _PROBE_TOLERANCE[self._dtype] * _spread(expected),
+            _PROBE_ROUNDINGS * _spread(rounded - expected),
+        )
+        if not _spread(found - expected) <= tolerance:
             raise LoadError(
-                f"'{self._config.model_type}' gives other answers on paged attention than on its "
-                "own: it is not a causal, attention-only model"
+                f"'{name}' gives other answers on paged attention than on its own: it is not a "
+                "causal, attention-only model"
             )
 
+    def _logits_between_nans(self) -> Tensor:
+        """Runs slot 0 in chunks between two requests of NaNs, which even a faint leak spreads."""
+        size, found = _PROBE_CHUNK_TOKENS, []
 
-def _attend(
-    context: EagerContext, states: Any, module: Any, new: Any, options: dict[str, Any]
+        def poison(module: Any, inputs: Any, embeddings: Tensor) -> None:
+            embeddings[:, :size] = embeddings[:, -size:] = torch.nan
+
+        with self._model.get_input_embeddings().register_forward_hook(poison):
+            for start in range(0, _PROBE_TOKENS, size):
+                chunk = Chunk(slot=0, start=start, length=size, logits=size, is_prompt=True)
+                chunks = [chunk._replace(slot=1, logits=0), chunk, chunk._replace(slot=2, logits=0)]
+                found.append(self.run_eager(ForwardBatch(chunks, Bucket(3 * size))).values)
+        return torch.cat(found)
+
+    @torch.no_grad()
+    def _own_logits(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        """With the class's own attention: as it is, and with a rounding error in each embedding."""
+
+        def round_off(module: Any, inputs: Any, embeddings: Tensor) -> None:
+            embeddings[..., 0::2] *= 1 + torch.finfo(self._dtype).eps
+            embeddings[..., 1::2] *= 1 - torch.finfo(self._dtype).eps
+
+        run = partial(self._model, input_ids=text[None], use_cache=False)
+        self._model.set_attn_implementation("eager")
+        exact = run().logits[0].float()
+        with self._model.get_input_embeddings().register_forward_hook(round_off):
+            rounded = run().logits[0].float()
+        self._model.set_attn_implementation(_ATTENTION)
+        return exact, rounded
+
+
+def _attend_paged(
+    context: EagerContext,
+    states: Iterator[KvState],
+    module: Any,
+    heads: Heads,
+    options: dict[str, Any],
 ) -> Tensor:
-    scale = options.get("scaling") or new[0].shape[-1] ** -0.5
-    return attend(context, next(states), new, scale, options.get("softcap"), options.get("s_aux"))
+    scale = options.get("scaling") or heads[0].shape[-1] ** -0.5
+    return attend(context, next(states), heads, scale, options.get("softcap"), options.get("s_aux"))
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+def _window_in_mask(config: Any, module: Any) -> int | None:
+    """Some classes leave the window to the mask, which is never built here."""
+    if not hasattr(type(config), "sliding_window"):  # The class ignores it, if config.json has one.
+        return None
+    kinds = getattr(config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return config.sliding_window if slides else None
+
+
+def _spread(logits: Tensor) -> float:
+    return float(logits.std(dim=-1).mean())
+
+
+def _load(checkpoint: Checkpoint, config: ModelConfig, dtype: torch.dtype) -> Any:
+    model, report = _auto_class(config).from_pretrained(
         checkpoint.folder,
         dtype=dtype,
         attn_implementation="eager",
         trust_remote_code=False,
         use_safetensors=True,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # Its own error names no tensor.
     )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise LoadError(f"the weights lack {missing[0]}")
+    missing, unread = (
+        sorted(name for name in report[kind] if not _TOWERS.search(name))
+        for kind in ("missing_keys", "unexpected_keys")
+    )
+    if report["mismatched_keys"]:
+        name, stored, implied = min(report["mismatched_keys"])
+        raise LoadError(f"{name} has shape {list(stored)}, but config.json implies {list(implied)}")
+    if missing:
+        raise LoadError(f"the weights lack {listed(missing)}, which config.json implies")
+    if unread:
+        raise LoadError(f"the weights hold {listed(unread)}, which config.json has no use for")
     return model

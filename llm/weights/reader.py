@@ -94,12 +94,12 @@ class _Reader:
                     required.append(self._full_name(part.name, index))
                     optional += [self._full_name(part.bias, index)] if part.bias else []
         if missing := [name for name in dict.fromkeys(required) if name not in self._names]:
-            raise LoadError(f"the weights lack {_listed(missing)}, which config.json implies")
+            raise LoadError(f"the weights lack {listed(missing)}, which config.json implies")
         is_skipped = re.compile("|".join([_DERIVED, *self._weights.skipped])).search
         unread = set(self._names).difference(required, optional)
         if unread := {name for name in unread if not is_skipped(name)}:
             raise LoadError(
-                f"the weights hold {_listed(sorted(unread))}, which config.json has no use for"
+                f"the weights hold {listed(sorted(unread))}, which config.json has no use for"
             )
 
     def _full_name(self, name: str, index: int = 0) -> str:
@@ -152,6 +152,6 @@ def _join(parts: list[Linear]) -> Linear:
     return Linear(weight, torch.cat(biases))
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = len(names) - _NAMES_IN_A_MESSAGE
     return ", ".join(names[:_NAMES_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")
