@@ -40,13 +40,13 @@ _LAYER_NAMES = {
     "linear_attention": "Mamba or linear attention",
 }
 # A wrapper's other models, which text never passes through.
-_TOWERS = re.compile(r"vision|visual|audio|multi_modal_projector")
+_TOWERS = re.compile(r"vision|visual|audio|(multi_modal|mm)_projector")
 _PROBE_TOKENS = 12
 _PROBE_CHUNK_TOKENS = 3
 # As a share of the logits' spread. In most models rounding stays far below it.
 _PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.15}
 # Others magnify it, and may differ by this many times what rounding their embeddings does.
-_PROBE_ROUNDINGS = 3
+_PROBE_ROUNDINGS = 2
 
 # Queries, keys and values, each [token, head, dim].
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -175,7 +175,7 @@ class TransformersBackend(TensorBackend):
         text = np.arange(_PROBE_TOKENS) * 37 % self._config.vocab_size
         slots = SlotTable(3, PAGE_TOKENS, self._config.vocab_size, tables)
         slots.tokens[0, : len(text)] = text
-        slots.page_tables.flat = np.arange(slots.page_tables.size)
+        slots.page_tables.flat[:] = np.arange(slots.page_tables.size)
         self.allocate(slots, pages=slots.page_tables.size)
         found = self._logits_between_nans()
         if found.isnan().any():

@@ -1,5 +1,7 @@
 """The real Gaudi code, against a stand-in for the bridge."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -10,17 +12,29 @@ from llm.backends.hpu.device import GaudiCard
 from llm.errors import LoadError
 from llm.frontend.events import Failed, Finished
 from llm.layers.decoder import Decoder
+from llm.ops.activation import Activation, ActivationKind
+from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.settings import EngineSettings
 from llm.step import Chunk, StepPlan
+from llm.weights.specs import Linear, Matrix
 from tests.support.cards.gaudi import Gaudi
-from tests.support.cards.workload import mixed_load, prompt, reference, steered
+from tests.support.cards.workload import mixed_load, prompt, reference, rounding_error, steered
 from tests.support.engine import Harness, assert_close, job
 from tests.support.families import VARIANTS
 from tests.support.models import make_small
 
 MB = 1 << 20
 SMALL = {"slots": 3, "max_model_len": 128, "max_num_batched_tokens": 64}
+# Every shape is run and captured at start, which is where these tests spend their time.
+FEW_SHAPES = {"max_num_batched_tokens": 4}
 BF16 = 0.03
+# Rounding to bfloat16 can change a router's choice, unless it chooses every expert.
+EVERY_EXPERT = {
+    "deepseek_v3": {"num_experts_per_tok": 12, "topk_group": 4},
+    "gemma4_moe": {"top_k_experts": 6},
+    "gpt_oss": {"num_experts_per_tok": 5},
+    "llama4_scout": {"num_experts_per_tok": 5},
+}
 
 
 @pytest.fixture
@@ -32,11 +46,29 @@ def on_gaudi(folder, **settings):
     return Harness(folder, device="auto", **SMALL | settings)
 
 
-@pytest.mark.parametrize("variant", ["biases", "gemma3", "granite_4_moe"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def make_variant(folder, name, **changes):
+    """Its windows are shorter than the workload."""
+    variant = VARIANTS[name] | {"initializer_range": 0.08}
+    variant |= {key: 40 for key in ("sliding_window", "attention_chunk_size") if key in variant}
+    return make_small(folder, **variant | changes)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "gpt_oss",
+        "deepseek_v3",
+        *map(slow, ["biases", "gemma3", "gemma4_moe", "gemma4_shared_kv", "llama4_scout"]),
+    ],
+)
 def test_graphs_give_the_references_answers(card, variant, tmp_path, caplog):
-    folder = make_small(tmp_path, initializer_range=0.08, **VARIANTS[variant])
-    with on_gaudi(folder, max_graph_capture_tokens=999) as harness:
-        assert_close(harness.run(*mixed_load()), reference(folder), BF16)
+    folder = make_variant(tmp_path, variant, **EVERY_EXPERT.get(variant, {}))
+    with on_gaudi(folder, **FEW_SHAPES, max_graph_capture_tokens=999) as harness:
+        assert_close(harness.run(*mixed_load()), reference(folder), 2 * rounding_error(folder))
         for phase in ("prefill", "decode"):
             assert harness.steps(phase)["replay"] == sum(harness.steps(phase).values()) > 0
     assert "No graph" not in caplog.text
@@ -58,12 +90,14 @@ def test_a_stale_input_would_be_caught(card, small, monkeypatch):
         self._device.upload(self._packer.pack(batch))
 
     monkeypatch.setattr(hpu.StaticBackend, "_stage", into_a_new_tensor)
-    with on_gaudi(small) as harness, pytest.raises(AssertionError):
-        assert_close(harness.run(*mixed_load()), reference(small), BF16)
+    with on_gaudi(small, **FEW_SHAPES) as harness:
+        results = harness.run(*mixed_load())
+    with pytest.raises(AssertionError):
+        assert_close(results, reference(small), BF16)
 
 
 def test_a_changed_shape_would_be_caught(card, small, caplog):
-    with on_gaudi(small) as harness:
+    with on_gaudi(small, max_num_batched_tokens=1) as harness:
         graphs = harness.engine.core.runner.dispatcher.store.graphs
         graphs.update(dict.fromkeys(graphs, graphs[max(graphs)]))
         [result] = harness.run(job([5]))
@@ -130,25 +164,26 @@ def test_a_capture_that_runs_out_of_memory_leaves_its_step_to_run_eagerly(card, 
     assert caplog.text.count("No graph for 32 prompt tokens on 4 pages") == 1
 
 
-def test_a_thousand_random_shapes_never_exceed_the_budget(card, tmp_path):
+@pytest.mark.parametrize("steps", [160, slow(1000)])
+def test_random_shapes_never_exceed_the_budget(card, steps, tmp_path):
     budget, rng = 2 * MB, np.random.default_rng(0)
     folder = make_small(tmp_path, num_hidden_layers=1)
     settings = {"max_graph_capture_tokens": 9999, "graph_memory_bytes": budget}
     dispatcher = on_gaudi(folder, **LONG_CONTEXTS | settings).engine.core.runner.dispatcher
-    for step in range(1000):
-        longest = (100, 800)[step // 250 % 2]  # The load shifts, and the graphs must follow.
+    for step in range(steps):
+        longest = (100, 800)[4 * step // steps % 2]  # The load shifts, and the graphs must follow.
         start, length = int(rng.integers(longest)), int(rng.integers(1, 129))
         is_prompt = step % 2 == 0
         dispatcher.run(StepPlan([Chunk(0, start, length if is_prompt else 1, 1, is_prompt)], []))
         assert card.graph_bytes == dispatcher.store.nbytes <= budget
-    assert 0 < dispatcher.store.evictions < 100
+    assert 0 < dispatcher.store.evictions < steps // 10
     assert dispatcher.steps["decode"]["replay"] > dispatcher.steps["decode"]["eager"]
     assert not card.failed_allocations
 
 
 def test_the_cache_is_sized_from_the_cards_free_memory(small, monkeypatch):
     card = Gaudi(12 * MB, is_lazy=True).install(monkeypatch)
-    harness = on_gaudi(small, slots=64, max_num_batched_tokens=4)
+    harness = on_gaudi(small, slots=64, max_num_batched_tokens=1)
     cache_bytes = harness.engine.stats().pages * harness.backend.cache_layout.page_bytes
     assert 0.65 * card.memory < cache_bytes < 0.75 * card.memory
 
@@ -169,22 +204,44 @@ def test_what_the_card_cannot_do_is_refused_at_start(small, monkeypatch, memory,
         on_gaudi(small, **settings)
 
 
-def test_compiled_layers_have_no_graph_break_and_never_recompile(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("variant", "layers", "kinds"),
+    [
+        # The last layer is a kind of its own, since it drops the rows that need no logits.
+        ("tied", 3, 2),
+        slow("gpt_oss", 6, 3),
+        slow("deepseek_v3", 4, 3),
+        slow("llama4_scout", 6, 3),
+        slow("gemma4_shared_kv", 5, 5),  # Each reads other columns of the per-layer inputs.
+    ],
+)
+def test_equal_layers_compile_once_without_a_graph_break(
+    variant, layers, kinds, tmp_path, monkeypatch, caplog
+):
     card = Gaudi(256 * MB, is_lazy=False).install(monkeypatch)
-    folder = make_small(tmp_path, initializer_range=0.08, num_hidden_layers=3)
+    torch.compiler.reset()
+    folder = make_variant(
+        tmp_path, variant, num_hidden_layers=layers, **EVERY_EXPERT.get(variant, {})
+    )
     caplog.set_level("INFO")
-    with on_gaudi(folder, max_num_batched_tokens=32, max_graph_capture_tokens=999) as harness:
-        # One graph for the last layer, and one for all the others.
-        compilations = 2 * len(harness.engine.core.runner.dispatcher.store.graphs)
+    with on_gaudi(folder, max_num_batched_tokens=2, max_graph_capture_tokens=999) as harness:
+        compilations = kinds * len(harness.engine.core.runner.dispatcher.store.graphs)
         assert card.compilations == compilations > 8  # Past dynamo's default limit.
-        assert_close(harness.run(*mixed_load()), reference(folder), BF16)
+        assert_close(harness.run(*mixed_load()), reference(folder), 2 * rounding_error(folder))
         assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0
     assert card.compilations == compilations
     assert "A prompt that bypasses runs uncompiled" in caplog.text
 
 
+@pytest.mark.parametrize(("variant", "op"), [("lfm2", "causal_conv"), ("qwen3_next", "delta_rule")])
+def test_a_recurrent_model_is_refused_without_its_weights(card, variant, op, tmp_path):
+    (make_small(tmp_path, **VARIANTS[variant]) / "model.safetensors").unlink()
+    with pytest.raises(LoadError, match=f"needs the op .*{op}.*, which the hpu back end lacks"):
+        on_gaudi(tmp_path)
+
+
 def test_a_card_that_is_lost_ends_the_engine(card, small, monkeypatch):
-    with on_gaudi(small) as harness:
+    with on_gaudi(small, max_num_batched_tokens=1) as harness:
         monkeypatch.setattr(GaudiCard, "launch", lambda self: 1 / 0)
         monkeypatch.setattr(GaudiCard, "stage", lambda *_: 1 / 0)
         [result] = harness.run(job([5]))
@@ -204,6 +261,41 @@ def test_one_requests_nan_reaches_no_other(tmp_path):
     assert isinstance(poisoned.events[-1], Failed)
 
 
+@pytest.mark.parametrize("variant", ["gemma4_shared_kv", "gpt_oss", "deepseek_v3", "llama4_scout"])
+def test_static_shapes_match_the_definitions_as_windows_move_on(variant, tmp_path, monkeypatch):
+    monkeypatch.setattr("llm.backends.hpu.attention._MOST_SCORES", 10_000)
+    folder = make_variant(tmp_path, variant)
+    jobs = [steered(prompt(150), 16), *mixed_load()]
+    settings = {"dtype": "float32", "max_model_len": 192, "max_num_batched_tokens": 50}
+    with Harness(folder, backend="torch", **settings) as harness:
+        expected = harness.run(*jobs)
+    with Harness(folder, backend="hpu", **settings) as harness:
+        assert_close(harness.run(*jobs), expected, 1e-4)
+
+
+@pytest.mark.parametrize("weighs_inputs", [False, True])
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("kind", get_args(ActivationKind))
+def test_static_experts_with_biases_match_their_definition(kind, is_gated, weighs_inputs):
+    def stack(inputs, outputs, is_gated=False):
+        data = Linear(torch.randn(5 * outputs, inputs), torch.randn(5 * outputs))
+        return Matrix(
+            inputs=inputs, outputs=outputs, layouts=(), count=5, is_gated=is_gated, data=data
+        )
+
+    torch.manual_seed(0)
+    spec = ExpertsSpec(
+        up=stack(6, 8, is_gated),
+        down=stack(4 if is_gated else 8, 6),
+        activation=Activation(kind),
+        weighs_inputs=weighs_inputs,
+    )
+    x, onto, best = torch.randn(7, 6), torch.randn(7, 6), torch.rand(7, 5).topk(2)
+    arguments = (None, x, Routing(best.indices, best.values), spec, onto, 0.5)
+    found = hpu.StaticBackend.kernels.find(experts)(*arguments)
+    torch.testing.assert_close(found, experts.definition(*arguments), rtol=1e-4, atol=1e-4)
+
+
 def test_drafts_are_verified_with_static_shapes(small):
     repeating = job(prompt(20), 30, logit_bias=dict.fromkeys([10, 11], 50))
     with Harness(small, backend="torch", dtype="float32") as harness:
@@ -213,6 +305,7 @@ def test_drafts_are_verified_with_static_shapes(small):
         assert harness.engine.stats().accepted_draft_tokens > 0
 
 
+@pytest.mark.slow
 def test_hotslot_check_runs_on_the_card(tiny, monkeypatch, capsys):
     Gaudi(2048 * MB, is_lazy=True).install(monkeypatch)
     monkeypatch.setattr("llm.check.card_limits._MOST_BYTES", MB)

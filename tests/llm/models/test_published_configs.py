@@ -16,12 +16,11 @@ from llm.settings import EngineSettings
 FOLDER = os.environ.get("MODEL_CONFIGS")
 INDEXER, UNKNOWN = "sparse attention with an indexer", "does not know the architecture"
 # Every other type must run on hotslot's own blocks.
-FALLBACK = {"cohere2", "mimo_v2_flash", "minimax_m2"}
+FALLBACK = {"cohere2", "mimo_v2_flash", "minimax_m2", "step3p7"}
 REFUSED = {
     **dict.fromkeys(["deepseek_v32", "deepseek_v4", "deepseek_ref"], INDEXER),
     **dict.fromkeys(["glm_moe_dsa", "minimax_m3"], INDEXER),
     **dict.fromkeys(["kimi_k2", "kimi_k3", "mimo", "nemotron-nas"], UNKNOWN),
-    "step3p7": "no text-only class",
 }
 
 

@@ -11,9 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from tests.support.cards.tape import Tape, tensors_in
+from tests.support.cards.tape import Tape, map_tensors, tensors_in
 
 # Each is among the bridge's operators. One that is not would fall back to the CPU.
 OPERATORS = set(
@@ -72,6 +71,10 @@ class CardTensor(torch.Tensor):
         self.card.refuse_in_capture("a copy to the host")
         self.card.mark_step()
         return self.inner.clone()
+
+
+def _unwrapped(tensor):
+    return tensor.inner if isinstance(tensor, CardTensor) else tensor
 
 
 class HPUGraph:
@@ -187,13 +190,13 @@ class Gaudi:
                 self.refuse_in_capture("an update of a view")
         if not (op.is_view or name in OPERATORS or name == "sdpa"):
             raise RuntimeError(f"{op} is not known to run on a Gaudi")
-        inner_args, kwargs = tree_map_only(CardTensor, lambda each: each.inner, (args, kwargs))
+        inner_args, kwargs = map_tensors(_unwrapped, (args, kwargs))
         result = op(*inner_args, **kwargs)
         if not is_transfer:
             self._queued.append((op, *(each.shape for each in tensors_in(args, result))))
         wrapped = args[0]
         if not op._schema.is_mutable:
-            wrapped = tree_map_only(torch.Tensor, self._adopt, result)
+            wrapped = map_tensors(self._adopt, result)
         if graph:
             graph.tape.add(op, inner_args, kwargs, result)
         return wrapped

@@ -3,13 +3,23 @@
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 _WAITS_FOR_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    found = []
+    map_tensors(found.append, values)
+    return found
+
+
+def map_tensors(function, value):
+    """Over an operator's arguments or results. torch's pytree would take most of a test's time."""
+    if isinstance(value, list | tuple):
+        return [map_tensors(function, each) for each in value]
+    if isinstance(value, dict):
+        return {key: map_tensors(function, each) for key, each in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 class Tape:

@@ -24,3 +24,15 @@ def mixed_load():
 def reference(folder):
     with Harness(folder, backend="torch", dtype="float32") as harness:
         return harness.run(*mixed_load())
+
+
+def rounding_error(folder):
+    """The worst that bfloat16 does to the `torch` back end, as a share of the logits' spread."""
+    with Harness(folder, backend="torch", dtype="bfloat16") as harness:
+        results = harness.run(*mixed_load())
+    errors = []
+    for result, expected in zip(results, reference(folder), strict=True):
+        for rounded, exact in zip(result.logits, expected.logits, strict=True):
+            unsteered = abs(exact) < 30
+            errors.append((rounded - exact)[unsteered].std() / exact[unsteered].std())
+    return max(errors)
