@@ -26,7 +26,7 @@ def causal_conv(context: EagerContext, x: Tensor, spec: ConvSpec) -> Tensor:
     weights, stored, results = spec.weight.data.view(spec.taps, -1), spec.state.data, []
     for (chunk, rows), states in zip(context.chunk_rows(), context.states, strict=True):
         inputs = torch.cat([stored.read(states.source), x[rows].float()])
-        sums = sum(inputs[tap : tap + chunk.length] * weights[tap] for tap in range(spec.taps))
+        sums = (inputs.unfold(0, spec.taps, 1) * weights.T).sum(-1)
         results.append(spec.activation.apply(sums + (spec.bias.data if spec.bias else 0)))
         for position, pages in states.targets.items():
             stored.write(pages, inputs[position - chunk.start :][: spec.taps - 1])
