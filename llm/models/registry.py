@@ -17,6 +17,8 @@ Family = Callable[[Options], Decoder]
 
 _FAMILIES: dict[str, Family] = {}
 _TOWERS: dict[str, tuple[str, ...]] = {}
+# Wrappers such as LLaVA take any family's text model, so no family lists their towers.
+_OUTSIDE_THE_TEXT_MODEL = r"^(?!(model\.)?(language|text)_model\.|lm_head\.)"
 
 
 def family(*model_types: str) -> Callable[[Family], Family]:
@@ -40,8 +42,6 @@ def describe(config: ModelConfig) -> Decoder:
         import_module(f"{families.__name__}.{module.name}")
     if config.text.model_type not in _FAMILIES:
         raise UnsupportedError(f"the architecture '{config.text.model_type}'")
-    if config.whole is not config.text and config.model_type not in _TOWERS:
-        raise UnsupportedError(f"the architecture '{config.model_type}'")
     options = Options(config.text, config.is_tied)
     try:
         decoder = _FAMILIES[config.text.model_type](options)
@@ -55,6 +55,8 @@ def describe(config: ModelConfig) -> Decoder:
     for routing in declared(RouterSpec, decoder):
         _check_routing(routing)
     towers = [rf"^(model\.)?{tower}\." for tower in _TOWERS.get(config.model_type, ())]
+    if config.whole is not config.text and not towers:
+        towers = [_OUTSIDE_THE_TEXT_MODEL]
     return replace(decoder, skipped=(*decoder.skipped, *towers))
 
 

@@ -18,6 +18,7 @@ _ROOTS = {
     "model.": "",
     "language_model.model.": "language_model.",
     "model.language_model.": "",
+    "model.text_model.": "",
     "backbone.": "",
 }
 OUTPUT_MATRIX = "lm_head"

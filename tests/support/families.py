@@ -205,6 +205,9 @@ REAL_SHAPES = {
         SHARED_EXPERT,
         wrapper={"model_type": "qwen3_5_moe", "vision_config": QWEN_VISION},
     ),
+    "llava": real_shape(
+        "llama", head_dim=64, wrapper={"model_type": "llava", "vision_config": VISION}
+    ),
     "qwen3_next": real_shape("qwen3_next", DELTANET, SHARED_EXPERT, mlp_only_layers=[0]),
     "qwen3_vl": real_shape(
         "qwen3_vl_text", QWEN_VL, wrapper={"model_type": "qwen3_vl", "vision_config": QWEN_VISION}
