@@ -67,7 +67,8 @@ def make_variant(folder, name, **changes):
 )
 def test_graphs_give_the_references_answers(card, variant, tmp_path, caplog):
     folder = make_variant(tmp_path, variant, **EVERY_EXPERT.get(variant, {}))
-    with on_gaudi(folder, **FEW_SHAPES, max_graph_capture_tokens=999) as harness:
+    every_graph = {"max_graph_capture_tokens": 999, "graph_memory_bytes": -1}
+    with on_gaudi(folder, **FEW_SHAPES | every_graph) as harness:
         assert_close(harness.run(*mixed_load()), reference(folder), 2 * rounding_error(folder))
         for phase in ("prefill", "decode"):
             assert harness.steps(phase)["replay"] == sum(harness.steps(phase).values()) > 0
