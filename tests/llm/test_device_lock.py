@@ -23,5 +23,5 @@ def test_turns_go_in_order_of_arrival_and_may_be_nested():
     assert order[0][1]
 
 
-def test_models_share_one_team_of_threads(tiny, tiny_experts):
-    assert Harness(tiny).backend._team is Harness(tiny_experts).backend._team
+def test_models_share_one_pool_of_threads(tiny, tiny_experts):
+    assert Harness(tiny).backend._pool is Harness(tiny_experts).backend._pool

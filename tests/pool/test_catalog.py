@@ -35,7 +35,7 @@ async def test_a_retired_models_weights_are_freed(tiny):
     catalog = Catalog()
     await catalog.apply(models(tiny))
     await ask(catalog)
-    weights = weakref.ref(backend_of(catalog)._weights)
+    weights = weakref.ref(backend_of(catalog)._decoder.embedding.data)
     assert not await catalog.apply(models(tiny))
     assert await catalog.apply(models(tiny, max_model_len=99))
     await until(lambda: not catalog.retiring)
