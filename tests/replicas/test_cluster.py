@@ -32,6 +32,7 @@ def serving(server):
     return server.metric("replicas")
 
 
+@pytest.mark.replicas
 def test_a_node_dies_under_load(tiny):
     texts, stop = [], Event()
 
