@@ -10,6 +10,9 @@ from llm.backends.cpu.workspace import Buffer, RowSet, Workspace
 from llm.ops.table import ForwardContext, OpTable
 from llm.step import Floats
 
+# Rows that are a multiple of this far apart compete for the same few sets of the CPU's caches.
+_ALIASING_FLOATS = 256
+
 
 class KernelContext(ForwardContext):
     """Its buffers hold up to `tokens` rows. `emit` runs a call at once, or records it."""
@@ -41,6 +44,8 @@ class KernelContext(ForwardContext):
 
     def floats(self, width: int, rows: RowSet) -> Buffer:
         stride = round_up(width, self.layout.panel)
+        if stride % _ALIASING_FLOATS == 0:
+            stride += self.layout.panel
         return self._buffer(rows.capacity * stride * 4, width, stride, rows)
 
     def operands(self, width: int, rows: RowSet) -> Buffer:

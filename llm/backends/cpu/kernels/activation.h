@@ -36,6 +36,12 @@ INLINE void read_columns(const Activation *x, int row, int first, int count, flo
         vec_store_some(to + at, load_columns(x, row, first + at, count - at), count - at);
 }
 
+// Starts loading some of a row's columns into the cache, if they are floats.
+INLINE void prefetch_columns(const Activation *x, int row, int first, int count) {
+    for (int at = 0; x->stride && at < count; at += CACHE_LINE / sizeof(float))
+        __builtin_prefetch(float_row(x, row) + first + at, 0, INTO_L2);
+}
+
 INLINE float sum_of_squares(const Activation *x, int row, int first, int count) {
     Vec squares = vec_splat(0);
     for (int at = 0; at < count; at += LANES) {

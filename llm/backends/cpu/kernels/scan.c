@@ -102,6 +102,15 @@ INLINE void update_slice(const Scan *scan, const TokenUpdate *update, int head, 
     }
 }
 
+// A head's columns lie far apart from row to row, so the processor would not prefetch them.
+INLINE void prefetch_token(const Scan *scan, int row, int head) {
+    const int first_key = head / (scan->heads / scan->key_heads) * scan->key_dim;
+    prefetch_columns(&scan->queries, row, first_key, scan->key_dim);
+    prefetch_columns(&scan->keys, row, first_key, scan->key_dim);
+    prefetch_columns(&scan->values, row, head * scan->value_dim, scan->value_dim);
+    prefetch_columns(&scan->output, row, head * scan->value_dim, scan->value_dim);
+}
+
 INLINE void run_scan(const Scan *scan, int task, const bool is_delta) {
     const Step *step = scan->step;
     const int index = task / scan->heads, head = task % scan->heads;
@@ -123,6 +132,8 @@ INLINE void run_scan(const Scan *scan, int task, const bool is_delta) {
         }
         for (int first = 0; first < scan->value_dim; first += PANEL)
             for (int token = 0; token < count; token++) {
+                const int later = row + RUN_TOKENS + token;
+                if (!first && later < end) prefetch_token(scan, later, head);
                 // With a constant width, the compiler drops the code for partial vectors.
                 const int width = scan->value_dim - first;
                 if (width >= PANEL)
