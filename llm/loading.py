@@ -64,17 +64,20 @@ class Model:
     device: Device
     engine: Engine
     jobs: JobFactory
-    hook_factory: Factory | None
+    processor_factory: Factory | None
     facts: dict[str, str]  # For people to read.
 
     def build_context(self, slot: int) -> ExecutionContext:
-        vocabulary, factory = self.jobs.vocabulary, self.hook_factory
+        vocabulary, factory = self.jobs.vocabulary, self.processor_factory
         processor = LogitsProcessor(factory, vocabulary.tokenizer) if factory else None
         return ExecutionContext(self.engine.core.runner, slot, vocabulary, processor)
 
 
 def load_model(
-    settings: EngineSettings, device: Device, slot_count: int, hook: Factory | None = None
+    settings: EngineSettings,
+    device: Device,
+    slot_count: int,
+    processor_factory: Factory | None = None,
 ) -> Model:
     """Everything that can be refused cheaply is refused before the weights are fetched."""
     loader = RunnerLoader(settings, device)
@@ -83,8 +86,8 @@ def load_model(
     encoder = ChatEncoder(tokenizer, template)
     defaults, end_tokens = read_generation_config(loader.checkpoint, tokenizer.eos_token_id)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, loader.config.vocab_size, end_tokens)
-    if hook:
-        try_factory(hook, vocabulary.tokenizer)
+    if processor_factory:
+        try_factory(processor_factory, vocabulary.tokenizer)
 
     runner = loader.load(slot_count)
     backend, context = runner.backend, runner.capacity.max_model_len
@@ -108,7 +111,7 @@ def load_model(
         device=device,
         engine=Engine(EngineCore(runner, settings.max_num_batched_tokens, speculates)),
         jobs=JobFactory(encoder, vocabulary, defaults, context, settings.max_reply_tokens),
-        hook_factory=hook,
+        processor_factory=processor_factory,
         facts=facts,
     )
 
@@ -116,7 +119,9 @@ def load_model(
 def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
     layout, pages = runner.backend.cache_layout, runner.capacity.pages
     tokens = layout.longest_sequence(pages, settings.max_num_batched_tokens, pages * PAGE_TOKENS)
-    text = f"{tokens:,} tokens, in up to {_size(pages * layout.page_bytes)}"
+    text = f"up to {_size(pages * layout.page_bytes)}"
+    if any(group.is_paged for group in layout.groups):  # Otherwise a text of any length fits.
+        text = f"{tokens:,} tokens, in {text}"
     if layout.state_pages:
         text += f"; one recurrent state takes {_size(layout.state_pages * layout.page_bytes)} of it"
     return text

@@ -83,7 +83,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: Annotated[
         Bytes | None,
         about(
-            "Size of the KV cache, recurrent states included. Default: 2,048 tokens and four "
+            "Size of the KV cache, recurrent states included. Default: 2,048 tokens and six "
             "states for each of `max-num-seqs`, or one whole context if that is more, within half "
             "of the memory that the weights and graphs leave (80% on a card)."
         ),

@@ -48,10 +48,10 @@ class LocalModel:
     def load(cls, settings: ModelSettings) -> Self:
         device = find_device(settings)
         ceiling = slot_ceiling(settings, usable_threads(), device.is_accelerator)
-        hook = load_factory(settings.logits_processor) if settings.logits_processor else None
-        size = _pool_size(settings, ceiling, hook)
+        factory = load_factory(settings.logits_processor) if settings.logits_processor else None
+        size = _pool_size(settings, ceiling, factory)
         # The engine has a row for every slot that the pool may ever have, so that it can grow.
-        return cls(load_model(settings, device, ceiling, hook), size, settings)
+        return cls(load_model(settings, device, ceiling, factory), size, settings)
 
     @property
     def is_idle(self) -> bool:
@@ -67,7 +67,9 @@ class LocalModel:
         return self._model.engine.has_hung
 
     def pool_size_for(self, settings: ModelSettings) -> PoolSize:
-        return _pool_size(settings, self._model.engine.core.slots.count, self._model.hook_factory)
+        return _pool_size(
+            settings, self._model.engine.core.slots.count, self._model.processor_factory
+        )
 
     def retune(self, settings: ModelSettings) -> None:
         """Applies new settings for the pool and its time limits. The engine's must be the same."""
@@ -148,8 +150,8 @@ class LocalModel:
             )
 
 
-def _pool_size(settings: ModelSettings, ceiling: int, hook: Factory | None) -> PoolSize:
-    has_single_use_hook = hook is not None and not is_reusable(hook)
+def _pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) -> PoolSize:
+    has_single_use_hook = factory is not None and not is_reusable(factory)
     size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
     if size.pooled and settings.trust_request_chat_template:
         raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")

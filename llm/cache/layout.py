@@ -44,6 +44,10 @@ class GroupLayout:
     placements: dict[State, Placement]
 
     @property
+    def is_paged(self) -> bool:
+        return not (self.is_recurrent or self.window)
+
+    @property
     def name(self) -> str:
         if self.window:
             return f"{'chunked' if self.window.is_chunked else 'window'}_{self.window.size}"

@@ -8,6 +8,10 @@ from llm.cache.recurrent import RecurrentGroup
 from llm.cache.window import WindowGroup
 from llm.step import PAGE_TOKENS, Chunk, SlotTable, StepPlan
 
+# A draft needs a recurrent state for each token. It may evict cached prefixes for them, but only
+# from this share of the pool, since a lost prefix costs more than a draft saves.
+_DRAFT_SHARE = 1 / 8
+
 
 class CacheManager:
     """A sequence is attached, reserves and commits for each of its steps, and is released."""
@@ -33,13 +37,16 @@ class CacheManager:
         }
 
     def longest_hit(self, sequence: CachedSequence) -> tuple[int, int]:
-        """The position at which every group can resume, and the furthest at which any could."""
+        """The position at which every group can resume, and that at which the text forks."""
         hits = [group.longest_hit(sequence, sequence.reusable_pages) for group in self._groups]
-        fork = max(hits)
+        # Only full attention keeps every page, and so shows how long the shared prefix is.
+        fork = next(
+            (hit for g, hit in zip(self._groups, hits, strict=True) if g.layout.is_paged), 0
+        )
         # A window or a recurrent state that serves a longer prefix need not serve a shorter one.
         while (hit := min(hits)) < max(hits):
             hits = [group.longest_hit(sequence, hit) for group in self._groups]
-        return hit * PAGE_TOKENS, fork * PAGE_TOKENS
+        return hit * PAGE_TOKENS, max(hit, fork) * PAGE_TOKENS
 
     def attach(self, sequence: CachedSequence, hit: int = 0, fork: int = 0) -> None:
         """Starts a sequence at a position that `longest_hit` has found."""
@@ -52,7 +59,7 @@ class CacheManager:
         missing = 0
         for group in self._groups:
             missing += group.missing_entries(sequence, end, is_draft) * group.layout.entry_pages
-        if missing > self.pool.available:
+        if missing > (self._room_for_draft() if is_draft else self.pool.available):
             return False
         if missing or self._recurrent:
             for group in self._groups:
@@ -84,3 +91,9 @@ class CacheManager:
         for group in self._groups:
             group.release(sequence)
         sequence.computed = 0
+
+    def _room_for_draft(self) -> float:
+        pool = self.pool
+        if not self._recurrent:
+            return pool.available
+        return min(pool.available, max(pool.unneeded, _DRAFT_SHARE * pool.size))

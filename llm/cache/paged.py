@@ -52,7 +52,9 @@ class PagedGroup(StateGroup):
     def commit(self, sequence: CachedSequence, start: int) -> None:
         held = self._held[sequence.slot]
         for index in range(start // PAGE_TOKENS, sequence.computed // PAGE_TOKENS):
-            self._pool.publish(held.entries[index - held.end], self._key(sequence, index))
+            entry = self._pool.publish(held.entries[index - held.end], self._key(sequence, index))
+            held.entries[index - held.end] = entry
+            self._tables[:, sequence.slot, index] = entry.pages
 
     def release(self, sequence: CachedSequence) -> None:
         # Tail first, so that a prefix is evicted after everything that depends on it.
@@ -64,7 +66,7 @@ class PagedGroup(StateGroup):
         return 0
 
     def _reserved_tokens(self, sequence: CachedSequence, end: int) -> int:
-        """A prompt takes all its pages at once, so that it starts only if it can finish."""
+        """A prompt takes all its pages at its start, so that later requests cannot take them."""
         return max(end, sequence.length)
 
     def _append(self, slot: int, entries: list[Entry]) -> None:

@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
+# Expendable entries may make the cache's resident memory grow until they hold this share of it.
+EXPENDABLE_SHARE = 1 / 8
+
 
 class Entry:
     """The pages that hold one group's state for 32 tokens, or one recurrent state."""
@@ -25,26 +28,33 @@ class PagePool:
         self._empty: list[int] = []
         self._first_untouched = 0
         self._by_key: dict[Hashable, Entry] = {}
-        # The entries without users, by whether they are expendable. The oldest are evicted first.
-        self._idle: dict[bool, OrderedDict[Entry, None]] = {
-            True: OrderedDict(),
-            False: OrderedDict(),
-        }
+        # The entries without users, the oldest first.
+        self._idle: OrderedDict[Entry, None] = OrderedDict()
+        self._expendable: OrderedDict[Entry, None] = OrderedDict()
+        self._expendable_pages = 0
 
     @property
     def available(self) -> int:
         return self.size - self.used
 
+    @property
+    def unneeded(self) -> int:
+        """How many pages can be had without evicting an entry that is likely to be hit."""
+        return len(self._empty) + self.size - self._first_untouched + self._expendable_pages
+
     def allocate(self, count: int) -> Entry:
         """Makes an entry of `count` pages, which must be available."""
-        # Pages that were never used take no memory yet. Memory grows before the cache shrinks.
-        if (fresh := min(count - len(self._empty), self.size - self._first_untouched)) > 0:
-            self._empty += range(self._first_untouched, self._first_untouched + fresh)
-            self._first_untouched += fresh
-        while len(self._empty) < count:
-            victim, _ = (self._idle[True] or self._idle[False]).popitem(last=False)
-            del self._by_key[victim.key]
-            self._empty += victim.pages
+        while (missing := count - len(self._empty)) > 0:
+            # Pages that were never used take no memory yet. Memory grows before the cache shrinks.
+            fresh = min(missing, self.size - self._first_untouched)
+            if fresh and self._expendable_pages <= EXPENDABLE_SHARE * self.size:
+                self._empty += range(self._first_untouched, self._first_untouched + fresh)
+                self._first_untouched += fresh
+            else:
+                victim = next(iter(self._expendable or self._idle))
+                self._leave_idle(victim)
+                del self._by_key[victim.key]
+                self._empty += victim.pages
         entry = Entry(self._empty[-count:])
         del self._empty[-count:]
         self.used += count
@@ -57,25 +67,29 @@ class PagePool:
         """Adds a user to the published entry with this key."""
         entry = self._by_key[key]
         if not entry.users:
-            del self._idle[entry.is_expendable][entry]
+            self._leave_idle(entry)
             self.used += len(entry.pages)
         entry.users += 1
         entry.is_expendable = False
         return entry
 
-    def publish(self, entry: Entry, key: Hashable) -> None:
-        """Offers a computed entry for reuse. It must never be written again."""
-        twin = self._by_key.setdefault(key, entry)
-        if twin is entry:
-            entry.key, entry.is_expendable = key, False
-        else:  # Computing it again shows that it is still wanted.
-            self.release(self.retain(key))
+    def publish(self, entry: Entry, key: Hashable) -> Entry:
+        """Offers a computed entry for reuse, and returns the one to hold and never write again.
+
+        If the same content is cached already, that entry takes this one's place. Holding a copy
+        would leave the findable one to be evicted.
+        """
+        if key in self._by_key:
+            self.release(entry)
+            return self.retain(key)
+        self._by_key[key], entry.key = entry, key
+        return entry
 
     def mark_expendable(self, entry: Entry) -> None:
-        if entry in self._idle[False]:
-            del self._idle[False][entry]
-            self._idle[True][entry] = None
         entry.is_expendable = True
+        if entry in self._idle:
+            del self._idle[entry]
+            self._become_idle(entry)
 
     def release(self, entry: Entry) -> None:
         entry.users -= 1
@@ -85,4 +99,18 @@ class PagePool:
         if entry.key is None:
             self._empty += entry.pages
         else:
-            self._idle[entry.is_expendable][entry] = None
+            self._become_idle(entry)
+
+    def _become_idle(self, entry: Entry) -> None:
+        if entry.is_expendable:
+            self._expendable[entry] = None
+            self._expendable_pages += len(entry.pages)
+        else:
+            self._idle[entry] = None
+
+    def _leave_idle(self, entry: Entry) -> None:
+        if entry.is_expendable:
+            del self._expendable[entry]
+            self._expendable_pages -= len(entry.pages)
+        else:
+            del self._idle[entry]

@@ -60,15 +60,13 @@ class RecurrentGroup(StateGroup):
         held = self._held[sequence.slot]
         for position in self._unreserved(sequence, end, is_draft):
             held.targets[position], held.spare = held.spare or self._allocate(), None
-        if not held.current:
+        if not (held.current or held.spare):
             held.spare = self._allocate()
 
     def reserve_snapshots(self, sequence: CachedSequence, end: int) -> None:
         """Adds targets inside a prompt's chunk, where there is room for them."""
-        held, interval = self._held[sequence.slot], PROMPT_SNAPSHOT_INTERVAL
-        # The most useful come first.
-        wanted = [*resume_points(sequence.length), held.fork, *range(interval, end, interval)]
-        for position in wanted:
+        held = self._held[sequence.slot]
+        for position in self._prompt_snapshots(sequence):
             is_new = sequence.computed < position < end and position not in held.targets
             if is_new and self._pool.available >= self.layout.entry_pages:
                 held.targets[position] = self._allocate()
@@ -84,10 +82,15 @@ class RecurrentGroup(StateGroup):
             if held.current:
                 self._retire(held, held.current)
             held.current = held.targets.pop(position)
-            if position % PAGE_TOKENS == 0:
-                self._pool.publish(held.current, self._key(sequence, position // PAGE_TOKENS - 1))
-                if held.current.key and position > sequence.prompt_length:
-                    self._note_reply_snapshot(held, held.current)
+            is_reply = position >= sequence.prompt_length
+            if position % PAGE_TOKENS or not (
+                is_reply or position in self._prompt_snapshots(sequence)
+            ):
+                continue
+            key = self._key(sequence, position // PAGE_TOKENS - 1)
+            held.current = self._pool.publish(held.current, key)
+            if position > sequence.prompt_length:
+                self._note_reply_snapshot(held, held.current)
 
     def discard_targets(self, sequence: CachedSequence) -> None:
         """Drops the states that followed the rejected tokens of a draft."""
@@ -98,6 +101,15 @@ class RecurrentGroup(StateGroup):
     def release(self, sequence: CachedSequence) -> None:
         for entry in self._held.pop(sequence.slot).entries:
             self._pool.release(entry)
+
+    def _prompt_snapshots(self, sequence: CachedSequence) -> list[int]:
+        """The positions at which a prompt's state is kept, the most useful first."""
+        length, interval = sequence.length, PROMPT_SNAPSHOT_INTERVAL
+        return [
+            *resume_points(sequence.prompt_length),
+            self._held[sequence.slot].fork,
+            *range(interval, length, interval),
+        ]
 
     def _unreserved(self, sequence: CachedSequence, end: int, is_draft: bool) -> list[int]:
         """Any token of a draft may be the last that stands, so each needs a state of its own."""

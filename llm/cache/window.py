@@ -39,4 +39,5 @@ class WindowGroup(PagedGroup):
         return max(0, int(self.layout.window.first_visible(position))) // PAGE_TOKENS
 
     def _reserved_tokens(self, sequence: CachedSequence, end: int) -> int:
+        """A prompt takes one chunk's pages at a time, and reuses those that it releases."""
         return end

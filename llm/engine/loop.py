@@ -97,8 +97,9 @@ class Engine:
 
     def withdraw(self, context: ExecutionContext) -> None:
         """Ends the context's request, if it has not ended by itself."""
-        self.core.slots.abandoned[context.slot] = True
+        # In this order, so that a step that is cut short is never followed by another for the slot.
         self._commands.put(_End(context.slot))
+        self.core.slots.abandoned[context.slot] = True
 
     def stats(self) -> EngineStats:
         core, scheduler = self.core, self.core.scheduler

@@ -12,8 +12,8 @@ from llm.step import DRAFTING_STEP_TOKENS, PAGE_TOKENS, SPARE_LOGITS, Chunk, Ste
 class Scheduler:
     """Each step spends one token budget: on running sequences first, then on waiting ones.
 
-    Both lists are in order of arrival, and a sequence starts only when those before it have
-    all their tokens in the step. So only the last running one can be part-way through a prompt.
+    Sequences run in the order in which they started, and one starts only when those before it
+    have all their tokens in the step. So only the last can be part-way through a prompt.
     """
 
     def __init__(
@@ -25,6 +25,9 @@ class Scheduler:
         self._speculates = speculates
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
+        # The sequence that last failed to start, and how many pages were available then. Looking
+        # a long prompt up again on every step would slow all the running ones.
+        self._blocked: tuple[Sequence, int] | None = None
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
@@ -33,6 +36,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self._blocked = None
         if sequence in self.running:
             self.running.remove(sequence)
             self.cache.release(sequence)
@@ -109,6 +113,7 @@ class Scheduler:
             if not self.cache.reserve(sequence, end):
                 if is_new:
                     self.cache.release(sequence)
+                    self._blocked = (sequence, self.cache.pool.available)
                 break
             if is_new:
                 self._admit(sequence)
@@ -127,6 +132,9 @@ class Scheduler:
 
     def _attach_first_waiting(self, being_filled: set[bytes]) -> Sequence | None:
         if not (sequence := next((each for each in self.waiting if not each.paused), None)):
+            return None
+        blocked, available = self._blocked or (None, 0)
+        if sequence is blocked and self.cache.pool.available <= available:
             return None
         hit, fork = self.cache.longest_hit(sequence)
         next_page = hit // PAGE_TOKENS

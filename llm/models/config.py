@@ -1,5 +1,6 @@
 """A model's config.json, read with transformers' own defaults for its architecture."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,11 +37,19 @@ class ModelConfig:
 
     @property
     def default_context(self) -> int:
-        return int(self.text.max_position_embeddings)
+        return min(int(self.text.max_position_embeddings), self._plain_attention_limit)
 
     @property
     def longest_context(self) -> int:
-        return max(self.default_context, stretched_context(self.text))
+        longest = max(self.default_context, stretched_context(self.text))
+        return min(longest, self._plain_attention_limit)
+
+    @property
+    def _plain_attention_limit(self) -> int:
+        """Past their first chunk, Qwen's 1M models need dual chunk attention, which we lack."""
+        dual_chunk = getattr(self.text, "dual_chunk_attention_config", None)
+        size = dual_chunk.get("chunk_size") if isinstance(dual_chunk, dict) else None
+        return size if isinstance(size, int) and size > 0 else sys.maxsize
 
     @property
     def is_tied(self) -> bool:

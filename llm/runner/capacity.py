@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
+from llm.cache.group import RESUME_POINTS
 from llm.cache.layout import CacheLayout
 from llm.errors import LoadError
 from llm.settings import EngineSettings
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 SLOTS_PER_THREAD = 16
 MAX_DEFAULT_SLOTS = 256
 DEFAULT_TOKENS_PER_SLOT = 2048
-DEFAULT_SNAPSHOTS_PER_SLOT = 2
+DEFAULT_SNAPSHOTS_PER_SLOT = 2 * RESUME_POINTS  # Those of a prompt and those of its reply.
 DEFAULT_GRAPH_SHARE = 0.1
 
 
@@ -24,8 +25,10 @@ class Capacity:
     graph_bytes: float
 
 
-def slot_ceiling(settings: EngineSettings, hardware_threads: int, on_card: bool = False) -> int:
-    fitting = MAX_DEFAULT_SLOTS if on_card else SLOTS_PER_THREAD * hardware_threads
+def slot_ceiling(
+    settings: EngineSettings, hardware_threads: int, is_accelerator: bool = False
+) -> int:
+    fitting = MAX_DEFAULT_SLOTS if is_accelerator else SLOTS_PER_THREAD * hardware_threads
     return settings.max_num_seqs or min(fitting, MAX_DEFAULT_SLOTS)
 
 

@@ -95,6 +95,8 @@ def test_fewer_layers_than_the_weights_hold(tmp_path):
         ({"model_type": "made_up"}, {}, "does not know the architecture 'made_up'"),
         ({"model_type": "t5"}, {}, "encoder-decoder"),
         ({"model_type": "deepseek_v32", "index_topk": 2048}, {}, "attention with an indexer"),
+        ({"dual_chunk_attention_config": {"chunk_size": 64}}, {"max_model_len": 65}, "limit is 64"),
+        ({"model_type": "glm4_moe", "scoring_func": "softmax"}, {}, "scoring_func = 'softmax'"),
         ({"is_causal": False}, {}, "both directions"),
         ({"model_type": "distilbert"}, {}, "no class for generating text"),
         ({"model_type": "bloom"}, {}, "whose attention is built in"),

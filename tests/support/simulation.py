@@ -1,5 +1,7 @@
 """The scheduler and the cache manager, against a model of what every page holds."""
 
+import random
+
 import numpy as np
 
 from llm.cache.layout import CacheLayout
@@ -36,11 +38,15 @@ LAYOUTS = {
 }
 
 
+def text(length, seed):
+    return random.Random(seed).choices(range(2, 99), k=length)
+
+
 class Simulation:
     """A page holds, for each token, a hash of all that the token's state depends on."""
 
     def __init__(self, count, pages, budget, max_length=200, layout="paged", short_limit=None):
-        self.layout = LAYOUTS[layout]
+        self.layout = LAYOUTS.get(layout, layout)
         self.slots = SlotTable(count, max_length, vocab_size=2, tables=self.layout.tables)
         self.cache = CacheManager(self.layout, pages, self.slots)
         self.scheduler = Scheduler(self.cache, budget, Pacer(break_even=1000), speculates=True)
@@ -62,7 +68,10 @@ class Simulation:
         sequence = self.add(slot, prompt, max_tokens)
         while slot in self.open:
             self.step()
-        return sequence.cached_tokens, np.concatenate(sequence.prompt_and_reply()).tolist()
+        return sequence.cached_tokens, self.text_of(sequence)
+
+    def text_of(self, sequence):
+        return np.concatenate(sequence.prompt_and_reply()).tolist()
 
     def step(self):
         chunks, states = self.scheduler.schedule()

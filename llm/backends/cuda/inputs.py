@@ -1,4 +1,4 @@
-"""All that changes between two passes, in one buffer that every graph reads."""
+"""All that changes between two batches, in one buffer that every graph reads."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,14 +15,14 @@ from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import NO_STATE, index_states
 from llm.step import PAGE_TOKENS, PENDING, SlotTable
 
-# A tile is a run of one chunk's tokens. Its fields are its first row in the pass, its count of
+# A tile is a run of one chunk's tokens. Its fields are its first row in the batch, its count of
 # tokens, its first position, and where its chunk's pages start in `pages`.
 TILE_FIELDS = 4
 # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
 
 
-class PassInputs(NamedTuple):
+class BatchInputs(NamedTuple):
     """Padding is zeros, but NO_STATE in `sources` and `targets`."""
 
     # For each token:
@@ -51,7 +51,7 @@ class PassInputs(NamedTuple):
 class CudaContext(TensorContext):
     """`latest_tokens` has each slot's newest token, which replaces a PENDING one."""
 
-    def __init__(self, kernels: OpTable, batch: PassInputs, latest_tokens: Tensor) -> None:
+    def __init__(self, kernels: OpTable, batch: BatchInputs, latest_tokens: Tensor) -> None:
         latest = latest_tokens.index_select(0, batch.token_slots)
         inputs = TokenInputs(
             tokens=torch.where(batch.tokens == PENDING, latest, batch.tokens),
@@ -64,7 +64,7 @@ class CudaContext(TensorContext):
 
 
 class InputBuffer:
-    """`tile_tokens` gives the size of attention's tiles in a pass of so many tokens."""
+    """`tile_tokens` gives the size of attention's tiles in a batch of so many tokens."""
 
     def __init__(
         self,
@@ -82,23 +82,23 @@ class InputBuffer:
         self._spare_pages = np.full(self._tables, spare_page, np.int32)
         self._state_pages = state_pages
         self._tile_tokens = tile_tokens
-        # No pass has more tiles than tokens. A chunk reads a state, and a token may write one.
-        fields = (len(PassInputs._fields) + TILE_FIELDS) * _aligned(most_tokens)
+        # No batch has more tiles than tokens. A chunk reads a state, and a token may write one.
+        fields = (len(BatchInputs._fields) + TILE_FIELDS) * _aligned(most_tokens)
         pages = self._tables + slots.page_tables.size + (slots.count + most_tokens) * state_pages
         self._buffer = device.zeros([fields + pages], torch.int32)
 
-    def views(self, tokens: int) -> PassInputs:
-        """The inputs of a pass that is padded to this many tokens."""
-        places, end = self._places(tokens)
-        return PassInputs(
-            **{name: self._buffer[place] for name, place in places.items()},
+    def views(self, tokens: int) -> BatchInputs:
+        """The inputs of a batch that is padded to this many tokens."""
+        slices, end = self._slices(tokens)
+        return BatchInputs(
+            **{name: self._buffer[place] for name, place in slices.items()},
             pages=self._buffer[end:],
             tables=self._tables,
             tile_tokens=self._tile_tokens(tokens),
         )
 
     def stage(self, batch: ForwardBatch, tokens: int) -> None:
-        """Queues the one copy that a pass needs."""
+        """Queues the one copy that a batch needs."""
         layout = TokenLayout(self._slots, batch.chunks)
         kv_pages, counts = layout.pages_up_to(layout.starts + layout.lengths)
         pages = np.concatenate([self._spare_pages, kv_pages.T.ravel()])
@@ -124,19 +124,19 @@ class InputBuffer:
                 "chunk_lengths": layout.lengths,
             }
             pages = np.concatenate([pages, states.pages.ravel()])
-        places, end = self._places(tokens)
+        slices, end = self._slices(tokens)
         packed = np.zeros(end + len(pages), np.int32)
-        packed[places["sources"]] = packed[places["targets"]] = NO_STATE
+        packed[slices["sources"]] = packed[slices["targets"]] = NO_STATE
         for name, values in fields.items():
-            packed[places[name]][: len(values)] = values
+            packed[slices[name]][: len(values)] = values
         packed[end:] = pages
         self._device.stage(self._buffer[: len(packed)], packed)
 
     def _locate(self, states: Indices, first: int) -> Indices:
-        """Turns states' numbers into their places in `pages`, where the first is at `first`."""
+        """Turns states' numbers into their slices in `pages`, where the first is at `first`."""
         return np.where(states == NO_STATE, NO_STATE, first + states * self._state_pages)
 
-    def _places(self, tokens: int) -> tuple[dict[str, slice], int]:
+    def _slices(self, tokens: int) -> tuple[dict[str, slice], int]:
         """Where each field of a fixed size lies in the buffer, and where `pages` starts."""
         recurrent_tokens = tokens if self._state_pages else 0
         chunks = min(recurrent_tokens, self._slots.count)
@@ -150,11 +150,11 @@ class InputBuffer:
             "logit_rows": min(tokens, self._slots.max_logits),
             "tiles": TILE_FIELDS * tiles,
         }
-        places, start = {}, 0
+        slices, start = {}, 0
         for name, size in sizes.items():
-            places[name] = slice(start, start + size)
+            slices[name] = slice(start, start + size)
             start += _aligned(size)
-        return places, start
+        return slices, start
 
 
 def _tiles(layout: TokenLayout, chunk_pages: Indices, tile_tokens: int) -> Indices:

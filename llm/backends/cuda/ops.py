@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from llm.backends.cuda.inputs import CudaContext
 from llm.backends.cuda.kernels.attention import attend
-from llm.backends.cuda.kernels.experts import multiply_picks, sum_picks
+from llm.backends.cuda.kernels.experts import multiply_assignments, sum_assignments
 from llm.backends.cuda.kernels.heads import prepare_and_cache
 from llm.backends.cuda.kernels.recurrent import convolve, scan
 from llm.backends.cuda.kernels.rowwise import activate, normalize
@@ -74,14 +74,18 @@ def _experts(
     onto: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    picks, weights = routing.experts.flatten(), routing.weights.contiguous()
+    assignments, weights = routing.experts.flatten(), routing.weights.contiguous()
     # `bincount` would wait for the host, to learn its own length.
-    counts = picks.new_zeros(spec.up.count).scatter_add_(0, picks, picks.new_ones(len(picks)))
-    order = picks.argsort()
-    products = multiply_picks(x, spec.up, order, counts, weights if spec.weighs_inputs else None)
+    counts = assignments.new_zeros(spec.up.count).scatter_add_(
+        0, assignments, assignments.new_ones(len(assignments))
+    )
+    order = assignments.argsort()
+    products = multiply_assignments(
+        x, spec.up, order, counts, weights if spec.weighs_inputs else None
+    )
     hidden = _activate_products(products, spec.up, spec.activation)
-    outputs = multiply_picks(hidden, spec.down, order, counts).view(*weights.shape, -1)
-    return sum_picks(outputs, None if spec.weighs_inputs else weights, onto, scale)
+    outputs = multiply_assignments(hidden, spec.down, order, counts).view(*weights.shape, -1)
+    return sum_assignments(outputs, None if spec.weighs_inputs else weights, onto, scale)
 
 
 @KERNELS.implements(causal_conv)

@@ -71,7 +71,7 @@ class StaticBackend(DecoderBackend):
         self._device.stage(packed, self._packer.pack(batch))
 
     def _run(self, packed: Tensor, bucket: Bucket, run: RunLayer) -> None:
-        # A graph keeps every tensor that is alive at a launch, so the pass's own are gone by then.
+        # A graph keeps every tensor that is alive at a launch, so the batch's own are gone by then.
         self._forward(packed, bucket, run)
         self._device.launch()
 
@@ -85,7 +85,7 @@ class StaticBackend(DecoderBackend):
         ]
         context = StaticContext(inputs.tokens, attentions)
         logits = self._decoder.forward(context, partial(self._launch_layer, run))
-        self._logits.index_copy_(0, inputs.logit_places, logits)
+        self._logits.index_copy_(0, inputs.logit_targets, logits)
 
     def _launch_layer(
         self, run: RunLayer, context: StaticContext, layer: Layer, hidden: Tensor

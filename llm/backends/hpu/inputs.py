@@ -24,7 +24,7 @@ class GroupInputs(NamedTuple):
 
 class StaticInputs(NamedTuple):
     tokens: TokenInputs
-    logit_places: Tensor  # Where each row of logits goes among the step's.
+    logit_targets: Tensor  # Where each row of logits goes among the step's.
     groups: list[GroupInputs]
 
 
@@ -38,13 +38,13 @@ class InputPacker:
 
     def pack(self, batch: ForwardBatch) -> Tokens:
         layout, bucket = TokenLayout(self._slots, batch.chunks), batch.bucket
-        logit_places = batch.first_logit + np.arange(len(layout.logit_rows))
+        logit_targets = batch.first_logit + np.arange(len(layout.logit_rows))
         fields = [
             padded(layout.tokens, bucket.tokens, 0),
             padded(layout.positions, bucket.tokens, self._slots.max_model_len),
             padded(layout.is_long, bucket.tokens, 0),
             padded(layout.logit_rows, _logit_count(bucket), 0),
-            padded(logit_places, _logit_count(bucket), self._slots.max_logits),
+            padded(logit_targets, _logit_count(bucket), self._slots.max_logits),
         ]
         for group in self._groups:
             fields += self._pack_group(group, layout, bucket)
@@ -56,7 +56,7 @@ class InputPacker:
             count = _listed_count(group, bucket)
             sizes += [group.entry_pages * bucket.tokens, group.entry_pages * count, count, count]
         fields = (field.long() for field in packed.split_with_sizes(sizes))
-        tokens, positions, is_long, logit_rows, logit_places = islice(fields, 5)
+        tokens, positions, is_long, logit_rows, logit_targets = islice(fields, 5)
         groups = []
         for group in self._groups:
             written, listed, starts, owners = islice(fields, 4)
@@ -71,7 +71,7 @@ class InputPacker:
         inputs = TokenInputs(
             tokens=tokens, positions=positions, is_long=is_long, logit_rows=logit_rows
         )
-        return StaticInputs(tokens=inputs, logit_places=logit_places, groups=groups)
+        return StaticInputs(tokens=inputs, logit_targets=logit_targets, groups=groups)
 
     def _pack_group(self, group: GroupLayout, layout: TokenLayout, bucket: Bucket) -> list[Tokens]:
         tables = self._slots.page_tables[group.first_table :][: group.entry_pages]

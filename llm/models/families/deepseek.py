@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from llm.cache.specs import KvState
-from llm.errors import UnsupportedError
+from llm.errors import LoadError, UnsupportedError
 from llm.layers.decoder import Decoder
 from llm.layers.mla import LatentAttention
 from llm.layers.mlp import Mlp
@@ -101,6 +101,7 @@ def latent_attention(build: Builder, name: str) -> LatentAttention:
 
 def sigmoid_routing(config: Options, router: str) -> RouterSpec:
     """V3's routing, which GLM and Nemotron have too."""
+    _require_scoring(config, "sigmoid")
     count = config.n_routed_experts
     return RouterSpec(
         experts=count,
@@ -134,7 +135,14 @@ def feed_forward(
     )
 
 
+def _require_scoring(config: Options, scoring: str) -> None:
+    """transformers ignores `scoring_func`, so its classes could not honour another one either."""
+    if (stated := getattr(config, "scoring_func", scoring)) != scoring:
+        raise LoadError(f"'{config.model_type}' with scoring_func = {stated!r} is not supported")
+
+
 def _softmax_routing(config: Options, router: str) -> RouterSpec:
+    _require_scoring(config, "softmax")
     spec = RouterSpec(
         experts=config.n_routed_experts,
         active=config.num_experts_per_tok,

@@ -18,8 +18,10 @@ def gemma3(config: Options) -> Decoder:
     if config.use_bidirectional_attention:
         raise UnsupportedError("bidirectional attention")
     build, layers = Builder.for_llama_like(config, norm_offset=1), []
-    head_norms = None if config.model_type == "gemma2" else ("q_norm", "k_norm")
-    scale, soft_cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping
+    # Gemma 3 normalizes its queries and keys where Gemma 2 caps its scores.
+    is_gemma_2, scale = config.model_type == "gemma2", config.query_pre_attn_scalar**-0.5
+    head_norms = None if is_gemma_2 else ("q_norm", "k_norm")
+    soft_cap = config.attn_logit_softcapping if is_gemma_2 else None
     for name, attention in windowed_attentions(build, head_norms).items():
         spec = replace(attention.spec, scale=scale, soft_cap=soft_cap)
         mlp = build.mlp(f"{name}.mlp")

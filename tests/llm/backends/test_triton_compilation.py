@@ -16,8 +16,8 @@ KERNELS = {
     "_merge",
     "_normalize",
     "_activate",
-    "_multiply_picks",
-    "_sum_picks",
+    "_multiply_assignments",
+    "_sum_assignments",
     "_convolve",
     "_scan",
 }

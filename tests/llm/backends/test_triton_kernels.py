@@ -282,9 +282,9 @@ def test_experts_read_only_the_picked_weights(
         activation=activation,
         weighs_inputs=weighs_inputs,
     )
-    picks = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(counts.sum())]
-    routing = Routing(picks.view(-1, 2), torch.rand(len(picks) // 2, 2))
-    x, onto = (each[:-1] for each in column_slices(len(picks) // 2, 70, 70))
+    assignments = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(counts.sum())]
+    routing = Routing(assignments.view(-1, 2), torch.rand(len(assignments) // 2, 2))
+    x, onto = (each[:-1] for each in column_slices(len(assignments) // 2, 70, 70))
     # The definition takes a token's expert once at most, so it gets one rank at a time.
     expected = onto
     for rank in ([0], [1]):

@@ -1,17 +1,11 @@
 """Where a request resumes on a model whose state cannot be rewound, or is freed behind a window."""
 
-import random
-
 import pytest
 
 from llm.cache.recurrent import PROMPT_SNAPSHOT_INTERVAL
-from tests.support.simulation import LAYOUTS, Simulation
+from tests.support.simulation import LAYOUTS, Simulation, text
 
 pytestmark = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(2, 99), k=length)
 
 
 def roomy(layout, slots=1):

@@ -143,7 +143,9 @@ def test_speculated(subject):
     assert np.array_equal(resumed.logits, expected[0].logits[40:])
 
 
-def test_preempted_while_speculating(subject):
+def test_preempted_while_speculating(subject, monkeypatch):
+    # Otherwise a cache this small would leave a recurrent model no room to draft.
+    monkeypatch.setattr("llm.cache.manager._DRAFT_SHARE", 1)
     few = dict.fromkeys([50, 60], 50)
     jobs = [job(random_prompt(20 + 9 * n, n), 110, logit_bias=few) for n in range(3)]
     with Harness(*subject, speculation="off") as harness:

@@ -24,7 +24,7 @@ def plan(slots=2, context=8192, free=10**9, layout="paged", **settings):
 def test_slots_follow_the_hardware_threads():
     assert [slot_ceiling(EngineSettings(), n) for n in (1, 2, 64)] == [16, 32, 256]
     assert slot_ceiling(EngineSettings(max_num_seqs=300), 2) == 300
-    assert slot_ceiling(EngineSettings(), 2, on_card=True) == 256
+    assert slot_ceiling(EngineSettings(), 2, is_accelerator=True) == 256
 
 
 def test_the_default_cache():
@@ -66,7 +66,7 @@ def test_a_window_lets_a_small_cache_serve_the_whole_context():
 
 def test_a_recurrent_model_gets_room_for_its_states_and_snapshots():
     state_pages = LAYOUTS["hybrid"].state_pages
-    assert plan(slots=32, layout="hybrid")[0] == 2048 + 32 * 4 * state_pages
+    assert plan(slots=32, layout="hybrid")[0] == 2048 + 32 * 6 * state_pages
     with pytest.raises(LoadError, match="holds 0 tokens"):
         plan(layout="hybrid", kv_cache_memory_bytes=2 * state_pages * 1024)
 

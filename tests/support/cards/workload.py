@@ -11,7 +11,7 @@ def prompt(length, seed=0):
 
 
 def steered(tokens, count=4, **changes):
-    """Its choices are far apart, so that bfloat16 picks the same ones."""
+    """Its choices are far apart, so that bfloat16 assignments the same ones."""
     bias = {token: 400.0 - 30 * token for token in range(10, 14)}
     return job(tokens, count, logit_bias=bias, frequency_penalty=200.0, **changes)
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm.backends.cuda.inputs import TILE_FIELDS, PassInputs
+from llm.backends.cuda.inputs import TILE_FIELDS, BatchInputs
 from llm.ops.attention import AttentionSpec
 from llm.step import PAGE_TOKENS
 
@@ -32,8 +32,8 @@ def tile_tokens_for(specs: list[AttentionSpec], dtype: torch.dtype, pass_tokens:
     return max([1, *(_block_rows(spec, dtype, pass_tokens) // _group(spec) for spec in specs)])
 
 
-def attend(batch: PassInputs, spec: AttentionSpec, queries: Tensor) -> Tensor:
-    """Attends to a cache that already holds the pass's own keys. Padding rows are left unset."""
+def attend(batch: BatchInputs, spec: AttentionSpec, queries: Tensor) -> Tensor:
+    """Attends to a cache that already holds the batch's own keys. Padding rows are left unset."""
     state, cache, window = spec.state, spec.state.data, spec.state.window
     tokens, heads, value_dim = len(queries), spec.heads, state.value_dim
     rows = _block_rows(spec, queries.dtype, tokens)

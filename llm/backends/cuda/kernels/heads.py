@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm.backends.cuda.inputs import PassInputs
+from llm.backends.cuda.inputs import BatchInputs
 from llm.backends.cuda.kernels.rowwise import RUN, row_stride
 from llm.ops.attention import AttentionSpec
 from llm.step import PAGE_TOKENS
@@ -14,7 +14,7 @@ _MOST_HEADS_AT_ONCE = 8
 
 
 def prepare_and_cache(
-    batch: PassInputs,
+    batch: BatchInputs,
     spec: AttentionSpec,
     rotations: Tensor | None,
     queries: Tensor,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm.backends.cuda.inputs import PassInputs
+from llm.backends.cuda.inputs import BatchInputs
 from llm.backends.cuda.kernels.rowwise import RUN, activated, row_stride
 from llm.cache.specs import RecurrentState
 from llm.ops.conv import ConvSpec
@@ -20,7 +20,7 @@ _L2_EPSILON = tl.constexpr(L2_EPSILON)
 _STATE_COLUMNS = 32
 
 
-def convolve(batch: PassInputs, spec: ConvSpec, x: Tensor) -> Tensor:
+def convolve(batch: BatchInputs, spec: ConvSpec, x: Tensor) -> Tensor:
     """A program takes some channels of one token."""
     output, (tokens, channels) = x.new_empty(x.shape), x.shape
     _convolve[tokens, triton.cdiv(channels, RUN)](
@@ -41,7 +41,7 @@ def convolve(batch: PassInputs, spec: ConvSpec, x: Tensor) -> Tensor:
 
 
 def scan(
-    batch: PassInputs,
+    batch: BatchInputs,
     spec: ScanSpec,
     queries: Tensor,
     keys: Tensor,
@@ -86,7 +86,7 @@ def scan(
     return output
 
 
-def _state_arguments(batch: PassInputs, state: RecurrentState) -> dict[str, Tensor | int]:
+def _state_arguments(batch: BatchInputs, state: RecurrentState) -> dict[str, Tensor | int]:
     """What a kernel needs to find a state's pieces, which it counts from its entry's first page."""
     cache, placement = state.data.cache, state.data.placement
     return {

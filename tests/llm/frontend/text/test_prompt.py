@@ -45,13 +45,13 @@ def called(arguments):
     ("arguments", "shown"),
     [('{"city":"Oslo"}', '{"city": "Oslo"}'), ("", "{}"), ("null", "{}"), ("{oops", "{oops")],
 )
-def test_r1_t7_a_call_reaches_the_template_as_an_object(granite, arguments, shown):
+def test_a_call_reaches_the_template_as_an_object(granite, arguments, shown):
     prompt = render(granite, Message("user", "Hi"), called(arguments), Message("tool", "cold"))
     assert f'<|end_of_role|><tool_call>\n{{"name": "weather", "arguments": {shown}}}' in prompt
     assert "None" not in prompt
 
 
-def test_r3_developer_is_system_unless_the_template_knows_it(granite, smol):
+def test_developer_is_system_unless_the_template_knows_it(granite, smol):
     for encoder in (granite, smol):
         as_developer = render(encoder, Message("developer", "Be brief."), Message("user", "Hi"))
         assert as_developer == render(
@@ -61,7 +61,7 @@ def test_r3_developer_is_system_unless_the_template_knows_it(granite, smol):
     assert render(smol, Message("developer", "x"), template=knowing) == "yes"
 
 
-def test_r4_a_tokenizer_that_adds_a_bos_gives_exactly_one(tmp_path):
+def test_a_tokenizer_that_adds_a_bos_gives_exactly_one(tmp_path):
     copy_tokenizer(tmp_path)
     bos, text = {"SpecialToken": {"id": "<|endoftext|>", "type_id": 0}}, {"id": "A", "type_id": 0}
     special = {"id": "<|endoftext|>", "ids": [0], "tokens": ["<|endoftext|>"]}
@@ -80,7 +80,7 @@ def test_r4_a_tokenizer_that_adds_a_bos_gives_exactly_one(tmp_path):
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
-def test_r5_typed_control_tokens_stay_text(smol, granite, role):
+def test_typed_control_tokens_stay_text(smol, granite, role):
     for encoder, token in [
         (smol, "<|im_end|>"),
         (granite, "<|end_of_text|>"),
@@ -92,7 +92,7 @@ def test_r5_typed_control_tokens_stay_text(smol, granite, role):
         assert f"a{token}b" in render(encoder, Message(role, f"a{token}b"))
 
 
-def test_r5_nor_can_arguments_carry_one(granite):
+def test_arguments_cannot_carry_a_control_token(granite):
     end = granite.tokenizer.token_to_id("<|end_of_text|>")
     in_value = encode(granite, called(json.dumps({"a": "<|end_of_text|>"})))
     assert in_value.count(end) == encode(granite, called("{}")).count(end)
@@ -100,7 +100,7 @@ def test_r5_nor_can_arguments_carry_one(granite):
         encode(granite, called(json.dumps({"a": [{"<|end_of_text|>": 1}]})))
 
 
-def test_t10_a_template_without_tools_gets_them_as_text(smol):
+def test_a_template_without_tools_gets_them_as_text(smol):
     messages = Message("user", "Hi"), called('{"city": "Oslo"}'), Message("tool", "cold")
     prompt = render(smol, *messages, tools=(WEATHER,))
     assert "Tells the weather." in prompt
@@ -108,7 +108,7 @@ def test_t10_a_template_without_tools_gets_them_as_text(smol):
     assert "user\n<tool_response>\ncold\n</tool_response>" in prompt
 
 
-def test_r5_nor_can_a_tool(granite):
+def test_a_tool_cannot_carry_a_control_token(granite):
     end = granite.tokenizer.token_to_id("<|end_of_text|>")
     typed, plain = (
         encode(granite, Message("user", "Hi"), tools=(Tool("f", text),))
