@@ -39,12 +39,7 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
     waiting, accepted = engine.waiting + stats.waiting_for_slot, engine.accepted_draft_tokens
     for kind, name, description, value in (
         (gauge, "num_requests_running", "Requests in the batch.", engine.running),
-        (
-            gauge,
-            "num_requests_waiting",
-            "Requests waiting for a slot, or for room in the batch.",
-            waiting,
-        ),
+        (gauge, "num_requests_waiting", "Requests waiting for a slot or the batch.", waiting),
         (gauge, "kv_cache_usage_perc", "From 0 to 1.", engine.pages_used / (engine.pages or 1)),
         (gauge, "graph_bytes", "Memory that captured graphs own.", engine.graph_bytes),
         (counter, "graph_captures", "Graphs captured.", engine.graph_captures),

@@ -133,7 +133,7 @@ class InputBuffer:
         self._device.stage(self._buffer[: len(packed)], packed)
 
     def _locate(self, states: Indices, first: int) -> Indices:
-        """Turns states' numbers into their slices in `pages`, where the first is at `first`."""
+        """Turns states' numbers into their offsets in `pages`, where the first is at `first`."""
         return np.where(states == NO_STATE, NO_STATE, first + states * self._state_pages)
 
     def _slices(self, tokens: int) -> tuple[dict[str, slice], int]:
