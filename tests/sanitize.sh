@@ -11,7 +11,7 @@ tests=(
     tests/llm/backends/test_{matmul,rowwise,attention,recurrent,moe}_kernels.py
     tests/llm/backends/test_{quantization,sampling,kernels_at_scale}.py
     tests/llm/engine/test_same_answer.py tests/llm/engine/test_loop.py
-    tests/llm/models/test_accuracy.py::test_every_family_and_option_on_odd_shapes
+    tests/llm/models/test_families.py::test_every_build_is_as_close_to_fp32_as_transformers_bf16_is
 )
 LD_PRELOAD="$(cc -print-file-name=$runtime) $(cc -print-file-name=libstdc++.so)" \
     setarch -R "${PYTHON:-.venv/bin/python}" -m pytest --capture=sys -k "not smol and not 70b" "${tests[@]}" "$@"
