@@ -14,7 +14,7 @@ if [ ! -e "$folder/installed" ]; then
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
         --platform manylinux_2_31_aarch64 --platform manylinux_2_34_aarch64 \
         --no-deps torch==2.10.0 sympy mpmath==1.3.0 networkx setuptools \
-        $($pip freeze --exclude-editable | grep -ivE '^(hotslot|torch|sympy|mpmath|networkx|ruff|mypy|nvidia|triton|cuda)')
+        $($pip freeze --exclude-editable | grep -ivE '^(hotslot|torch|sympy|mpmath|networkx|ruff|mypy|nvidia|triton|cuda|ray|playwright)')
     touch "$folder/installed"
 fi
 
