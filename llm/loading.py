@@ -128,4 +128,6 @@ def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
 
 
 def _size(nbytes: int) -> str:
+    if 0 < nbytes < 2**17:
+        return f"{nbytes / 2**10:.0f} KiB"
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

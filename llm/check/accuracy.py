@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from llm.errors import LoadError, first_line
 from llm.step import Floats, Tokens
@@ -42,7 +47,12 @@ def passages(tokenizer: Any, length: int) -> Tokens:
 
 def exact_logits(folder: Path, texts: Tokens) -> Iterator[Floats]:
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(
+        # A wrapper may have no text-only class, and may be the one that ties the weights.
+        is_wrapper = (
+            type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        )
+        auto_class: Any = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+        model = auto_class.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
     except Exception as error:

@@ -13,6 +13,10 @@ _HANDLED = re.compile(
     "^(transformers_version|architectures|return_dict|dtype|chunk_size_feed_forward|id2label|"
     "label2id|problem_type|use_cache|pretraining_tp|tie_word_embeddings|max_position_embeddings)$"
 )
+# These are divided by, or count something that a model cannot do without.
+_NEVER_ZERO = re.compile(
+    "(heads|group|groups|_dim|chunk_size|floor_scale|_scaling|_scalar|softcapping|sparse_step)$"
+)
 
 
 class Options:
@@ -26,7 +30,7 @@ class Options:
     def __getattr__(self, name: str) -> Any:
         self.ignore(name)
         value = getattr(self.unwrapped, name)
-        if isinstance(value, int) and value < 0:
+        if type(value) in (int, float) and (value < 0 or (not value and _NEVER_ZERO.search(name))):
             raise LoadError(f"config.json is not valid: {name} is {value}")
         return value
 

@@ -21,7 +21,7 @@ def conv_spec(
 ) -> ConvSpec:
     """From a depthwise `torch.nn.Conv1d`."""
     if taps < 2:
-        raise LoadError(f"config.json is not valid: a convolution has {taps} taps")
+        raise LoadError(f"a convolution of {taps} taps is not supported: it needs at least 2")
     return ConvSpec(
         taps=taps,
         weight=Vector(

@@ -52,6 +52,8 @@ def describe(config: ModelConfig) -> Decoder:
         raise invalid_config(error) from error
     if unread:
         raise UnsupportedError(", ".join(f"{name} = {value!r}" for name, value in unread.items()))
+    if not decoder.states:
+        raise LoadError("config.json is not valid: it has no attention and no recurrent layer")
     for routing in declared(RouterSpec, decoder):
         _check_routing(routing)
     towers = [rf"^(model\.)?{tower}\." for tower in _TOWERS.get(config.model_type, ())]

@@ -94,6 +94,9 @@ class _Reader:
                 for index in range(matrix.count):
                     required.append(self._full_name(part.name, index))
                     optional += [self._full_name(part.bias, index)] if part.bias else []
+        # A model may have no biases of some kind, but not in only some of its layers or experts.
+        stored = {_without_numbers(name) for name in optional if name in self._names}
+        required += [name for name in optional if _without_numbers(name) in stored]
         if missing := [name for name in dict.fromkeys(required) if name not in self._names]:
             raise LoadError(f"the weights lack {listed(missing)}, which config.json implies")
         is_skipped = re.compile("|".join([_DERIVED, *self._weights.skipped])).search
@@ -143,6 +146,10 @@ class _Reader:
             return values if part.rows is None else values.contiguous().index_select(0, part.rows)
 
         return Linear(pick(weight), None if bias is None else pick(bias))
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\.\d+\.", "..", name)
 
 
 def _join(parts: list[Linear]) -> Linear:

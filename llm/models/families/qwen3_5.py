@@ -22,6 +22,8 @@ wrapper("qwen3_5", "qwen3_5_moe", towers=("visual",))
 @family("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 def qwen3_5(config: Options) -> Decoder:
     build, layers = Builder.for_llama_like(config, norm_offset=1), []
+    # Only the attention layers read these, if there are any.
+    config.ignore("num_attention_heads", "num_key_value_heads", "head_dim", "rope_parameters")
     for index, kind in enumerate(build.layer_types("full_attention", "linear_attention")):
         name = f"layers.{index}"
         if kind == "full_attention":

@@ -152,3 +152,12 @@ def test_each_expert_of_each_layer_has_its_own_biases(tmp_path):
     folder = make_small(tmp_path, **VARIANTS["gpt_oss"] | {"edit": leave_only_biases})
     exact = transformers_logits(folder, torch.float32, TOKENS, ENDS)
     assert rms(our_logits(folder, BUILDS[0], TOKENS, ENDS) - exact) <= 0.02 * exact.std()
+
+
+def test_a_bias_that_only_one_layer_lacks_is_named(tmp_path):
+    folder, name = make_small(tmp_path, attention_bias=True), "model.layers.1.self_attn.q_proj.bias"
+    tensors = load_file(folder / "model.safetensors")
+    del tensors[name]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(LoadError, match=f"lack {name}"):
+        our_logits(folder, "torch", [5, 6], [2])
