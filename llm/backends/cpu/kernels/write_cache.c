@@ -30,6 +30,12 @@ INLINE void store_in_panels(const KvCache *kv, Bf16 *page, int offset, const Bf1
     }
 }
 
+// A key's pairs each lie in a cache line of their own. Asking for all at once overlaps the misses.
+INLINE void prefetch_key(const KvCache *kv, const Bf16 *page, int offset) {
+    const Bf16 *keys = page + panel_index(offset, 0, kv->key_dim);
+    for (int at = 0; at < kv->key_dim; at += 2) __builtin_prefetch(keys + at * PANEL, 1, INTO_L2);
+}
+
 static void run_write_cache(const WriteCache *write, int token, int thread) {
     const KvCache *kv = &write->kv;
     const int key_dim = kv->key_dim, value_dim = kv->value_dim;
@@ -41,6 +47,8 @@ static void run_write_cache(const WriteCache *write, int token, int thread) {
     // in the other half of the last pair.
     const bool clears_next = offset % 2 == 0 && location.in_chunk + 1 == location.chunk->length;
     for (int head = 0; head < kv->kv_heads; head++) {
+        Bf16 *in_page = cached_keys(write->step, kv, page, head);
+        if (location.in_chunk == 0) prefetch_key(kv, in_page, offset);
         float key[MAX_HEAD_DIM], own_value[MAX_HEAD_DIM];
         prepare_head(&write->keys, token, head, key_dim, key);
         const float *value = own_value;
@@ -52,7 +60,6 @@ static void run_write_cache(const WriteCache *write, int token, int thread) {
         for (int at = 0; at < key_dim; at++) rounded_key[at] = float_to_bf16(key[at]);
         for (int at = 0; at < value_dim; at++)
             rounded_value[at] = float_to_bf16(finite_or_zero(value[at]));
-        Bf16 *in_page = cached_keys(write->step, kv, page, head);
         store_in_panels(kv, in_page, offset, rounded_key, rounded_value, clears_next);
     }
 }
