@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -22,9 +21,6 @@ from app.wire.chat.request import decode_chat
 from app.wire.completions.reply import CompletionReply
 from app.wire.completions.request import decode_completion
 from app.wire.reply import Reply, ReplyName
-from app.wire.responses.reply import ResponsesReply
-from app.wire.responses.request import decode_responses
-from app.wire.responses.store import ResponseStore
 from app.wire.tokenize import decode_detokenize, decode_tokenize
 from llm.frontend.events import Echo
 from llm.frontend.request import Request
@@ -32,8 +28,7 @@ from pool.service import ModelService
 
 
 class Generation:
-    def __init__(self, state: ServerState, metrics: Metrics, store: ResponseStore) -> None:
-        self._store = store
+    def __init__(self, state: ServerState, metrics: Metrics) -> None:
         self._state = state
         self._metrics = metrics
         self._bodies = Bodies(state.settings.max_body_bytes)
@@ -49,58 +44,47 @@ class Generation:
 
     async def chat(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = decode_chat(data)
-        name, model = self._model(http, body.model)
+        name, model = self.model(http, body.model)
         request = body.to_request()
         reply = ChatReply(name, request, body.includes_usage)
-        return await self._answer(http, model, request, reply, bool(body.stream))
+        return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def complete(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = decode_completion(data)
-        name, model = self._model(http, body.model)
+        name, model = self.model(http, body.model)
         request = body.to_request()
         reply = CompletionReply(name, request, body)
-        return await self._answer(http, model, request, reply, bool(body.stream))
-
-    async def respond(self, http: web.Request, data: bytes) -> web.StreamResponse:
-        body = decode_responses(data)
-        name, model = self._model(http, body.model)
-        shelf = self._store.shelf(http[RECORD].scope)
-        conversation = body.conversation(shelf)
-        request = body.to_request(conversation)
-        is_kept = body.store is not False and shelf.is_open
-        keep = partial(shelf.put, conversation) if is_kept else None
-        reply = ResponsesReply(name, body.echo(), keep)
-        return await self._answer(http, model, request, reply, bool(body.stream))
+        return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def message(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = decode_messages(data)
-        name, model = self._model(http, body.model)
+        name, model = self.model(http, body.model)
         reply = MessagesReply(name, body.hides_thinking)
-        return await self._answer(http, model, body.to_request(), reply, bool(body.stream))
+        return await self.answer(http, model, body.to_request(), reply, bool(body.stream))
 
     async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
         body = decode_messages(data)
-        _, model = self._model(http, body.model)
-        echo = await _echo(model, replace(body.to_request(), max_tokens=0))
+        _, model = self.model(http, body.model)
+        echo = await echo_of(model, replace(body.to_request(), max_tokens=0))
         return json_response({"input_tokens": len(echo.tokens)})
 
     async def tokenize(self, http: web.Request, data: bytes) -> web.Response:
         name, request = decode_tokenize(data)
-        _, model = self._model(http, name)
-        tokens, limit = (await _echo(model, request)).tokens, model.stats().max_model_len
+        _, model = self.model(http, name)
+        tokens, limit = (await echo_of(model, request)).tokens, model.stats().max_model_len
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
     async def detokenize(self, http: web.Request, data: bytes) -> web.Response:
         name, request = decode_detokenize(data)
-        return json_response({"prompt": (await _echo(self._model(http, name)[1], request)).text})
+        return json_response({"prompt": (await echo_of(self.model(http, name)[1], request)).text})
 
-    def _model(self, http: web.Request, asked: str | None) -> tuple[ReplyName, ModelService]:
+    def model(self, http: web.Request, asked: str | None) -> tuple[ReplyName, ModelService]:
         refuse_unless_ready(self._state)
         name, model = find_model(self._state, asked)
         http[RECORD].model = name
         return ReplyName(http[RECORD].id, name), model
 
-    async def _answer(
+    async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
         request = replace(request, cache_scope=http[RECORD].scope, is_streamed=streams)
@@ -114,6 +98,6 @@ class Generation:
                 return await sse.stream(http, chunks, reply.failure, silence)
 
 
-async def _echo(model: ModelService, request: Request) -> Echo:
+async def echo_of(model: ModelService, request: Request) -> Echo:
     events = [event async for batch in model.generate(request) for event in batch]
     return next(event for event in events if isinstance(event, Echo))

@@ -10,8 +10,8 @@ from app.http.generation import Generation
 from app.http.metrics import Metrics
 from app.http.page import Page
 from app.http.record import Journal, add_request_id
+from app.http.responses import Responses
 from app.http.status import Status
-from app.http.stored_responses import StoredResponses
 from app.state import ServerState
 from app.wire.responses.store import ResponseStore
 
@@ -22,7 +22,8 @@ OPEN_ROUTES = {"/health", "/v2/health/ready", "/v2/health/live", "/", "/page/{na
 def build_app(state: ServerState, connections: Connections) -> web.Application:
     metrics, status, access = Metrics(state), Status(state), Access(state, OPEN_ROUTES)
     store = ResponseStore(lambda: state.settings.response_store_bytes)
-    generation, stored, page = Generation(state, metrics, store), StoredResponses(store), Page()
+    generation, page = Generation(state, metrics), Page()
+    responses = Responses(generation, store)
     journal = Journal({*OPEN_ROUTES, "/metrics"}, metrics.count)
     app = web.Application(
         middlewares=[connections.track, journal.keep, json_errors, access.check],
@@ -32,9 +33,7 @@ def build_app(state: ServerState, connections: Connections) -> web.Application:
     for version in ("/v1", "/v3"):  # OVMS serves the same API under /v3.
         app.router.add_post(f"{version}/chat/completions", generation.with_body(generation.chat))
         app.router.add_post(f"{version}/completions", generation.with_body(generation.complete))
-        app.router.add_post(f"{version}/responses", generation.with_body(generation.respond))
-        app.router.add_get(f"{version}/responses/{{name}}", stored.get)
-        app.router.add_delete(f"{version}/responses/{{name}}", stored.delete)
+        app.router.add_routes(responses.routes(f"{version}/responses"))
         app.router.add_get(f"{version}/models", status.models)
         app.router.add_get(f"{version}/models/{{name:.+}}", status.model)
     app.router.add_post("/v1/messages", generation.with_body(generation.message))

@@ -63,7 +63,6 @@ _IN_CHAT: _Fields = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_IN_COMPLETIONS: _Fields = {"max_completion_tokens": (), "prompt_embeds": (), "suffix": ("",)}
 # Of chat completions. Someone who moves from there may leave them in.
 _CHAT_ONLY: _Fields = {
     "n": (1,),
@@ -72,15 +71,6 @@ _CHAT_ONLY: _Fields = {
     "reasoning_effort": (),
     "continue_final_message": (False,),
     "add_generation_prompt": (True,),
-}
-_IN_RESPONSES: _Fields = {
-    "background": (False,),
-    "context_management": ([],),
-    "conversation": (),
-    "max_tokens": (),
-    "messages": (),
-    "prompt": (),
-    "truncation": ("disabled",),
 }
 _IN_MESSAGES: _Fields = {
     "compaction": (),
@@ -118,8 +108,9 @@ def refusal(name: str, neutral: tuple[Any, ...]) -> RequestError:
 
 _CONVERSING = _EVERYWHERE | _IN_ANY_CHAT | _IN_CHAT
 CHAT = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _RESPONSES_ONLY)
-RESPONSES = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _CHAT_ONLY | _IN_RESPONSES)
 MESSAGES = Unsupported(_CONVERSING | _CHAT_ONLY | _RESPONSES_ONLY | _IN_MESSAGES)
-COMPLETIONS = Unsupported(_EVERYWHERE | _ANTHROPIC_ONLY | _RESPONSES_ONLY | _IN_COMPLETIONS)
 TOKENIZE_CHAT = Unsupported(_IN_ANY_CHAT | _IN_TOKENIZE)
 TOKENIZE_TEXT = Unsupported(_IN_TOKENIZE)
+# These two formats add fields of their own.
+NOT_IN_RESPONSES = _CONVERSING | _ANTHROPIC_ONLY | _CHAT_ONLY
+NOT_IN_COMPLETIONS = _EVERYWHERE | _ANTHROPIC_ONLY | _RESPONSES_ONLY

@@ -13,6 +13,10 @@ from llm.frontend.request import RawPrompt, Request
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 4096
 MAX_TOKEN_IDS = 1 << 21
+_UNSUPPORTED = unsupported.Unsupported(
+    unsupported.NOT_IN_COMPLETIONS
+    | {"max_completion_tokens": (), "prompt_embeds": (), "suffix": ("",)}
+)
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -52,5 +56,5 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 def decode_completion(data: bytes) -> CompletionBody:
     body = decode_body(data, CompletionBody)
-    unsupported.COMPLETIONS.refuse(data)
+    _UNSUPPORTED.refuse(data)
     return body

@@ -18,6 +18,18 @@ from app.wire.tools import MAX_TOOLS, check_tools, refuse_tool_type
 from llm.errors import RequestError
 from llm.frontend.request import Chat, Constraint, Message, Request, Tool, ToolUse
 
+_UNSUPPORTED = unsupported.Unsupported(
+    unsupported.NOT_IN_RESPONSES
+    | {
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "max_tokens": (),
+        "messages": (),
+        "prompt": (),
+        "truncation": ("disabled",),
+    }
+)
 _Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
     Meta(max_length=16),
@@ -163,5 +175,5 @@ class ResponsesBody(ConversationBody, kw_only=True):
 
 def decode_responses(data: bytes) -> ResponsesBody:
     body = decode_body(data, ResponsesBody)
-    unsupported.RESPONSES.refuse(data)
+    _UNSUPPORTED.refuse(data)
     return body

@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, gbnf_to_lark, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits
 
 from llm.errors import RequestError
 from llm.frontend.grammar import schemas
+from llm.frontend.grammar.answers import answer_grammar
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
 from llm.frontend.grammar.schemas import UnenforceableError
 from llm.frontend.grammar.tool_arguments import any_order_grammar
@@ -20,8 +21,6 @@ from llm.frontend.text.formats import ReplySyntax, ToolFormat
 from llm.frontend.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 1 << 20
-# Translating GBNF to Lark takes time quadratic in the number of rules, and holds the GIL.
-MAX_GBNF_RULES = 512
 GRAMMAR_THREADS = 4
 CACHED_GRAMMARS = 32
 # These are above llguidance's defaults, since agents bring hundreds of tools and wide schemas.
@@ -153,28 +152,9 @@ def _tool_part(index: int, tool: Tool, leaves: dict[bytes, Json | None]) -> _Par
 def _answer_part(constraint: Constraint) -> _Part:
     param = constraint.param
     try:
-        return _Part(name=ANSWER, grammar=_answer_grammar(constraint), subject=param, param=param)
+        return _Part(name=ANSWER, grammar=answer_grammar(constraint), subject=param, param=param)
     except UnenforceableError as error:
         raise _refusal(param, str(error), param) from error
-
-
-def _answer_grammar(constraint: Constraint) -> Json:
-    value = constraint.value
-    match constraint.kind:
-        case "json":
-            return {"json_schema": schemas.strict(value)}
-        case "regex":
-            return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='d')}/"}
-        case "choice":
-            choices = (json.dumps(choice, ensure_ascii=False) for choice in value)
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(choices)}"}
-        case "grammar":
-            if value.count("::=") > MAX_GBNF_RULES:
-                raise UnenforceableError(f"GBNF may have {MAX_GBNF_RULES} rules; use Lark")
-            try:
-                return {"lark_grammar": gbnf_to_lark.any_to_lark(value.removeprefix("\ufeff"))}
-            except Exception as error:  # Its parser raises plain exceptions.
-                raise UnenforceableError(str(error)) from error
 
 
 def _refusal(subject: str, error: str, param: str) -> RequestError:
