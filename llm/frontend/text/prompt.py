@@ -34,7 +34,8 @@ class ChatEncoder:
         added = [token.content for token in renderer.added_tokens_decoder.values()]
         self._added_token = re.compile("|".join(re.escape(t) for t in added if t.strip()) or "(?!)")
         arguments = inspect.signature(renderer.apply_chat_template).parameters
-        self._reserved = _RENDERER_NAMES | set(arguments) | set(renderer.special_tokens_map)
+        names = _RENDERER_NAMES | set(arguments) | set(renderer.special_tokens_map)
+        self._reserved = names - {"documents"}  # The renderer hands these on to the template.
         self.template = self._read(source) if source or renderer.chat_template else None
 
     def template_for(self, chat: Chat) -> ChatTemplate:
