@@ -166,6 +166,17 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
 
 
+def test_an_image_in_a_tools_result_becomes_a_note(scripted):
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    chat = [{"role": "tool", "content": [image]}]
+    tokens = scripted.request("/tokenize", {"messages": chat}).json["tokens"]
+    assert "[The tool returned image content here" in scripted.tokenizer.decode(tokens)
+    counted = scripted.anthropic.messages.count_tokens(
+        model=scripted.name, messages=user([RESULT]), **THINKS
+    )
+    assert counted.input_tokens == len(tokens)
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
@@ -174,7 +185,6 @@ RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
         ({"tools": [{"name": "a"}]}, "tools[0].input_schema is missing"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is missing"),
         ({"messages": user([IMAGE])}, "messages[0].content[0]: This model reads text only"),
-        ({"messages": user([RESULT])}, "messages[0].content[0].content[0]"),
         ({"messages": user([])}, "needs content"),
         ({"messages": user("word " * 5000)}, "context length"),
         ({"mcp_servers": [{"url": "x"}]}, "mcp_servers"),

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from app.wire.messages import Part, join_parts, needed
+from app.wire.messages import Part, join_result, needed
 from llm.errors import RequestError
 from llm.frontend.request import Message, ToolCall
 
@@ -89,7 +89,7 @@ def _results_and_text(role: str, blocks: list[_Placed]) -> Iterator[Message]:
 def _result(block: _Block, param: str) -> Message:
     if isinstance(block.content, dict):
         raise RequestError("A tool's result is text, or a list of blocks.", f"{param}.content")
-    text = join_parts(block.content or "", f"{param}.content")
+    text = join_result(block.content or "", f"{param}.content")
     call_id = needed(block.tool_use_id, f"{param}.tool_use_id")
     # Templates have no field for a failure.
     return Message("tool", f"Error: {text}" if block.is_error else text, tool_call_id=call_id)
