@@ -17,7 +17,9 @@ from llm.frontend.request import MAX_CHARACTERS, Chat, RawPrompt, Request
 from llm.frontend.text.formats import ReplySyntax
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.syntax import offered_tools, reply_syntax, tool_format_of
+from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.vocabulary import Vocabulary
+from llm.frontend.truncation import encode_truncated, prompt_limit
 from llm.step import BANNED_LOGIT
 
 # Below this, dividing by the temperature loses the logits' precision.
@@ -98,12 +100,11 @@ class JobFactory:
         self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]
     ) -> tuple[Job, GrammarSource | None]:
         needs_model = request.max_tokens != 0 or request.prompt_logprobs is not None
-        self._refuse_huge(prompt, needs_model)
         syntax, source = ReplySyntax(), None
         if isinstance(prompt, Chat):
             template = self.encoder.template_for(prompt)
             prompt = _with_thinking_switch(prompt, request)
-            tokens = self.encoder.encode(prompt, template)
+            tokens = self._chat_tokens(prompt, template, request, needs_model)
             tail = self.vocabulary.tokenizer.decode(tokens[-8:], skip_special_tokens=False)
             syntax = reply_syntax(request, prompt, template, tail)
             if prompt.tools:
@@ -116,6 +117,7 @@ class JobFactory:
                     forbidden_calls=forbidden,
                 )
         else:
+            self._refuse_huge(prompt, needs_model)
             tokens = self._raw_tokens(prompt)
         if request.constraint and not source:
             source = GrammarSource(
@@ -140,6 +142,21 @@ class JobFactory:
         )
         return job, source if needs_model else None
 
+    def _chat_tokens(
+        self, chat: Chat, template: ChatTemplate, request: Request, needs_model: bool
+    ) -> list[int]:
+        def encode(kept: Chat) -> list[int]:
+            self._refuse_huge(kept, needs_model or chat.truncates)
+            return self.encoder.encode(kept, template)
+
+        if not chat.truncates:
+            return encode(chat)
+        return encode_truncated(chat, encode, self._prompt_limit(request))
+
+    def _prompt_limit(self, request: Request) -> int:
+        reply_tokens = min(request.max_tokens or self.max_model_len, self._max_reply_tokens)
+        return prompt_limit(self.max_model_len, reply_tokens)
+
     def _raw_tokens(self, prompt: RawPrompt) -> list[int]:
         if isinstance(prompt.content, str):
             return self.vocabulary.encode(prompt.content, prompt.add_special_tokens)
@@ -160,7 +177,8 @@ class JobFactory:
         if needs_model and (fewest := characters // self._longest_token) >= self.max_model_len:
             raise self._too_long(f"at least {fewest}", prompt.param)
         if characters > MAX_CHARACTERS:
-            raise RequestError(f"A prompt may have {MAX_CHARACTERS} characters.", prompt.param)
+            message = f"A prompt may have {MAX_CHARACTERS} characters."
+            raise RequestError(message, prompt.param, "context_length_exceeded")
 
     def _check_tokens(self, tokens: list[int], has_reply: bool, param: str) -> None:
         if not tokens:

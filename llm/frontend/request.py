@@ -39,6 +39,7 @@ class Chat(Struct, frozen=True, tag=True):
     template_variables: dict[str, Any] = {}
     template: str | None = None
     param: str = "messages"
+    truncates: bool = False  # The oldest turns are dropped if the chat does not fit.
 
 
 class RawPrompt(Struct, frozen=True, tag=True):
