@@ -24,6 +24,7 @@ class _ObjectFormat(Struct, tag="json_object"):
 
 class _NamedSchema(Struct):
     schema: _Schema
+    strict: Any = None  # Anything but `true` means no.
 
 
 class _SchemaFormat(Struct, tag="json_schema"):
@@ -52,7 +53,7 @@ class ConstraintFields(Struct, kw_only=True):
         outputs = self.structured_outputs or _StructuredOutputs()
         any_object = ANY_OBJECT if outputs.json_object else None
         candidates = [
-            Constraint("json", self._format_schema(), "response_format"),
+            self._of_format(),
             Constraint("json", any_object, "structured_outputs.json_object"),
             _of_schema(outputs.json, "structured_outputs.json"),
             Constraint("regex", outputs.regex, "structured_outputs.regex"),
@@ -74,13 +75,14 @@ class ConstraintFields(Struct, kw_only=True):
         """Those that one format has a field of its own for."""
         return []
 
-    def _format_schema(self) -> _Schema | None:
+    def _of_format(self) -> Constraint:
+        param = "response_format"
         match self.response_format:
             case _ObjectFormat(schema):
-                return schema or ANY_OBJECT
+                return Constraint("json", schema or ANY_OBJECT, param)
             case _SchemaFormat(named):
-                return named.schema
-        return None
+                return Constraint("json", named.schema, param, is_strict=named.strict is True)
+        return Constraint("json", None, param)
 
 
 def _of_schema(schema: _Schema | str | None, param: str) -> Constraint:

@@ -9,7 +9,7 @@ from llm.cache.manager import CacheManager
 from llm.engine.context import ExecutionContext
 from llm.engine.pacer import Pacer
 from llm.engine.scheduler import Scheduler
-from llm.errors import GenerationError
+from llm.errors import GenerationError, RequestError
 from llm.frontend.events import Event, Failed, Observer, ends_choice
 from llm.frontend.job import Job
 from llm.runner.model_runner import ModelRunner
@@ -89,8 +89,8 @@ class EngineCore:
         """Runs one of the context's methods and emits its events. Returns whether it goes on."""
         try:
             events = action(*given)
-        except GenerationError as error:
-            events = [Failed(str(error))]
+        except (GenerationError, RequestError) as error:
+            events = [Failed.of(error)]
         except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("An execution context failed")
             events = [Failed("The server failed while decoding this request's reply.")]

@@ -12,7 +12,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from llm.errors import GenerationError, UnavailableError
+from llm.errors import GenerationError, RequestError, UnavailableError
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -102,8 +102,18 @@ class Finished(Struct, frozen=True, tag=True):
 class Failed(Struct, frozen=True, tag=True):
     message: str
     is_unavailable: bool = False  # The request is not at fault, and may be tried elsewhere.
+    code: str | None = None  # It is set only if the request is at fault.
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: GenerationError | RequestError) -> "Failed":
+        if isinstance(error, RequestError):
+            return cls(str(error), code=error.code or "invalid_request", param=error.param)
+        return cls(str(error))
 
     def error(self) -> Exception:
+        if self.code:
+            return RequestError(self.message, self.param, self.code)
         return (UnavailableError if self.is_unavailable else GenerationError)(self.message)
 
 

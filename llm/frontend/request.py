@@ -56,7 +56,7 @@ class Constraint(Struct, frozen=True):
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     param: str
-    is_strict: bool = True  # A schema that the grammar cannot enforce in full is refused.
+    is_strict: bool = False  # If so, a schema that the grammar cannot enforce in full is refused.
 
 
 class ToolUse(Struct, frozen=True):

@@ -169,7 +169,7 @@ class ResponsesBody(ConversationBody, kw_only=True):
                 return [Constraint("json", given.schema or ANY_OBJECT, "text.format")]
             case _Format("json_schema"):
                 schema = needed(given.schema, "text.format.schema")
-                return [Constraint("json", schema, "text.format")]
+                return [Constraint("json", schema, "text.format", is_strict=bool(given.strict))]
         return []
 
 

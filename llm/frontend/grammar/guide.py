@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from llm.errors import GenerationError
+from llm.errors import RequestError
 from llm.frontend.grammar.compiler import Branch, Grammar
 from llm.frontend.text.reply_parser import ReplyParser
 
@@ -58,7 +58,10 @@ class Guide:
         for branch in self._branches:
             if branch.matcher.is_error():
                 reason = branch.matcher.get_error().partition("\n")[0][:300]
-                raise GenerationError(f"The grammar could not be followed: {reason}")
+                if "NoExtension" in reason:
+                    reason = "it allows no way to go on from the text so far."
+                message = f"The grammar could not be followed: {reason}"
+                raise RequestError(message, code="grammar_dead_end")
 
     def _join_masks(self) -> None:
         self.mask = reduce(_union, (branch.mask for branch in self._branches))

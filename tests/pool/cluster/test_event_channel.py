@@ -1,12 +1,13 @@
 import asyncio
 
+import msgspec
 import pytest
 
 from llm.errors import RequestError
 from llm.frontend.events import Failed, Started, Text, Token
 from pool.cluster import event_channel
 from pool.cluster.event_channel import EventReceiver, EventSender
-from pool.cluster.frames import LOST, End, RequestQueue
+from pool.cluster.frames import LOST, End, Frame, RequestQueue
 
 TOKEN = Token(0, [Text("a\u2028\U0001f600")])
 
@@ -81,3 +82,16 @@ async def test_a_failure_ends_a_request_after_the_events_before_it():
     for frame in ([], [TOKEN], [TOKEN, Failed("Gone.", is_unavailable=True)], [TOKEN], End()):
         queue.put(frame)
     assert [await queue.take(), await queue.take()] == [[TOKEN, TOKEN], End("unavailable", "Gone.")]
+
+
+async def test_a_failure_that_the_request_caused_stays_a_refusal():
+    failed = Failed.of(RequestError("Invalid.", "response_format", "invalid_answer"))
+    queue = RequestQueue()
+    queue.put(msgspec.msgpack.decode(msgspec.msgpack.encode([failed]), type=Frame))
+    error = (await queue.take()).error()
+    assert isinstance(error, RequestError)
+    assert (str(error), error.param, error.code) == (
+        "Invalid.",
+        "response_format",
+        "invalid_answer",
+    )
