@@ -3,11 +3,13 @@
 from functools import partial
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from app.http.errors import ApiError, json_response
-from app.http.generation import Generation
+from app.http.generation import Generation, echo_of
 from app.http.record import RECORD
 from app.wire import unsupported
+from app.wire.responses.input_items import page_of
 from app.wire.responses.reply import ResponsesReply
 from app.wire.responses.request import decode_responses
 from app.wire.responses.store import ResponseStore, not_stored
@@ -21,7 +23,9 @@ class Responses:
     def routes(self, path: str) -> list[web.RouteDef]:
         return [
             web.post(path, self._generation.with_body(self.create)),
+            web.post(f"{path}/input_tokens", self._generation.with_body(self.count_tokens)),
             web.get(f"{path}/{{name}}", self.get),
+            web.get(f"{path}/{{name}}/input_items", self.input_items),
             web.delete(f"{path}/{{name}}", self.delete),
         ]
 
@@ -29,12 +33,19 @@ class Responses:
         body = decode_responses(data)
         name, model = self._generation.model(http, body.model)
         shelf = self._store.shelf(http[RECORD].scope)
-        conversation = body.conversation(shelf)
-        request = body.to_request(conversation)
+        context = body.context(shelf)
+        request = body.to_request(context)
         is_kept = body.store is not False and shelf.is_open
-        keep = partial(shelf.put, conversation) if is_kept else None
-        reply = ResponsesReply(name, body.echo(), keep)
+        keep = partial(shelf.put, context.items) if is_kept else None
+        reply = ResponsesReply(name, body.echo(), context.toolbox, keep)
         return await self._generation.answer(http, model, request, reply, bool(body.stream))
+
+    async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
+        body = decode_responses(data)
+        _, model = self._generation.model(http, body.model)
+        request = body.to_request(body.context(self._store.shelf(http[RECORD].scope)))
+        echo = await echo_of(model, replace(request, max_tokens=0))
+        return json_response({"object": "response.input_tokens", "input_tokens": len(echo.tokens)})
 
     async def get(self, http: web.Request) -> web.Response:
         if http.query.get("stream", "false").lower() != "false":
@@ -43,6 +54,12 @@ class Responses:
         if not (body := self._store.shelf(http[RECORD].scope).body(name)):
             raise ApiError(404, not_stored(name))
         return web.Response(body=body, content_type="application/json")
+
+    async def input_items(self, http: web.Request) -> web.Response:
+        name = http.match_info["name"]
+        if (items := self._store.shelf(http[RECORD].scope).input(name)) is None:
+            raise ApiError(404, not_stored(name))
+        return json_response(page_of(items, http.query))
 
     async def delete(self, http: web.Request) -> web.Response:
         name = http.match_info["name"]

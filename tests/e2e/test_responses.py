@@ -4,10 +4,12 @@ import json
 
 import openai
 import pytest
+from openai.types.responses import InputTokenCountResponse, ResponseItemList
 
 from tests.support.protocol import read_events, read_response_stream
 from tests.support.schemas import CLOCK, WEATHER
 from tests.support.server import user
+from tests.support.shapes import check_shape
 from tests.support.templates import TAGGED_OSLO, TAGGED_TIME
 
 PATH = "/v1/responses"
@@ -117,7 +119,7 @@ def test_what_is_deleted_or_not_stored_is_gone(scripted):
     assert responses.retrieve(deleted.id).metadata == {"a": "b"}
     responses.delete(deleted.id)
     for gone in (unkept, deleted):
-        for call in (responses.retrieve, responses.delete):
+        for call in (responses.retrieve, responses.delete, responses.input_items.list):
             with pytest.raises(openai.NotFoundError):
                 call(gone.id)
         with pytest.raises(openai.BadRequestError, match="is not stored") as raised:
@@ -135,15 +137,117 @@ def test_a_failure_ends_the_stream_and_stores_nothing(scripted):
         list(scripted.client.responses.create(input="RAISE", stream=True))
 
 
+def input_tokens(server, **fields):
+    """Goes around the checks of `server.client`, which take this route for a response's."""
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        reply = client.responses.input_tokens.with_raw_response.count(**fields)
+    check_shape(json.loads(reply.text), InputTokenCountResponse)
+    return reply.parse().input_tokens
+
+
+def test_input_tokens_counts_what_a_response_would_read(scripted):
+    first = respond(scripted, input=scripted.script("Hi"))
+    fields = {"input": "And?", "previous_response_id": first["id"], "tools": TOOLS}
+    usage = respond(scripted, **fields, instructions="Be kind.")["usage"]
+    assert input_tokens(scripted, **fields, instructions="Be kind.") == usage["input_tokens"]
+    assert input_tokens(scripted, input="word " * 5000) > 5000
+
+
+@pytest.mark.parametrize(
+    ("verbosity", "instruction"),
+    [("low", "Keep your answers brief."), ("high", "Give detailed answers.")],
+)
+def test_verbosity_becomes_an_instruction(scripted, verbosity, instruction):
+    def count(**fields):
+        return input_tokens(scripted, input="Hi", **fields)
+
+    text = {"verbosity": verbosity}
+    assert count(text=text) == count(instructions=instruction)
+    assert count(text=text, instructions="Hm.") == count(instructions=f"Hm.\n\n{instruction}")
+    assert count(text={"verbosity": "medium"}) == count()
+
+
+def test_truncation_drops_the_oldest_turns_that_do_not_fit(scripted):
+    old = [*user("word " * 5000), {"role": "assistant", "content": "Yes."}]
+    new = {"instructions": "Be kind.", "input": user(scripted.script("Hi"))}
+    whole = new | {"input": old + new["input"]}
+    assert scripted.request(PATH, whole).error(400)["code"] == "context_length_exceeded"
+    response = respond(scripted, **whole, truncation="auto")
+    assert (response["truncation"], gist(response)) == ("auto", [("message", "Hi")])
+    assert response["usage"]["input_tokens"] == input_tokens(scripted, **new)
+
+
+def test_input_items_come_in_pages(scripted):
+    first = respond(scripted, input=scripted.script("Hi"))
+    more = [{"role": "user", "content": str(number), "id": "same"} for number in range(25)]
+    name = respond(scripted, input=more, previous_response_id=first["id"])["id"]
+    texts = [scripted.script("Hi"), "Hi", *map(str, range(25))]
+    listing = scripted.client.responses.input_items.list
+    assert [item.content[0].text for item in listing(name, order="asc", limit=2)] == texts
+    page = scripted.request(f"{PATH}/{name}/input_items").json
+    check_shape(page, ResponseItemList)
+    assert [item["content"][0]["text"] for item in page["data"]] == texts[::-1][:20]
+    assert (page["first_id"], page["has_more"]) == (page["data"][0]["id"], True)
+    last = listing(name, after=page["last_id"])
+    assert (len(last.data), last.has_more) == (7, False)
+    assert last.data[-2].id == first["output"][0]["id"]
+    assert (
+        input_tokens(scripted, input=[{"id": last.data[-1].id}]) == first["usage"]["input_tokens"]
+    )
+    for param, value in [
+        ("limit", 0),
+        ("limit", 101),
+        ("limit", "a"),
+        ("order", "up"),
+        ("after", "a"),
+    ]:
+        reply = scripted.request(f"{PATH}/{name}/input_items?{param}={value}")
+        assert reply.error(400)["param"] == param
+
+
 IMAGE = {"type": "input_image", "image_url": "data:,"}
+
+
+def test_items_that_stand_for_plain_ones_give_the_same_prompt(scripted):
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": '{"a": 1}'}
+    result = {"type": "function_call_output", "call_id": "1"}
+    parts = [
+        {"type": "input_text", "text": "Task:"},
+        {"type": "encrypted_content", "encrypted_content": "Count the files."},
+    ]
+    given = [
+        {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": parts},
+        {"type": "web_search_call", "status": "completed", "action": {"type": "search"}},
+        {"type": "mcp_list_tools", "server_label": "a", "tools": [{"name": "b"}]},
+        call | {"arguments": {"a": 1}},
+        result | {"output": [IMAGE]},
+        call,
+        result | {"output": None},
+    ]
+    plain = [
+        *user("From /root:\nTask:\nCount the files."),
+        call,
+        result
+        | {"output": "[The tool returned image content here, which this model cannot read.]"},
+        call,
+        result | {"output": ""},
+    ]
+    hints = {
+        "client_metadata": {"a": "b"},
+        "prompt_cache_key": "a",
+        "include": ["reasoning.encrypted_content"],
+    }
+    response = respond(scripted, input=given, max_output_tokens=1, **hints)
+    assert response["usage"]["input_tokens"] == input_tokens(scripted, input=plain)
+
+
 SEARCHED = {"type": "computer_call_output", "output": {"type": "computer_screenshot"}}
 
 
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools[2].type", "'web_search'"),
-        ({"tools": [{"type": "mcp", "server_url": "x"}]}, "tools[0].type", "'mcp'"),
+        ({"tools": [*TOOLS, {"type": "local_shell"}]}, "tools[2].type", "'local_shell'"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type", "'file_search'"),
         ({"tools": [WEATHER]}, "tools[0].name", "missing"),
         ({"tool_choice": "required"}, "tool_choice", "no tool"),
@@ -153,10 +257,9 @@ SEARCHED = {"type": "computer_call_output", "output": {"type": "computer_screens
         ({"input": []}, "input", "input"),
         ({"input": "word " * 5000}, "input", "context length"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "missing"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "not supported"),
+        ({"text": {"verbosity": "terse"}}, "text.verbosity", "terse"),
         ({"background": True}, "background", "not supported"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
-        ({"truncation": "auto"}, "truncation", "not supported"),
         ({"max_tokens": 5}, "max_tokens", "not supported"),
         ({"system": "a"}, "system", "not supported"),
         ({"text": {"type": "json_object"}}, "text.type", "text.format"),

@@ -10,25 +10,23 @@ import msgspec
 from app.wire.blocks import Block, BlockReply
 from app.wire.chat.reply import token_logprobs
 from app.wire.reply import Json, ReplyName
+from app.wire.responses.calls import Call, call_of
 from app.wire.responses.store import item_id
+from app.wire.responses.tools import Toolbox
 from llm.frontend.events import Logprobs
-from llm.frontend.request import Message, ToolCall
 
-_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_EVENT_STEMS = {
-    "text": "output_text",
-    "reasoning": "reasoning_text",
-    "call": "function_call_arguments",
-}
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs"}
+_EVENT_STEMS = {"text": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponsesReply(BlockReply):
-    """`keep` gets the response and its items before any client can have seen its end."""
+    """`keep` gets the response before any client can have seen its end."""
 
     def __init__(
-        self, name: ReplyName, echo: Json, keep: Callable[[Json, list[Message]], bool] | None
+        self, name: ReplyName, echo: Json, toolbox: Toolbox, keep: Callable[[Json], bool] | None
     ) -> None:
         super().__init__(name)
+        self._toolbox = toolbox
         self._keep = keep
         self._head = echo | {
             "id": f"resp_{name.request_id}",
@@ -43,6 +41,7 @@ class ResponsesReply(BlockReply):
         }
         self._sequence = count()
         self._closed = 0
+        self._calls: dict[int, Call] = {}
         # Encoded as they come: four of the last events repeat them all.
         self._logprobs: defaultdict[int, list[msgspec.Raw]] = defaultdict(list)
 
@@ -63,10 +62,13 @@ class ResponsesReply(BlockReply):
     def _begin(self) -> Iterator[Json]:
         self._closed = 0
         self._logprobs.clear()
+        self._calls.clear()
         yield self._event("created", response=self._body())
         yield self._event("in_progress", response=self._body())
 
     def _open(self, block: Block) -> Iterator[Json]:
+        if block.kind == "call":
+            self._calls[block.index] = call_of(block, self._toolbox)
         item = self._item(block)
         if "content" in item:
             item["content"] = []
@@ -75,6 +77,9 @@ class ResponsesReply(BlockReply):
             yield self._block_event(block, "content_part.added", part=self._part(block))
 
     def _grow(self, block: Block, text: str, logprobs: list[Logprobs]) -> Iterator[Json]:
+        if call := self._calls.get(block.index):
+            yield from (self._block_event(block, kind, **more) for kind, more in call.grow(text))
+            return
         fields: Json = {"delta": text}
         if block.kind == "text":
             encoded = map(msgspec.json.encode, map(token_logprobs, logprobs))
@@ -84,13 +89,12 @@ class ResponsesReply(BlockReply):
 
     def _close(self, block: Block) -> Iterator[Json]:
         self._closed += not self._is_cut
-        done = f"{_EVENT_STEMS[block.kind]}.done"
-        if block.kind == "call":
-            yield self._block_event(block, done, name=block.tool, arguments=block.text)
+        if call := self._calls.get(block.index):
+            yield from (self._block_event(block, kind, **more) for kind, more in call.close())
         else:
             part = self._part(block)
             texts = {field: part[field] for field in ("text", "logprobs") if field in part}
-            yield self._block_event(block, done, **texts)
+            yield self._block_event(block, f"{_EVENT_STEMS[block.kind]}.done", **texts)
             yield self._block_event(block, "content_part.done", part=part)
         yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
@@ -101,7 +105,7 @@ class ResponsesReply(BlockReply):
         else:
             self._head |= {"status": "completed", "completed_at": int(time.time())}
         body = self._body()
-        if self._keep and not self._keep(body, list(map(self._as_message, self._blocks))):
+        if self._keep and not self._keep(body):
             body["store"] = self._head["store"] = False
         yield self._event(body["status"], response=body)
 
@@ -114,39 +118,33 @@ class ResponsesReply(BlockReply):
 
     def _block_event(self, block: Block, kind: str, **fields: object) -> Json:
         place = {} if block.kind == "call" else {"content_index": 0}
-        item = self._id(_ID_PREFIXES[block.kind], block)
+        item = self._id(block)
         return self._event(kind, item_id=item, output_index=block.index, **place, **fields)
 
-    def _id(self, prefix: str, block: Block) -> str:
+    def _id(self, block: Block) -> str:
+        call = self._calls.get(block.index)
+        prefix = call.id_prefix if call else _ID_PREFIXES[block.kind]
         return item_id(prefix, self._name.request_id, block.index)
 
     def _item(self, block: Block) -> Json:
         is_over = self._finished or self._head["error"]
         unclosed = "incomplete" if is_over else "in_progress"
         item = {
-            "id": self._id(_ID_PREFIXES[block.kind], block),
+            "id": self._id(block),
             "status": "completed" if block.index < self._closed else unclosed,
         }
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
-        call = {"call_id": self._id("call", block), "name": block.tool, "arguments": block.text}
-        return item | {"type": "function_call"} | call
+        call_id = item_id("call", self._name.request_id, block.index)
+        return item | {"call_id": call_id} | self._calls[block.index].fields()
 
     def _part(self, block: Block) -> Json:
         part: Json = {"type": _EVENT_STEMS[block.kind], "text": block.text}
         if block.kind == "text":
             part |= {"annotations": [], "logprobs": list(self._logprobs[block.index])}
         return part
-
-    def _as_message(self, block: Block) -> Message:
-        if block.kind == "call":
-            call = ToolCall(self._id("call", block), block.tool, block.text)
-            return Message("assistant", "", tool_calls=(call,))
-        if block.kind == "reasoning":
-            return Message("assistant", "", reasoning=block.text)
-        return Message("assistant", block.text)
 
     def _counts(self) -> Json:
         usage = self._usage

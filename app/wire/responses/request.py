@@ -1,6 +1,6 @@
 """Decodes the body of POST /v1/responses."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,9 +14,9 @@ from app.wire.messages import needed
 from app.wire.reply import Json
 from app.wire.responses.items import Item, as_turns, read_items
 from app.wire.responses.store import Shelf
-from app.wire.tools import MAX_TOOLS, check_tools, refuse_tool_type
+from app.wire.responses.tools import Toolbox, ToolChoice, WireTools, echo_tools
 from llm.errors import RequestError
-from llm.frontend.request import Chat, Constraint, Message, Request, Tool, ToolUse
+from llm.frontend.request import Chat, Constraint, Message, Request, ToolUse
 
 _UNSUPPORTED = unsupported.Unsupported(
     unsupported.NOT_IN_RESPONSES
@@ -27,56 +27,20 @@ _UNSUPPORTED = unsupported.Unsupported(
         "max_tokens": (),
         "messages": (),
         "prompt": (),
-        "truncation": ("disabled",),
     }
 )
 _Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
     Meta(max_length=16),
 ]
+_VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "high": "Give detailed answers."}
 
 
-class _Tool(Struct):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    input_schema: Any = None  # Anthropic's name for the parameters.
+class Context(NamedTuple):
+    """All that the model is given: the stored and the new items, and the tools of both."""
 
-    def read(self, param: str) -> Tool:
-        if self.type != "function":
-            refuse_tool_type(self.type, f"{param}.type")
-        if self.input_schema is not None:
-            raise RequestError("A tool's schema goes in parameters.", f"{param}.input_schema")
-        name = needed(self.name, f"{param}.name")
-        return Tool(name, self.description, self.parameters, bool(self.strict))
-
-    def echo(self) -> Json:
-        fields = ("type", "name", "description", "parameters", "strict")
-        return {field: getattr(self, field) for field in fields}
-
-
-class _ToolChoice(Struct, omit_defaults=True):
-    type: str
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: "list[_ToolChoice] | None" = None
-
-    def read(self, parallel: bool) -> ToolUse:
-        if self.type != "allowed_tools":
-            return ToolUse("required", (self._function("tool_choice"),), parallel=False)
-        allowed = enumerate(needed(self.tools, "tool_choice.tools"))
-        names = tuple(each._function(f"tool_choice.tools[{i}]") for i, each in allowed)
-        return ToolUse(needed(self.mode, "tool_choice.mode"), names, parallel)
-
-    def echo(self) -> Json:
-        if self.type == "allowed_tools":
-            return {"type": self.type, "mode": self.mode, "tools": self.tools}
-        return {"type": self.type, "name": self.name}
-
-    def _function(self, param: str) -> str:
-        return _Tool(self.type, self.name).read(param).name
+    items: list[Item]
+    toolbox: Toolbox
 
 
 class _Format(Struct, omit_defaults=True):
@@ -93,7 +57,7 @@ class _Format(Struct, omit_defaults=True):
 
 class _Text(Struct):
     format: _Format | None = None
-    verbosity: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
     type: str | None = None  # Of a format that is one level too high.
 
 
@@ -108,35 +72,39 @@ class ResponsesBody(ConversationBody, kw_only=True):
     store: bool | None = None
     metadata: _Metadata | None = None
     max_output_tokens: Positive | None = None
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None = None
+    tools: WireTools | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
     reasoning: _Reasoning | None = None
     include: list[str] | None = None
     top_logprobs: LogprobCount | None = None
+    truncation: Literal["auto", "disabled"] | None = None
 
-    def conversation(self, shelf: Shelf) -> list[Message]:
-        """Returns the stored and the new messages. Instructions are not passed to later turns."""
+    def context(self, shelf: Shelf) -> Context:
         before = shelf.conversation(self.previous_response_id) if self.previous_response_id else []
-        if isinstance(self.input, str):
-            return [*before, Message("user", self.input)]
-        return [*before, *read_items(self.input or [], shelf.item)]
+        given = (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        placed = [(item, "previous_response_id") for item in before]
+        placed += read_items(given or [], shelf.item)
+        brought = [(item.tools, f"{param}.tools") for item, param in placed if item.tools]
+        toolbox = Toolbox([(self.tools or [], "tools"), *brought])
+        return Context([item for item, _ in placed], toolbox)
 
-    def to_request(self, conversation: list[Message]) -> Request:
-        if self.text and self.text.verbosity not in (None, "medium"):
-            raise unsupported.refusal("text.verbosity", ("medium",))
+    def to_request(self, context: Context) -> Request:
         if self.text and self.text.type not in (None, "text"):
             raise RequestError("A format goes in text.format.", "text.type")
-        system = [Message("system", self.instructions)] if self.instructions else []
-        if not (messages := (*system, *as_turns(conversation))):
-            raise RequestError("Give some input.", "input")
-        tools = tuple(tool.read(f"tools[{i}]") for i, tool in enumerate(self.tools or []))
-        check_tools(tools, "name", "parameters")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or [])
+        chat = Chat(
+            messages=self._messages(context),
+            tools=context.toolbox.functions(),
+            param="input",
+            truncates=self.truncation == "auto",
+        )
         return self._chat_request(
-            Chat(messages, tools, param="input"),
-            self._tool_use(),
+            chat,
+            self._tool_use(context.toolbox),
             self.max_output_tokens,
             self.reasoning.effort if self.reasoning else None,
             logprobs=(self.top_logprobs or 0) if has_logprobs else None,
@@ -148,17 +116,35 @@ class ResponsesBody(ConversationBody, kw_only=True):
         choice = self.tool_choice or "auto"
         return {name: getattr(self, name) for name in (*repeated, "temperature", "top_p")} | {
             "metadata": self.metadata or {},
-            "tools": [tool.echo() for tool in self.tools or []],
+            "tools": echo_tools(self.tools or []),
             "tool_choice": choice if isinstance(choice, str) else choice.echo(),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "text": {"format": self._format().echo()},
+            "text": {"format": self._format().echo(), "verbosity": self._verbosity()},
             "reasoning": self.reasoning or _Reasoning(),
-            "truncation": "disabled",
+            "truncation": self.truncation or "disabled",
         }
 
-    def _tool_use(self) -> ToolUse:
+    def _messages(self, context: Context) -> tuple[Message, ...]:
+        """Instructions are no item, so they are not passed on to later turns."""
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        messages += as_turns(context.items, context.toolbox)
+        if not messages:
+            raise RequestError("Give some input.", "input")
+        if not (style := _VERBOSITY_INSTRUCTIONS.get(self._verbosity())):
+            return tuple(messages)
+        first, *rest = messages
+        if first.role in ("system", "developer"):
+            return (msgspec.structs.replace(first, content=f"{first.content}\n\n{style}"), *rest)
+        return (Message("system", style), *messages)
+
+    def _verbosity(self) -> str:
+        return (self.text.verbosity if self.text else None) or "medium"
+
+    def _tool_use(self, toolbox: Toolbox) -> ToolUse:
         choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
-        return ToolUse(choice, None, parallel) if isinstance(choice, str) else choice.read(parallel)
+        if isinstance(choice, str):
+            return ToolUse(choice, None, parallel)
+        return toolbox.use(choice, parallel)
 
     def _format(self) -> _Format:
         return (self.text.format if self.text else None) or _Format("text")

@@ -1,28 +1,38 @@
 """Keeps finished responses in memory, within a limit of bytes. Each API key has its own shelf."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from app.wire.reply import Json
+from app.wire.responses.items import Item
 from llm.errors import RequestError
-from llm.frontend.request import Message
 
-# Python's own objects around one entry's bytes.
+# Python's own objects around one entry's bytes, and around each of its items.
 _OVERHEAD_BYTES = 512
+_ITEM_OVERHEAD_BYTES = 48
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_(in)?([0-9]{1,9})")
 
 
 class _Stored(NamedTuple):
     """Encoded, so that its size is known."""
 
     body: bytes
-    prompt: bytes
+    input: tuple[bytes, ...]
     output: tuple[bytes, ...]
 
     @property
     def nbytes(self) -> int:
-        return _OVERHEAD_BYTES + sum(map(len, (self.body, self.prompt, *self.output)))
+        items = sum(_ITEM_OVERHEAD_BYTES + len(item) for item in (*self.input, *self.output))
+        return _OVERHEAD_BYTES + len(self.body) + items
+
+
+class _Output(Struct):
+    output: list[Item]
 
 
 def item_id(prefix: str, request_id: str, index: int) -> str:
@@ -40,10 +50,16 @@ class Shelf:
     def is_open(self) -> bool:
         return self._store.limit() > 0
 
-    def put(self, prompt: list[Message], body: Json, output: list[Message]) -> bool:
-        """Whether it was kept."""
+    def put(self, items: list[Item], body: Json) -> bool:
+        """Stores a response and its input items, and returns whether they were kept."""
         encode = msgspec.json.encode
-        stored = _Stored(encode(body), encode(prompt), tuple(map(encode, output)))
+        encoded = encode(body)
+        output = msgspec.json.decode(encoded, type=_Output).output
+        stored = _Stored(
+            body=encoded,
+            input=tuple(map(encode, _with_ids(items, body["id"].removeprefix("resp_")))),
+            output=tuple(encode(item.checked("output")) for item in output),
+        )
         if stored.nbytes <= self._store.limit():
             self._responses[body["id"]] = stored
             self.nbytes += stored.nbytes
@@ -53,19 +69,21 @@ class Shelf:
     def body(self, response_id: str) -> bytes | None:
         return stored.body if (stored := self._use(response_id)) else None
 
-    def conversation(self, response_id: str) -> list[Message]:
+    def input(self, response_id: str) -> list[Item] | None:
+        return list(map(_item, stored.input)) if (stored := self._use(response_id)) else None
+
+    def conversation(self, response_id: str) -> list[Item]:
         if not (stored := self._use(response_id)):
             message = not_stored(response_id)
             raise RequestError(message, "previous_response_id", "previous_response_not_found")
-        prompt = msgspec.json.decode(stored.prompt, type=list[Message])
-        return [*prompt, *map(_message, stored.output)]
+        return list(map(_item, (*stored.input, *stored.output)))
 
-    def item(self, name: str, param: str) -> Message:
-        request_id, _, index = name.partition("_")[2].partition("_")
-        stored = self._use(f"resp_{request_id}")
-        if not (stored and index.isdecimal() and int(index[:9]) < len(stored.output)):
-            raise RequestError(not_stored(name), param)
-        return _message(stored.output[int(index[:9])])
+    def item(self, name: str, param: str) -> Item:
+        if (found := _ITEM_ID.fullmatch(name)) and (stored := self._use(f"resp_{found[1]}")):
+            items, index = stored.input if found[2] else stored.output, int(found[3])
+            if index < len(items):
+                return _item(items[index])
+        raise RequestError(not_stored(name), param)
 
     def delete(self, response_id: str) -> bool:
         if stored := self._responses.pop(response_id, None):
@@ -104,5 +122,14 @@ def not_stored(name: str) -> str:
     )
 
 
-def _message(data: bytes) -> Message:
-    return msgspec.json.decode(data, type=Message)
+def _with_ids(items: list[Item], request_id: str) -> Iterator[Item]:
+    """Gives each input item an id of its own, since a page of them starts after an id."""
+    taken = set()
+    for index, item in enumerate(items):
+        name = item.id if item.id and item.id not in taken else f"item_{request_id}_in{index}"
+        taken.add(name)
+        yield replace(item, id=name)
+
+
+def _item(data: bytes) -> Item:
+    return msgspec.json.decode(data, type=Item)

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from app.wire.responses.items import Item, read_items
 from app.wire.responses.store import ResponseStore
 from llm.errors import RequestError
-from llm.frontend.request import Message
 
 LIMIT = 10_000
 
 
 def put(store, scope, name, size=1000):
-    return store.shelf(scope).put([Message("user", "a" * size)], {"id": name}, [])
+    items = [Item("message", role="user", content="a" * size)]
+    return store.shelf(scope).put(items, {"id": name, "output": []})
 
 
 def test_the_least_recently_used_of_the_fullest_shelf_makes_way():
@@ -45,6 +45,6 @@ def test_put_says_whether_it_kept_and_a_lower_limit_holds_at_once():
 
 
 def test_references_cannot_multiply_an_item_past_a_prompts_limit():
-    long = Message("assistant", "a" * 100_000)
+    long = Item("message", role="assistant", content="a" * 100_000)
     with pytest.raises(RequestError, match="A prompt may have"):
         list(read_items([Item(id="a")] * 2000, lambda *_: long))
