@@ -1,6 +1,7 @@
 """Every error leaves as OpenAI's error object, or on Anthropic's routes as theirs."""
 
 import logging
+import re
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     500: "api_error",
     503: "overloaded_error",
 }
+_TOO_LONG = re.compile(r"context length is (\d+) tokens.* resulted in (\d+) tokens")
 
 
 class ApiError(Exception):
@@ -33,7 +35,9 @@ class ApiError(Exception):
     def body(self, request: web.Request) -> dict[str, Any]:
         message = str(self)
         if _speaks_anthropic(request):
-            if self.param and self.param not in message:  # Their error has no field for it.
+            if self.code == "context_length_exceeded":
+                message = _prompt_too_long(message)
+            elif self.param and self.param not in message:  # Their error has no field for it.
                 message = f"{self.param}: {message}"
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
             error: dict[str, Any] = {"type": kind, "message": message}
@@ -43,6 +47,14 @@ class ApiError(Exception):
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _OPENAI_TYPES.get(self.status, kind)
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def _prompt_too_long(message: str) -> str:
+    """Adds Anthropic's wording, from which agents learn to compact and by how much."""
+    if not (found := _TOO_LONG.search(message)):
+        return f"prompt is too long. {message}"
+    longest = int(found[1]) - 1  # The reply needs a token.
+    return f"prompt is too long: {found[2]} tokens > {longest} maximum. {message}"
 
 
 def _speaks_anthropic(request: web.Request) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,14 +15,17 @@ from app.http.metrics import Metrics
 from app.http.record import RECORD
 from app.http.status import find_model, refuse_unless_ready
 from app.state import ServerState
+from app.wire import unsupported
+from app.wire.anthropic.context_edits import apply_edits
 from app.wire.anthropic.reply import MessagesReply
 from app.wire.anthropic.request import decode_messages
-from app.wire.chat.reply import ChatReply
-from app.wire.chat.request import decode_chat
+from app.wire.chat.reply import ChatReply, FunctionCallReply
+from app.wire.chat.request import ChatBody, decode_chat
 from app.wire.completions.reply import CompletionReply
 from app.wire.completions.request import decode_completion
 from app.wire.reply import Reply, ReplyName
 from app.wire.tokenize import decode_detokenize, decode_tokenize
+from llm.errors import RequestError
 from llm.frontend.events import Echo
 from llm.frontend.request import Request
 from pool.service import ModelService
@@ -46,11 +50,15 @@ class Generation:
         body = decode_chat(data)
         name, model = self.model(http, body.model)
         request = body.to_request()
-        reply = ChatReply(name, request, body.includes_usage)
+        if body.documents:
+            await _refuse_unread_documents(model, body)
+        kind = FunctionCallReply if body.functions else ChatReply
+        reply = kind(name, request, body.includes_usage)
         return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def complete(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = decode_completion(data)
+        unsupported.OUTSIDE_INFILL.refuse(data)
         name, model = self.model(http, body.model)
         request = body.to_request()
         reply = CompletionReply(name, request, body)
@@ -59,14 +67,23 @@ class Generation:
     async def message(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = decode_messages(data)
         name, model = self.model(http, body.model)
-        reply = MessagesReply(name, body.hides_thinking)
-        return await self.answer(http, model, body.to_request(), reply, bool(body.stream))
+        request, applied_edits = body.to_request(), None
+        if edits := body.context_management:
+            request, applied_edits = await apply_edits(edits, request, partial(_count, model))
+        reply = MessagesReply(name, body.hides_thinking, applied_edits)
+        return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
         body = decode_messages(data)
         _, model = self.model(http, body.model)
-        echo = await echo_of(model, replace(body.to_request(), max_tokens=0))
-        return json_response({"input_tokens": len(echo.tokens)})
+        request = body.to_request()
+        original = await _count(model, request)
+        if not (edits := body.context_management):
+            return json_response({"input_tokens": original})
+        request, applied_edits = await apply_edits(edits, request, partial(_count, model))
+        tokens = await _count(model, request) if applied_edits else original
+        report = {"original_input_tokens": original}
+        return json_response({"input_tokens": tokens, "context_management": report})
 
     async def tokenize(self, http: web.Request, data: bytes) -> web.Response:
         name, request = decode_tokenize(data)
@@ -101,3 +118,17 @@ class Generation:
 async def echo_of(model: ModelService, request: Request) -> Echo:
     events = [event async for batch in model.generate(request) for event in batch]
     return next(event for event in events if isinstance(event, Echo))
+
+
+async def _count(model: ModelService, request: Request) -> int:
+    """Returns the number of tokens in a request's prompt."""
+    return len((await echo_of(model, replace(request, n=1, max_tokens=0))).tokens)
+
+
+async def _refuse_unread_documents(model: ModelService, body: ChatBody) -> None:
+    """Most templates skip documents, and the model would answer without having seen them."""
+    variables = (body.chat_template_kwargs or {}) | {"documents": None}
+    without = replace(body, documents=None, chat_template_kwargs=variables).to_request()
+    if await _count(model, body.to_request()) == await _count(model, without):
+        message = "This model's chat template does not read documents. Put them in a message."
+        raise RequestError(message, "documents", "unsupported_parameter")

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from app.wire.generation_body import Count, GenerationBody
@@ -17,6 +18,18 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _REASONING_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 
 
+class Thinking(Struct):
+    """The `thinking` field of Messages, which several providers of chat completions took over."""
+
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: Count | None = None
+
+    @property
+    def budget(self) -> int | None:
+        # between_tools asks for notes before calls, and no reasoning.
+        return 0 if self.type in ("disabled", "between_tools") else self.budget_tokens
+
+
 class ConversationBody(GenerationBody, kw_only=True):
     thinking_token_budget: Count | None = None
     chat_template: str | None = None
@@ -28,25 +41,34 @@ class ConversationBody(GenerationBody, kw_only=True):
         tool_use: ToolUse,
         max_tokens: int | None,
         effort: Effort | None,
-        thinking_tokens: int | None = None,
+        thinking: Thinking | None = None,
         logprobs: int | None = None,
     ) -> Request:
         if len(chat.messages) > MAX_MESSAGES:
             raise RequestError(f"A conversation may have {MAX_MESSAGES} messages.", chat.param)
+        self._refuse_zero("n_predict")
         check_tool_use(tool_use, chat.tools)
         if chat.ending == "continue" and (self.constraint() or tool_use.mode == "required"):
             message = "A message cannot be continued under a constraint or a required call."
             raise RequestError(message, chat.param)
         chat = replace(chat, messages=tuple(in_call_order(chat.messages, chat.param)))
-        variables = {"reasoning_effort": effort} if effort else {}
-        variables |= self.chat_template_kwargs or {}
+        budget = self._reasoning_budget(effort, thinking.budget if thinking else None)
+        variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+        if thinking and budget != 0:  # Some templates think only when they are told to.
+            variables["enable_thinking"] = True
+        variables |= (self.chat_template_kwargs or {}) | chat.template_variables
         return self._request(
             max_tokens,
             prompts=(replace(chat, template_variables=variables, template=self.chat_template),),
             tool_use=tool_use,
-            reasoning_budget=self._reasoning_budget(effort, thinking_tokens),
+            reasoning_budget=budget,
             logprobs=logprobs,
         )
+
+    def _refuse_zero(self, *token_limits: str) -> None:
+        for name in token_limits:
+            if getattr(self, name) == 0:
+                raise RequestError(f"{name} must be at least 1, or -1 for no limit.", name)
 
     def _reasoning_budget(self, effort: Effort | None, thinking_tokens: int | None) -> int | None:
         """The tightest of the ways to ask."""

@@ -1,16 +1,18 @@
-"""A chat's messages, as OpenAI's API writes them, and the text parts that all formats have."""
+"""The parts of a message's content that all formats have."""
 
-from typing import Literal, TypeVar
+import re
+from collections.abc import Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
 from llm.errors import RequestError
-from llm.frontend.request import Message, ToolCall
 
 Value = TypeVar("Value")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _MEDIA = ("image", "audio", "video", "file", "document")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *+[\w-]++=[^;\s]*+;?)*+\s*")
 
 
 def needed(value: Value | None, param: str) -> Value:
@@ -48,50 +50,19 @@ class Part(Struct):
         return f"[The tool returned {kind} content here, which this model cannot read.]"
 
 
-def join_parts(content: str | list[Part], param: str) -> str:
+def join_parts(content: str | Sequence[Part], param: str) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part.read(f"{param}[{i}]") for i, part in enumerate(content))
 
 
-def join_result(content: str | list[Part], param: str) -> str:
+def join_result(content: str | Sequence[Part], param: str) -> str:
     """Joins the parts of a tool's result, with a note in place of each that is not text."""
     if isinstance(content, str):
         return content
     return "\n".join(part.read_in_result(f"{param}[{i}]") for i, part in enumerate(content))
 
 
-class _Function(Struct):
-    name: str
-    arguments: str | None = None
-
-
-class _ToolCall(Struct):
-    function: _Function
-    id: str | None = None
-
-
-class WireMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    refusal: str | None = None
-    name: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: _Function | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-    def to_message(self, param: str) -> Message:
-        if self.content is None and self.role != "assistant":
-            raise RequestError(f"A {self.role} message needs content.", f"{param}.content")
-        calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
-        join = join_result if self.role == "tool" else join_parts
-        return Message(
-            self.role,
-            join(self.content or "", f"{param}.content") or self.refusal or "",
-            self.name,
-            tuple(ToolCall(c.id or "", c.function.name, c.function.arguments or "") for c in calls),
-            self.tool_call_id,
-            self.reasoning or self.reasoning_content,
-        )
+def without_billing_header(system: str) -> str:
+    """Drops the stamp that Anthropic's agents put first. It changes, so no prefix would match."""
+    return _BILLING_HEADER.sub("", system)

@@ -19,6 +19,9 @@ class _Function(Struct):
     strict: bool | None = None
     input_schema: None = None  # Anthropic's name for the parameters, which must not be skipped.
 
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
+
 
 class _Tool(Struct):
     function: _Function
@@ -40,18 +43,26 @@ class _AllowedChoice(Struct, tag="allowed_tools"):
 
 WireTools = Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)]
 WireToolChoice = Literal["none", "auto", "required"] | _NamedChoice | _AllowedChoice
+# The legacy fields `functions` and `function_call`.
+WireFunctions = Annotated[list[_Function], Meta(max_length=MAX_TOOLS)]
+WireFunctionChoice = Literal["none", "auto"] | _Function
 
 
 def read_tools(given: WireTools) -> tuple[Tool, ...]:
-    functions = (tool.function for tool in given)
-    tools = tuple(Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions)
+    tools = tuple(tool.function.to_tool() for tool in given)
     check_tools(tools, "function.name", "function.parameters")
     return tools
 
 
-def read_tool_use(choice: WireToolChoice, parallel: bool) -> ToolUse:
+def read_functions(given: WireFunctions) -> tuple[Tool, ...]:
+    tools = tuple(function.to_tool() for function in given)
+    check_tools(tools, "name", "parameters", field="functions")
+    return tools
+
+
+def read_tool_use(choice: WireToolChoice | WireFunctionChoice, parallel: bool) -> ToolUse:
     match choice:
-        case _NamedChoice(function):
+        case _NamedChoice(function) | (_Function() as function):
             return ToolUse("required", (function.name,), parallel=False)
         case _AllowedChoice(allowed):
             return ToolUse(allowed.mode, tuple(t.function.name for t in allowed.tools), parallel)
@@ -59,17 +70,22 @@ def read_tool_use(choice: WireToolChoice, parallel: bool) -> ToolUse:
             return ToolUse(choice, None, parallel)
 
 
-def check_tools(tools: tuple[Tool, ...], name_field: str, schema_field: str) -> None:
+def check_tool(tool: Tool, name_param: str, schema_param: str) -> None:
+    if not re.fullmatch(TOOL_NAME, tool.name):
+        message = f"{name_param} may hold only 256 letters, digits and _ . : / -"
+        raise RequestError(message, name_param)
+    if "object" not in str((tool.parameters or {}).get("type") or "object").lower():
+        raise RequestError(f"The parameters of {tool.name} must be an object.", schema_param)
+
+
+def check_tools(
+    tools: tuple[Tool, ...], name_field: str, schema_field: str, field: str = "tools"
+) -> None:
     for index, tool in enumerate(tools):
-        if not re.fullmatch(TOOL_NAME, tool.name):
-            param = f"tools[{index}].{name_field}"
-            raise RequestError(f"{param} may hold only 256 letters, digits and _ . : / -", param)
-        if "object" not in str((tool.parameters or {}).get("type") or "object").lower():
-            param = f"tools[{index}].{schema_field}"
-            raise RequestError(f"The parameters of {tool.name} must be an object.", param)
+        check_tool(tool, f"{field}[{index}].{name_field}", f"{field}[{index}].{schema_field}")
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
-            raise RequestError(f"Two tools are named {name}.", "tools")
+            raise RequestError(f"Two tools are named {name}.", field)
 
 
 def check_tool_use(use: ToolUse, tools: tuple[Tool, ...]) -> None:

@@ -19,47 +19,62 @@ _EVERYWHERE: _Fields = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": (),
+    "logprob_token_ids": ([],),
+    "repetition_detection": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
     "structural_tag": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
-    # llama.cpp's
-    "grammar": ("",),
-    "json_schema": (),
+    "watermarking": (False,),
+    # llama.cpp's. A sampler's other fields, such as dry_base, do nothing while it is off.
+    "adaptive_target": (-1,),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "grammar_lazy": (False,),
+    "lora": ([],),
+    "min_keep": (0, 1),
     "mirostat": (0,),
-    "repeat_penalty": (1,),
+    "mirostat_mode": (0,),
+    "n_cmpl": (1,),
+    "n_probs": (0,),
+    "post_sampling_probs": (False,),
+    "tfs_z": (1,),
+    "top_n_sigma": (-1, 0),
+    "typ_p": (1,),
     "typical_p": (1,),
-    "n_predict": (),
+    "xtc_probability": (0,),
     # SGLang's and transformers'
     "ebnf": (),
     "regex": (),
     "max_new_tokens": (),
     "no_repeat_ngram_size": (0,),
 }
+# llama.cpp's too. Editors send them to /infill, which honours them.
+_INFILL_ONLY: _Fields = {"n_indent": (0,), "samplers": ([], ""), "t_max_predict_ms": (-1, 0)}
 _ANTHROPIC_ONLY: _Fields = {
     "output_config": ({},),
     "output_format": (),
     "stop_sequences": ([],),
     "system": ("", []),
-    "thinking": (),
 }
+_THINKING: _Fields = {"thinking": ()}
 _RESPONSES_ONLY: _Fields = {
     "instructions": ("",),
     "max_output_tokens": (),
     "previous_response_id": (),
     "text": ({},),
 }
-_IN_ANY_CHAT: _Fields = {"add_special_tokens": (False,), "documents": ([],), "functions": ([],)}
+_IN_ANY_CHAT: _Fields = {"add_special_tokens": (False,)}
 _IN_CHAT: _Fields = {
     "audio": (),
     "echo": (False,),
-    "function_call": ("none", "auto"),
     "include_reasoning": (True,),
     "modalities": (["text"],),
     "moderation": (),
     "prompt_logprobs": (),
+    "reasoning_format": ("auto", "deepseek"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -71,14 +86,15 @@ _CHAT_ONLY: _Fields = {
     "reasoning_effort": (),
     "continue_final_message": (False,),
     "add_generation_prompt": (True,),
+    "grammar": ("",),
+    "json_schema": (),
+    "documents": ([],),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
 }
 _IN_MESSAGES: _Fields = {
     "compaction": (),
     "container": (),
-    "context_management": (
-        *({}, {"edits": []}),
-        {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-    ),
     "mcp_servers": ([],),
     "parallel_tool_calls": (True,),
     "stop": ([],),
@@ -106,11 +122,12 @@ def refusal(name: str, neutral: tuple[Any, ...]) -> RequestError:
     return RequestError(message, name, "unsupported_parameter")
 
 
-_CONVERSING = _EVERYWHERE | _IN_ANY_CHAT | _IN_CHAT
+_CONVERSING = _EVERYWHERE | _INFILL_ONLY | _IN_ANY_CHAT | _IN_CHAT
 CHAT = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _RESPONSES_ONLY)
 MESSAGES = Unsupported(_CONVERSING | _CHAT_ONLY | _RESPONSES_ONLY | _IN_MESSAGES)
+OUTSIDE_INFILL = Unsupported(_INFILL_ONLY)
 TOKENIZE_CHAT = Unsupported(_IN_ANY_CHAT | _IN_TOKENIZE)
 TOKENIZE_TEXT = Unsupported(_IN_TOKENIZE)
 # These two formats add fields of their own.
-NOT_IN_RESPONSES = _CONVERSING | _ANTHROPIC_ONLY | _CHAT_ONLY
-NOT_IN_COMPLETIONS = _EVERYWHERE | _ANTHROPIC_ONLY | _RESPONSES_ONLY
+NOT_IN_RESPONSES = _CONVERSING | _ANTHROPIC_ONLY | _THINKING | _CHAT_ONLY
+NOT_IN_COMPLETIONS = _EVERYWHERE | _ANTHROPIC_ONLY | _THINKING | _RESPONSES_ONLY

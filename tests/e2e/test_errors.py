@@ -88,7 +88,6 @@ def test_a_bad_field_is_named(smol, stream, fields, param):
     "fields",
     [
         {"audio": {"voice": "alloy", "format": "wav"}},
-        {"functions": [{"name": "f"}]},
         {"use_beam_search": True},
         {"web_search_options": {}},
     ],

@@ -78,6 +78,10 @@ def test_thinking_is_off_unless_asked_for_and_can_be_hidden_or_capped(scripted, 
         assert blocks(f"{THOUGHT}Yes", extra_body=asked) == [("thinking", "Hm."), ("text", "Yes")]
     hidden = {"type": "adaptive", "display": "omitted"}
     assert blocks(f"{THOUGHT}Yes", thinking=hidden) == [("thinking", ""), ("text", "Yes")]
+    titles = {"thinking": hidden | {"display": "titles"}}
+    assert blocks(f"{THOUGHT}Yes", extra_body=titles) == [("thinking", ""), ("text", "Yes")]
+    none = {"thinking": {"type": "between_tools"}}
+    assert [kind for kind, _ in blocks(f"{THOUGHT}Yes", extra_body=none)] == ["text"]
     capped = {"type": "enabled", "budget_tokens": 3}
     assert blocks("<think> a a a b", thinking=capped) == [("thinking", "a a"), ("text", "b")]
 
@@ -180,7 +184,7 @@ def test_an_image_in_a_tools_result_becomes_a_note(scripted):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "'web_search_20250305'"),
+        ({"tools": [{"type": "computer_20250124", "name": "a"}]}, "'computer_20250124'"),
         ({"tools": [WEATHER]}, "tools[0].type"),
         ({"tools": [{"name": "a"}]}, "tools[0].input_schema is missing"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is missing"),
@@ -190,9 +194,8 @@ def test_an_image_in_a_tools_result_becomes_a_note(scripted):
         ({"mcp_servers": [{"url": "x"}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
         ({"stop": "a"}, "stop is not supported"),
-        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
         ({"tools": [TOOLS[0] | {"allowed_callers": ["code"]}]}, "tools[0].allowed_callers"),
-        ({"thinking": {"type": "adaptive", "display": "titles"}}, 'set it to "summarized"'),
+        ({"thinking": {"type": "adaptive", "display": "all"}}, "'summarized'"),
         ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "tool_use"),
         ({"max_output_tokens": 1}, "max_output_tokens is not supported"),
         ({"instructions": "a"}, "instructions is not supported"),

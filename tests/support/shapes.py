@@ -30,6 +30,9 @@ _EXTENSIONS = {
     "InvalidRequestErrorObject": {"details"},  # Anthropic's tool runner reads it.
     "Logprob": {"bytes"},  # In the Responses API's text events, as in its other logprobs.
     "LogprobTopLogprob": {"bytes"},
+    "Message": {"context_management"},  # This and the next two are in the SDK's beta types.
+    "MessageTokensCount": {"context_management"},
+    "RawMessageDeltaEvent": {"context_management"},
     "Model": {"max_model_len"},
     "Response": {"store"},
     "ResponseErrorEvent": {"error"},

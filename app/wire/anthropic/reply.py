@@ -17,8 +17,13 @@ _DELTAS = {
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, name: ReplyName, hides_thinking: bool) -> None:
+    def __init__(
+        self, name: ReplyName, hides_thinking: bool, applied_edits: list[Json] | None
+    ) -> None:
+        """`applied_edits` is None if the request has no `context_management`."""
         super().__init__(name)
+        report = {"context_management": {"applied_edits": applied_edits}}
+        self._edits = {} if applied_edits is None else report
         self._hides_thinking = hides_thinking
         # Nothing checks it, but clients drop a thought that has none.
         self._signature = name.request_id
@@ -32,6 +37,7 @@ class MessagesReply(BlockReply):
             "content": list(map(self._content, self._blocks)),
             **self._stop(),
             "usage": self._counts(),
+            **self._edits,
         }
 
     def _begin(self) -> Iterator[Json]:
@@ -51,7 +57,11 @@ class MessagesReply(BlockReply):
         yield {"type": "content_block_stop", "index": block.index}
 
     def _end(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._counts()}
+        yield {
+            "type": "message_delta",
+            "delta": self._stop(),
+            "usage": self._counts(),
+        } | self._edits
         yield {"type": "message_stop"}
 
     def _content(self, block: Block) -> Json:

@@ -6,58 +6,20 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from app.wire import unsupported
-from app.wire.anthropic.content import Turn, read_turns
-from app.wire.conversation_body import MAX_MESSAGES, ConversationBody, Effort
+from app.wire.anthropic.content import Turn, read_turns, tool_changes
+from app.wire.anthropic.context_edits import ContextManagement
+from app.wire.anthropic.tools import ToolChoice, WireTool, offered_tools
+from app.wire.conversation_body import MAX_MESSAGES, ConversationBody, Effort, Thinking
 from app.wire.decoding import decode_body
-from app.wire.generation_body import Count, Positive, Stops
-from app.wire.messages import Part, join_parts, needed
-from app.wire.tools import MAX_TOOLS, check_tools, refuse_tool_type
+from app.wire.generation_body import Stops, TokenLimit
+from app.wire.messages import Part, without_billing_header
+from app.wire.tools import MAX_TOOLS
 from llm.errors import RequestError
-from llm.frontend.request import Chat, Constraint, Message, Request, Tool, ToolUse
+from llm.frontend.request import Chat, Constraint, Message, Request, ToolUse
 
 
-class _Tool(Struct):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    input_examples: list[Any] | None = None
-    strict: bool | None = None
-    allowed_callers: list[str] | None = None
-    defer_loading: bool | None = None
-
-    def read(self, param: str) -> Tool:
-        if self.type == "function":
-            message = "This is OpenAI's shape of a tool. Here it has name and input_schema."
-            raise RequestError(message, f"{param}.type")
-        if self.allowed_callers is not None and "direct" not in self.allowed_callers:
-            raise unsupported.refusal(f"{param}.allowed_callers", (["direct"],))
-        if self.defer_loading:
-            raise unsupported.refusal(f"{param}.defer_loading", (False,))
-        if self.type not in (None, "custom"):
-            refuse_tool_type(self.type, f"{param}.type")
-        schema = needed(self.input_schema, f"{param}.input_schema")
-        if self.input_examples:
-            schema = schema | {"examples": self.input_examples}
-        return Tool(needed(self.name, f"{param}.name"), self.description, schema, bool(self.strict))
-
-
-class _ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-    def read(self) -> ToolUse:
-        if self.type == "tool":
-            return ToolUse("required", (needed(self.name, "tool_choice.name"),), parallel=False)
-        parallel = not self.disable_parallel_tool_use
-        return ToolUse("required" if self.type == "any" else self.type, None, parallel)
-
-
-class _Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Count | None = None
-    display: str | None = None
+class _Thinking(Thinking):
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class _Format(Struct):
@@ -72,39 +34,47 @@ class _OutputConfig(Struct):
 
 class MessagesBody(ConversationBody, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    max_tokens: Positive | None = None
+    max_tokens: TokenLimit | None = None
     system: str | list[Part] | None = None
     stop_sequences: Stops | None = None
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: _ToolChoice | None = None
+    tools: Annotated[list[WireTool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # The older place of output_config.format.
+    context_management: ContextManagement | None = None
 
     @property
     def hides_thinking(self) -> bool:
-        return bool(self.thinking and self.thinking.display == "omitted")
+        """Updates and titles are shown in place of the reasoning, and no model here writes them."""
+        return bool(self.thinking and self.thinking.display not in (None, "summarized"))
 
     def to_request(self) -> Request:
         variables = self.chat_template_kwargs or {}
         is_asked = self.thinking_token_budget or variables.get("enable_thinking")
         thinking = self.thinking or _Thinking("adaptive" if is_asked else "disabled")
-        if thinking.display not in (None, "summarized", "omitted"):
-            raise unsupported.refusal("thinking.display", ("summarized", "omitted"))
-        request = self._chat_request(
-            self._chat(),
-            self.tool_choice.read() if self.tool_choice else ToolUse(),
-            self.max_tokens,
-            self.output_config.effort if self.output_config else None,
-            0 if thinking.type == "disabled" else thinking.budget_tokens,
-        )
+        self._refuse_zero("max_tokens")
+        tool_use = self.tool_choice.read() if self.tool_choice else ToolUse()
+        chat = self._chat(tool_use)
+        request = self._chat_request(chat, tool_use, self.max_tokens, self._effort(), thinking)
         return replace(request, stop=tuple(self.stop_sequences or ()))
 
-    def _chat(self) -> Chat:
-        system = join_parts(self.system or "", "system")
-        messages = [*[Message("system", system)] * bool(system), *read_turns(self.messages)]
-        tools = tuple(tool.read(f"tools[{i}]") for i, tool in enumerate(self.tools or []))
-        check_tools(tools, "name", "input_schema")
+    def _effort(self) -> Effort | None:
+        """A system message in the conversation can change the request's effort."""
+        requested = self.output_config.effort if self.output_config else None
+        return next((turn.effort for turn in reversed(self.messages) if turn.effort), requested)
+
+    def _system(self) -> list[Message]:
+        parts = [Part("text", self.system)] if isinstance(self.system, str) else self.system or []
+        texts = (part.read(f"system[{i}]") for i, part in enumerate(parts))
+        text = "\n".join(filter(None, map(without_billing_header, texts)))
+        return [Message("system", text)] if text else []
+
+    def _chat(self, tool_use: ToolUse) -> Chat:
+        if not (messages := [*self._system(), *read_turns(self.messages)]):
+            raise RequestError("No message has anything for the model to read.", "messages")
+        called = (call.name for message in messages for call in message.tool_calls)
+        tools = offered_tools(self.tools or [], tool_changes(self.messages), called, tool_use)
         if len(messages) > 1 and messages[-1] == Message("assistant", ""):
             messages.pop()
         is_begun = messages[-1].role == "assistant" and not messages[-1].tool_calls

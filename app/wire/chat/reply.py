@@ -51,6 +51,24 @@ class ChatReply(ChoicesReply):
         return []
 
 
+class FunctionCallReply(ChatReply):
+    """Answers a request that has the legacy `functions`, whose one call is in `function_call`."""
+
+    def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:
+        return _as_legacy(super()._choice(index, events), "message")
+
+    def _deltas(self, event: Started | ChoiceEvent) -> list[Json]:
+        return [_as_legacy(choice, "delta") for choice in super()._deltas(event)]
+
+
+def _as_legacy(choice: Json, field: str) -> Json:
+    if calls := choice[field].pop("tool_calls", None):
+        choice[field]["function_call"] = calls[0]["function"]
+    if choice["finish_reason"] == "tool_calls":
+        choice["finish_reason"] = "function_call"
+    return choice
+
+
 def _delta(
     index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None
 ) -> Json:
