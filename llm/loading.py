@@ -9,6 +9,7 @@ from llm.engine.core import EngineCore
 from llm.engine.loop import Engine
 from llm.frontend.generation_config import read_generation_config
 from llm.frontend.job_factory import JobFactory
+from llm.frontend.template_variables import check_template_defaults
 from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
 from llm.hardware import resident_memory
@@ -84,7 +85,11 @@ def load_model(
     tokenizer = load_tokenizer(loader.checkpoint.folder)
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
-    defaults, end_tokens = read_generation_config(loader.checkpoint, tokenizer.eos_token_id)
+    if variables := settings.default_chat_template_kwargs:
+        check_template_defaults(encoder, variables)
+    defaults, end_tokens = read_generation_config(
+        loader.checkpoint, tokenizer.eos_token_id, settings.override_generation_config
+    )
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, loader.config.vocab_size, end_tokens)
     if processor_factory:
         try_factory(processor_factory, vocabulary.tokenizer)
@@ -110,7 +115,9 @@ def load_model(
     return Model(
         device=device,
         engine=Engine(EngineCore(runner, settings.max_num_batched_tokens, speculates)),
-        jobs=JobFactory(encoder, vocabulary, defaults, context, settings.max_reply_tokens),
+        jobs=JobFactory(
+            encoder, vocabulary, defaults, context, settings.max_reply_tokens, variables
+        ),
         processor_factory=processor_factory,
         facts=facts,
     )

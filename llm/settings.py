@@ -1,6 +1,6 @@
 """The settings of one model's engine. The pool and the server extend them with their own."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -8,12 +8,28 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(min_length=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Quantization = Literal["none", "int8", "int4"]
 InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "portable"]
 
 
 def about(description: str, *other_names: str) -> Meta:
     return Meta(description=description, extra={"other_names": other_names})
+
+
+class GenerationOverrides(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Replaces entries of a model's generation_config.json. None leaves one as it is."""
+
+    do_sample: bool | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    max_new_tokens: Positive | None = None
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -108,6 +124,17 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     enforce_eager: Annotated[bool, about("Capture no graphs.")] = False
     chat_template: Annotated[
         Name | None, about("A Jinja file, or its text. Default: the model's own template.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        about("Template variables for every chat, as a JSON object. A request's own values win."),
+    ] = None
+    override_generation_config: Annotated[
+        GenerationOverrides | None,
+        about(
+            "Sampling defaults in place of the model's own, as a JSON object. A request's own "
+            "values win."
+        ),
     ] = None
     logits_processor: Annotated[
         Name | None, about("A Python hook that edits every token's logits, as `module:factory`.")

@@ -15,7 +15,7 @@ from llm.hardware import return_freed_memory
 from pool.graph_queue import MovedError
 from pool.local_model import LocalModel
 from pool.service import Stats
-from pool.settings import ModelSettings
+from pool.settings import ModelSettings, own_names
 from pool.source import naming, source_of
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class NamedModel:
 class Catalog:
     def __init__(self) -> None:
         self.models: dict[str, NamedModel] = {}
+        self.own_names: dict[str, str] = {}
         self._retiring: set[LocalModel] = set()
         self._retirements: set[asyncio.Task[None]] = set()
         self._loader = ThreadPoolExecutor(1, "loader")
@@ -99,6 +100,7 @@ class Catalog:
                 named.local, named.source = local, sources[name]
             else:
                 self.models[name] = NamedModel(local, sources[name])
+        self.own_names = own_names(wanted)
         return bool(gone or retuned or loaded)
 
     async def close(self) -> None:

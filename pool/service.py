@@ -44,6 +44,7 @@ class Models(Protocol):
     """The served models by name."""
 
     is_draining: bool
+    own_names: dict[str, str]  # By each name that a model answers to, `*` included.
 
     @property
     def models(self) -> Mapping[str, ServedModel]: ...

@@ -1,11 +1,21 @@
 """The settings of one served model: its engine's, and its graph queue's."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
-from llm.settings import Count, EngineSettings, Positive, about
+from llm.settings import Count, EngineSettings, Name, Positive, about
+
+ANY_NAME = "*"
 
 
 class ModelSettings(EngineSettings, frozen=True, kw_only=True):
+    served_model_name: Annotated[
+        tuple[Name, ...],
+        about(
+            "The model's names in the API. The first is its own, and `*` matches any name. "
+            "Default: MODEL as given."
+        ),
+    ] = ()
     graph_queue_size: Annotated[
         int | str | None,
         about(
@@ -45,3 +55,8 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
     @property
     def replica_range(self) -> tuple[int, int]:
         return self.replicas or 1, self.max_replicas or self.replicas or 1
+
+
+def own_names(models: Mapping[str, ModelSettings]) -> dict[str, str]:
+    """Maps every name that a model answers to onto the model's own."""
+    return {alias: own for own, each in models.items() for alias in (own, *each.served_model_name)}

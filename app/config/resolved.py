@@ -8,6 +8,7 @@ from pathlib import Path
 
 from app.config.config_file import ConfigFile
 from app.config.files import ConfigFiles
+from app.config.names import own_name, refuse_shared_names, with_table_name, with_trailing_model
 from app.config.settings import Settings
 from app.config.sources import CONFIG_VARIABLE, Values, read_environment, read_flags
 from app.config.toml_file import read_toml
@@ -35,17 +36,23 @@ def resolve_config(
 ) -> ResolvedConfig:
     path = flags.config or environment.get(CONFIG_VARIABLE)
     config_file = _read_config_file(Path(path), environment, files) if path else ConfigFile()
-    overrides = read_environment(environment) | read_flags(flags)
+    from_environment, from_flags = read_environment(environment), read_flags(flags)
+    from_flags = with_trailing_model(from_flags, config_file, from_environment)
+    overrides = from_environment | from_flags
     given = config_file.shared | overrides
     settings = Settings(**given)
     if config_file.models and "model" in given:
         raise LoadError(f"{path} lists its models, so no other model can be given")
     if len(config_file.models) > 1 and settings.served_model_name:
-        raise LoadError(f"{path} names each of its models, so served-model-name cannot be given")
-    models = {
-        settings.served_model_name or name: _model_settings(config_file.shared | own | overrides)
+        raise LoadError(
+            f"{path} names each of its models, so served-model-name belongs in a model's table"
+        )
+    listed = {
+        name: _model_settings(config_file.shared | with_table_name(name, own) | overrides)
         for name, own in (config_file.models or {settings.model: {}}).items()
     }
+    refuse_shared_names(listed, path)
+    models = {own_name(name, each): each for name, each in listed.items()}
     for fewest, most in (model.replica_range for model in models.values()):
         if fewest > most:
             raise LoadError(f"max-replicas is {most}, below the {fewest} replicas")
@@ -56,9 +63,7 @@ def resolve_config(
     for origin in settings.allowed_origins:
         if not _ORIGIN.fullmatch(origin):
             raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")
-    ovms_slots = {
-        settings.served_model_name or n: size for n, size in config_file.ovms_slots.items()
-    }
+    ovms_slots = {own_name(n, listed[n]): size for n, size in config_file.ovms_slots.items()}
     return ResolvedConfig(
         settings=settings,
         models=models,

@@ -15,9 +15,6 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     port: Annotated[
         Annotated[int, Meta(ge=0, le=65535)], about("The port to listen on; 0 picks a free one.")
     ] = 8000
-    served_model_name: Annotated[
-        Name | None, about("The model's name in the API. Default: MODEL as given.")
-    ] = None
     max_body_bytes: Annotated[Bytes, about("The largest request body.")] = 32 << 20
     response_store_bytes: Annotated[
         Annotated[int, Meta(ge=0)],
@@ -79,6 +76,11 @@ class Option:
     @property
     def is_list(self) -> bool:
         return isinstance(self.kinds[0], msgspec.inspect.VarTupleType)
+
+    @property
+    def is_object(self) -> bool:
+        """Whether it is a JSON object, or a table in TOML."""
+        return isinstance(self.kinds[0], msgspec.inspect.DictType | msgspec.inspect.StructType)
 
     @property
     def choices(self) -> tuple[Any, ...]:

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec.inspect import BoolType, IntType
+from msgspec.inspect import BoolType, IntType, StructType
 
 from app.config.settings import OPTIONS, Option
 from llm.errors import LoadError
 
 _PREFIX = "HOTSLOT_"
 CONFIG_VARIABLE = "HOTSLOT_CONFIG"
+NAMES = "served_model_name"
 # Kubernetes sets these for any service whose name starts with "hotslot".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=(tcp|udp)://")
 # As in vLLM, lower case is decimal and upper case binary.
@@ -46,6 +47,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help_text)
         else:
             listing: Any = {"action": "extend", "nargs": "+"} if option.is_list else {}
+            if option.name == NAMES:  # A later flag replaces the names, as it does a single value.
+                listing["action"] = "store"
             parser.add_argument(*flags, metavar=_placeholder(option), help=help_text, **listing)
 
 
@@ -57,6 +60,10 @@ def with_dashed_flags(arguments: list[str]) -> list[str]:
 def _placeholder(option: Option) -> str:
     if option.choices:
         return "{" + ",".join(option.choices) + "}"
+    if option.is_object:
+        return "JSON"
+    if option.name == NAMES:
+        return "NAME"
     return "N" if isinstance(option.kinds[0], IntType) else "TEXT"
 
 
@@ -70,7 +77,7 @@ def read_environment(environment: Mapping[str, str]) -> Values:
     """An empty variable is unset, but a secret that came out empty must not open the server."""
     return convert_all(
         [
-            (name, name.removeprefix(_PREFIX), value)
+            (name, name.removeprefix(_PREFIX), value.split(",") if _lists_names(name) else value)
             for name, value in environment.items()
             if name.startswith(_PREFIX) and name != CONFIG_VARIABLE
             if value or name.startswith(f"{_PREFIX}API_KEY")
@@ -79,11 +86,20 @@ def read_environment(environment: Mapping[str, str]) -> Values:
     )
 
 
+def _lists_names(variable: str) -> bool:
+    """Only a variable needs commas between names. Elsewhere a comma is part of the name."""
+    return find_option(variable.removeprefix(_PREFIX)) is _BY_NAME[_canonical(NAMES)]
+
+
+def find_option(name: str) -> Option | None:
+    return _BY_NAME.get(_canonical(name))
+
+
 def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
     """Each entry is where the user wrote it, the setting's name, and its value."""
     values: Values = {}
     for origin, name, value in entries:
-        if not (option := _BY_NAME.get(_canonical(name))):
+        if not (option := find_option(name)):
             close = difflib.get_close_matches(_canonical(name), _BY_NAME, n=1)
             hint = f"did you mean {close[0]}?" if close else "see hotslot serve --help"
             raise LoadError(f"{origin} is not a setting; {hint}")
@@ -91,19 +107,34 @@ def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
             raise LoadError(f"{origin} sets {_canonical(option.name)} a second time")
         try:
             values[option.name] = _convert(option, value)
-        except msgspec.ValidationError as error:
-            reason = f"use one of {', '.join(option.choices)}" if option.choices else error
-            if isinstance(option.kinds[0], IntType) and "got `str`" in str(error):
-                reason = "give a whole number, which may end in k, m, g or K, M, G"
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             shown = "that" if option.name == "api_key" else repr(value)
-            raise LoadError(f"{origin} cannot be {shown}: {reason}") from error
+            raise LoadError(f"{origin} cannot be {shown}: {_reason(option, error)}") from error
     return values
 
 
+def _reason(option: Option, error: Exception) -> str:
+    kind = option.kinds[0]
+    if option.choices:
+        return f"use one of {', '.join(option.choices)}"
+    if isinstance(kind, IntType) and "got `str`" in str(error):
+        return "give a whole number, which may end in k, m, g or K, M, G"
+    if isinstance(kind, StructType) and "unknown field" in str(error):
+        return f"{error}; the fields are {', '.join(field.name for field in kind.fields)}"
+    if option.is_object and not isinstance(error, msgspec.ValidationError):
+        return f'{error}; write an object such as {{"name": true}}, in single quotes in a shell'
+    return str(error)
+
+
 def _convert(option: Option, value: Any) -> Any:
+    if option.is_object:
+        text = value if isinstance(value, str) else msgspec.json.encode(value)
+        return msgspec.json.decode(text, type=option.type)
     if option.is_list:
         texts = msgspec.convert([value] if isinstance(value, str) else value, list[str])
-        value = [item.strip() for text in texts for item in text.split(",")]
+        if option.name != NAMES:
+            texts = [item for text in texts for item in text.split(",")]
+        value = [text.strip() for text in texts]
         if option.name == "api_key" and not (value and all(value)):
             raise msgspec.ValidationError("a key is empty")
     if isinstance(value, str):

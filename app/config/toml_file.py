@@ -6,7 +6,7 @@ from typing import Any
 
 from app.config.config_file import ConfigFile
 from app.config.files import ConfigText
-from app.config.sources import Values, convert_all
+from app.config.sources import Values, convert_all, find_option
 from llm.errors import LoadError
 from pool.settings import ModelSettings
 
@@ -31,13 +31,19 @@ def read_toml(file: ConfigText) -> ConfigFile:
 def _read_model(file: ConfigText, header: str, name: str, table: Any) -> Values:
     if not (name and isinstance(table, dict)):
         raise LoadError(f"{file.at(header)}: give each model a table, as [models.NAME]")
-    if inner := next((key for key, value in table.items() if isinstance(value, dict)), None):
+    if inner := next((key for key, value in table.items() if _is_table(key, value)), None):
         raise LoadError(f'{file.at(header)}: quote a name with a dot: [models."{name}.{inner}"]')
     values = _convert(file, table, header)
     for setting in values.keys() - (set(ModelSettings.__struct_fields__) - {"threads"}):
         where = file.at(header, "(?i)" + _key(setting).replace("_", "[-_]"))
         raise LoadError(f"{where}: {setting} is the whole server's; put it above the first table")
     return {"model": name} | values
+
+
+def _is_table(key: str, value: Any) -> bool:
+    """Whether it is a table that no setting takes."""
+    option = find_option(key)
+    return isinstance(value, dict) and not (option and option.is_object)
 
 
 def _convert(file: ConfigText, table: dict[str, Any], *after: str) -> Values:

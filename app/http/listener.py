@@ -7,11 +7,13 @@ import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 
 from aiohttp import web
 
 from app.config.settings import Settings
 from app.http.connections import Connections
+from app.http.protocol import HttpProtocol
 from app.http.routes import build_app
 from app.state import ServerState
 from llm.errors import LoadError
@@ -49,16 +51,14 @@ class Listener:
         runner = web.AppRunner(
             build_app(state, connections),
             handler_cancellation=True,  # A client that leaves must give its slot back.
-            keepalive_timeout=self._settings.keep_alive_seconds,
             shutdown_timeout=_FLUSH_SECONDS / 2,  # aiohttp waits twice.
-            access_log=None,
         )
         await runner.setup()
         assert runner.server
         handshake = self._settings.client_timeout_seconds if self._tls else None
         with self._naming_the_address():
             listening = await asyncio.get_running_loop().create_server(
-                runner.server,
+                partial(HttpProtocol, runner.server, self._settings.keep_alive_seconds),
                 sock=self._socket,
                 backlog=BACKLOG,
                 ssl=self._tls,

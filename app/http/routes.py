@@ -1,5 +1,8 @@
 """The HTTP API: every route, and what each request passes through."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
@@ -7,7 +10,9 @@ from app.http.access import Access
 from app.http.connections import Connections
 from app.http.errors import json_errors
 from app.http.generation import Generation
+from app.http.infill import infill
 from app.http.metrics import Metrics
+from app.http.model_list import ModelList
 from app.http.page import Page
 from app.http.record import Journal, add_request_id
 from app.http.responses import Responses
@@ -16,31 +21,38 @@ from app.state import ServerState
 from app.wire.responses.store import ResponseStore
 
 # The only routes that need no key.
-OPEN_ROUTES = {"/health", "/v2/health/ready", "/v2/health/live", "/", "/page/{name}"}
+OPEN_ROUTES = {"/health", "/v2/health/ready", "/v2/health/live", "/api/hello", "/", "/page/{name}"}
 
 
 def build_app(state: ServerState, connections: Connections) -> web.Application:
     metrics, status, access = Metrics(state), Status(state), Access(state, OPEN_ROUTES)
     store = ResponseStore(lambda: state.settings.response_store_bytes)
     generation, page = Generation(state, metrics), Page()
-    responses = Responses(generation, store)
+    responses, models = Responses(generation, store), ModelList(state)
     journal = Journal({*OPEN_ROUTES, "/metrics"}, metrics.count)
     app = web.Application(
         middlewares=[connections.track, journal.keep, json_errors, access.check],
         client_max_size=state.settings.max_body_bytes,
     )
     app.on_response_prepare.extend([add_request_id, access.add_cors_headers])
-    for version in ("/v1", "/v3"):  # OVMS serves the same API under /v3.
-        app.router.add_post(f"{version}/chat/completions", generation.with_body(generation.chat))
-        app.router.add_post(f"{version}/completions", generation.with_body(generation.complete))
-        app.router.add_routes(responses.routes(f"{version}/responses"))
-        app.router.add_get(f"{version}/models", status.models)
-        app.router.add_get(f"{version}/models/{{name:.+}}", status.model)
-    app.router.add_post("/v1/messages", generation.with_body(generation.message))
-    app.router.add_post("/v1/messages/count_tokens", generation.with_body(generation.count_tokens))
+    posts: dict[str, Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]] = {
+        "chat/completions": generation.chat,
+        "completions": generation.complete,
+        "infill": partial(infill, generation),
+        "messages": generation.message,
+        "messages/count_tokens": generation.count_tokens,
+        "tokenize": generation.tokenize,
+        "detokenize": generation.detokenize,
+    }
+    # A client's base URL may lack the version, and OVMS serves the same API under /v3.
     for version in ("", "/v1", "/v3"):
-        app.router.add_post(f"{version}/tokenize", generation.with_body(generation.tokenize))
-        app.router.add_post(f"{version}/detokenize", generation.with_body(generation.detokenize))
+        for path, handler in posts.items():
+            app.router.add_post(f"{version}/{path}", generation.with_body(handler))
+        app.router.add_routes(responses.routes(f"{version}/responses"))
+        app.router.add_get(f"{version}/models", models.all)
+        app.router.add_get(f"{version}/models/", models.all)
+        app.router.add_get(f"{version}/models/{{name:.+}}", models.one)
+    app.router.add_get("/api/hello", status.live)  # Anthropic's agents probe a server with it.
     app.router.add_get("/", page.file)
     app.router.add_get("/page/{name}", page.file)
     app.router.add_get("/health", status.health)

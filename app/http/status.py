@@ -1,7 +1,6 @@
-"""The routes that say what is served and whether it is well, OVMS's among them."""
+"""The routes that say whether the server and its models are well, OVMS's among them."""
 
 import asyncio
-import time
 
 from aiohttp import web
 
@@ -10,16 +9,18 @@ from app.state import ServerState
 from app.wire.reply import Json
 from llm.errors import LoadError, UnavailableError
 from pool.service import ModelService
+from pool.settings import ANY_NAME
 
 
 def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]:
-    """With one model, the name may be left out."""
-    models = state.catalog.models
+    """Returns the model and its own name. With one model, or with `*`, `name` may be left out."""
+    models, own_names = state.catalog.models, state.catalog.own_names
     if not name and len(models) == 1:
         [name] = models
-    if name and name in models:
-        return name, models[name]
-    served = ", ".join(map(repr, models))
+    own = name if name in models else own_names.get(name or ANY_NAME, own_names.get(ANY_NAME))
+    if own and own in models:
+        return own, models[own]
+    served = ", ".join(map(repr, own_names))
     if not name:
         raise ApiError(400, f"Name one of the served models: {served}.", "model")
     message = f"The model {name[:200]!r} is not served here. Served: {served}."
@@ -42,7 +43,6 @@ def _versions_of(model: ModelService) -> Json:
 class Status:
     def __init__(self, state: ServerState) -> None:
         self._state = state
-        self._created = int(time.time())
 
     async def health(self, http: web.Request) -> web.Response:
         return self._health_of(*self._state.catalog.models)
@@ -55,13 +55,6 @@ class Status:
 
     async def model_ready(self, http: web.Request) -> web.Response:
         return self._health_of(find_model(self._state, http.match_info["name"])[0])
-
-    async def models(self, http: web.Request) -> web.Response:
-        data = list(map(self._description, self._state.catalog.models))
-        return json_response({"object": "list", "data": data})
-
-    async def model(self, http: web.Request) -> web.Response:
-        return json_response(self._description(http.match_info["name"]))
 
     async def config(self, http: web.Request) -> web.Response:
         return self._config_status(200)
@@ -83,12 +76,3 @@ class Status:
     def _config_status(self, status: int) -> web.Response:
         models = self._state.catalog.models
         return json_response({name: _versions_of(each) for name, each in models.items()}, status)
-
-    def _description(self, name: str) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "hotslot",
-            "max_model_len": find_model(self._state, name)[1].stats().max_model_len,
-        }

@@ -1,4 +1,4 @@
-"""A model's own sampling defaults and end tokens."""
+"""A model's end tokens and sampling defaults, which the settings may override."""
 
 from typing import Annotated, Any
 
@@ -6,9 +6,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from llm.errors import LoadError
+from llm.settings import Fraction, GenerationOverrides
 from llm.weights.checkpoint import Checkpoint
-
-Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
 class GenerationDefaults(Struct, frozen=True, kw_only=True):
@@ -17,6 +16,9 @@ class GenerationDefaults(Struct, frozen=True, kw_only=True):
     top_k: int
     min_p: float
     repetition_penalty: float
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    max_new_tokens: int | None = None  # Caps every reply, as in vLLM.
 
 
 class _GenerationConfig(Struct):
@@ -30,7 +32,7 @@ class _GenerationConfig(Struct):
 
 
 def read_generation_config(
-    checkpoint: Checkpoint, tokenizer_end: int | None
+    checkpoint: Checkpoint, tokenizer_end: int | None, overrides: GenerationOverrides | None = None
 ) -> tuple[GenerationDefaults, frozenset[int]]:
     # A wrapper may state its end tokens in the text model's section alone.
     name, given = "config.json", _without_nulls(checkpoint.read_json("config.json"))
@@ -43,12 +45,18 @@ def read_generation_config(
     except msgspec.ValidationError as error:
         raise LoadError(f"{name}: {error}") from error
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    changes = _without_nulls(msgspec.structs.asdict(overrides or GenerationOverrides()))
+    # Whoever gives a temperature wants it used, even with a model that is greedy by default.
+    samples = changes.pop("do_sample", config.do_sample or "temperature" in changes)
     defaults = GenerationDefaults(
-        temperature=config.temperature if config.do_sample else 0,
+        temperature=config.temperature,
         top_p=config.top_p,
         top_k=config.top_k,
         min_p=config.min_p,
         repetition_penalty=config.repetition_penalty,
+    )
+    defaults = msgspec.structs.replace(
+        defaults, **changes | ({} if samples else {"temperature": 0})
     )
     return defaults, frozenset(token for token in (*ends, tokenizer_end) if token is not None)
 

@@ -12,8 +12,10 @@ import numpy as np
 from llm.errors import RequestError
 from llm.frontend.generation_config import GenerationDefaults
 from llm.frontend.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
+from llm.frontend.infill import InfillEncoder
 from llm.frontend.job import Job
-from llm.frontend.request import MAX_CHARACTERS, Chat, RawPrompt, Request
+from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request
+from llm.frontend.template_variables import with_template_variables
 from llm.frontend.text.formats import ReplySyntax
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.syntax import offered_tools, reply_syntax, tool_format_of
@@ -45,12 +47,17 @@ class JobFactory:
         defaults: GenerationDefaults,
         max_model_len: int,
         max_reply_tokens: int | None = None,
+        template_defaults: dict[str, Any] | None = None,
     ) -> None:
         self.encoder = encoder
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
-        self._max_reply_tokens = max_reply_tokens or max_model_len
+        self._max_reply_tokens = min(
+            max_reply_tokens or max_model_len, defaults.max_new_tokens or max_model_len
+        )
         self._defaults = defaults
+        self._template_defaults = template_defaults or {}
+        self._infill = InfillEncoder(vocabulary)
         self.grammars = GrammarCompiler(vocabulary)
         self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
 
@@ -65,6 +72,7 @@ class JobFactory:
         self.vocabulary.check(request.stop_tokens, "stop_token_ids")
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self.vocabulary.trie()
+        request = with_template_variables(request, self._template_defaults)
         shared = self._sampling(request)
         seeds = random.Random(request.fallback_seed)
         pending, last_source, grammar = [], None, None
@@ -82,6 +90,7 @@ class JobFactory:
         """Returns the job's fields that are the same for every prompt. All jobs share them."""
         asked = msgspec.structs.asdict(request.sampling)
         fields = msgspec.structs.asdict(self._defaults)
+        del fields["max_new_tokens"]
         fields |= {name: value for name, value in asked.items() if value is not None}
         if fields["temperature"] < _GREEDY_BELOW or fields["top_p"] == 0 or fields["top_k"] == 1:
             fields["temperature"] = 0
@@ -90,20 +99,24 @@ class JobFactory:
         if request.ignore_eos and _has_grammar(request):  # A grammar stops at an end token.
             banned = dict.fromkeys(self.vocabulary.end_tokens, BANNED_LOGIT)
             fields["logit_bias"] = fields["logit_bias"] | banned
-        model_ends = frozenset() if request.ignore_eos else self.vocabulary.end_tokens
+        model_ends = frozenset() if request.ignore_eos else self._end_tokens(request)
         # Special tokens decode to no text, so a stop string that names one becomes a stop token.
         special = self.vocabulary.special_tokens
         stops = {*request.stop_tokens, *(special[s] for s in request.stop if s in special)}
         return fields | {"end_tokens": model_ends | {t for t in stops if t < self.vocabulary.size}}
 
+    def _end_tokens(self, request: Request) -> frozenset[int]:
+        if any(isinstance(prompt, Infill) for prompt in request.prompts):
+            return self.vocabulary.end_tokens | self._infill.end_tokens
+        return self.vocabulary.end_tokens
+
     def _job(
-        self, request: Request, prompt: Chat | RawPrompt, shared: dict[str, Any]
+        self, request: Request, prompt: Prompt, shared: dict[str, Any]
     ) -> tuple[Job, GrammarSource | None]:
         needs_model = request.max_tokens != 0 or request.prompt_logprobs is not None
         syntax, source = ReplySyntax(), None
         if isinstance(prompt, Chat):
             template = self.encoder.template_for(prompt)
-            prompt = _with_thinking_switch(prompt, request)
             tokens = self._chat_tokens(prompt, template, request, needs_model)
             tail = self.vocabulary.tokenizer.decode(tokens[-8:], skip_special_tokens=False)
             syntax = reply_syntax(request, prompt, template, tail)
@@ -116,6 +129,9 @@ class JobFactory:
                     tools=tools,
                     forbidden_calls=forbidden,
                 )
+        elif isinstance(prompt, Infill):
+            self._refuse_huge(prompt, needs_model and not prompt.truncates)
+            tokens = self._infill.encode(prompt, self._prompt_limit(request))
         else:
             self._refuse_huge(prompt, needs_model)
             tokens = self._raw_tokens(prompt)
@@ -132,7 +148,7 @@ class JobFactory:
             min_tokens=request.min_tokens,
             cache_scope=request.cache_scope,
             stop=request.stop,
-            continues_text=isinstance(prompt, RawPrompt) or prompt.ending == "continue",
+            continues_text=not isinstance(prompt, Chat) or prompt.ending == "continue",
             syntax=syntax,
             reasoning_budget=request.reasoning_budget if syntax.reasoning else None,
             echo=self._text_of(prompt, tokens) if request.echo else None,
@@ -163,13 +179,13 @@ class JobFactory:
         self.vocabulary.check(prompt.content, prompt.param)
         return list(prompt.content)
 
-    def _text_of(self, prompt: Chat | RawPrompt, tokens: list[int]) -> str:
+    def _text_of(self, prompt: Prompt, tokens: list[int]) -> str:
         if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
             return prompt.content
         text: str = self.vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
         return text
 
-    def _refuse_huge(self, prompt: Chat | RawPrompt, needs_model: bool) -> None:
+    def _refuse_huge(self, prompt: Prompt, needs_model: bool) -> None:
         """Refuses a prompt by its length alone. Tokenizing takes hundreds of bytes a token."""
         characters = len(
             prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
@@ -214,11 +230,3 @@ def _refuse_huge_echo(jobs: list[Job], n: int) -> None:
 def _has_grammar(request: Request) -> bool:
     has_tools = any(isinstance(prompt, Chat) and prompt.tools for prompt in request.prompts)
     return has_tools or request.constraint is not None
-
-
-def _with_thinking_switch(chat: Chat, request: Request) -> Chat:
-    """Passes `enable_thinking=False` to the template if the reasoning budget is 0."""
-    if request.reasoning_budget != 0:
-        return chat
-    variables = {"enable_thinking": False} | chat.template_variables
-    return msgspec.structs.replace(chat, template_variables=variables)

@@ -50,6 +50,25 @@ class RawPrompt(Struct, frozen=True, tag=True):
     param: str = "prompt"
 
 
+class SourceFile(Struct, frozen=True):
+    name: str
+    text: str
+
+
+class Infill(Struct, frozen=True, tag=True, kw_only=True):
+    """Code with a gap between `prefix` and `suffix`, which the reply fills."""
+
+    prefix: str
+    suffix: str
+    files: tuple[SourceFile, ...] = ()  # Other code that may help, oldest first.
+    add_special_tokens: bool = True
+    truncates: bool = False  # If it does not fit, files go, and then the code far from the gap.
+    param: str = "suffix"
+
+
+Prompt = Chat | RawPrompt | Infill
+
+
 class Constraint(Struct, frozen=True):
     """What the answer must match. `param` is the field that asked for it."""
 
@@ -73,8 +92,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int | None = None
     logit_bias: dict[int, float] = {}
 
@@ -82,7 +101,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 class Request(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt, numbered prompt after prompt."""
 
-    prompts: tuple[Chat | RawPrompt, ...]
+    prompts: tuple[Prompt, ...]
     n: int = 1
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # 0, without prompt logprobs, only tokenizes.

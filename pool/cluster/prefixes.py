@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from llm.frontend.request import Chat, Request
+from llm.frontend.request import Chat, Infill, Request
 
 _PIECE_BYTES = 512
 _NEWEST_MARKS = 32
@@ -45,6 +45,8 @@ def _parts(request: Request) -> Iterator[bytes]:
     if isinstance(prompt, Chat):
         yield encode(prompt.tools) * bool(prompt.tools)
         yield from map(encode, prompt.messages)
+    elif isinstance(prompt, Infill):
+        yield from map(encode, (*prompt.files, prompt.prefix, prompt.suffix))
     else:
         yield encode(prompt.content)
 

@@ -6,13 +6,15 @@ import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
+from msgspec.structs import replace
+
 from llm.errors import LoadError
 from pool.cluster.connection import Connection, needs_of
 from pool.cluster.deployment import Deployer
 from pool.cluster.event_channel import EventReceiver
 from pool.cluster.plan import Plan, origin_of
 from pool.cluster.remote_model import RemoteModel
-from pool.settings import ModelSettings
+from pool.settings import ModelSettings, own_names
 from pool.source import naming
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ class RayCatalog:
 
     def __init__(self, connection: Connection) -> None:
         self.models: dict[str, RemoteModel] = {}
+        self.own_names: dict[str, str] = {}
         self.is_draining = False
         self._connection = connection
         self._origins: dict[str, str] = {}
@@ -46,6 +49,9 @@ class RayCatalog:
 
     async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
         """Serves `wanted`, or undoes it all if a model cannot load. Returns whether any changed."""
+        names = own_names(wanted)
+        # Only the frontend knows the aliases, so a new one replaces no replica.
+        wanted = {name: replace(each, served_model_name=()) for name, each in wanted.items()}
         changed: dict[str, tuple[RemoteModel, Plan]] = {}
         most = sum(each.replica_range[1] for each in wanted.values())
         async with AsyncExitStack() as undo:
@@ -64,7 +70,8 @@ class RayCatalog:
         for name in gone:
             log.info("Retiring %s", name)
             self._retire(name, self.models.pop(name))
-        return bool(changed or gone)
+        is_renamed, self.own_names = names != self.own_names, names
+        return bool(changed or gone or is_renamed)
 
     async def close(self) -> None:
         """Fails the requests that are still open."""

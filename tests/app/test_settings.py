@@ -67,8 +67,8 @@ def test_every_name_of_the_capture_limit(flag):
 
 
 def test_values_as_people_type_them():
-    assert read("my_org/my_model", "--served-model-name=a_b").served_model_name == "a_b"
-    assert read("--served-model-name", "null").served_model_name == "null"
+    assert read("my_org/my_model", "--served-model-name=a_b").served_model_name == ("a_b",)
+    assert read("--served-model-name", "null").served_model_name == ("null",)
     assert read("--graph-queue-size", "-1").graph_queue_size == "-1"
     assert read("--max-model-len", "4K").max_model_len == 4096
     assert read("--kv-cache-memory-bytes", "1.5g").kv_cache_memory_bytes == 1_500_000_000

@@ -59,6 +59,7 @@ def log_line(server, request_id):
 
 
 OPEN = {"/": 200, "/page/a": 404, "/health": 200, "/v2/health/ready": 200, "/v2/health/live": 200}
+OPEN |= {"/api/hello": 200}
 
 
 def test_every_route_but_health_and_the_page_needs_a_key(guarded):

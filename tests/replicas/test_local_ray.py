@@ -160,6 +160,16 @@ def test_a_reload_replaces_the_replicas_and_drops_no_request(server, config):
     assert server.request("/v1/models").json["data"][0]["max_model_len"] == 500
 
 
+def test_an_alias_is_added_without_replacing_a_replica(server, config):
+    old, text = set(replicas_under(server.process)), config.read_text()
+    config.write_text(f"{text}served_model_name = ['*', 'other']\n")
+    assert server.request("/v1/config/reload", b"").status in (200, 201)
+    assert server.chat(model="any").json["model"] == server.name
+    assert set(replicas_under(server.process)) == old
+    config.write_text(text)
+    wait_until(lambda: server.chat(model="any").status == 404)
+
+
 @pytest.mark.replicas
 def test_a_frozen_replica_holds_up_no_request_for_good_and_is_replaced(server):
     frozen = replicas_under(server.process)[0]

@@ -33,7 +33,9 @@ _EXTENSIONS = {
     "Message": {"context_management"},  # This and the next two are in the SDK's beta types.
     "MessageTokensCount": {"context_management"},
     "RawMessageDeltaEvent": {"context_management"},
-    "Model": {"max_model_len"},
+    # Anthropic's clients get their own fields beside OpenAI's.
+    "Model": {"max_model_len", "type", "display_name", "created_at", "lifecycle"}
+    | {"max_input_tokens", "max_tokens"},
     "Response": {"store"},
     "ResponseErrorEvent": {"error"},
     "ResponseFunctionCallArgumentsDoneEvent": {"name"},

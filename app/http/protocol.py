@@ -1,0 +1,54 @@
+"""Reads one connection's HTTP, and refuses what cannot be parsed with our own error object."""
+
+import asyncio
+import logging
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+
+from app.http.errors import json_response
+
+log = logging.getLogger(__name__)
+
+MAX_HEADER_BYTES = 64 << 10
+_MAX_URL_BYTES = 8190
+
+
+class HttpProtocol(web.RequestHandler):
+    def __init__(self, server: web.Server, keep_alive_seconds: int) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=keep_alive_seconds,
+            access_log=None,  # type: ignore[arg-type]
+            max_line_size=_MAX_URL_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if not isinstance(exc, HttpProcessingError):
+            return super().handle_error(request, status, exc, message)
+        # aiohttp's message quotes the request, which may hold a key, so it is never logged.
+        log.debug("Refused invalid HTTP: %s", type(exc).__name__)
+        error = {
+            "message": _explanation(exc),
+            "type": "invalid_request_error",
+            "param": None,
+            "code": "invalid_http",
+        }
+        response = json_response({"error": error}, status)
+        response.force_close()
+        return response
+
+
+def _explanation(error: HttpProcessingError) -> str:
+    if isinstance(error, LineTooLong):
+        return f"A header may have {MAX_HEADER_BYTES} bytes, and a URL {_MAX_URL_BYTES}."
+    cause = error.message.partition("\n")[0].rstrip(":")[:200]
+    return f"The request is not valid HTTP: {cause.encode(errors='replace').decode()}"
