@@ -58,8 +58,8 @@ def _prompt_too_long(message: str) -> str:
 
 
 def _speaks_anthropic(request: web.Request) -> bool:
-    is_shared_route = request.path.startswith("/v1/models")
-    return request.path.startswith("/v1/messages") or (
+    is_shared_route = request.path.startswith(("/models", "/v1/models", "/v3/models"))
+    return request.path.startswith(("/messages", "/v1/messages", "/v3/messages")) or (
         is_shared_route and "anthropic-version" in request.headers
     )
 

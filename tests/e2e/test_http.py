@@ -59,6 +59,7 @@ def test_the_routes_are_served_without_their_version(tiny_server):
     assert request("/responses", {"input": "Hi", "max_output_tokens": 16}).json["output"]
     message = {"model": tiny_server.name, "messages": user("Hi"), "max_tokens": 1}
     assert request("/messages", message).json["type"] == "message"
+    assert request("/messages", {}).json["type"] == "error"
     for path in ("/models", "/models/", "/v1/models/"):
         assert request(path).json == request("/v1/models").json
     assert request("/models/no-such-model").error(404)["code"] == "model_not_found"
