@@ -18,7 +18,7 @@ def infill(server, **fields):
 
 
 def test_the_middle_fits_the_suffix_and_ends_by_itself(granite):
-    body = {"prompt": PREFIX, "suffix": SUFFIX, "temperature": 0, "max_tokens": 64}
+    body = {"prompt": PREFIX, "suffix": SUFFIX, "temperature": 0, "max_tokens": -1}
     [choice] = granite.request("/v1/completions", body).json["choices"]
     assert choice["finish_reason"] == "stop"
     code = {}

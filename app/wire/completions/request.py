@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from app.wire import unsupported
 from app.wire.decoding import decode_body
-from app.wire.generation_body import Count, GenerationBody, LogprobCount
+from app.wire.generation_body import GenerationBody, LogprobCount, TokenLimit
 from llm.errors import RequestError
 from llm.frontend.request import MAX_CHARACTERS, Infill, Prompt, RawPrompt, Request
 
@@ -23,7 +23,7 @@ class CompletionBody(GenerationBody, kw_only=True):
         str
         | Annotated[list[str | int | tuple[int, ...]], Meta(min_length=1, max_length=MAX_TOKEN_IDS)]
     )
-    max_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
     suffix: str | None = None
     echo: bool | None = None
     logprobs: LogprobCount | None = None

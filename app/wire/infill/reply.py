@@ -88,7 +88,7 @@ class InfillReply:
     def _take(self, token: Token) -> list[Json]:
         choice, body, now = self._choices[token.choice], self._body, time.perf_counter()
         choice.first_token_at = choice.first_token_at or now
-        if body.most_tokens == 0:
+        if body.only_caches:
             return []
         choice.tokens += 1
         text = "".join(piece.text for piece in token.pieces if isinstance(piece, Text))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from app.wire import unsupported
 from app.wire.decoding import decode_body
-from app.wire.generation_body import Count, GenerationBody, Positive
+from app.wire.generation_body import Count, GenerationBody, Positive, TokenLimit
 from llm.frontend.request import Infill, Request, SourceFile
 
 MAX_FILES = 1024
@@ -15,10 +15,9 @@ MAX_RESPONSE_FIELDS = 64
 # llama.cpp's `infill` sampler drops the unlikely tokens, much as this does.
 _INFILL_MIN_P = 0.3
 _Sampler = Literal["top_k", "top_p", "min_p", "temperature", "penalties", "infill"]
-_Limit = Annotated[int, Meta(ge=-1)]
 _UNSUPPORTED = unsupported.Unsupported(
-    {k: v for k, v in unsupported.NOT_IN_COMPLETIONS.items() if k not in ("n_predict", "n_cmpl")}
-    | {"lora": ([],), "n_probs": (0,), "return_tokens": (False,), "suffix": ("",)}
+    {name: neutral for name, neutral in unsupported.NOT_IN_COMPLETIONS.items() if name != "n_cmpl"}
+    | {"return_tokens": (False,), "suffix": ("",)}
     | {"echo": (False,), "logprobs": (False,), "prompt_logprobs": ()}
 )
 
@@ -33,18 +32,17 @@ class InfillBody(GenerationBody, kw_only=True):
     input_suffix: str
     input_extra: Annotated[list[_File], Meta(max_length=MAX_FILES)] | None = None
     prompt: str | None = None  # The current line up to the cursor, which follows the prefix.
-    n_predict: _Limit | None = None
-    max_tokens: _Limit | None = None
+    max_tokens: TokenLimit | None = None
     n_cmpl: Positive | None = None
     n_indent: Count | None = None
-    t_max_predict_ms: _Limit | None = None
+    t_max_predict_ms: float | None = None
     samplers: list[_Sampler] | None = None
     response_fields: Annotated[list[str], Meta(max_length=MAX_RESPONSE_FIELDS)] | None = None
 
     @property
-    def most_tokens(self) -> int | None:
-        limit = self.max_tokens if self.n_predict is None else self.n_predict
-        return None if limit == -1 else limit
+    def only_caches(self) -> bool:
+        """Editors ask for no tokens to have their files cached, so the model must still run."""
+        return (self.max_tokens if self.n_predict is None else self.n_predict) == 0
 
     def to_request(self) -> Request:
         prompt = Infill(
@@ -54,12 +52,11 @@ class InfillBody(GenerationBody, kw_only=True):
             truncates=True,
             param="input_suffix",
         )
-        request = self._request(self.most_tokens, prompts=(prompt,))
+        request = self._request(self.max_tokens, prompts=(prompt,))
         sampling = request.sampling
         if "infill" in (self.samplers or ()) and sampling.min_p is None:
             sampling = replace(sampling, min_p=_INFILL_MIN_P)
-        # Editors ask for no tokens to have their files cached, so the model must still read them.
-        max_tokens = 1 if self.most_tokens == 0 else self.most_tokens
+        max_tokens = 1 if self.only_caches else request.max_tokens
         n = self.n_cmpl or request.n
         return replace(request, max_tokens=max_tokens, n=n, sampling=sampling)
 
