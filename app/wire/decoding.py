@@ -13,7 +13,7 @@ from llm.errors import RequestError
 
 Body = TypeVar("Body")
 
-_PATH = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
+_PATH = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 _STEP = re.compile(r"\w+|\[[^]]*\]")
 # The second is for an object's `type` that matches none of a union's tags.

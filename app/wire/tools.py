@@ -88,14 +88,13 @@ def check_tools(
             raise RequestError(f"Two tools are named {name}.", field)
 
 
-def check_tool_use(use: ToolUse, tools: tuple[Tool, ...]) -> None:
+def check_tool_use(use: ToolUse, tools: tuple[Tool, ...], field: str = "tool_choice") -> None:
     names = {tool.name for tool in tools}
     for name in use.only or ():
         if name not in names:
-            message = f"tool_choice names {name[:256]}, which is not in tools."
-            raise RequestError(message, "tool_choice")
+            raise RequestError(f"{field} names {name[:256]}, which is not in tools.", field)
     if use.mode == "required" and (not tools or use.only == ()):
-        raise RequestError("tool_choice requires a call, but no tool is offered.", "tool_choice")
+        raise RequestError(f"{field} requires a call, but no tool is offered.", field)
 
 
 def refuse_tool_type(kind: str, param: str) -> NoReturn:

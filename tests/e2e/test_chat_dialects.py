@@ -187,6 +187,7 @@ def test_a_legacy_history_gives_the_prompt_of_tools(scripted):
     assert call_id.endswith(result_id)
     assert scripted.chat(functions=FUNCTIONS, tools=[WEATHER]).error(400)["param"] == "functions"
     assert scripted.chat(functions=[{"name": "a b"}]).error(400)["param"] == "functions[0].name"
+    assert scripted.chat(function_call={"name": "f"}).error(400)["param"] == "function_call"
 
 
 DOCUMENTS = [{"doc_id": 1, "title": "Harbour", "text": "The ferry to Vaxö leaves at 14:35."}]
@@ -211,6 +212,7 @@ ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "x", "tools": []}}
     [
         (CHAT, {"messages": [{"role": "x"}]}, "system developer user assistant tool function"),
         (CHAT, {"tool_choice": "any"}, "auto none required"),
+        (CHAT, {"tool_choice": "a - at `$.b"}, "auto none required"),
         (CHAT, {"tool_choice": {"type": "any"}}, "function allowed_tools"),
         (CHAT, {"tool_choice": ALLOWED}, "auto required"),
         (COMPLETIONS, {"response_format": {"type": "x"}}, "text json_object json_schema"),

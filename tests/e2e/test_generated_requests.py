@@ -32,7 +32,37 @@ TURNS = [
     {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
     {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "ok"}]},
 ]
+TEXT = {"type": "text", "text": "Hi"}
+FOUND = [
+    {"type": "tool_reference", "tool_name": "f"},
+    {"type": "document", "source": {"type": "content", "content": [dict(TEXT)]}},
+    {"type": "search_result", "source": "a", "content": [dict(TEXT)]},
+]
+ADDED = {"type": "tool_definition", "definition": {"type": "memory_20250818", "name": "memory"}}
+CLEAR = {"type": "clear_tool_uses_20250919", "clear_tool_inputs": ["f"]}
+AGENT = {
+    "messages": [
+        *TURNS[:2],
+        {"role": "user", "content": [TURNS[2]["content"][0] | {"content": FOUND}]},
+        {"role": "system", "content": [{"type": "tool_addition", "tool": ADDED}]},
+    ],
+    "tools": [
+        {"name": "f", "input_schema": {}, "defer_loading": True},
+        {"type": "bash_20250124", "name": "bash"},
+        {"type": "web_search_20250305"},
+    ],
+    "context_management": {
+        "edits": [CLEAR | {each: {"type": "tool_uses", "value": 0} for each in ("trigger", "keep")}]
+    },
+}
+LEGACY = [
+    {"role": "assistant", "function_call": {"name": "f", "arguments": {"a": []}}},
+    {"role": "function", "name": "f", "content": None},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": [dict(TEXT)]}]},
+]
 SOUND = [
+    ("/v1/messages", AGENT),
+    (CHAT, {"messages": LEGACY, "functions": [{"name": "f"}], "function_call": {"name": "f"}}),
     ("/v1/responses", {"input": ITEMS, "tools": [FUNCTION], "tool_choice": dict(FUNCTION)}),
     ("/v1/messages", {"messages": TURNS, "tools": [{"name": "f", "input_schema": SCHEMA}]}),
     (CHAT, {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "required"}),

@@ -14,6 +14,7 @@ from app.wire.tools import (
     WireFunctions,
     WireToolChoice,
     WireTools,
+    check_tool_use,
     read_functions,
     read_tool_use,
     read_tools,
@@ -51,9 +52,12 @@ class ChatBody(ConversationBody, kw_only=True):
         )
         # A legacy reply has room for one call.
         parallel = self.parallel_tool_calls is not False and not self.functions
+        tool_use = read_tool_use(self.tool_choice or self.function_call or "auto", parallel)
+        if not self.tool_choice:
+            check_tool_use(tool_use, chat.tools, field="function_call")
         return self._chat_request(
             chat,
-            read_tool_use(self.tool_choice or self.function_call or "auto", parallel),
+            tool_use,
             self.max_completion_tokens or self.max_tokens,
             self.reasoning_effort,
             self._thinking(),
