@@ -129,7 +129,7 @@ def _reason(option: Option, error: Exception) -> str:
 def _convert(option: Option, value: Any) -> Any:
     if option.is_object:
         text = value if isinstance(value, str) else msgspec.json.encode(value)
-        return msgspec.json.decode(text, type=option.type)
+        return msgspec.json.decode(text, type=option.type, strict=False)
     if option.is_list:
         texts = msgspec.convert([value] if isinstance(value, str) else value, list[str])
         if option.name != NAMES:

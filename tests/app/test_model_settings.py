@@ -81,7 +81,7 @@ def test_an_object_may_be_json_or_a_table(config):
         overrides("--override-generation-config", text),
         overrides(HOTSLOT_OVERRIDE_GENERATION_CONFIG=f" {text}\n"),
         overrides(*config(f"override_generation_config = '{text}'")),
-        overrides(*config("[override-generation-config]\ntemperature = 1\ntop_k = 20")),
+        overrides(*config("[override-generation-config]\ntemperature = 1\ntop_k = '20'")),
         overrides(*config("[models.a]\noverride_generation_config = {temperature=1, top_k=20}")),
         overrides(*config("[models.a.override_generation_config]\ntemperature = 1\ntop_k = 20")),
     } == {GenerationOverrides(temperature=1, top_k=20)}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.server import wait_until
 
-PREFIX = "def area(width, height):\n    "
+PREFIX = "def area(width, height):\n    rectangle_area = w"
 SUFFIX = "\n    return rectangle_area\n"
 GAP = {"input_prefix": PREFIX, "input_suffix": SUFFIX, "temperature": 0, "n_predict": 32}
 
@@ -17,17 +17,23 @@ def infill(server, **fields):
     return reply.json
 
 
-def test_the_middle_fits_the_suffix_and_ends_by_itself(granite):
+def test_the_middle_ends_by_itself_and_is_the_same_on_both_routes(granite):
     body = {"prompt": PREFIX, "suffix": SUFFIX, "temperature": 0, "max_tokens": -1}
     [choice] = granite.request("/v1/completions", body).json["choices"]
     assert choice["finish_reason"] == "stop"
-    code = {}
-    exec(PREFIX + choice["text"] + SUFFIX, code)
-    assert code["area"](3, 4) == 12
+    assert choice["text"].splitlines()[0] == "idth * height"
     chunks = granite.request("/v1/completions", body | {"stream": True}).chunks
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
     result = infill(granite, input_prefix=PREFIX[:-4], prompt=PREFIX[-4:], n_predict=-1)
     assert (result["content"], result["stop_type"]) == (choice["text"], "eos")
+
+
+@pytest.mark.parametrize(
+    ("use", "module"), [("math.sqrt(2)", "math"), ("random.randint(1, 6)", "random")]
+)
+def test_the_middle_depends_on_the_suffix(granite, use, module):
+    body = {"prompt": "import", "suffix": f"\n\nprint({use})\n", "stop": "\n", "temperature": 0}
+    assert granite.request("/v1/completions", body).json["choices"][0]["text"] == f" {module}"
 
 
 def test_a_stream_has_the_same_text_and_ends_with_the_result(granite):
