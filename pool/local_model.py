@@ -21,6 +21,7 @@ from llm.hardware import usable_threads
 from llm.loading import Model, load_model
 from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
+from pool.answer_validation import validated
 from pool.graph_queue import GraphQueue
 from pool.request_runner import RequestRunner
 from pool.service import Stats
@@ -105,7 +106,7 @@ class LocalModel:
                     return
                 runner = RequestRunner(self.queue, ticket, self._model.engine)
                 async with aclosing(runner.run(groups, since + limit if limit else None)) as run:
-                    async for events in run:
+                    async for events in validated(run, request.constraint, jobs[0].grammar):
                         yield events
         finally:
             self.open_requests -= 1

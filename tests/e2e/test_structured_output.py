@@ -24,6 +24,10 @@ from tests.support.server import CHAT, chat_body, user
 ASK = {"messages": user("Reply in JSON."), "max_tokens": 200} | TOWARDS_NULL
 
 
+def strictly(schema):
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
+
+
 @pytest.mark.parametrize("schema", [TREE, FLAGS, BOUNDED], ids=["tree", "flags", "bounded"])
 def test_a_reply_follows_its_schema(tiny_server, schema):
     choice = tiny_server.both_ways(response_format=as_format(schema), **ASK)
@@ -46,13 +50,13 @@ def test_whitespace_is_bounded(tiny_server, tokenizer, space):
         ({"response_format": {"type": "yaml"}}, "yaml"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "schema"),
-        ({"response_format": as_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
-        ({"response_format": as_format({"not": {"type": "string"}})}, "not"),
-        ({"response_format": as_format({"type": "string", "format": "odd"})}, "odd"),
+        ({"response_format": strictly({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": strictly({"not": {"type": "string"}})}, "not"),
+        ({"response_format": strictly({"type": "string", "format": "odd"})}, "odd"),
         ({"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})}, "minim"),
         ({"response_format": as_format(json.loads('{"items":' * 70 + "{}" + "}" * 70))}, "nested"),
-        ({"response_format": as_format({"enum": [1, 2**53 + 1]})}, "enum holds"),
-        ({"response_format": as_format({"const": {"id": [2**60]}})}, "const holds"),
+        ({"response_format": strictly({"enum": [1, 2**53 + 1]})}, "enum holds"),
+        ({"response_format": strictly({"const": {"id": [2**60]}})}, "const holds"),
         ({"response_format": {"type": "json_object", "json_schema": {}}}, "json_schema"),
         ({"guided_regex": "(a"}, "guided_regex"),
         ({"guided_grammar": "root ::= missing"}, "missing"),

@@ -5,18 +5,40 @@ import json
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from llm.frontend.grammar import schemas
-from llm.frontend.grammar.schemas import Json, UnenforceableError
+from llm.frontend.grammar.schema_tree import rewrite
+from llm.frontend.grammar.schemas import Json, Precision, UnenforceableError
+from llm.frontend.grammar.string_formats import without_unknown_format
+from llm.frontend.nesting import json_keys
 from llm.frontend.request import Constraint
 
 # Translating GBNF to Lark takes time quadratic in the number of rules, and holds the GIL.
 MAX_GBNF_RULES = 512
 
 
-def answer_grammar(constraint: Constraint) -> Json:
+def precisions(constraint: Constraint | None) -> tuple[Precision, ...]:
+    """Returns the precisions at which to try the answer's grammar, best first."""
+    if constraint and constraint.kind == "json" and not constraint.is_strict:
+        return ("exact", "close", "coarse")
+    return ("exact",)
+
+
+def needs_validation(constraint: Constraint | None, precision: Precision) -> bool:
+    """Whether the answer's grammar may admit a value that breaks the schema."""
+    if not constraint or constraint.kind != "json":
+        return False
+    # The grammar tells the options of a `oneOf` apart as closed objects, which they may not be.
+    return precision != "exact" or "oneOf" in json_keys(constraint.value, constraint.param)
+
+
+def answer_grammar(constraint: Constraint, precision: Precision) -> Json:
     value = constraint.value
     match constraint.kind:
         case "json":
-            return {"json_schema": schemas.strict(value)}
+            if not constraint.is_strict:
+                value = rewrite(value, without_unknown_format)
+            if precision == "exact":
+                return {"json_schema": schemas.strict(value)}
+            return {"json_schema": schemas.approximate(value, is_coarse=precision == "coarse")}
         case "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='d')}/"}
         case "choice":

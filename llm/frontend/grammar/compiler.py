@@ -2,7 +2,7 @@
 
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +11,10 @@ from llguidance import LLMatcher, LLParserLimits
 
 from llm.errors import RequestError
 from llm.frontend.grammar import schemas
-from llm.frontend.grammar.answers import answer_grammar
+from llm.frontend.grammar.answers import answer_grammar, needs_validation, precisions
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
-from llm.frontend.grammar.schemas import UnenforceableError
+from llm.frontend.grammar.schema_support import TOO_LARGE, plain_reason
+from llm.frontend.grammar.schemas import Precision, UnenforceableError
 from llm.frontend.grammar.tool_arguments import any_order_grammar
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import Constraint, Tool
@@ -50,6 +51,7 @@ class Branch:
     mask: bytes
     thinks: bool
     may_call: bool
+    is_approximate: bool = False  # It admits answers that break their schema.
 
 
 # A reply follows any one of the branches.
@@ -88,17 +90,24 @@ class GrammarCompiler:
         return self._workers.submit(self._attempt, encoded)
 
     def _attempt(self, encoded: bytes) -> Grammar | RequestError:
-        try:
-            return self._compile(encoded)
-        except RequestError as error:
-            return error
-
-    def _compile(self, encoded: bytes) -> Grammar:
+        """Returns the most precise grammar that compiles, or else the last refusal."""
         source = msgspec.json.decode(encoded, type=GrammarSource)
+        for precision in precisions(source.constraint):
+            try:
+                grammar = self._compile(source, precision)
+                is_approximate = needs_validation(source.constraint, precision)
+                return tuple(replace(each, is_approximate=is_approximate) for each in grammar)
+            except RequestError as error:
+                refusal = error
+            if refusal.param == "tools" or str(refusal).endswith(TOO_LARGE):
+                break
+        return refusal
+
+    def _compile(self, source: GrammarSource, precision: Precision) -> Grammar:
         constraint = source.constraint
         leaves: dict[bytes, Json | None] = {}
         parts = [_tool_part(index, tool, leaves) for index, tool in enumerate(source.tools)]
-        parts += [_answer_part(constraint)] if constraint else []
+        parts += [_answer_part(constraint, precision)] if constraint else []
         reply = ReplyGrammar(source.syntax, self._vocabulary.added_tokens)
         forms = reply.forms(bool(constraint), source.forbidden_calls)
         return tuple(self._branch(form, parts) for form in forms)
@@ -149,13 +158,14 @@ def _tool_part(index: int, tool: Tool, leaves: dict[bytes, Json | None]) -> _Par
     return _Part(name=arguments_grammar(index), grammar=grammar, subject=subject, param="tools")
 
 
-def _answer_part(constraint: Constraint) -> _Part:
+def _answer_part(constraint: Constraint, precision: Precision) -> _Part:
     param = constraint.param
     try:
-        return _Part(name=ANSWER, grammar=answer_grammar(constraint), subject=param, param=param)
+        grammar = answer_grammar(constraint, precision)
+        return _Part(name=ANSWER, grammar=grammar, subject=param, param=param)
     except UnenforceableError as error:
         raise _refusal(param, str(error), param) from error
 
 
 def _refusal(subject: str, error: str, param: str) -> RequestError:
-    return RequestError(f"{subject} cannot be enforced: {' '.join(error.split())[:500]}", param)
+    return RequestError(f"{subject} cannot be enforced: {plain_reason(error)}", param)
