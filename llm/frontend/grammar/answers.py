@@ -8,7 +8,6 @@ from llm.frontend.grammar import schemas
 from llm.frontend.grammar.schema_tree import rewrite
 from llm.frontend.grammar.schemas import Json, Precision, UnenforceableError
 from llm.frontend.grammar.string_formats import without_unknown_format
-from llm.frontend.nesting import json_keys
 from llm.frontend.request import Constraint
 
 # Translating GBNF to Lark takes time quadratic in the number of rules, and holds the GIL.
@@ -20,14 +19,6 @@ def precisions(constraint: Constraint | None) -> tuple[Precision, ...]:
     if constraint and constraint.kind == "json" and not constraint.is_strict:
         return ("exact", "close", "coarse")
     return ("exact",)
-
-
-def needs_validation(constraint: Constraint | None, precision: Precision) -> bool:
-    """Whether the answer's grammar may admit a value that breaks the schema."""
-    if not constraint or constraint.kind != "json":
-        return False
-    # The grammar tells the options of a `oneOf` apart as closed objects, which they may not be.
-    return precision != "exact" or "oneOf" in json_keys(constraint.value, constraint.param)
 
 
 def answer_grammar(constraint: Constraint, precision: Precision) -> Json:

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from llm.errors import RequestError
 from llm.frontend.grammar import schemas
-from llm.frontend.grammar.answers import answer_grammar, needs_validation, precisions
+from llm.frontend.grammar.answers import answer_grammar, precisions
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
 from llm.frontend.grammar.schema_support import TOO_LARGE, plain_reason
 from llm.frontend.grammar.schemas import Precision, UnenforceableError
@@ -95,8 +95,7 @@ class GrammarCompiler:
         for precision in precisions(source.constraint):
             try:
                 grammar = self._compile(source, precision)
-                is_approximate = needs_validation(source.constraint, precision)
-                return tuple(replace(each, is_approximate=is_approximate) for each in grammar)
+                return tuple(replace(each, is_approximate=precision != "exact") for each in grammar)
             except RequestError as error:
                 refusal = error
             if refusal.param == "tools" or str(refusal).endswith(TOO_LARGE):

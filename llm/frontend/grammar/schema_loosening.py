@@ -1,7 +1,7 @@
 """Replaces keywords that llguidance cannot enforce with the nearest ones that it can.
 
 Each function edits one schema, and not those inside it. llguidance itself skips the keywords and
-formats that it does not know, and reads `oneOf` as `anyOf`, once it is told to be lenient.
+formats that it does not know, once it is told to be lenient.
 """
 
 import re

@@ -51,8 +51,13 @@ _NOTHING: Json = {"anyOf": []}  # What the schema `false` means.
 
 
 def merged(root: Json) -> Json:
-    """Returns the schema with its objects closed. It admits nothing that the given one does not."""
-    return _Merger(root).document()
+    """Returns the schema with its objects closed, and with `anyOf` for `oneOf`."""
+    return _Merger(root, closes=True).document()
+
+
+def merged_openly(root: Json) -> Json:
+    """Returns the schema with the meaning that it has for a validator."""
+    return _Merger(root, closes=False).document()
 
 
 class _Merger:
@@ -61,8 +66,9 @@ class _Merger:
     Each is one union, or holds keywords that lead to no other schema for the same value.
     """
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, closes: bool) -> None:
         self._root = root
+        self._closes = closes
         self._work = 0
         self._depth = 0
         # These are keyed by identity, which is how a recursive schema finds its own definition.
@@ -140,10 +146,8 @@ class _Merger:
             raise UnenforceableError(schema_support.TOO_LARGE)
         before, union, after = conjuncts[:index], conjuncts[index], conjuncts[index + 1 :]
         [(keyword, options)] = union.items()
-        if declared_keys(
-            before + after
-        ):  # Such a union adds to one object, which has all its keys.
-            before.append({_OPTIONAL: options})
+        if keyword == "anyOf" and declared_keys(before + after):
+            before.append({_OPTIONAL: options})  # An object may match several options at once.
         self._depth += 1
         written = []
         for option in options:
@@ -154,7 +158,7 @@ class _Merger:
                 joined = before + self._conjuncts([option]) + after
                 written.append(self._distributed(joined, (*decided, id(union))))
         self._depth -= 1
-        return {keyword: written}
+        return {"anyOf" if self._closes else keyword: written}
 
     def _is_shared(self, option: Any, options: list[Any]) -> bool:
         """Whether it is a reference that does not lead straight back to its own union."""
@@ -189,7 +193,7 @@ class _Merger:
         required = required_keys(parts)
         keys = declared_keys(parts)
         is_literal = any(each.keys() & ("const", "enum") for each in parts)
-        closes = bool(keys) and not is_literal and not asks_for_other_keys(parts)
+        closes = self._closes and bool(keys) and not (is_literal or asks_for_other_keys(parts))
         keys, lent = self._with_lent_keys(conjuncts) if closes else (keys, {})
         keys |= required
         if len(keys) > schema_support.MAX_KEYS:

@@ -38,8 +38,6 @@ def plain_reason(error: str) -> str:
     """Puts llguidance's error on one line, without what only its own developers can act on."""
     if any(sign in error for sign in ("symbols.len()", "schema too large", "grammar size (")):
         return TOO_LARGE
-    if "coerce_one_of" in error:
-        return "the options of a oneOf may overlap. Use anyOf."
     return " ".join(error.partition("<backtrace>")[0].split())[:500]
 
 
@@ -77,6 +75,15 @@ def key_matches(pattern: str, key: str) -> bool | None:
     if error and "Unsatisfiable" not in error:
         return None
     return not error
+
+
+def has_overlapping_options(schema: Json) -> bool:
+    """Whether llguidance fails to prove that the options of each `oneOf` exclude one another."""
+    refuse_oversized(schema)
+    error = compile_error(schema)
+    if error and "oneOf" not in error:  # It stopped before it had seen them all.
+        raise UnenforceableError(error)
+    return bool(error)
 
 
 def are_disjoint(patterns: list[str]) -> bool:

@@ -1,14 +1,16 @@
 """Rewrites JSON schemas into the form that llguidance takes."""
 
+import json
 from functools import partial
 from typing import Literal
 from urllib.parse import quote
 
 from llm.frontend.grammar.schema_loosening import loosened, without_fragile_keywords
-from llm.frontend.grammar.schema_merging import merged
+from llm.frontend.grammar.schema_merging import merged, merged_openly
 from llm.frontend.grammar.schema_support import (
     PARTLY_SUPPORTED,
     compile_error,
+    has_overlapping_options,
     is_rounded,
     refuse_oversized,
     without_refused,
@@ -49,7 +51,7 @@ __all__ = [
     "strict",
 ]
 
-# How closely a grammar follows its schema.
+# How closely a grammar follows its schema. Only an exact one admits no invalid value.
 Precision = Literal["exact", "close", "coarse"]
 
 # Whitespace between JSON tokens is bounded, so that a model cannot write it for ever.
@@ -62,7 +64,11 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 def strict(schema: Json) -> Json:
     """Prepares a schema that is enforced in full, with its keys in order, or else refused."""
-    return _finished(merged(rewrite(standard(schema), _refusing_rounding))) | _STRICT
+    schema = rewrite(standard(schema), _refusing_rounding)
+    # Options that differ once they are closed may still overlap for a validator.
+    if '"oneOf"' in json.dumps(schema) and has_overlapping_options(merged_openly(schema)):
+        raise UnenforceableError("the options of a oneOf may overlap. Use anyOf.")
+    return _finished(merged(schema)) | _STRICT
 
 
 def approximate(schema: Json, is_coarse: bool) -> Json:

@@ -42,6 +42,7 @@ def with_keys(*keys, **schemas):
         ({"propertyNames": {"pattern": "^k"}, "additionalProperties": INTEGER}, {"k": 1}, {"a": 1}),
         ({"items": INTEGER, "uniqueItems": True}, [1, 2], ["a"]),
         ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, "a"),
+        ({"oneOf": [with_keys("a"), with_keys("b") | {"required": ["b"]}]}, {"a": 1}, {"c": 1}),
         (INTEGER | {"not": {"const": 3}}, 4, "a"),
         (with_keys("a", "b", "c") | {"minProperties": 2}, {"a": 1, "c": 3}, {"c": 3, "a": 1}),
         ({"allOf": [{"patternProperties": {"a": INTEGER}}, CLOSED_TO_B]}, {"ab": 1}, "s"),

@@ -107,13 +107,6 @@ def source_of(schema, kind):
     return source, f"<tool_call>\n{TAGGED_JSON.head('f')}"
 
 
-def oracle_of(schema, kind):
-    if kind == "strict tool":  # Its `oneOf` has options that differ as closed objects.
-        schema = json.loads(json.dumps(schema).replace('"oneOf"', '"anyOf"'))
-    dates = jsonschema.FormatChecker(["date"])
-    return jsonschema.Draft202012Validator(schema, format_checker=dates)
-
-
 def validity_of_walks(kind, seed):
     """Checks a few walks through one generated schema. Yields whether each result is valid."""
     rng = random.Random(f"{kind} {seed}")
@@ -124,7 +117,8 @@ def validity_of_walks(kind, seed):
     if isinstance(grammar, RequestError):
         assert kind != "answer" or "Unsatisfiable" in str(grammar), schema
         return
-    [branch], oracle = grammar, oracle_of(schema, kind)
+    [branch], dates = grammar, jsonschema.FormatChecker(["date"])
+    oracle = jsonschema.Draft202012Validator(schema, format_checker=dates)
     for text in filter(None, [walk(branch, before, rng) for _ in range(6)]):
         written, _ = json.JSONDecoder().raw_decode(text)  # A call goes on after its arguments.
         try:
