@@ -5,7 +5,7 @@ that has passed a key's place in the order writes a misspelling of it. Closing t
 `allOf` one by one would forbid the keys that the other parts declare.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -73,6 +73,7 @@ class _Merger:
         self._depth = 0
         # These are keyed by identity, which is how a recursive schema finds its own definition.
         self._pieces: dict[int, list[tuple[bool, Any]]] = {}
+        self._lendings: dict[tuple[int, ...], Json] = {}
         self._names: dict[tuple[int, ...], str] = {}
         self._costly: set[tuple[int, ...]] = set()  # Those still being written count too.
         self._undefined: list[tuple[str, list[Json]]] = []
@@ -84,10 +85,13 @@ class _Merger:
             definitions[name] = self._inline(conjuncts)
         return ({"$defs": definitions} if definitions else {}) | start
 
-    def _value(self, given: list[Any]) -> Json:
-        """Writes the schema of a value that matches all the given ones."""
+    def _value(self, given: list[Any], lenders: Sequence[Any] = ()) -> Json:
+        """Writes the schema of a value that matches all `given`, and may have `lenders`' keys."""
         given = [each for each in given if each is not True]
         conjuncts = self._conjuncts(given)
+        if lenders:
+            lending = {_OPTIONAL: list(lenders)}
+            conjuncts.append(self._lendings.setdefault(tuple(map(id, lenders)), lending))
         identity = tuple(map(id, conjuncts))
         is_shared = len(given) == 1 and self._is_reference(given[0]) and self._depth > 0
         if not (is_shared or identity in self._costly or self._depth > _MAX_INLINE_DEPTH):
@@ -255,14 +259,20 @@ class _Merger:
         is_closed = closes or any(other is False for other in others)
         given = [each.get("patternProperties", {}) for each in parts]
         offered = dict.fromkeys(pattern for each in given for pattern in each)
-        live = [pattern for pattern in offered if self._has_key_left(pattern, keys)]
         patterns = {}
-        for pattern in live:
+        for pattern in offered:
+            taken = [key for key in keys if self._matches(pattern, key)]
+            if not self._has_key_left(pattern, taken):
+                continue
             schemas = [each.get(pattern, other) for each, other in zip(given, others, strict=True)]
-            patterns[pattern] = self._value(schemas)
+            # llguidance applies this to the taken keys too, so it must allow their own keys.
+            lenders = [
+                own for key in taken for each in parts for own in self._schemas_of_key(each, key)
+            ]
+            patterns[pattern] = self._value(schemas, lenders)
         # A pattern that forbids its keys would also forbid the declared ones. Patterns that
         # overlap are all kept, so that llguidance refuses them.
-        if is_closed and patterns and schema_support.are_disjoint(live):
+        if is_closed and patterns and schema_support.are_disjoint(list(patterns)):
             patterns = {key: value for key, value in patterns.items() if value != _NOTHING}
         if patterns and not is_closed:
             declared = {"properties": dict.fromkeys(keys, False)}
@@ -275,9 +285,8 @@ class _Merger:
             schema["additionalProperties"] = self._value(others)
         return schema
 
-    def _has_key_left(self, pattern: str, keys: list[str]) -> bool:
-        taken = {key: False for key in keys if self._matches(pattern, key)}
-        alone = {"properties": taken, "patternProperties": {pattern: True}}
+    def _has_key_left(self, pattern: str, taken: list[str]) -> bool:
+        alone = {"properties": dict.fromkeys(taken, False), "patternProperties": {pattern: True}}
         self._spend(_WORK_PER_PATTERN_TEST)
         return schema_support.admits_a_key(alone | {"additionalProperties": False})
 
@@ -305,7 +314,7 @@ def _pieces(schema: Any, root: Json) -> Iterator[tuple[bool, Any]]:
             yield True, _NOTHING
         return
     _refuse_malformed(schema)
-    leading = ("$ref", "allOf", *_UNIONS, *_ANNOTATIONS)
+    leading = ("$ref", "allOf", *_UNIONS, *_ANNOTATIONS, _OPTIONAL)
     own = {key: value for key, value in schema.items() if key not in leading}
     place = "properties" if "properties" in own else next(iter(own), None)
     for keyword, value in schema.items():

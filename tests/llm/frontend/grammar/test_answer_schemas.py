@@ -117,6 +117,7 @@ def test_a_dead_end_is_the_requests_fault():
 
 SHARED = {"$defs": {"A": with_keys("a", inner=with_keys("p"))}}
 A = {"$ref": "#/$defs/A"}
+PATTERNED = with_keys(inner=with_keys("p")) | {"patternProperties": {"^i": with_keys("q")}}
 NODE = {"allOf": [A, with_keys(next={"$ref": "#/properties/x"})]}
 
 
@@ -129,9 +130,10 @@ NODE = {"allOf": [A, with_keys(next={"$ref": "#/properties/x"})]}
         (A | with_keys(other=A), lambda v: {"other": v}, "a"),
         ({"allOf": [{"items": with_keys(key)} for key in "pq"]}, lambda v: [v], "pq"),
         (with_keys("b") | {"anyOf": [A, with_keys("c")]}, lambda v: {"inner": v, "c": 1}, "p"),
+        (PATTERNED, lambda v: {"inner": v}, "pq"),
         (NODE, lambda v: {"next": {"next": {"inner": v}}}, "p"),
     ],
-    ids=["inside", "combined", "shared", "items", "union", "recursive"],
+    ids=["inside", "combined", "shared", "items", "union", "patterned", "recursive"],
 )
 def test_objects_inside_combined_schemas_get_no_undeclared_key(kind, schema, wrap, declared):
     checker = Checker(holding(schema, **SHARED), kind=kind)

@@ -135,3 +135,37 @@ def test_no_walk_meets_a_dead_end_or_passes_while_invalid(kind):
     results = [is_valid for seed in range(80) for is_valid in validity_of_walks(kind, seed)]
     assert results.count(True) > 160
     assert False in results or kind != "answer"
+
+
+ODD_KEYWORDS = [
+    *("type", "properties", "patternProperties", "additionalProperties", "required", "items"),
+    *("prefixItems", "additionalItems", "allOf", "anyOf", "oneOf", "$ref", "$id", "$anchor"),
+    *("$defs", "const", "enum", "format", "pattern", "minimum", "exclusiveMinimum", "multipleOf"),
+    *("minProperties", "maxItems", "propertyNames", "if", "dependencies", "nullable"),
+]
+ODD_VALUES = [
+    *(None, True, False, -1, 0.5, 2**63, -1e300, "", "(", "#", "#/properties", "http://["),
+    *([], [[]], [{}], ["a", 1], {}, {"(": 1}, {"a": []}, {"enum": [{}], "pattern": 1}),
+]
+
+
+def malformed(schema, rng):
+    if isinstance(schema, list):
+        return [malformed(each, rng) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    odd = {rng.choice(ODD_KEYWORDS): rng.choice(ODD_VALUES)} if rng.random() < 0.3 else {}
+    return {key: malformed(value, rng) for key, value in schema.items()} | odd
+
+
+def is_refused_when_malformed(seed):
+    rng = random.Random(seed)
+    schema = malformed({"properties": {"x": generated(rng, 1, is_strict=False)}}, rng)
+    source, _ = source_of(schema, rng.choice(["answer", "answer", "strict tool"]))
+    grammar = COMPILER.compile(source).result()
+    assert "panic" not in str(grammar), schema
+    return isinstance(grammar, RequestError)
+
+
+def test_a_malformed_schema_is_compiled_or_refused_and_raises_nothing():
+    assert set(map(is_refused_when_malformed, range(300))) == {True, False}
