@@ -1,7 +1,6 @@
 """The Responses API's tools, which the model sees as one flat list of functions."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
@@ -12,9 +11,9 @@ from app.wire.messages import needed
 from app.wire.reply import Json
 from app.wire.responses.custom_input import input_parameters
 from app.wire.responses.grammars import GrammarError, GrammarTranslator
-from app.wire.tools import MAX_TOOLS, refuse_tool_type
+from app.wire.tools import MAX_TOOLS, check_tool, refuse_tool_type
 from llm.errors import RequestError
-from llm.frontend.request import TOOL_NAME, Tool, ToolUse
+from llm.frontend.request import Tool, ToolUse
 
 log = logging.getLogger(__name__)
 
@@ -224,14 +223,8 @@ def _check(tool: WireTool, param: str) -> None:
     """Checks a tool where the request has it, so that an error names that place."""
     if tool.input_schema is not None:
         raise RequestError("A tool's schema goes in parameters.", f"{param}.input_schema")
-    if not re.fullmatch(TOOL_NAME, needed(tool.name, f"{param}.name")):
-        raise RequestError(
-            f"{param}.name may hold only 256 letters, digits and _ . : / -", f"{param}.name"
-        )
-    if "object" not in str((tool.parameters or {}).get("type") or "object").lower():
-        raise RequestError(
-            f"The parameters of {tool.name} must be an object.", f"{param}.parameters"
-        )
+    function = Tool(needed(tool.name, f"{param}.name"), parameters=tool.parameters)
+    check_tool(function, f"{param}.name", f"{param}.parameters")
 
 
 def _distinct_names(callees: Iterable[Callee]) -> dict[Callee, str]:
