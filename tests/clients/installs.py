@@ -8,6 +8,14 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+NPM_INSTALL = [
+    "npm",
+    "install",
+    "--no-audit",
+    "--no-fund",
+    "--no-update-notifier",
+    "--ignore-scripts",
+]
 
 
 def install_once(folder, pins, *commands):
@@ -36,8 +44,8 @@ def install_python_clients():
 
 
 def install_node_clients():
-    return install_once(
-        ROOT / "build/clients/node",
-        [HERE / "package.json"],
-        ["npm", "install", "--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts"],
-    )
+    return install_once(ROOT / "build/clients/node", [HERE / "package.json"], NPM_INSTALL)
+
+
+def install_coding_agents():
+    return install_once(ROOT / "build/clients/agents", [HERE / "agents/package.json"], NPM_INSTALL)
