@@ -110,7 +110,7 @@ def load_model(
         "Graphs": f"{len(graphs.graphs)} in {_size(graphs.nbytes)}",
         "Memory": f"{_size(resident_memory())} in use by the process, "
         f"{_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
-        "Chat": str(encoder.template or "no template, so only completions are served"),
+        "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
     return Model(
         device=device,

@@ -48,6 +48,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     min_tokens: Count | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
     # llama.cpp's
     n_predict: TokenLimit | None = None
     repeat_penalty: _RepetitionPenalty | None = None
@@ -74,6 +75,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             stop_tokens=tuple(self.stop_token_ids or ()),
             ignore_eos=bool(self.ignore_eos),
+            shows_special_tokens=self.skip_special_tokens is False,
             constraint=self.constraint(),
             **own_fields,
         )

@@ -23,7 +23,6 @@ _EVERYWHERE: _Fields = {
     "repetition_detection": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
     "structural_tag": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),

@@ -55,7 +55,7 @@ class ExecutionContext:
         self._penalties: Penalties | None = None
         self._raw_logits: Floats | None = None
         self._prompt_logprobs: list[Logprobs] = []
-        self._forced: list[int] | None = None  # The rest of the marker that ends the reasoning.
+        self._forced: list[int] = []  # The rest of the markup that ends the reasoning.
         self._writer.reset(job.syntax, job.stop, None)
         if self._processor:
             self._processor.reset()
@@ -67,7 +67,7 @@ class ExecutionContext:
         self._slots.sampling[self.slot] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
         self._slots.abandoned[self.slot] = False
         before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None
-        self._writer.reset(job.syntax, job.stop, before)
+        self._writer.reset(job.syntax, job.stop, before, job.shows_special_tokens)
         self.guide = Guide(job.grammar) if job.grammar else None
         self._penalties = (
             Penalties(job, self._vocabulary.size) if Penalties.is_needed(job) else None
@@ -147,17 +147,13 @@ class ExecutionContext:
             self._slots.set_mask(self.slot, guide.mask)
 
     def _token_that_ends_reasoning(self) -> int | None:
-        writer, budget, reasoning = (
-            self._writer,
-            self.job.reasoning_budget,
-            self.job.syntax.reasoning,
-        )
-        if budget is None or not reasoning or not writer.parser.is_thinking:
-            return None
-        if self._forced is None:
-            if writer.reasoning_tokens < budget or writer.detokenizer.is_inside_character:
-                return None
-            self._forced = self._vocabulary.encode(reasoning.closer)
+        writer, budget, syntax = self._writer, self.job.reasoning_budget, self.job.syntax
+        is_spent = budget is not None and writer.reasoning_tokens >= budget
+        may_end = writer.parser.is_thinking and not writer.detokenizer.is_inside_character
+        if syntax.reasoning and is_spent and may_end and not self._forced:
+            # Without its answer's opener, a model could well begin to think again.
+            opener = "" if syntax.calls else syntax.answer.openers[0]
+            self._forced = self._vocabulary.encode(syntax.reasoning.closer + opener)
         return self._forced.pop(0) if self._forced else None
 
     def _logprobs(self, token: int, is_end: bool) -> tuple[Logprobs, ...]:

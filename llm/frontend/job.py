@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from llm.frontend.events import Echo, Event, Finished, Usage
 from llm.frontend.grammar.compiler import Grammar
-from llm.frontend.text.formats import ReplySyntax
+from llm.frontend.syntax.formats import ReplySyntax
 from llm.step import Tokens
 
 
@@ -29,6 +29,7 @@ class Job:
 
     stop: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()
+    shows_special_tokens: bool = False
     continues_text: bool = False  # The reply continues the prompt, so its first space is kept.
     syntax: ReplySyntax = field(default_factory=ReplySyntax)
     grammar: Grammar | None = None

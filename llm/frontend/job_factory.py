@@ -15,10 +15,10 @@ from llm.frontend.grammar.compiler import Compilation, GrammarCompiler, GrammarS
 from llm.frontend.infill import InfillEncoder
 from llm.frontend.job import Job
 from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request
+from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.template_variables import with_template_variables
-from llm.frontend.text.formats import ReplySyntax
 from llm.frontend.text.prompt import ChatEncoder
-from llm.frontend.text.syntax import offered_tools, reply_syntax, tool_format_of
+from llm.frontend.text.reply_syntax import reply_syntax
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.frontend.truncation import encode_truncated, prompt_limit
@@ -118,17 +118,10 @@ class JobFactory:
         if isinstance(prompt, Chat):
             template = self.encoder.template_for(prompt)
             tokens = self._chat_tokens(prompt, template, request, needs_model)
-            tail = self.vocabulary.tokenizer.decode(tokens[-8:], skip_special_tokens=False)
-            syntax = reply_syntax(request, prompt, template, tail)
+            syntax = reply_syntax(request, prompt, template, tokens, self.vocabulary)
             if prompt.tools:
-                forbidden = None if syntax.calls else tool_format_of(template)
-                tools = offered_tools(prompt, request.tool_use)
-                source = GrammarSource(
-                    syntax=syntax,
-                    constraint=request.constraint,
-                    tools=tools,
-                    forbidden_calls=forbidden,
-                )
+                forbidden = None if syntax.calls else template.calls
+                source = GrammarSource(syntax, request.constraint, forbidden)
         elif isinstance(prompt, Infill):
             self._refuse_huge(prompt, needs_model and not prompt.truncates)
             tokens = self._infill.encode(prompt, self._prompt_limit(request))
@@ -136,9 +129,7 @@ class JobFactory:
             self._refuse_huge(prompt, needs_model)
             tokens = self._raw_tokens(prompt)
         if request.constraint and not source:
-            source = GrammarSource(
-                syntax=syntax, constraint=request.constraint, tools=(), forbidden_calls=None
-            )
+            source = GrammarSource(syntax, request.constraint)
         if needs_model:
             self._check_tokens(tokens, request.max_tokens != 0, prompt.param)
         room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if needs_model else 0
@@ -148,6 +139,7 @@ class JobFactory:
             min_tokens=request.min_tokens,
             cache_scope=request.cache_scope,
             stop=request.stop,
+            shows_special_tokens=request.shows_special_tokens,
             continues_text=not isinstance(prompt, Chat) or prompt.ending == "continue",
             syntax=syntax,
             reasoning_budget=request.reasoning_budget if syntax.reasoning else None,

@@ -109,6 +109,7 @@ class Request(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     ignore_eos: bool = False
+    shows_special_tokens: bool = False
     constraint: Constraint | None = None
     tool_use: ToolUse = ToolUse()
     reasoning_budget: int | None = None  # In tokens; 0 turns thinking off.

@@ -37,6 +37,7 @@ def test_a_cut_reply_and_a_call_are_not_validated(scripted):
     cut = saying(scripted, INVALID) | {"max_tokens": 3}
     assert scripted.both_ways(**cut).finish_reason == "length"
     calling = {"tools": [tool("f")], "tool_choice": "required", "parallel_tool_calls": False}
+    calling["reasoning_effort"] = "none"
     choice = scripted.ask(False, **saying(scripted, INVALID), **calling).only
     assert choice.finish_reason == "tool_calls"
 

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
+from llm.frontend.request import Tool
 from tests.support.hooks import script
-from tests.support.schemas import CITY, CLOCK, WEATHER, an_object, as_format
+from tests.support.replies import answering, frontend
+from tests.support.schemas import CITY, CLOCK, WEATHER, an_object, as_format, named, tool
 from tests.support.server import Server, user
 from tests.support.templates import (
     ALWAYS_THINKS,
@@ -15,6 +17,7 @@ from tests.support.templates import (
     MISTRAL,
     MISTRAL_LIST,
     QWEN,
+    SHAPES,
     TAGGED_OSLO,
     TAGGED_TIME,
 )
@@ -157,6 +160,52 @@ def test_reasoning_can_be_turned_off(server, off):
     assert prompt.endswith("</think>\n\n")
     choice = say(server, ALWAYS_THINKS, " a b c", **off)
     assert (choice.reasoning, choice.content) == ("", "b c")
+
+
+def test_special_tokens_are_shown_when_asked_for(server):
+    words = "a<|python_tag|>b"
+    assert say(server, QWEN, words).content == "ab"
+    assert say(server, QWEN, words, skip_special_tokens=False).content == words
+
+
+@pytest.mark.parametrize("shape", ["xml", "key_and_value", "quote_token", "python", "channels"])
+def test_a_learnt_syntax_streams_and_goes_back_as_it_came(server, shape):
+    template, thought = (
+        SHAPES[shape],
+        "Hm." if shape in ("xml", "quote_token", "channels") else None,
+    )
+    tools = [Tool("get_weather", "", CITY)]
+    reply = frontend().written(template, tools, answering(OSLO, thought=thought))
+    choice = say(server, template, reply, **TOOLS)
+    assert (choice.reasoning, choice.parsed_calls) == (thought or "", [OSLO])
+    assert (choice.content, choice.finish_reason) == ("", "tool_calls")
+    fields = saying(server, reply, chat_template=template, **TOOLS)
+    message = server.chat(**fields).json["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "cold"}
+    before, after = (
+        server.request("/tokenize", fields | {"messages": messages}).json["tokens"]
+        for messages in (fields["messages"], [*fields["messages"], message, result])
+    )
+    written = before + server.tokenizer.encode(reply)
+    assert after[: len(written)] == written
+
+
+def test_a_spent_budget_opens_the_answers_channel(server):
+    opening = "<|channel|>analysis<|message|> a a"
+    forced = len(server.tokenizer.encode("<|end|><|start|>assistant<|channel|>final<|message|>"))
+    choice = say(
+        server, SHAPES["channels"], opening + " a" * forced + " b", thinking_token_budget=3
+    )
+    assert (choice.reasoning, choice.content) == ("a a", " b")
+
+
+@pytest.mark.parametrize("text", ["see <tool_call> below", "<|im_end|>", "a</tool_call>[ARGS]"])
+def test_a_forced_string_may_spell_a_control_token(server, text):
+    fields = {"max_tokens": 200, "reasoning_effort": "none"}
+    tools = [tool("note", an_object(text={"enum": [text]}), strict=True)]
+    choice = server.both_ways(tools=tools, tool_choice=named("note"), **fields)
+    assert choice.parsed_calls == [("note", {"text": text})]
+    assert server.both_ways(guided_choice=[text], **fields).content == text
 
 
 def test_a_hook_that_raises_fails_its_own_request_only(server):

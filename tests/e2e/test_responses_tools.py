@@ -23,12 +23,6 @@ entry: ("+" | "-") /.*/ LF
 """
 
 
-@pytest.fixture(autouse=True)
-def _custom_calls_have_a_status(monkeypatch):
-    """The SDK's type lacks it, but without it a call that was cut would look whole."""
-    monkeypatch.setitem(shapes._EXTENSIONS, "ResponseCustomToolCall", {"status"})
-
-
 def namespace(name, *tools):
     return {"type": "namespace", "name": name, "description": "", "tools": list(tools)}
 

@@ -1,6 +1,7 @@
 """Tool calls from real models."""
 
 import json
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -8,6 +9,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.models import GRANITE
 from tests.support.schemas import (
     CITY,
     CLOCK,
@@ -27,6 +29,14 @@ ONE_CITY = OFFER | {"messages": user("What is the weather in Oslo?")}
 TWO_CITIES = OFFER | {"messages": user("Get the weather in Oslo, and the weather in Lima.")}
 HELLO = OFFER | {"messages": user("Hello")}
 OSLO, LIMA = (("get_weather", {"city": city}) for city in ("Oslo", "Lima"))
+
+
+def test_the_manuals_example_runs(granite, capsys):
+    manual = (Path(__file__).parents[2] / "docs/tools.md").read_text()
+    program = manual.partition("```python\n")[2].partition("```")[0]
+    served = granite.request("/v1/models").json["data"][0]["id"]
+    exec(program.replace("http://127.0.0.1:8000", granite.url).replace(GRANITE, served), {})
+    assert "snowing" in capsys.readouterr().out
 
 
 def test_a_reply_can_hold_parallel_calls(granite):

@@ -14,6 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 _ROUTES = {
     "chat/completions": (openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
     "completions": (openai.types.Completion, openai.types.Completion),
+    "responses/input_tokens": (openai.types.responses.InputTokenCountResponse, None),
     "responses(/[^/]+)?": (
         openai.types.responses.Response,
         openai.types.responses.ResponseStreamEvent,
@@ -24,6 +25,7 @@ _ROUTES = {
 }
 # The SDKs' types accept any further field, which would hide a misspelt one. These are meant.
 _EXTENSIONS = {
+    "ResponseCustomToolCall": {"status"},  # Without it, a call that was cut would look whole.
     "ChatCompletionMessage": {"reasoning", "reasoning_content"},
     "ChoiceDelta": {"reasoning", "reasoning_content"},
     "CompletionChoice": {"prompt_logprobs"},

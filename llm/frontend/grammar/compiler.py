@@ -12,13 +12,15 @@ from llguidance import LLMatcher, LLParserLimits
 from llm.errors import RequestError
 from llm.frontend.grammar import schemas
 from llm.frontend.grammar.answers import answer_grammar, precisions
+from llm.frontend.grammar.branch import Branch
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
 from llm.frontend.grammar.schema_support import TOO_LARGE, plain_reason
 from llm.frontend.grammar.schemas import Precision, UnenforceableError
-from llm.frontend.grammar.tool_arguments import any_order_grammar
+from llm.frontend.grammar.tool_arguments import ArgumentGrammars
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import Constraint, Tool
-from llm.frontend.text.formats import ReplySyntax, ToolFormat
+from llm.frontend.syntax.formats import CallFormat, ReplySyntax
+from llm.frontend.syntax.markup import split_at_token
 from llm.frontend.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -39,19 +41,7 @@ Json = dict[str, Any]
 class GrammarSource:
     syntax: ReplySyntax
     constraint: Constraint | None
-    tools: tuple[Tool, ...]  # The tools that `syntax.tool_names` lists, in that order.
-    forbidden_calls: ToolFormat | None
-
-
-@dataclass
-class Branch:
-    """A compiled `ReplyForm`, and the tokens that may come next. Each choice works on a copy."""
-
-    matcher: LLMatcher
-    mask: bytes
-    thinks: bool
-    may_call: bool
-    is_approximate: bool = False  # It admits answers that break their schema.
+    forbidden_calls: CallFormat | None = None
 
 
 # A reply follows any one of the branches.
@@ -103,24 +93,44 @@ class GrammarCompiler:
         return refusal
 
     def _compile(self, source: GrammarSource, precision: Precision) -> Grammar:
-        constraint = source.constraint
-        leaves: dict[bytes, Json | None] = {}
-        parts = [_tool_part(index, tool, leaves) for index, tool in enumerate(source.tools)]
+        syntax, constraint = source.syntax, source.constraint
+        tokens = {text: self._vocabulary.control_tokens[text] for text in syntax.tokens}
+        arguments = ArgumentGrammars(syntax.calls.parameters if syntax.calls else None, tokens)
+        parts = [_tool_part(index, tool, arguments) for index, tool in enumerate(syntax.tools)]
         parts += [_answer_part(constraint, precision)] if constraint else []
-        reply = ReplyGrammar(source.syntax, self._vocabulary.added_tokens)
-        forms = reply.forms(bool(constraint), source.forbidden_calls)
-        return tuple(self._branch(form, parts) for form in forms)
+        forms = ReplyGrammar(syntax, tokens).forms(bool(constraint), source.forbidden_calls)
+        options = {"no_forcing": self._spells_control_token(source)}
+        return tuple(self._branch(form, options, parts, syntax) for form in forms)
 
-    def _branch(self, form: ReplyForm, parts: list["_Part"]) -> Branch:
+    def _spells_control_token(self, source: GrammarSource) -> bool:
+        """Where only one text can follow, llguidance forces its tokens, control tokens included."""
+        given = [source.constraint, *(tool.parameters for tool in source.syntax.tools)]
+        text = msgspec.json.encode(given).decode().replace("\\", "")
+        return self._vocabulary.control_pattern.search(text) is not None
+
+    def _branch(
+        self, form: ReplyForm, options: Json, parts: list["_Part"], syntax: ReplySyntax
+    ) -> Branch:
         named = [part.grammar | {"name": part.name} for part in parts]
-        matcher = self._matcher([{"lark_grammar": form.lark}, *named])
+        lark = f"%llguidance {json.dumps(options)}\n{form.lark}"
+        matcher = self._matcher([{"lark_grammar": lark}, *named])
+        vocabulary, ids = self._vocabulary, self._vocabulary.control_tokens
+        markup = syntax.calls.parameters if syntax.calls else None
+        closers = markup.string_closers if markup else ()
+        closing = (split_at_token(closer, syntax.tokens)[1] for closer in closers)
         branch = Branch(
             matcher=matcher,
-            mask=matcher.compute_bitmask(),
             thinks=form.thinks,
             may_call=form.may_call,
+            spellings={
+                ids[text]: vocabulary.trie().greedy_tokenize(text)
+                for text in syntax.tokens
+                if ids[text] not in vocabulary.end_tokens
+            },
+            string_closers=frozenset(ids[text] for text in closing if text),
         )
-        if not branch.matcher.is_error():
+        branch.compute_mask(is_in_calls=False)
+        if not matcher.is_error():
             return branch
         for part in parts:  # Find the part at fault, to name it.
             alone = self._matcher([part.grammar])
@@ -144,14 +154,10 @@ class _Part:
     param: str
 
 
-def _tool_part(index: int, tool: Tool, leaves: dict[bytes, Json | None]) -> _Part:
-    schema, subject = schemas.of_arguments(tool.parameters), f"The tool {tool.name}"
+def _tool_part(index: int, tool: Tool, arguments: ArgumentGrammars) -> _Part:
+    subject = f"The tool {tool.name}"
     try:
-        grammar: Json = (
-            {"json_schema": schemas.strict(schema)}
-            if tool.strict
-            else {"lark_grammar": any_order_grammar(schema, leaves)}
-        )
+        grammar = arguments.grammar(schemas.of_arguments(tool.parameters), tool.strict)
     except UnenforceableError as error:
         raise _refusal(subject, str(error), "tools") from error
     return _Part(name=arguments_grammar(index), grammar=grammar, subject=subject, param="tools")

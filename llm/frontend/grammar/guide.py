@@ -1,13 +1,13 @@
 """Tracks one choice's position in its grammar."""
 
 import time
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from llm.errors import RequestError
-from llm.frontend.grammar.compiler import Branch, Grammar
+from llm.frontend.grammar.branch import Branch
+from llm.frontend.grammar.compiler import Grammar
 from llm.frontend.text.reply_parser import ReplyParser
 
 # Masks may take this long each on the engine's thread. A guide whose masks have together taken a
@@ -25,7 +25,8 @@ class Guide:
     mask: bytes | None
 
     def __init__(self, grammar: Grammar) -> None:
-        self._branches = [replace(branch, matcher=branch.matcher.deep_copy()) for branch in grammar]
+        self._branches = [branch.copy() for branch in grammar]
+        self._is_in_calls = False
         self._join_masks()
         self._overtime = 0.0
 
@@ -36,20 +37,20 @@ class Guide:
 
     def consume(self, token: int, parser: ReplyParser) -> bool:
         """Advances past a token that the parser has read. Returns whether the reply is complete."""
-        self.mask = None
+        self.mask, self._is_in_calls = None, parser.is_in_calls
         if len(self._branches) > 1:
-            alive = [branch for branch in self._branches if _allows(branch.mask, token)]
+            alive = [branch for branch in self._branches if branch.allows(token)]
             agreeing = [branch for branch in alive if _agrees(branch, parser)]
             self._branches = agreeing or alive or self._branches
         for branch in self._branches:
-            branch.matcher.consume_token(token)
+            branch.consume(token)
         self.check()
         return any(branch.matcher.is_stopped() for branch in self._branches)
 
     def compute_mask(self) -> None:
         started = time.thread_time()
         for branch in self._branches:
-            branch.mask = branch.matcher.compute_bitmask()
+            branch.compute_mask(self._is_in_calls)
         self._join_masks()
         overtime = self._overtime + time.thread_time() - started - _SECONDS_PER_MASK
         self._overtime = min(max(0, overtime), 2 * _BURST_SECONDS)
@@ -67,13 +68,10 @@ class Guide:
         self.mask = reduce(_union, (branch.mask for branch in self._branches))
 
 
-def _allows(mask: bytes, token: int) -> bool:
-    return bool(mask[token // 8] & (1 << token % 8))
-
-
 def _agrees(branch: Branch, parser: ReplyParser) -> bool:
-    """Whether the branch has the reasoning or the calls that the parser is inside."""
-    return (branch.thinks or not parser.is_thinking) and (branch.may_call or not parser.is_in_calls)
+    """Whether the branch has the reasoning and the calls that the parser has found."""
+    has_same_reasoning = parser.has_reasoning in (None, branch.thinks)
+    return has_same_reasoning and (branch.may_call or not parser.is_in_calls)
 
 
 def _union(first: bytes, second: bytes) -> bytes:

@@ -55,7 +55,7 @@ __all__ = [
 Precision = Literal["exact", "close", "coarse"]
 
 # Whitespace between JSON tokens is bounded, so that a model cannot write it for ever.
-WHITESPACE = r"[\x20\x0A\x0D\x09]{1,8}"
+WHITESPACE = r"(?:[\x20\x0A\x0D\x09]{1,8}|\x0A\x20{8,32})"
 # These replace whatever options a schema brings.
 _STRICT = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
 _LENIENT = {"x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": True}}

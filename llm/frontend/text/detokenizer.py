@@ -14,7 +14,7 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Detokenizer:
-    """Decodes a reply token by token, skipping special tokens.
+    """Decodes a reply token by token. Special tokens are skipped unless they are asked for.
 
     The tokenizer's own decoder gives U+FFFD for a cut character, a broken one and a real U+FFFD
     alike. So each token is turned into bytes, and those are decoded here.
@@ -25,9 +25,10 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.reset()
 
-    def reset(self, before: list[int] | None = None) -> None:
+    def reset(self, before: list[int] | None = None, shows_special_tokens: bool = False) -> None:
         """Starts a reply. `before` is the end of the text that it continues, if there is one."""
         self._utf8.reset()
+        self._shows_special_tokens = shows_special_tokens
         self._previous: list[int] = []  # The last token that was not skipped, if any.
         self._previous_text = ""
         for token in before or ():
@@ -48,7 +49,7 @@ class Detokenizer:
         text: str = decode([token])
         is_special = not text and decode([token], skip_special_tokens=False)
         if name is None or is_special:
-            return b""
+            return name.encode() if name and self._shows_special_tokens else b""
         previous, previous_text = self._previous, self._previous_text
         self._previous, self._previous_text = [token], text
         if text != name and (byte := _BYTE_TOKEN.fullmatch(name)):

@@ -2,25 +2,29 @@
 
 import inspect
 import re
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from jinja2 import TemplateSyntaxError
 
 from llm.errors import LoadError, RequestError, first_line
+from llm.frontend.grammar.schema_tree import Json
 from llm.frontend.nesting import json_keys
-from llm.frontend.request import Chat, Message
+from llm.frontend.request import Chat
+from llm.frontend.text.conversation import fitted, with_tools_as_text
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.template_messages import (
-    template_message,
+    plain_definition,
+    template_messages,
     tool_definition,
-    with_tools_as_text,
 )
 
 # The renderer passes these names itself, so no template variable may have one.
 _RENDERER_NAMES = {"self", "messages", "conversations"}
 _PROBE = "Probing"
+_CACHED_TEMPLATES = 8
 
 
 class ChatEncoder:
@@ -36,18 +40,21 @@ class ChatEncoder:
         arguments = inspect.signature(renderer.apply_chat_template).parameters
         names = _RENDERER_NAMES | set(arguments) | set(renderer.special_tokens_map)
         self._reserved = names - {"documents"}  # The renderer hands these on to the template.
-        self.template = self._read(source) if source or renderer.chat_template else None
+        self._learnt = lru_cache(_CACHED_TEMPLATES)(partial(ChatTemplate, renderer))
+        self.template = self.tool_template = None
+        if source or renderer.chat_template:
+            self.template, self.tool_template = self._read(source)
 
     def template_for(self, chat: Chat) -> ChatTemplate:
         if chat.template is not None:
-            return self._read(chat.template)
-        if self.template is None:
+            return self._read(chat.template)[bool(chat.tools)]
+        if not (template := self.tool_template if chat.tools else self.template):
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with "
                 "--chat-template.",
                 "model",
             )
-        return self.template
+        return template
 
     def encode(self, chat: Chat, template: ChatTemplate) -> list[int]:
         if reserved := sorted(self._reserved & chat.template_variables.keys()):
@@ -55,27 +62,32 @@ class ChatEncoder:
                 f"'{reserved[0]}' is not a template variable: it belongs to the renderer.",
                 "chat_template_kwargs",
             )
-        messages = [m if template.knows_developer else _as_system(m) for m in chat.messages]
-        tools = [tool_definition(tool) for tool in chat.tools]
-        self._check_keys(tools, "tools")
-        if template.tool_format:
-            id_length = template.tool_format.id_length
-            conversation = [template_message(message, id_length) for message in messages]
-        else:
-            conversation = list(map(template_message, with_tools_as_text(messages, chat.tools)))
-            tools = []
+        messages, tools = list(chat.messages), chat.tools
+        self._check_keys([tool.parameters for tool in tools], "tools")
+        if tools and not template.shows_tools:
+            messages, tools = with_tools_as_text(messages, tools, template.calls.example), ()
+        conversation = template_messages(fitted(messages, template.abilities), template.style)
         self._check_keys(conversation, chat.param)
         self._check_keys(chat.template_variables, "chat_template_kwargs")
+        render = partial(self._render, chat, template, conversation)
+        with suppress(RequestError):
+            return render([tool_definition(tool) for tool in tools] or None)
+        # Some templates fail on a schema that leaves a keyword out, or without a list of tools.
+        return render([plain_definition(tool) for tool in tools])
+
+    def _render(
+        self, chat: Chat, template: ChatTemplate, conversation: list[Json], tools: list[Json] | None
+    ) -> list[int]:
         try:
             tokens: list[int] = self._renderer.apply_chat_template(
                 conversation,
-                tools=tools or None,
-                chat_template=template.with_tools if tools else template.source,
+                tools=tools,
+                chat_template=template.source,
                 add_generation_prompt=chat.ending == "new_reply",
                 continue_final_message=chat.ending == "continue",
                 sanitize_control_tokens=True,
                 return_dict=False,
-                **chat.template_variables,
+                **template.variables(chat.template_variables),
             )
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(
@@ -83,9 +95,11 @@ class ChatEncoder:
             ) from error
         return tokens
 
-    def _read(self, source: str | None) -> ChatTemplate:
+    def _read(self, source: str | None) -> tuple[ChatTemplate, ChatTemplate]:
+        """Returns the templates for chats without tools and with them. Some models ship two."""
         find = self._renderer.get_chat_template
-        return ChatTemplate(self._renderer, find(source), find(source, tools=[{}]))
+        plain, for_tools = self._learnt(find(source)), self._learnt(find(source, tools=[{}]))
+        return plain, for_tools if for_tools.shows_tools else plain
 
     def _check_keys(self, value: Any, param: str) -> None:
         """Refuses control tokens in JSON keys, since the renderer escapes only those in values."""
@@ -103,7 +117,7 @@ def read_template(setting: str, renderer: Any) -> str:
     if re.match(r'\s*\{\s*"chat_template"\s*:', source):
         raise LoadError("the chat-template is JSON; give the Jinja that is inside it")
     try:
-        probe = [template_message(Message("user", _PROBE))]
+        probe = [{"role": "user", "content": _PROBE}]
         text = renderer.apply_chat_template(probe, chat_template=source, tokenize=False)
     except TemplateSyntaxError as error:
         raise LoadError(f"chat-template, line {error.lineno}: {error.message}") from error
@@ -114,8 +128,3 @@ def read_template(setting: str, renderer: Any) -> str:
             "the chat-template drops the user's message; it must be Jinja over messages"
         )
     return source
-
-
-def _as_system(message: Message) -> Message:
-    is_developer = message.role == "developer"
-    return msgspec.structs.replace(message, role="system") if is_developer else message

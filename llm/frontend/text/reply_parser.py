@@ -1,152 +1,146 @@
 """Splits a reply into reasoning, text and tool calls, however its text is cut into pieces."""
 
-import re
-from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 
 from llm.frontend.events import CallArguments, CallStart, Piece, Reasoning, Text
 from llm.frontend.request import TOOL_NAME
-from llm.frontend.text.formats import SPACE_BEFORE_THOUGHT, ReplySyntax
-from llm.frontend.text.stop import start_of_partial
+from llm.frontend.syntax.formats import CallFormat, ReplySyntax
+from llm.frontend.syntax.markup import SPACE, any_of, escape, through_first_tag
+from llm.frontend.text.argument_parser import ParameterParser, copy_json_object
+from llm.frontend.text.reader import MalformedError, Match, Reader, Waiting, compiled
+
+_NEVER = "\ud800"  # Decoded text has no surrogates.
 
 
 class ReplyParser:
-    """A state machine over a reply's text.
-
-    Each state is a method. It consumes what it can of `_text`, and returns the next state, or None
-    to wait for more text.
-    """
-
     def __init__(self) -> None:
         self.reset(ReplySyntax())
 
     def reset(self, syntax: ReplySyntax) -> None:
         self._syntax = syntax
-        self._text = ""
+        self._reader = Reader(syntax.tokens)
         self._pieces: list[Piece] = []
-        self._skips_space = syntax.starts_thinking
-        self._state: State = self._thinking if syntax.starts_thinking else self._reply_start
-        self._arguments = _JsonScanner()
-        self.calls = 0
+        self._reading = self._reply()
+        self._calls = 0
+        self.is_in_calls = False
+        self.has_whole_calls = False
+        self.is_thinking = syntax.starts_thinking
+        self.has_reasoning: bool | None = None  # None while the reply's start leaves it open.
 
-    @property
-    def is_thinking(self) -> bool:
-        return self._state == self._thinking
-
-    @property
-    def is_in_calls(self) -> bool:
-        return self._state in (self._before_call, self._in_arguments)
-
-    @property
-    def has_whole_calls(self) -> bool:
-        return self.calls > 0 and self._state == self._before_call
-
-    def feed(self, text: str) -> list[Piece]:
-        self._text += text
-        while True:
-            if self._skips_space:
-                self._text = self._text.lstrip()
-                self._skips_space = not self._text
-            if not (following := self._state()):
-                break
-            self._state = following
+    def feed(self, text: str, is_token: bool = False) -> list[Piece]:
+        """`is_token` says that the text is one of the syntax's control tokens."""
+        self._reader.add(text, is_token)
+        next(self._reading, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def flush(self) -> list[Piece]:
         """Releases the held text at the reply's end. A call's unfinished markup is dropped."""
-        if not self._text or self._state == self._before_call:
+        text, closer = self._reader.text, through_first_tag(self._syntax.answer.closer)
+        if not text or self.is_in_calls or (closer and text.lstrip().startswith(closer)):
             return []
-        return [Reasoning(self._text.rstrip())] if self.is_thinking else [Text(self._text)]
+        if not self.is_thinking:
+            return [Text(text)]
+        return [Reasoning(text.rstrip() if self.has_reasoning else text.strip())]
 
-    def _reply_start(self) -> "State | None":
-        if reasoning := self._syntax.reasoning:
-            text = re.sub(f"^{SPACE_BEFORE_THOUGHT}", "", self._text)
-            if text.startswith(reasoning.opener):
-                self._text, self._skips_space = text.removeprefix(reasoning.opener), True
-                return self._thinking
-            if reasoning.opener.startswith(text):
-                return None
-        return self._answer_start
-
-    def _thinking(self) -> "State | None":
-        assert self._syntax.reasoning
-        if not self._release_until(self._syntax.reasoning.closer, Reasoning):
-            return None
-        self._skips_space = True
-        return self._answer_start
-
-    def _answer_start(self) -> "State | None":
+    def _reply(self) -> Waiting[None]:
         syntax = self._syntax
-        if not syntax.calls:
-            return self._plain_text
-        if syntax.must_call:
-            return self._before_call
-        if syntax.text_before_calls:
-            return self._text_before_calls
-        text, opener = self._text.lstrip(), syntax.calls.opener
-        starts = (opener,) if opener else tuple(map(syntax.calls.head, syntax.tool_names))
-        if text.startswith(starts):
-            return self._before_call
-        return None if any(start.startswith(text) for start in starts) else self._plain_text
+        yield from self._reasoning()
+        if not (syntax.must_call or (yield from self._begins_with_call())):
+            yield from self._answer()
+        self.is_in_calls = True
+        with suppress(MalformedError):
+            yield from self._all_calls()
 
-    def _plain_text(self) -> None:
-        if self._text:
-            self._pieces.append(Text(self._text))
-            self._text = ""
+    def _reasoning(self) -> Waiting[None]:
+        reader, reasoning, calls = self._reader, self._syntax.reasoning, self._syntax.calls
+        # A model may skip the reasoning that its prompt has opened, and call at once.
+        if self.is_thinking and calls and calls.triggers:
+            self.is_thinking = not (yield from reader.peek(SPACE + any_of(calls.triggers)))
+        while reasoning and (
+            self.is_thinking or (yield from reader.accept(SPACE + escape(reasoning.opener)))
+        ):
+            self.is_thinking = self.has_reasoning = True
+            yield from reader.skip_space()
+            yield from self._release_until(escape(reasoning.closer), Reasoning)
+            self.is_thinking = False
+            yield from reader.skip_space()
+        self.has_reasoning = bool(self.has_reasoning)
 
-    def _text_before_calls(self) -> "State | None":
-        assert self._syntax.calls
-        return self._before_call if self._release_until(self._syntax.calls.opener, Text) else None
+    def _begins_with_call(self) -> Waiting[bool]:
+        if not (calls := self._syntax.calls):
+            return False
+        head = _head(calls, calls.starts)
+        triggers = any_of(calls.triggers) if calls.triggers else _NEVER
+        found = yield from self._reader.peek(rf"\s*{triggers}|{head}")
+        names = (None, *(tool.name for tool in self._syntax.tools))
+        return found is not None and found[1] in names
 
-    def _before_call(self) -> "State | None":
+    def _answer(self) -> Waiting[None]:
+        """Returns only at a trigger."""
+        reader, syntax = self._reader, self._syntax
+        if openers := [each for each in syntax.answer.openers if each]:
+            yield from reader.accept(rf"\s*{any_of(openers)}")
+        triggers = syntax.calls.triggers if syntax.calls and syntax.text_before_calls else ()
+        closer = syntax.answer.closer
+        if triggers or closer:
+            # The closer is markup only if nothing but calls follows it.
+            before = rf"(?:{escape(through_first_tag(closer))}\s*)?" if closer else ""
+            ending = rf"|{escape(closer)}\s*{_NEVER}" if closer else ""
+            trigger = any_of(triggers or [_NEVER])
+            found = yield from self._release_until(f"{before}({trigger}){ending}", Text)
+            reader.text = found[1] + reader.text
+            return
+        while True:
+            if reader.text:
+                self._pieces.append(Text(reader.text))
+                reader.text = ""
+            yield
+
+    def _release_until(self, pattern: str, kind: type[Text | Reasoning]) -> Waiting[Match]:
+        """Releases the text before the pattern, and drops the pattern and the space before it."""
+        reader, search = self._reader, compiled(pattern).search
+        while True:
+            found = search(reader.text, partial=True)
+            start = found.start() if found else len(reader.text)
+            if released := reader.text[:start].rstrip():
+                self._pieces.append(kind(released))
+            if found and not found.partial:
+                reader.text = reader.text[found.end() :]
+                return found
+            reader.text = reader.text[len(released) :]
+            yield
+
+    def _all_calls(self) -> Waiting[None]:
         calls = self._syntax.calls
         assert calls
-        before, after = re.escape(calls.before_name), re.escape(calls.after_name)
-        if not (head := re.search(rf"{before}({TOOL_NAME}){after}", self._text)):
-            return None
-        self._pieces.append(CallStart(self.calls, head[1]))
-        self.calls += 1
-        self._text, self._skips_space = self._text[head.end() :], True
-        self._arguments = _JsonScanner()
-        return self._in_arguments
+        schemas = {tool.name: tool.parameters for tool in self._syntax.tools}
+        before_name = calls.starts
+        while before_name:
+            name = (yield from self._reader.expect(_head(calls, before_name)))[1]
+            self._pieces.append(CallStart(self._calls, name))
+            self._calls += 1
+            self.has_whole_calls = False
+            if calls.parameters:
+                parser = ParameterParser(self._reader, calls.parameters, self._write_arguments)
+                yield from parser.read(schemas.get(name))
+            else:
+                yield from copy_json_object(self._reader, self._write_arguments)
+            self.has_whole_calls = True
+            before_name = calls.separators
 
-    def _in_arguments(self) -> "State | None":
-        end = self._arguments.scan(self._text)
-        if self._text:
-            self._pieces.append(CallArguments(self.calls - 1, self._text[:end]))
-        self._text = "" if end is None else self._text[end:]
-        return None if end is None else self._before_call
-
-    def _release_until(self, marker: str, kind: type[Text | Reasoning]) -> bool:
-        """Releases the text before the marker, without the space that precedes the marker."""
-        before, found, after = self._text.partition(marker)
-        released = before[: None if found else start_of_partial(before, marker)].rstrip()
-        if released:
-            self._pieces.append(kind(released))
-        self._text = after if found else self._text[len(released) :]
-        return bool(found)
+    def _write_arguments(self, text: str) -> None:
+        if self._pieces and isinstance(last := self._pieces[-1], CallArguments):
+            text = last.text + text
+            self._pieces.pop()
+        if text:
+            self._pieces.append(CallArguments(self._calls - 1, text))
 
 
-State = Callable[[], "State | None"]
-
-
-class _JsonScanner:
-    """Finds the end of an object that arrives in pieces."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._escaped = False
-
-    def scan(self, text: str) -> int | None:
-        for end, character in enumerate(text, 1):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return end
-        return None
+@lru_cache(64)
+def _head(calls: CallFormat, before_name: tuple[str, ...]) -> str:
+    """Returns the pattern for all that precedes a call's arguments. Its group is the name."""
+    before = any_of(each.lstrip() for each in before_name)
+    after = any_of(calls.after_name) if all(calls.after_name) else r"(?=[^\w.:/-])"
+    return rf"\s*{before}({TOOL_NAME}){after}"

@@ -3,8 +3,8 @@
 from collections import deque
 
 from llm.frontend.events import Logprobs, Piece, Text
+from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.text.detokenizer import Detokenizer
-from llm.frontend.text.formats import ReplySyntax
 from llm.frontend.text.reply_parser import ReplyParser
 from llm.frontend.text.stop import StopMatcher
 from llm.frontend.text.vocabulary import Vocabulary
@@ -23,10 +23,16 @@ class ReplyWriter:
         self.stops = StopMatcher()
         self.reset(ReplySyntax(), (), None)
 
-    def reset(self, syntax: ReplySyntax, stops: tuple[str, ...], before: list[int] | None) -> None:
-        added = self._vocabulary.added_tokens
-        self._markers = {added[marker]: marker for marker in syntax.markers if marker in added}
-        self.detokenizer.reset(before)
+    def reset(
+        self,
+        syntax: ReplySyntax,
+        stops: tuple[str, ...],
+        before: list[int] | None,
+        shows_special_tokens: bool = False,
+    ) -> None:
+        ids, ends = self._vocabulary.control_tokens, self._vocabulary.end_tokens
+        self._control = {ids[text]: text for text in syntax.tokens if ids[text] not in ends}
+        self.detokenizer.reset(before, shows_special_tokens)
         self.parser.reset(syntax)
         self.stops.reset(stops)
         self.reasoning_tokens = 0
@@ -36,7 +42,8 @@ class ReplyWriter:
     def feed(self, token: int) -> list[Piece]:
         self._token_start = self._characters_in
         was_thinking = self.parser.is_thinking
-        pieces = self.parser.feed(self._markers.get(token) or self.detokenizer.feed(token))
+        control = self._control.get(token)
+        pieces = self.parser.feed(control or self.detokenizer.feed(token), is_token=bool(control))
         if was_thinking or self.parser.is_thinking:
             self.reasoning_tokens += 1
         return self._until_stop(pieces)

@@ -1,58 +1,140 @@
-"""Finds a model's formats for tool calls and reasoning from its chat template."""
+"""What probing a chat template has shown: the messages that it takes, and the model's syntax."""
 
 import re
+from dataclasses import astuple, replace
 from typing import Any
 
-from llm.frontend.request import Message, Tool, ToolCall
-from llm.frontend.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
-from llm.frontend.text.template_messages import template_message, tool_definition
-
-_PROBE_TOOL = Tool("probe", "Probing.", {"type": "object", "properties": {}})
-_PROBE_CALL = ToolCall("a1b2c3d4e", _PROBE_TOOL.name, '{"a": 1}')
-_PROBE_CHAT = (
-    Message("user", "Hi"),
-    Message("assistant", "", tool_calls=(_PROBE_CALL,)),
-    Message("tool", "Done", tool_call_id=_PROBE_CALL.id),
+from llm.frontend.request import Message, ToolCall
+from llm.frontend.syntax.conventions import call_writer, with_variants
+from llm.frontend.syntax.formats import TAGGED_JSON, CallFormat, ReasoningFormat
+from llm.frontend.syntax.learn_calls import learn_calls
+from llm.frontend.syntax.learn_text import learn_answer, learn_reasoning
+from llm.frontend.syntax.probes import (
+    ASK,
+    DESCRIPTION,
+    IDS,
+    NAMES,
+    NUMBER_KEY,
+    QUESTION,
+    RESULT,
+    TEXT,
+    THOUGHT,
+    Prober,
+    calling,
 )
-# Some of Mistral's templates put an id between a past call's name and its arguments.
-_LAYOUT = re.compile(rf"\s|\[CALL_ID\]{_PROBE_CALL.id}")
+from llm.frontend.text.conversation import Abilities
+from llm.frontend.text.template_messages import CallStyle
+
+_ARGUMENTS = {NUMBER_KEY: 1}
+_CALL = calling(_ARGUMENTS)
+_RESULTS = tuple(Message("tool", RESULT, tool_call_id=each) for each in IDS)
+_STYLES = [
+    CallStyle(ids=ids, arguments=arguments, names_results=names_results)
+    for ids in ("given", "short", "named")
+    for names_results in (False, True)
+    for arguments in ("decoded", "text")
+]
 
 
 class ChatTemplate:
-    """A template and its formats. Some models ship a second source, `with_tools`, for tools."""
+    """`renderer` is transformers' tokenizer."""
 
-    def __init__(self, renderer: Any, source: str, with_tools: str) -> None:
-        self.source = source
-        self.with_tools = with_tools
-        self.knows_developer = re.search("""['"]developer['"]""", source) is not None
-        self.reasoning = next((f for f in REASONING_FORMATS if _mentions(source, f)), None)
-        self.tool_format = _tool_format(renderer, with_tools)
+    def __init__(self, renderer: Any, source: str) -> None:
+        prober = Prober(renderer, source, CallStyle())
+        prompt = prober.render(ASK, is_prompt=True)
+        if not prompt:
+            prober = replace(prober, tools=())
+        lists_tools = DESCRIPTION in prompt
+        found = _with_calls(prober)
+        if not found and lists_tools:
+            declared = getattr(renderer, "response_template", None)
+            if writer := call_writer(prompt, renderer.added_tokens_encoder, declared):
+                found = _with_calls(replace(prober, source=writer + source))
+        prober, self.reasoning, calls = found or (prober, learn_reasoning(prober), None)
+        self.answer = learn_answer(prober, self.reasoning)
+        self.calls = TAGGED_JSON
+        if calls:
+            self.calls, self.answer = with_variants(prober, calls, self.answer, self.reasoning)
+        self.source = prober.source
+        self.style = prober.style
+        if self.calls.parameters and self.style.arguments == "decoded":
+            self.style = replace(self.style, arguments="object")
+        self.shows_tools = lists_tools and calls is not None
+        self.abilities = _abilities(prober, calls is not None)
+        self.text_tokens = self._added_tokens(renderer, self.reasoning, self.answer)
+        self.call_tokens = self._added_tokens(renderer, self.reasoning, self.answer, self.calls)
+
+    def variables(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Some templates call the thinking switch `thinking`."""
+        if "enable_thinking" not in given or "enable_thinking" in self.source:
+            return given
+        return {"thinking": given["enable_thinking"]} | given
+
+    def _added_tokens(self, renderer: Any, *formats: Any) -> list[str]:
+        """Returns those in the formats' markup, and the template's others that decode to text."""
+        markup = str([astuple(each) for each in formats if each])
+        return [
+            token.content
+            for token in renderer.added_tokens_decoder.values()
+            if repr(token.content)[1:-1] in markup
+            or (not token.special and token.content in self.source)
+        ]
 
     def __str__(self) -> str:
-        calls = f"in the {self.tool_format.name} format" if self.tool_format else "by instruction"
+        calls = " ".join(self.calls.example.split()) if self.abilities.calls else "by instruction"
         reasoning = f"reasoning in {self.reasoning.opener}" if self.reasoning else "no reasoning"
         return f"tool calls {calls}; {reasoning}"
 
 
-def _mentions(source: str, reasoning: ReasoningFormat) -> bool:
-    return reasoning.opener in source or reasoning.closer in source
-
-
-def _tool_format(renderer: Any, source: str) -> ToolFormat | None:
-    """Returns the format of the template's calls, or None if it is unknown or omits the tools."""
-    try:
-        text = renderer.apply_chat_template(
-            [template_message(message) for message in _PROBE_CHAT],
-            tools=[tool_definition(_PROBE_TOOL)],
-            chat_template=source,
-            tokenize=False,
-        )
-    except Exception:  # A template is a program: it can raise anything.
-        return None
-    if _PROBE_TOOL.description not in text:
-        return None
-    for candidate in TOOL_FORMATS:
-        call = candidate.opener + candidate.start + candidate.head(_PROBE_TOOL.name) + "{"
-        if _LAYOUT.sub("", call) in _LAYOUT.sub("", text):
-            return candidate
+def _with_calls(prober: Prober) -> tuple[Prober, ReasoningFormat | None, CallFormat] | None:
+    """Finds the first style in which the template writes calls that can be learnt."""
+    for styled in (replace(prober, style=style) for style in _STYLES):
+        if _takes_any_call(styled):
+            reasoning = learn_reasoning(styled)
+            if calls := learn_calls(styled, reasoning):
+                return styled, reasoning, calls
     return None
+
+
+def _takes_any_call(prober: Prober) -> bool:
+    """Clients' ids are of any length. A template that takes no results gets them as text."""
+    call = Message("assistant", "", tool_calls=(ToolCall("1", NAMES[0], "{}"),))
+    result = Message("tool", RESULT, tool_call_id="1")
+    named = replace(prober, style=replace(prober.style, names_results=True))
+    results = [result] if named.render(ASK, call, result) else []
+    return bool(prober.render(ASK, call, *results) and prober.render(ASK, _CALL))
+
+
+def _abilities(prober: Prober, has_calls: bool) -> Abilities:
+    # A template may need variables that only a request brings. It then gets chats as they are.
+    is_opaque = QUESTION not in prober.render(ASK, is_prompt=True)
+
+    def shows(word: str, *messages: Message) -> bool:
+        return is_opaque or word in prober.render(*messages, is_prompt=True)
+
+    def takes(role: str) -> bool:
+        return shows(TEXT, Message(role, TEXT), ASK)
+
+    def takes_later(role: str) -> bool:
+        """Some templates keep only the last instruction."""
+        first = [Message(role, THOUGHT)] if takes(role) else []
+        messages = (*first, ASK, Message("assistant", RESULT), Message(role, TEXT), ASK)
+        return shows(TEXT, *messages) and (not first or shows(THOUGHT, *messages))
+
+    # Many templates print any role, but the model knows only those that the template names.
+    knows_developer = re.search("""['"]developer['"]""", prober.source) is not None
+    pair = prober.after_question(calling(_ARGUMENTS, _ARGUMENTS), *_RESULTS)
+    both = calling(_ARGUMENTS, text=TEXT, thought=THOUGHT)
+    return Abilities(
+        system=takes("system"),
+        later_system=takes_later("system"),
+        developer=knows_developer and takes("developer"),
+        later_developer=knows_developer and takes_later("developer"),
+        repeated_roles=takes("user"),
+        calls=has_calls,
+        parallel_calls=all(name in pair for name in NAMES),
+        text_with_calls=NAMES[0] in prober.after_question(calling(_ARGUMENTS, text=TEXT)),
+        text_and_thought_with_calls=shows(QUESTION, ASK, both, _RESULTS[0]),
+        results=has_calls and shows(RESULT, ASK, _CALL, _RESULTS[0]),
+        user_after_result=shows(QUESTION, ASK, _CALL, _RESULTS[0], ASK),
+    )

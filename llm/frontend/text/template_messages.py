@@ -1,33 +1,46 @@
 """Messages and tools in the shapes that chat templates expect."""
 
 import hashlib
-import json
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import msgspec
 
+from llm.frontend.grammar.schema_tree import Json, keyword_or
 from llm.frontend.request import Message, Tool, ToolCall
-from llm.frontend.text.formats import TAGGED_JSON
-
-Json = dict[str, Any]
-
-_TOOL_INSTRUCTIONS = """You can call these tools:
-{tools}
-
-To call one, reply in this form:
-{example}"""
+from llm.frontend.text.parameter_types import TYPES
 
 
-def template_message(message: Message, id_length: int | None = None) -> Json:
-    optional = {
-        "name": message.name,
-        "tool_call_id": message.tool_call_id and _call_id(message.tool_call_id, id_length),
-        "tool_calls": [_call(call, id_length) for call in message.tool_calls],
-        "reasoning_content": message.reasoning,
-    }
-    given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content} | given
+@dataclass(frozen=True, kw_only=True)
+class CallStyle:
+    """How a template wants past calls. The defaults are what most want."""
+
+    # An id is as the client gave it, nine letters and digits, or `functions.NAME:NUMBER`.
+    ids: Literal["given", "short", "named"] = "given"
+    # "object" is for a template that cannot even show text that is no JSON object.
+    arguments: Literal["decoded", "text", "object"] = "decoded"
+    names_results: bool = False
+
+
+def template_messages(messages: Iterable[Message], style: CallStyle) -> list[Json]:
+    calls: dict[str | None, Json] = {}  # The latest call with each id that the client gave.
+    conversation, count = [], 0
+    for message in messages:
+        own = [_call(call, count + index, style) for index, call in enumerate(message.tool_calls)]
+        calls |= {call.id: each for call, each in zip(message.tool_calls, own, strict=True)}
+        count += len(own)
+        answered, given_id = calls.get(message.tool_call_id), message.tool_call_id
+        name = answered["function"]["name"] if answered and style.names_results else None
+        optional = {
+            "name": message.name or name,
+            "tool_call_id": answered["id"] if answered else given_id and _id(given_id, style),
+            "tool_calls": own,
+            "reasoning_content": message.reasoning,
+        }
+        given = {key: value for key, value in optional.items() if value}
+        conversation.append({"role": message.role, "content": message.content} | given)
+    return conversation
 
 
 def tool_definition(tool: Tool) -> Json:
@@ -39,60 +52,48 @@ def tool_definition(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def with_tools_as_text(messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-    """Writes tools, calls and results into plain messages, for a template that would drop them."""
-    plain: list[Message] = []
-    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in run)
-            plain.append(Message("user", "\n".join(results)))
-        else:
-            plain += map(_with_calls_as_text, run)
-    if not tools:
-        return plain
-    instructions = _TOOL_INSTRUCTIONS.format(
-        tools="\n".join(_as_json(tool_definition(tool)["function"]) for tool in tools),
-        example=_call_text("tool name", '{"argument name": "value"}'),
+def plain_definition(tool: Tool) -> Json:
+    """Spells the tool's schema out, for a template that needs one type and a description."""
+    parameters = _spelt_out({"type": "object"} | (tool.parameters or {}))
+    return tool_definition(msgspec.structs.replace(tool, parameters=parameters))
+
+
+def _spelt_out(given: Any) -> Json:
+    schema: Json = {"description": ""} | (given if isinstance(given, dict) else {})
+    options = (
+        each.get("type") for each in keyword_or(schema, "anyOf", []) if isinstance(each, dict)
     )
-    if plain[0].role in ("system", "developer"):
-        return [_with_content(plain[0], f"{plain[0].content}\n\n{instructions}"), *plain[1:]]
-    # Not every template accepts a system message.
-    return [_with_content(plain[0], f"{instructions}\n\n{plain[0].content}"), *plain[1:]]
+    named = [*keyword_or(schema, "type", [schema.get("type")]), *options]
+    schema["type"] = next((each for each in named if each in TYPES and each != "null"), "string")
+    if schema["type"] == "array":
+        schema["items"] = _spelt_out(schema.get("items"))
+    if schema["type"] == "object":
+        properties = keyword_or(schema, "properties", {}).items()
+        schema = {"required": []} | schema
+        schema["properties"] = {key: _spelt_out(each) for key, each in properties}
+    return schema
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [_call_text(call.name, call.arguments or "{}") for call in message.tool_calls]
-    content = "\n".join(filter(None, [message.content, *calls]))
-    return msgspec.structs.replace(message, content=content, tool_calls=())
-
-
-def _with_content(message: Message, content: str) -> Message:
-    return msgspec.structs.replace(message, content=content)
-
-
-def _call_text(name: str, arguments: str) -> str:
-    return f"{TAGGED_JSON.opener}\n{TAGGED_JSON.head(name)}{arguments}{TAGGED_JSON.after_arguments}"
-
-
-def _as_json(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _call(call: ToolCall, id_length: int | None) -> Json:
-    """Decodes the arguments, as templates expect. If they are no JSON object, they stay text."""
-    arguments: Json | str
-    try:
-        arguments = msgspec.json.decode(call.arguments or "{}", type=Json | None) or {}
-    except (msgspec.DecodeError, RecursionError):
-        arguments = call.arguments
+def _call(call: ToolCall, number: int, style: CallStyle) -> Json:
     return {
-        "id": _call_id(call.id, id_length),
+        "id": f"functions.{call.name}:{number}" if style.ids == "named" else _id(call.id, style),
         "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
+        "function": {"name": call.name, "arguments": _arguments(call.arguments or "{}", style)},
     }
 
 
-def _call_id(given: str, length: int | None) -> str:
-    if length is None or (len(given) == length and given.isalnum()):
+def _arguments(text: str, style: CallStyle) -> Json | str:
+    if style.arguments == "text":
+        return text
+    try:
+        return msgspec.json.decode(text, type=Json | None) or {}
+    except (msgspec.DecodeError, RecursionError):
+        return {"arguments": text} if style.arguments == "object" else text
+
+
+def _id(given: str, style: CallStyle) -> str:
+    if style.ids != "short":
         return given
-    return hashlib.sha256(given.encode()).hexdigest()[:length]
+    tail = given[-9:]
+    is_usable = len(tail) == 9 and tail.isalnum()
+    return tail if is_usable else hashlib.sha256(given.encode()).hexdigest()[:9]

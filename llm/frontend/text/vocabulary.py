@@ -1,7 +1,9 @@
 """A model's tokenizer, and the exact bytes of each of its tokens."""
 
+import re
 import threading
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +57,16 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder().items()
         self.added_tokens: dict[str, int] = {each.content: token for token, each in added}
         self.special_tokens = {each.content: token for token, each in added if each.special}
+        # llguidance takes none of these for text, so a grammar must name them.
+        self.control_tokens = self.special_tokens | {
+            text: token for text, token in self.added_tokens.items() if text[0] + text[-1] == "<>"
+        }
         self._trie: LLTokenizer | None = None
         self._trie_lock = threading.Lock()
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.control_tokens)) or "(?!)")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch call releases the GIL.

@@ -10,7 +10,7 @@ from llm.frontend.grammar.guide import Guide
 from llm.frontend.grammar.schema_support import MAX_KEYS
 from llm.frontend.grammar.string_formats import has_format
 from llm.frontend.request import Constraint
-from llm.frontend.text.formats import ReplySyntax
+from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.text.reply_parser import ReplyParser
 from tests.llm.frontend.grammar.test_key_order import COMPILER, VOCABULARY, Checker, holding
 
@@ -21,7 +21,7 @@ DATE = STRING | {"format": "date"}
 
 def compiled(value, is_strict=False, kind="json"):
     constraint = Constraint(kind, value, "schema", is_strict)
-    return COMPILER.compile(GrammarSource(ReplySyntax(), constraint, (), None)).result()
+    return COMPILER.compile(GrammarSource(ReplySyntax(), constraint)).result()
 
 
 def with_keys(*keys, **schemas):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from llm.frontend.grammar.compiler import GrammarCompiler, GrammarSource
-from llm.frontend.grammar.tool_arguments import MAX_TRACKED_KEYS
+from llm.frontend.grammar.members import MAX_TRACKED_KEYS
 from llm.frontend.request import Constraint, Tool
-from llm.frontend.text.formats import TAGGED_JSON, ReplySyntax
+from llm.frontend.syntax.formats import TAGGED_JSON, ReplySyntax
 from llm.frontend.text.vocabulary import Vocabulary
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -43,15 +43,15 @@ class Checker:
 
     def __init__(self, *schemas, kind="tool"):
         if kind == "answer":
-            source = GrammarSource(ReplySyntax(), Constraint("json", schemas[0], "p"), (), None)
+            source = GrammarSource(ReplySyntax(), Constraint("json", schemas[0], "p"))
             self._before = self._after = ""
         else:
             tools = tuple(Tool(f"f{n}", "", s, kind == "strict") for n, s in enumerate(schemas))
-            names = tuple(tool.name for tool in tools)
-            syntax = ReplySyntax(calls=TAGGED_JSON, tool_names=names, must_call=True)
-            source = GrammarSource(syntax, None, tools, None)
-            self._before = f"<tool_call>\n{TAGGED_JSON.head('f0')}"
-            self._after = TAGGED_JSON.after_arguments
+            source = GrammarSource(
+                ReplySyntax(calls=TAGGED_JSON, tools=tools, must_call=True), None
+            )
+            self._before = '<tool_call>\n{"name": "f0", "arguments": '
+            self._after = "}\n</tool_call>"
         grammar = COMPILER.compile(source).result()
         assert not isinstance(grammar, Exception), grammar
         [self._branch] = grammar

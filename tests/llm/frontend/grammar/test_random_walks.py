@@ -11,7 +11,7 @@ from llm.errors import RequestError
 from llm.frontend.grammar.compiler import GrammarSource
 from llm.frontend.grammar.validator import find_fault
 from llm.frontend.request import Constraint, Tool
-from llm.frontend.text.formats import TAGGED_JSON, ReplySyntax
+from llm.frontend.syntax.formats import TAGGED_JSON, ReplySyntax
 from tests.llm.frontend.grammar.test_key_order import COMPILER, VOCABULARY
 
 KEYS = ["a", "b", "size", 'é"']
@@ -101,10 +101,10 @@ def walk(branch, before, rng):
 def source_of(schema, kind):
     if kind != "strict tool":
         constraint = Constraint("json", schema, "schema", is_strict=kind == "strict answer")
-        return GrammarSource(ReplySyntax(), constraint, (), None), ""
-    syntax = ReplySyntax(calls=TAGGED_JSON, tool_names=("f",), must_call=True)
-    source = GrammarSource(syntax, None, (Tool("f", "", schema, strict=True),), None)
-    return source, f"<tool_call>\n{TAGGED_JSON.head('f')}"
+        return GrammarSource(ReplySyntax(), constraint), ""
+    tools = (Tool("f", "", schema, strict=True),)
+    syntax = ReplySyntax(calls=TAGGED_JSON, tools=tools, must_call=True)
+    return GrammarSource(syntax, None), '<tool_call>\n{"name": "f", "arguments": '
 
 
 def validity_of_walks(kind, seed):

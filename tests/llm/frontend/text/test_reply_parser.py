@@ -1,84 +1,60 @@
 import json
-from itertools import pairwise
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llm.frontend.events import CallArguments, CallStart, Reasoning, Text
-from llm.frontend.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplySyntax
-from llm.frontend.text.reply_parser import ReplyParser
+from llm.frontend.request import Tool, ToolUse
+from llm.frontend.syntax.formats import ReasoningFormat, ReplySyntax
+from tests.support.replies import Meaning, answering, frontend, parse
+from tests.support.templates import SHAPES
 
 NAMES = ("get", "get_all", "name")
-FRAGMENTS = ["a", " ", "\n", "<", "</", "think>", "<tool", "[TOOL_", "{", "}", '"', "\\", "é"]
+TOOLS = [Tool(name, "", {"properties": {"a": {"type": "string"}, "b": {}}}) for name in NAMES]
+FRAGMENTS = ["a", " ", "\n", "<", "</", "<tool", "[TOOL_", "<|", "{", "}", '"', "\\", "é"]
 
 fragments = st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join)
-arguments = st.dictionaries(
-    fragments, fragments | st.dictionaries(fragments, fragments), max_size=2
+arguments = st.fixed_dictionaries(
+    {}, optional={"a": fragments, "b": st.lists(fragments, max_size=2)}
 )
 cuts = st.sets(st.integers(0, 300))
-
-
-def parse(syntax, text, cuts=()):
-    """The reasoning, the text and the calls."""
-    parser = ReplyParser()
-    parser.reset(syntax)
-    spans = pairwise([0, *sorted(cuts), None])
-    pieces = [piece for start, end in spans for piece in parser.feed(text[start:end])]
-    reasoning, content, calls = "", "", []
-    for piece in pieces + parser.flush():
-        match piece:
-            case Reasoning(part):
-                reasoning += part
-            case Text(part):
-                content += part
-            case CallStart(_, name):
-                calls.append([name, ""])
-            case CallArguments(index, part):
-                calls[index][1] += part
-    return reasoning, content, calls
 
 
 @st.composite
 def replies(draw):
     """A syntax, a reply written in it, and what the reply means."""
-    tools, thinks = draw(st.sampled_from(TOOL_FORMATS)), draw(st.sampled_from(REASONING_FORMATS))
-    mode = draw(st.sampled_from(["auto", "required", "beside_a_schema"]))
-    syntax = ReplySyntax(
-        reasoning=thinks,
-        starts_thinking=draw(st.booleans()),
-        calls=tools,
-        tool_names=NAMES,
-        must_call=mode == "required",
-        text_before_calls=mode == "auto" and bool(tools.opener),
+    front, template = frontend(has_markers=False), draw(st.sampled_from(list(SHAPES.values())))
+    mode = draw(st.sampled_from(["auto", "required"]))
+    syntax = front.job(template, TOOLS, tool_use=ToolUse(mode))[0].syntax
+    call = st.tuples(st.sampled_from(NAMES), arguments)
+    most = 2 if syntax.calls.separators else 1
+    calls = draw(st.lists(call, min_size=syntax.must_call, max_size=most))
+    thought = draw(fragments) if syntax.reasoning else ""
+    takes_text = not calls or (
+        mode == "auto" and syntax.calls.triggers and "<|call|>" not in template
     )
-    plain = fragments.filter(lambda text: "think>" not in text.replace("athink>", ""))
-    thought = draw(plain)
-    text = ("" if syntax.starts_thinking else thinks.opener) + thought + thinks.closer
-    call = st.tuples(st.sampled_from(NAMES), arguments.map(json.dumps)).map(list)
-    calls = draw(st.lists(call, min_size=syntax.must_call, max_size=3 if tools.separator else 1))
-    content = draw(plain) if syntax.text_before_calls or not calls else ""
-    text += content
-    if calls:
-        written = (tools.head(name) + given + tools.after_arguments for name, given in calls)
-        text += tools.opener + tools.start + (tools.separator or "").join(written) + tools.end
-    return syntax, text, (thought.strip(), content.strip() if calls else content.lstrip(), calls)
+    text = f"x{draw(fragments)}x" if takes_text else ""
+    reply = front.written(template, TOOLS, answering(*calls, text=text, thought=thought))
+    written = [(name, json.dumps(each, ensure_ascii=False)) for name, each in calls]
+    return syntax, reply, Meaning(thought.strip(), text, written)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(replies(), cuts)
 def test_a_reply_means_the_same_however_it_is_cut(reply, cuts):
     syntax, text, meaning = reply
     assert parse(syntax, text, cuts) == parse(syntax, text, range(len(text))) == meaning
 
 
-@settings(max_examples=300)
-@given(replies(), st.integers(0, 100), fragments, cuts)
-def test_so_does_one_that_breaks_off_or_goes_astray(reply, length, astray, cuts):
+@settings(max_examples=200)
+@given(replies(), st.integers(0, 100), fragments, cuts, st.booleans())
+def test_so_does_one_that_breaks_off_or_goes_astray(reply, length, astray, cuts, is_open):
     syntax, text = reply[0], reply[1][:length] + astray
+    syntax = replace(syntax, starts_thinking=is_open and syntax.reasoning is not None)
     assert parse(syntax, text, cuts) == parse(syntax, text) == parse(syntax, text, range(len(text)))
 
 
 @given(fragments, cuts)
 def test_a_reply_that_never_thinks_is_untouched(text, cuts):
-    syntax = ReplySyntax(reasoning=REASONING_FORMATS[1])
-    assert parse(syntax, text, cuts) == ("", text, [])
+    syntax = ReplySyntax(reasoning=ReasoningFormat("[THINK]", "[/THINK]"))
+    assert parse(syntax, text, cuts) == Meaning(text=text)

@@ -1,0 +1,1 @@
+"""How a model marks up its replies, learnt from its chat template."""
