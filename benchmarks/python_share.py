@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown
-from llm.backends.cpu.library import ThreadPool
+from llm.backends.cpu.thread_pool import ThreadPool
 from llm.backends.device import Device
 from llm.frontend.job import Job
 from llm.loading import load_model

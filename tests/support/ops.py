@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from llm.backends.cpu.context import KernelContext
-from llm.backends.cpu.library import CallList, ThreadPool
+from llm.backends.cpu.library import CallList
 from llm.backends.cpu.ops import KERNELS
 from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.state import SharedState, kv_bytes
+from llm.backends.cpu.thread_pool import ThreadPool
 from llm.backends.cpu.workspace import Buffer, Workspace
 from llm.cache import layout
 from llm.cache.specs import KvState, RecurrentState, State

@@ -5,11 +5,12 @@ from functools import partial
 from itertools import pairwise
 
 from llm.backends.cpu.context import KernelContext
-from llm.backends.cpu.library import Call, CallList, KernelLibrary, ThreadPool, shared_pool
+from llm.backends.cpu.library import Call, CallList, KernelLibrary
 from llm.backends.cpu.ops import KERNELS
 from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler
 from llm.backends.cpu.state import SharedState, kv_bytes
+from llm.backends.cpu.thread_pool import ThreadPool, shared_pool
 from llm.backends.cpu.workspace import Workspace
 from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState

@@ -1,7 +1,6 @@
-"""Loads the build of the kernels that suits this CPU, and runs calls to them."""
+"""Loads the build of the kernels that suits this CPU, and prepares calls to them."""
 
 import ctypes
-import weakref
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -22,7 +21,6 @@ class KernelLibrary:
     def __init__(self, name: str, path: str) -> None:
         self.name = name
         self.functions = ctypes.CDLL(path)  # Calls through it release the GIL.
-        self.functions.open_pool.restype = ctypes.c_void_p
         self.functions.cpu_runs.restype = ctypes.c_bool
         self.functions.packed_bytes.restype = ctypes.c_size_t
         self.structs = Structs(self.functions)
@@ -50,33 +48,6 @@ class CallList:
         self._calls = calls
         words = [word for call in calls for word in (call.kernel, ctypes.addressof(call.arguments))]
         self.array = (ctypes.c_void_p * len(words))(*words)
-
-
-class ThreadPool:
-    """The threads that run kernels. One caller at a time."""
-
-    def __init__(self, library: KernelLibrary, size: int) -> None:
-        self.size = size
-        self._handle = ctypes.c_void_p(library.functions.open_pool(size))
-        if not self._handle:
-            raise LoadError(f"cannot start {size} threads")
-        self._run_calls = library.functions.run_calls
-        # At exit the engine's thread may still be inside a step.
-        weakref.finalize(self, library.functions.close_pool, self._handle).atexit = False
-
-    def run(self, calls: CallList, step: Any = None) -> None:
-        """With a `step`, it stops early once all that step's slots are abandoned."""
-        self._run_calls(self._handle, calls.array, calls.count, step and ctypes.byref(step))
-
-
-_pools: weakref.WeakValueDictionary[tuple[KernelLibrary, int], ThreadPool]
-_pools = weakref.WeakValueDictionary()
-
-
-def shared_pool(library: KernelLibrary, size: int) -> ThreadPool:
-    """One pool for all who hold the CPU's lock, since an idle pool spins against a busy one."""
-    key = (library, size)
-    return _pools.get(key) or _pools.setdefault(key, ThreadPool(library, size))
 
 
 def supported_instruction_sets() -> list[str]:

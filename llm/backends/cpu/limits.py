@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llm.backends.cpu.library import CallList, KernelLibrary, ThreadPool
+from llm.backends.cpu.library import CallList, KernelLibrary
 from llm.backends.cpu.memory import reserve
+from llm.backends.cpu.thread_pool import ThreadPool
 
 _READ_BYTES = 1 << 30  # Beyond most caches.
 _THOUSANDS_OF_MULTIPLICATIONS = 5_000_000

@@ -6,8 +6,9 @@ from ctypes import addressof, byref
 import numpy as np
 import torch
 
-from llm.backends.cpu.library import CallList, KernelLibrary, ThreadPool
+from llm.backends.cpu.library import CallList, KernelLibrary
 from llm.backends.cpu.memory import Arena, round_up
+from llm.backends.cpu.thread_pool import ThreadPool
 from llm.device_lock import DEVICE_LOCKS
 from llm.step import Floats
 from llm.weights.specs import Linear, Matrix, Role

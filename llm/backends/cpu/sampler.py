@@ -3,8 +3,9 @@
 import numpy as np
 
 from llm.backends.cpu import memory
-from llm.backends.cpu.library import CallList, KernelLibrary, ThreadPool
+from llm.backends.cpu.library import CallList, KernelLibrary
 from llm.backends.cpu.state import write_records
+from llm.backends.cpu.thread_pool import ThreadPool
 from llm.step import Floats, SampleRequest, SlotTable
 
 
