@@ -12,9 +12,9 @@ from llm.frontend.text.reply_writer import ReplyWriter
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import LogitsProcessor
-from llm.runner.sampling.logprobs import read_logprobs
+from llm.runner.sampling.logprobs import ScoreRequest, Scores, scorer_for, to_logprobs
 from llm.runner.sampling.penalties import Penalties
-from llm.step import Floats
+from llm.step import NO_TOKEN, Floats
 
 _IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
 # Enough of the prompt for the detokenizer to see a whole character.
@@ -30,7 +30,8 @@ def random_draw(seed: int, choice: int, position: int) -> float:
 class ExecutionContext:
     """Any thread may build one; only the engine's thread calls its methods.
 
-    For each token the engine calls `process_logits` if `reads_logits`, samples, and calls `accept`.
+    For each token the engine calls `process_logits` if `reads_logits`, samples, and calls
+    `score_sampled` and `accept`.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class ExecutionContext:
         self._vocabulary = vocabulary
         self._writer = ReplyWriter(vocabulary)
         self._processor = processor
+        self._score_rows = scorer_for(runner.backend)
+        self._runs_ahead = runner.backend.runs_ahead
         self.clear()
 
     def clear(self) -> None:
@@ -54,6 +57,7 @@ class ExecutionContext:
         self.guide: Guide | None = None
         self._penalties: Penalties | None = None
         self._raw_logits: Floats | None = None
+        self._scored: tuple[ScoreRequest, Scores] | None = None
         self._prompt_logprobs: list[Logprobs] = []
         self._forced: list[int] = []  # The rest of the markup that ends the reasoning.
         self._writer.reset(job.syntax, job.stop, None)
@@ -76,20 +80,38 @@ class ExecutionContext:
         self._masks = bool(self.guide) or job.reasoning_budget is not None
         self._prepare_draw()
 
-    def score(self, logits: Floats) -> None:
-        """Takes the logits that predict the next unscored token of the prompt."""
-        sequence = self.sequence
-        sequence.logits_from += 1
-        token, count = int(self.job.prompt[sequence.logits_from]), self.job.prompt_logprobs or 0
-        self._prompt_logprobs.append(read_logprobs(logits, token, count, self._vocabulary))
+    def score(self, rows: list[Floats]) -> None:
+        """Takes the logits that predict the next unscored tokens of the prompt."""
+        first, count = self.sequence.logits_from + 1, self.job.prompt_logprobs or 0
+        self.sequence.logits_from += len(rows)
+        requests = [
+            ScoreRequest(logits=row, token=int(self.job.prompt[position]), top_count=count)
+            for position, row in enumerate(rows, first)
+        ]
+        for request, scores in zip(requests, self._score_rows(requests), strict=True):
+            self._prompt_logprobs.append(to_logprobs(request, scores, self._vocabulary))
 
     def process_logits(self, logits: Floats) -> None:
         if self.job.logprobs is not None:
-            self._raw_logits = logits.copy()
+            is_overwritten = self._penalties or self._processor or self._masks or self._runs_ahead
+            self._raw_logits = logits.copy() if is_overwritten else logits
         if self._penalties:
             self._penalties.apply(logits)
         if self._processor:
             self._processor.apply(*self.sequence.prompt_and_reply(), logits)
+
+    @staticmethod
+    def score_sampled(contexts: list["ExecutionContext"], tokens: list[int]) -> None:
+        """Scores a step's new tokens in one call, for the contexts that want logprobs."""
+        requests = {
+            context: ScoreRequest(logits=logits, token=token, top_count=context.job.logprobs or 0)
+            for context, token in zip(contexts, tokens, strict=True)
+            if (logits := context._raw_logits) is not None and token != NO_TOKEN
+        }
+        if requests:
+            results = contexts[0]._score_rows(list(requests.values()))
+            for (context, request), scores in zip(requests.items(), results, strict=True):
+                context._scored = request, scores
 
     def accept(self, token: int) -> list[Event]:
         job, sequence, writer = self.job, self.sequence, self._writer
@@ -103,7 +125,7 @@ class ExecutionContext:
         is_over = is_whole or writer.stops.stopped or sequence.generated >= job.max_tokens
         if is_over:
             pieces += writer.flush()
-        events.append(Token(job.choice, pieces, self._logprobs(token, is_end)))
+        events.append(Token(job.choice, pieces, self._logprobs(is_end)))
         if not is_over:
             if self._penalties:
                 self._penalties.observe(token)
@@ -156,12 +178,11 @@ class ExecutionContext:
             self._forced = self._vocabulary.encode(syntax.reasoning.closer + opener)
         return self._forced.pop(0) if self._forced else None
 
-    def _logprobs(self, token: int, is_end: bool) -> tuple[Logprobs, ...]:
-        if self._raw_logits is None:
+    def _logprobs(self, is_end: bool) -> tuple[Logprobs, ...]:
+        if not self._scored:
             return ()
-        count = self.job.logprobs or 0
-        newest = read_logprobs(self._raw_logits, token, count, self._vocabulary, is_end)
-        return self._writer.release_logprobs(newest)
+        request, scores = self._scored
+        return self._writer.release_logprobs(to_logprobs(request, scores, self._vocabulary, is_end))
 
     def _echo(self, text: str) -> Event:
         tokens = tuple(self.job.prompt.tolist())

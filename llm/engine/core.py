@@ -129,8 +129,8 @@ class EngineCore:
             self.cache.commit(sequence, length)
             ends_prompt = start + length == sequence.length
             scored = range(first, end - 1 if ends_prompt else end)
-            rows = (self.backend.view(step.logits, index) for index in scored)
-            if all(self.attempt(context, context.score, row) for row in rows) and ends_prompt:
+            rows = [self.backend.view(step.logits, index) for index in scored]
+            if (not rows or self.attempt(context, context.score, rows)) and ends_prompt:
                 pending.append(_PendingSample(SampleRequest(end - 1, slot), [], accepted=0))
         return pending
 
@@ -148,6 +148,9 @@ class EngineCore:
         tokens = self.backend.sample(logits, [each.request for each in pending])
         if self.backend.runs_ahead and (plan := self.scheduler.schedule_ahead(len(pending))).chunks:
             self._ahead = self._execute(plan)
+        tokens = list(tokens)
+        contexts = [self.members[each.request.slot].context for each in pending]
+        ExecutionContext.score_sampled(contexts, tokens)
         following = []
         for ((index, slot), draft, accepted), token in zip(pending, tokens, strict=True):
             context = self.members[slot].context

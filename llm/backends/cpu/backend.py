@@ -8,7 +8,7 @@ from llm.backends.cpu.context import KernelContext
 from llm.backends.cpu.library import Call, CallList, KernelLibrary
 from llm.backends.cpu.ops import KERNELS
 from llm.backends.cpu.packing import PanelStore
-from llm.backends.cpu.sampler import Sampler
+from llm.backends.cpu.sampler import Sampler, score_rows
 from llm.backends.cpu.state import SharedState, kv_bytes
 from llm.backends.cpu.thread_pool import ThreadPool, shared_pool
 from llm.backends.cpu.workspace import Workspace
@@ -22,6 +22,7 @@ from llm.layers.mla import LatentAttention
 from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
+from llm.runner.sampling.logprobs import ScoreRequest, Scores
 from llm.step import Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.reader import read_weights
@@ -131,6 +132,9 @@ class CpuBackend:
 
     def sample(self, logits: Floats, requests: list[SampleRequest]) -> list[int]:
         return self._sampler.sample(requests)
+
+    def score_rows(self, requests: list[ScoreRequest]) -> list[Scores]:
+        return score_rows(self._library, self._pool, requests)
 
     def _forward(self, tokens: int, emit: Callable[[Call], None]) -> Workspace:
         context = KernelContext(KERNELS, self._library, self._state, tokens, emit)

@@ -1,4 +1,6 @@
-"""Samples from the shared logits, in C."""
+"""Samples from the shared logits, and scores tokens for logprobs, in C."""
+
+from ctypes import addressof
 
 import numpy as np
 
@@ -6,6 +8,7 @@ from llm.backends.cpu import memory
 from llm.backends.cpu.library import CallList, KernelLibrary
 from llm.backends.cpu.state import write_records
 from llm.backends.cpu.thread_pool import ThreadPool
+from llm.runner.sampling.logprobs import ScoreRequest, Scores
 from llm.step import Floats, SampleRequest, SlotTable
 
 
@@ -36,3 +39,36 @@ class Sampler:
         self._pool.run(self._calls)
         tokens: list[int] = self._tokens[: len(requests)].tolist()
         return tokens
+
+
+def score_rows(
+    library: KernelLibrary, pool: ThreadPool, requests: list[ScoreRequest]
+) -> list[Scores]:
+    """Scores contiguous rows of one length; see kernels/logprobs.c."""
+    structs, vocab = library.structs, len(requests[0].logits)
+    rows = (structs.ScoredRow * len(requests))()
+    for row, (logits, token, count) in zip(rows, requests, strict=True):
+        row.logits, row.token, row.count = logits.ctypes.data, token, min(count, vocab)
+    max_count = max(row.count for row in rows)
+    spans = (structs.SpanScores * (len(rows) * library.functions.spans_in_row(vocab)))()
+    likeliest = np.empty((len(rows), max_count), np.int32)
+    span_likeliest = np.empty((len(spans), max_count), np.int32)
+    arguments = {
+        "rows": addressof(rows),
+        "spans": addressof(spans),
+        "likeliest": likeliest.ctypes.data,
+        "span_likeliest": span_likeliest.ctypes.data,
+        "row_count": len(rows),
+        "vocab": vocab,
+        "max_count": max_count,
+    }
+    pool.run(CallList([library.call(name, **arguments) for name in ("score_spans", "merge_spans")]))
+    return [
+        Scores(
+            largest=row.largest,
+            log_total=row.log_total,
+            rank=row.rank,
+            likeliest=tokens[: row.found],
+        )
+        for row, tokens in zip(rows, likeliest.tolist(), strict=True)
+    ]
