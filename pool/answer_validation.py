@@ -30,7 +30,7 @@ def validated(
     batches: AsyncIterator[list[Event]], constraint: Constraint | None, grammar: Grammar | None
 ) -> AsyncIterator[list[Event]]:
     """Passes the events on, but fails the request where an invalid answer would have finished."""
-    if constraint and grammar and any(branch.is_approximate for branch in grammar):
+    if constraint and grammar and grammar.is_approximate:
         return _until_invalid(batches, constraint)
     return batches
 

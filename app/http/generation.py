@@ -69,7 +69,9 @@ class Generation:
         name, model = self.model(http, body.model)
         request, applied_edits = body.to_request(), None
         if edits := body.context_management:
-            request, applied_edits = await apply_edits(edits, request, partial(_count, model))
+            request, applied_edits = await apply_edits(
+                edits, request, partial(count_prompt_tokens, model)
+            )
         reply = MessagesReply(name, body.hides_thinking, applied_edits)
         return await self.answer(http, model, request, reply, bool(body.stream))
 
@@ -77,11 +79,13 @@ class Generation:
         body = decode_messages(data)
         _, model = self.model(http, body.model)
         request = body.to_request()
-        original = await _count(model, request)
+        original = await count_prompt_tokens(model, request)
         if not (edits := body.context_management):
             return json_response({"input_tokens": original})
-        request, applied_edits = await apply_edits(edits, request, partial(_count, model))
-        tokens = await _count(model, request) if applied_edits else original
+        request, applied_edits = await apply_edits(
+            edits, request, partial(count_prompt_tokens, model)
+        )
+        tokens = await count_prompt_tokens(model, request) if applied_edits else original
         report = {"original_input_tokens": original}
         return json_response({"input_tokens": tokens, "context_management": report})
 
@@ -120,7 +124,7 @@ async def echo_of(model: ModelService, request: Request) -> Echo:
     return next(event for event in events if isinstance(event, Echo))
 
 
-async def _count(model: ModelService, request: Request) -> int:
+async def count_prompt_tokens(model: ModelService, request: Request) -> int:
     """Returns the number of tokens in a request's prompt."""
     return len((await echo_of(model, replace(request, n=1, max_tokens=0))).tokens)
 
@@ -129,6 +133,8 @@ async def _refuse_unread_documents(model: ModelService, body: ChatBody) -> None:
     """Most templates skip documents, and the model would answer without having seen them."""
     variables = (body.chat_template_kwargs or {}) | {"documents": None}
     without = replace(body, documents=None, chat_template_kwargs=variables).to_request()
-    if await _count(model, body.to_request()) == await _count(model, without):
+    if await count_prompt_tokens(model, body.to_request()) == await count_prompt_tokens(
+        model, without
+    ):
         message = "This model's chat template does not read documents. Put them in a message."
         raise RequestError(message, "documents", "unsupported_parameter")

@@ -3,10 +3,9 @@
 from functools import partial
 
 from aiohttp import web
-from msgspec.structs import replace
 
 from app.http.errors import ApiError, json_response
-from app.http.generation import Generation, echo_of
+from app.http.generation import Generation, count_prompt_tokens
 from app.http.record import RECORD
 from app.wire import unsupported
 from app.wire.responses.input_items import page_of
@@ -44,8 +43,8 @@ class Responses:
         body = decode_responses(data)
         _, model = self._generation.model(http, body.model)
         request = body.to_request(body.context(self._store.shelf(http[RECORD].scope)))
-        echo = await echo_of(model, replace(request, max_tokens=0))
-        return json_response({"object": "response.input_tokens", "input_tokens": len(echo.tokens)})
+        count = await count_prompt_tokens(model, request)
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def get(self, http: web.Request) -> web.Response:
         if http.query.get("stream", "false").lower() != "false":

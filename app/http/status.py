@@ -11,13 +11,18 @@ from llm.errors import LoadError, UnavailableError
 from pool.service import ModelService
 from pool.settings import ANY_NAME
 
+_MAX_JOINED_NAMES = 16
+
 
 def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]:
     """Returns the model and its own name. With one model, or with `*`, `name` may be left out."""
     models, own_names = state.catalog.models, state.catalog.own_names
     if not name and len(models) == 1:
         [name] = models
-    own = name if name in models else own_names.get(name or ANY_NAME, own_names.get(ANY_NAME))
+    # HOTSLOT_SERVED_MODEL_NAME=a,b gives two names, but a client may ask for the whole value.
+    parts = [part.strip() for part in (name or "").split(",", _MAX_JOINED_NAMES)]
+    asked = parts[0] if name not in own_names and own_names.keys() >= set(parts) else name
+    own = name if name in models else own_names.get(asked or ANY_NAME, own_names.get(ANY_NAME))
     if own and own in models:
         return own, models[own]
     served = ", ".join(map(repr, own_names))

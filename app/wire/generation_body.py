@@ -92,7 +92,6 @@ class GenerationBody(ConstraintFields, kw_only=True):
         if self.repeat_penalty not in (None, penalty):
             message = "repeat_penalty and repetition_penalty differ; give one."
             raise RequestError(message, "repeat_penalty")
-        is_penalized = penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
-        if is_penalized and self.repeat_last_n not in (None, NO_LIMIT):
+        if self.repeat_penalty not in (None, 1) and self.repeat_last_n not in (None, NO_LIMIT):
             raise unsupported.refusal("repeat_last_n", (NO_LIMIT,))  # Penalties have no window.
         return Sampling(**{name: value for name, value in fields.items() if value is not None})

@@ -73,7 +73,7 @@ _IN_CHAT: _Fields = {
     "modalities": (["text"],),
     "moderation": (),
     "prompt_logprobs": (),
-    "reasoning_format": ("auto", "deepseek"),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }

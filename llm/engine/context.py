@@ -17,8 +17,6 @@ from llm.runner.sampling.penalties import Penalties
 from llm.step import NO_TOKEN, Floats
 
 _IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
-# Enough of the prompt for the detokenizer to see a whole character.
-_TOKENS_BEFORE = 6
 
 
 def random_draw(seed: int, choice: int, position: int) -> float:
@@ -53,14 +51,14 @@ class ExecutionContext:
         self.clear()
 
     def clear(self) -> None:
-        self.job = job = _IDLE
+        self.job = _IDLE
         self.guide: Guide | None = None
         self._penalties: Penalties | None = None
         self._raw_logits: Floats | None = None
         self._scored: tuple[ScoreRequest, Scores] | None = None
         self._prompt_logprobs: list[Logprobs] = []
         self._forced: list[int] = []  # The rest of the markup that ends the reasoning.
-        self._writer.reset(job.syntax, job.stop, None)
+        self._writer.reset(_IDLE)
         if self._processor:
             self._processor.reset()
 
@@ -70,8 +68,7 @@ class ExecutionContext:
         self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope)
         self._slots.sampling[self.slot] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
         self._slots.abandoned[self.slot] = False
-        before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None
-        self._writer.reset(job.syntax, job.stop, before, job.shows_special_tokens)
+        self._writer.reset(job)
         self.guide = Guide(job.grammar) if job.grammar else None
         self._penalties = (
             Penalties(job, self._vocabulary.size) if Penalties.is_needed(job) else None

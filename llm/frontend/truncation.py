@@ -8,10 +8,9 @@ from itertools import accumulate
 import msgspec
 
 from llm.errors import RequestError
-from llm.frontend.request import Chat, Message
+from llm.frontend.request import INSTRUCTION_ROLES, Chat, Message
 
 _MOST_REPLY_ROOM = 4096
-_INSTRUCTION_ROLES = ("system", "developer")
 # Few texts have more, so the first try usually bounds the search.
 _BYTES_A_TOKEN = 8
 _MARKUP_BYTES = 16  # For the role and the markers that a template puts around a message.
@@ -28,7 +27,7 @@ def encode_truncated(chat: Chat, encode: Callable[[Chat], list[int]], limit: int
     The opening instructions and the newest turn stay even if they alone are over the limit.
     """
     messages = chat.messages
-    first = next((i for i, m in enumerate(messages) if m.role not in _INSTRUCTION_ROLES), 0)
+    first = next((i for i, m in enumerate(messages) if m.role not in INSTRUCTION_ROLES), 0)
     offsets = [0, *accumulate(map(_size, messages))]
     # A token has at least one byte, so a stride is at most half of the limit in any language.
     cuts = _stable_cuts(_turn_starts(messages, first), offsets, stride=limit // 2 + 1)
@@ -74,7 +73,7 @@ def _turn_starts(messages: Sequence[Message], first: int) -> list[int]:
         elif message.role == "tool":  # A user may speak between a call and its result.
             while starts[-1] > callers.get(message.tool_call_id, newest_caller):
                 starts.pop()
-        if message.role not in _INSTRUCTION_ROLES:
+        if message.role not in INSTRUCTION_ROLES:
             after_instructions = index + 1
     return starts
 

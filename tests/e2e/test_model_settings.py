@@ -37,6 +37,8 @@ def test_aliases_come_and_go_without_loading_the_weights_again(served):
     server = served.server
     served.rename(["own", "other"])
     assert server.chat(model="other").json["model"] == "own"
+    assert server.chat(model="own, other").json["model"] == "own"
+    assert server.chat(model="own,third").error(404)
     assert "'own', 'other'" in server.chat(model="claude-haiku-4-5").error(404)["message"]
     served.rename(["own", "*"])
     assert server.chat(model="claude-haiku-4-5").json["model"] == "own"

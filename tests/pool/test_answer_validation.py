@@ -11,7 +11,7 @@ from llm.frontend.events import CallStart, Failed, Finished, Text, Token, Usage
 from llm.frontend.request import Constraint
 from pool import answer_validation
 
-APPROXIMATE = (SimpleNamespace(is_approximate=True),)
+APPROXIMATE = SimpleNamespace(is_approximate=True)
 STOPPED = Finished(0, "stop", Usage())
 NOTHING = {"not": {}}
 
@@ -70,7 +70,7 @@ async def test_only_a_finished_answer_is_validated(events):
 
 
 async def test_an_exact_grammars_answer_is_not_validated():
-    exact = (SimpleNamespace(is_approximate=False),)
+    exact = SimpleNamespace(is_approximate=False)
     assert (await passed_on(NOTHING, Token(0, [Text("1")]), STOPPED, grammar=exact))[-1] == STOPPED
 
 

@@ -1,7 +1,7 @@
 """Follows a reply's tokens through the real prompt, grammar and parser, without a model."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 
@@ -52,9 +52,9 @@ class Meaning:
         return [(name, json.loads(arguments)) for name, arguments in self.calls]
 
 
-def parse(syntax, text, cuts=()):
+def parse(job, text, cuts=()):
     parser, meaning = ReplyParser(), Meaning()
-    parser.reset(syntax)
+    parser.reset(replace(job.syntax, tokens=()), job.grammar and job.grammar.parameter_kinds)
     for start, end in pairwise([0, *sorted(cuts), None]):
         meaning.add(parser.feed(text[start:end]))
     return meaning.add(parser.flush())
@@ -79,13 +79,12 @@ class Frontend:
         self.jobs = JobFactory(self.encoder, self.vocabulary, _GREEDY, 1 << 20)
 
     def job(self, template, tools=(), messages=(QUESTION,), variables=(), **fields):
-        """Returns the job, and its grammar if it has one."""
         chat = Chat(tuple(messages), tuple(tools), "new_reply", dict(variables), template)
         [pending] = self.jobs.prepare(Request(prompts=(chat,), **fields))
         grammar = pending.grammar and pending.grammar.result()
         if isinstance(grammar, Exception):
             raise grammar
-        return pending.job, grammar
+        return replace(pending.job, grammar=grammar)
 
     def written(self, template, tools, message):
         """What the template puts after the prompt for this message, up to the end token."""
@@ -115,12 +114,16 @@ class Frontend:
                 raise MaskedError(f"{rest!r} in {self.tokenizer.decode(tokens)!r}")
             return token
 
-        return self.generate(*self.job(template, tools, **fields), scripted)
+        return self.generate(self.job(template, tools, **fields), scripted)
 
-    def generate(self, job, grammar, choose):
+    def generate(self, job, choose):
         """Asks `choose` for each token, given the mask, until the reply is whole."""
-        writer, guide, meaning = ReplyWriter(self.vocabulary), grammar and Guide(grammar), Meaning()
-        writer.reset(job.syntax, (), None)
+        writer, guide, meaning = (
+            ReplyWriter(self.vocabulary),
+            job.grammar and Guide(job.grammar),
+            Meaning(),
+        )
+        writer.reset(job)
         while (token := choose(guide and guide.mask)) != self.end:
             meaning.add(writer.feed(token))
             if guide and guide.consume(token, writer.parser):

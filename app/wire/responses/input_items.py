@@ -1,6 +1,5 @@
 """Lists a stored response's input, a page at a time."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -23,10 +22,7 @@ class _Query(Struct):
 
 
 def page_of(items: list[Item], given: Mapping[str, str]) -> Json:
-    fields = {
-        k: int(v) if k == "limit" and re.fullmatch(r"-?\d{1,9}", v) else v for k, v in given.items()
-    }
-    query = decode_body(msgspec.json.encode(fields), _Query)
+    query = decode_body(msgspec.json.encode(dict(given)), _Query)
     if query.order == "desc":
         items = items[::-1]
     if query.after is not None:

@@ -5,8 +5,8 @@ import json
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from llm.frontend.grammar import schemas
-from llm.frontend.grammar.schema_tree import rewrite
-from llm.frontend.grammar.schemas import Json, Precision, UnenforceableError
+from llm.frontend.grammar.schema_tree import Json, UnenforceableError, rewrite
+from llm.frontend.grammar.schemas import Precision
 from llm.frontend.grammar.string_formats import without_unknown_format
 from llm.frontend.request import Constraint
 

@@ -18,7 +18,6 @@ class Branch:
     may_call: bool
     spellings: dict[int, list[int]]  # The text of each such token, in ordinary tokens.
     string_closers: frozenset[int]  # Inside calls, these are never text.
-    is_approximate: bool = False  # It admits answers that break their schema.
     mask: bytes = b""
 
     def copy(self) -> "Branch":

@@ -2,9 +2,8 @@
 
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits
@@ -15,11 +14,12 @@ from llm.frontend.grammar.answers import answer_grammar, precisions
 from llm.frontend.grammar.branch import Branch
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
 from llm.frontend.grammar.schema_support import TOO_LARGE, plain_reason
-from llm.frontend.grammar.schemas import Precision, UnenforceableError
+from llm.frontend.grammar.schema_tree import Json, UnenforceableError
+from llm.frontend.grammar.schemas import Precision
 from llm.frontend.grammar.tool_arguments import ArgumentGrammars
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import Constraint, Tool
-from llm.frontend.syntax.formats import CallFormat, ReplySyntax
+from llm.frontend.syntax.formats import CallFormat, ParameterKinds, ReplySyntax
 from llm.frontend.syntax.markup import split_at_token
 from llm.frontend.text.vocabulary import Vocabulary
 
@@ -34,8 +34,6 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 
-Json = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class GrammarSource:
@@ -44,8 +42,11 @@ class GrammarSource:
     forbidden_calls: CallFormat | None = None
 
 
-# A reply follows any one of the branches.
-Grammar = tuple[Branch, ...]
+@dataclass(frozen=True)
+class Grammar:
+    branches: tuple[Branch, ...]  # A reply follows any one of them.
+    parameter_kinds: dict[str, ParameterKinds]  # By tool. The parser types their values by these.
+    is_approximate: bool  # It admits answers that break their schema.
 
 
 # An error is returned, not raised: raising a cached exception again would grow its traceback.
@@ -84,8 +85,7 @@ class GrammarCompiler:
         source = msgspec.json.decode(encoded, type=GrammarSource)
         for precision in precisions(source.constraint):
             try:
-                grammar = self._compile(source, precision)
-                return tuple(replace(each, is_approximate=precision != "exact") for each in grammar)
+                return self._compile(source, precision)
             except RequestError as error:
                 refusal = error
             if refusal.param == "tools" or str(refusal).endswith(TOO_LARGE):
@@ -100,7 +100,13 @@ class GrammarCompiler:
         parts += [_answer_part(constraint, precision)] if constraint else []
         forms = ReplyGrammar(syntax, tokens).forms(bool(constraint), source.forbidden_calls)
         options = {"no_forcing": self._spells_control_token(source)}
-        return tuple(self._branch(form, options, parts, syntax) for form in forms)
+        return Grammar(
+            branches=tuple(self._branch(form, options, parts, syntax) for form in forms),
+            parameter_kinds={
+                t.name: part.kinds for t, part in zip(syntax.tools, parts, strict=False)
+            },
+            is_approximate=precision != "exact",
+        )
 
     def _spells_control_token(self, source: GrammarSource) -> bool:
         """Where only one text can follow, llguidance forces its tokens, control tokens included."""
@@ -152,15 +158,16 @@ class _Part:
     grammar: Json
     subject: str
     param: str
+    kinds: ParameterKinds = field(default_factory=dict)
 
 
 def _tool_part(index: int, tool: Tool, arguments: ArgumentGrammars) -> _Part:
     subject = f"The tool {tool.name}"
     try:
-        grammar = arguments.grammar(schemas.of_arguments(tool.parameters), tool.strict)
+        grammar, kinds = arguments.grammar(schemas.of_arguments(tool.parameters), tool.strict)
     except UnenforceableError as error:
         raise _refusal(subject, str(error), "tools") from error
-    return _Part(name=arguments_grammar(index), grammar=grammar, subject=subject, param="tools")
+    return _Part(arguments_grammar(index), grammar, subject, "tools", kinds)
 
 
 def _answer_part(constraint: Constraint, precision: Precision) -> _Part:

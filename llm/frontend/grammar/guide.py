@@ -25,7 +25,7 @@ class Guide:
     mask: bytes | None
 
     def __init__(self, grammar: Grammar) -> None:
-        self._branches = [branch.copy() for branch in grammar]
+        self._branches = [branch.copy() for branch in grammar.branches]
         self._is_in_calls = False
         self._join_masks()
         self._overtime = 0.0

@@ -94,7 +94,12 @@ class LiteralNotation(Notation):
     def _quoted(self, rule: StringRule) -> str:
         if quote := self._markup.quote:
             return f"{self._exact(escape(quote))} {self._raw(rule, quote)}"
-        return either(*(self._define(rule.escaped(quote, _ESCAPE)) for quote in "\"'"))
+        # A pattern can be enforced beside escapes only in JSON's own strings. So a strict tool
+        # takes those, and any other leaves a string in single quotes free.
+        double = self._define(rule.escaped('"', _ESCAPE))
+        if rule.patterns and rule.is_strict:
+            return double
+        return either(double, self._define(rule._replace(patterns=()).escaped("'", _ESCAPE)))
 
     def _raw(self, rule: StringRule, closer: str, never_first: str = "") -> str:
         """Matches text as it is, through its closer."""
@@ -127,7 +132,7 @@ class ParameterNotation(LiteralNotation):
     def enclosed(self, value: str, may_be_string: bool) -> str:
         markup = self._markup
         if markup.value_quote and not may_be_string:
-            quote = lexeme(markup.value_quote)
+            quote = lexeme(escape(markup.value_quote))
             value = either(value, f"{quote} ({value}) {quote}")
         before, after = pattern(markup.before_value), escape(markup.after_value)
         return f"{self._exact(before)} ({value}) {self._exact(after)}"

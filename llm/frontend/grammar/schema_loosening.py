@@ -12,7 +12,7 @@ from llm.frontend.grammar.schema_tree import Json, keyword_or
 # This is the largest double that fits in 64 signed bits, which llguidance's ranges need.
 _LARGEST_BOUND = 2**63 - 1024
 _SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
+REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 
 
 def loosened(schema: Json) -> Json:
@@ -65,7 +65,7 @@ def _with_key_names(schema: Json) -> Json:
 def _without_assertions(pattern: str) -> str:
     """Removes word boundaries and look-arounds, which only ever narrow what a pattern matches."""
     kept, skipped_groups = [], 0
-    for token in _REGEX_TOKEN.findall(pattern):
+    for token in REGEX_TOKEN.findall(pattern):
         if token.startswith("(?") or (skipped_groups and token == "("):
             skipped_groups += 1
         elif skipped_groups and token == ")":

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from llm.frontend.grammar import schema_support
+from llm.frontend.grammar.conjuncts import NOTHING
 from llm.frontend.grammar.schema_tree import (
     Json,
     UnenforceableError,
@@ -47,7 +48,6 @@ _ANNOTATIONS = (
 )
 # A conjunct with this key lists schemas that may not apply. It only lends their keys to the object.
 _OPTIONAL = "optional schemas"
-_NOTHING: Json = {"anyOf": []}  # What the schema `false` means.
 
 
 def merged(root: Json) -> Json:
@@ -138,8 +138,8 @@ class _Merger:
         """Merges each option of the first union with the other conjuncts."""
         self._spend(len(conjuncts))
         conjuncts = list({id(each): each for each in conjuncts if id(each) not in decided}.values())
-        if _NOTHING in conjuncts:
-            return _NOTHING
+        if NOTHING in conjuncts:
+            return NOTHING
         unions = (index for index, each in enumerate(conjuncts) if each.keys() & _UNIONS)
         if (index := next(unions, None)) is None:
             self._depth += 1
@@ -273,7 +273,7 @@ class _Merger:
         # A pattern that forbids its keys would also forbid the declared ones. Patterns that
         # overlap are all kept, so that llguidance refuses them.
         if is_closed and patterns and schema_support.are_disjoint(list(patterns)):
-            patterns = {key: value for key, value in patterns.items() if value != _NOTHING}
+            patterns = {key: value for key, value in patterns.items() if value != NOTHING}
         if patterns and not is_closed:
             declared = {"properties": dict.fromkeys(keys, False)}
             rest = declared | {"patternProperties": dict.fromkeys(patterns, False)}
@@ -311,7 +311,7 @@ def _pieces(schema: Any, root: Json) -> Iterator[tuple[bool, Any]]:
     """Yields a schema's own conjuncts with True, and the schemas that it includes with False."""
     if isinstance(schema, bool):
         if not schema:
-            yield True, _NOTHING
+            yield True, NOTHING
         return
     _refuse_malformed(schema)
     leading = ("$ref", "allOf", *_UNIONS, *_ANNOTATIONS, _OPTIONAL)

@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote, urljoin
 
 Json = dict[str, Any]
 
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # Under these keywords, keys are names that the user chose.
 NAMED_SCHEMAS = (

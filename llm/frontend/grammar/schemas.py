@@ -16,40 +16,13 @@ from llm.frontend.grammar.schema_support import (
     without_refused,
 )
 from llm.frontend.grammar.schema_tree import (
-    BOUNDS,
     DATA,
     Json,
     UnenforceableError,
-    applied,
-    asks_for_other_keys,
-    declared_keys,
-    keyword_or,
-    referenced,
-    required_keys,
     rewrite,
     with_plain_references,
 )
 from llm.frontend.grammar.string_formats import with_real_dates
-
-__all__ = [
-    "BOUNDS",
-    "WHITESPACE",
-    "Json",
-    "Precision",
-    "UnenforceableError",
-    "applied",
-    "approximate",
-    "asks_for_other_keys",
-    "declared_keys",
-    "keyword_or",
-    "lenient",
-    "normalized",
-    "of_arguments",
-    "referenced",
-    "required_keys",
-    "standard",
-    "strict",
-]
 
 # How closely a grammar follows its schema. Only an exact one admits no invalid value.
 Precision = Literal["exact", "close", "coarse"]

@@ -1,18 +1,20 @@
 """What a schema demands of a string, as lexemes, for strings that are not written as JSON."""
 
 import json
-import re
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
 from llm.frontend.grammar.conjuncts import counts
 from llm.frontend.grammar.lark import ANY_TEXT, lexeme
-from llm.frontend.grammar.schemas import Json, UnenforceableError, keyword_or
+from llm.frontend.grammar.schema_loosening import REGEX_TOKEN
+from llm.frontend.grammar.schema_tree import Json, UnenforceableError, keyword_or
 from llm.frontend.grammar.string_formats import with_real_dates
 from llm.frontend.syntax.markup import escape
 
+_MAX_ANCHOR_DEPTH = 4
 _BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
@@ -34,7 +36,6 @@ _FORMATS = {
     "duration": f"P(?:{_CALENDAR}(?:{_CLOCK})?|{_CLOCK}|[0-9]+W)",
     "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:(?:[a-zA-Z0-9._~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*",
 }
-_REGEX_UNIT = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|.", re.DOTALL)
 
 
 class StringRule(NamedTuple):
@@ -43,6 +44,7 @@ class StringRule(NamedTuple):
     fewest: int = 0
     most: int | None = None
     excluded: tuple[str, ...] = ()
+    is_strict: bool = False
 
     def raw(self, text: str) -> str:
         """Narrows `text`, a lexeme for characters that stand as they are."""
@@ -94,29 +96,55 @@ def string_rule(
         )
     if most is not None and fewest > most:
         return None
-    return StringRule(patterns=tuple(filter(None, patterns)), fewest=fewest, most=most)
+    return StringRule(
+        patterns=tuple(filter(None, patterns)), fewest=fewest, most=most, is_strict=is_strict
+    )
 
 
 @lru_cache(256)
 def _search_lexeme(pattern: str) -> str | None:
     """Returns the lexeme for strings in which a schema's pattern is found, if there is one."""
+    units = REGEX_TOKEN.findall(pattern)
+    whole = _searching(units, ANY_TEXT, ANY_TEXT, _MAX_ANCHOR_DEPTH)
+    if whole is None:
+        return None
+    written = f"/{regex_to_lark(whole, use_ascii='dw')}/"
+    return None if LLMatcher.validate_grammar(f"start: {written}") else written
+
+
+def _searching(units: list[str], before: str, after: str, depth: int) -> str | None:
+    """Puts `before` and `after` around each branch, where it has no anchor. Lark has none."""
+    whole = []
+    for branch in _branches(units):
+        start, end = before, after
+        if branch[:1] == ["^"]:
+            start, branch = "", branch[1:]
+        if branch[-1:] == ["$"]:
+            end, branch = "", branch[:-1]
+        if "^" not in branch and "$" not in branch:
+            whole.append(f"{start}(?:{''.join(branch)}){end}")
+            continue
+        is_group = branch[0] == "(" and branch[-1] == ")" and min(_depths(branch)[:-1]) > 0
+        inner = branch[3:-1] if branch[1:3] == ["?", ":"] else branch[1:-1]
+        if not (is_group and depth and (nested := _searching(inner, start, end, depth - 1))):
+            return None
+        whole.append(nested)
+    return "|".join(whole)
+
+
+def _branches(units: list[str]) -> list[list[str]]:
     branches: list[list[str]] = [[]]
-    depth = 0
-    for unit in _REGEX_UNIT.findall(pattern):
-        depth += (unit == "(") - (unit == ")")
+    for unit, depth in zip(units, _depths(units), strict=True):
         if unit == "|" and not depth:
             branches.append([])
         else:
             branches[-1].append(unit)
-    whole = []
-    for units in branches:
-        starts, ends = units[:1] == ["^"], units[-1:] == ["$"]
-        inner = units[starts : len(units) - ends]
-        if "^" in inner or "$" in inner:
-            return None
-        whole.append(f"{'' if starts else ANY_TEXT}(?:{''.join(inner)}){'' if ends else ANY_TEXT}")
-    written = f"/{regex_to_lark('|'.join(whole), use_ascii='dw')}/"
-    return None if LLMatcher.validate_grammar(f"start: {written}") else written
+    return branches
+
+
+def _depths(units: list[str]) -> list[int]:
+    """Returns how many groups are open after each unit."""
+    return list(accumulate(unit.startswith("(") - (unit == ")") for unit in units))
 
 
 def _spellings(texts: tuple[str, ...], quote: str) -> tuple[str, ...]:

@@ -7,8 +7,10 @@ leaves.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import msgspec
@@ -24,13 +26,22 @@ from llm.frontend.grammar.conjuncts import (
     own_conjuncts,
     schema_of_key,
     schema_of_value,
+    type_of,
 )
 from llm.frontend.grammar.members import Members
 from llm.frontend.grammar.notations import ArgumentsNotation, LiteralNotation, Notation
 from llm.frontend.grammar.schema_support import compile_error
-from llm.frontend.grammar.schemas import Json, UnenforceableError, keyword_or
+from llm.frontend.grammar.schema_tree import (
+    Json,
+    UnenforceableError,
+    applied,
+    asks_for_other_keys,
+    declared_keys,
+    keyword_or,
+    required_keys,
+)
 from llm.frontend.grammar.string_rules import StringRule, string_rule
-from llm.frontend.syntax.formats import ParameterFormat
+from llm.frontend.syntax.formats import ParameterFormat, ParameterKinds, ValueKinds
 
 # References and unions can expand without bound. Past these limits, only a value's type is held.
 _MAX_DEPTH = 64
@@ -49,15 +60,14 @@ class ArgumentGrammars:
     # The leaves that have been checked, which the tools mostly share.
     leaves: dict[bytes, Json | None] = field(default_factory=dict)
 
-    def grammar(self, schema: Json, is_strict: bool) -> Json:
-        if not is_strict:
-            return {"lark_grammar": _GrammarWriter(self, schemas.normalized(schema), False).lark()}
-        schema = schemas.strict(schema)
-        if not self.markup:
-            return {"json_schema": schema}
-        if error := compile_error(schema):
+    def grammar(self, schema: Json, is_strict: bool) -> tuple[Json, ParameterKinds]:
+        schema = schemas.strict(schema) if is_strict else schemas.normalized(schema)
+        if is_strict and not self.markup:
+            return {"json_schema": schema}, {}
+        if is_strict and (error := compile_error(schema)):
             raise UnenforceableError(error)
-        return {"lark_grammar": _GrammarWriter(self, schema, True).lark()}
+        writer = _GrammarWriter(self, schema, is_strict)
+        return {"lark_grammar": writer.lark()}, writer.parameter_kinds
 
 
 class _GrammarWriter:
@@ -75,6 +85,8 @@ class _GrammarWriter:
         self._value_rules: dict[tuple[Notation, frozenset[int]], str | None] = {}
         self._own_conjuncts: dict[int, tuple[Any, list[Json]]] = {}
         self._any_of_types: dict[tuple[str, ...], Json] = {}
+        self._kinds: dict[str | None, ValueKinds] = {}  # Of each rule and alternative of literals.
+        self.parameter_kinds: ParameterKinds = {None: ValueKinds()}
 
     def lark(self) -> str:
         markup, tokens = self._shared.markup, self._shared.tokens
@@ -121,8 +133,9 @@ class _GrammarWriter:
             return self._value_rules[key]
         name = self._value_rules[key] = f"value_{len(self._value_rules)}"
         self._depth += 1
-        body = " | ".join(filter(None, self._alternatives(conjuncts, notation, unions)))
+        alternatives = self._alternatives(conjuncts, notation, unions)
         self._depth -= 1
+        body, self._kinds[name] = " | ".join(filter(None, alternatives)), self._joined(alternatives)
         # A recursive schema may have used the name already, so it is defined in any case.
         self._add(f"{name}: {body or self._rule([], notation, ())}")
         if not body:
@@ -131,7 +144,7 @@ class _GrammarWriter:
 
     def _conjuncts(self, given: list[Any]) -> list[Json]:
         conjuncts: list[Json] = []
-        for schema in schemas.applied(given, self._root, ("allOf",)):
+        for schema in applied(given, self._root, ("allOf",)):
             self._budget -= 1
             if id(schema) not in self._own_conjuncts:  # Keeping the schema keeps its id its own.
                 self._own_conjuncts[id(schema)] = schema, own_conjuncts(schema, self._root)
@@ -182,29 +195,49 @@ class _GrammarWriter:
             if is_listed and ("null" if value is None else "boolean") in types:
                 plain.append(word)
         body = " | ".join(filter(None, plain))
-        alternatives = [body and notation.enclosed(body, may_be_string="string" in types)]
-        containers = (each for each in values or () if isinstance(each, dict | list))
-        listed = [self._value([schema_of_value(each)], notation) for each in containers]
+        others = frozenset(types if values is None else map(type_of, values)) - {"string"}
+        kinds = {body and notation.enclosed(body, "string" in types): ValueKinds(others)}
         if "string" in types and (rule := string_rule(scalars, values, self._is_strict)):
-            alternatives.append(notation.string(rule))
+            string = ValueKinds(frozenset({"string"}), frozenset(rule.options or ()))
+            kinds[notation.string(rule)] = string
             if rule.patterns and notation.takes_json_strings:  # Only JSON's can have escapes.
                 leaf = self._leaf(all_of([*scalars, {"type": "string"}]))
-                listed.append(leaf and notation.enclosed(leaf, may_be_string=True))
-        return [*alternatives, *listed]
+                kinds[(leaf and notation.enclosed(leaf, may_be_string=True)) or ""] = string
+        for alternative in filter(None, kinds):
+            self._kinds[alternative] = kinds[alternative] | self._joined([alternative])
+        containers = (each for each in values or () if isinstance(each, dict | list))
+        return [*kinds, *(self._value([schema_of_value(each)], notation) for each in containers)]
+
+    def _joined(self, alternatives: Iterable[str | None]) -> ValueKinds:
+        found = (self._kinds[each] for each in alternatives if each in self._kinds)
+        return reduce(or_, found, ValueKinds())
+
+    def _note_parameters(self, declared: dict[str, str], undeclared: list[str]) -> None:
+        """Takes the rules of one option of the arguments. A key may be undeclared in another."""
+        known, other = self.parameter_kinds, self._joined(undeclared)
+        for key in declared:
+            known[key] = known.get(key, known[None]) | self._joined([declared[key]])
+        for each in known.keys() - declared.keys() if other.types else ():
+            known[each] |= other
 
     def _object(self, conjuncts: list[Json], notation: Notation) -> str | None:
-        required = schemas.required_keys(conjuncts)
-        keys = schemas.declared_keys(conjuncts) | required
-        declared = []
+        required = required_keys(conjuncts)
+        keys = declared_keys(conjuncts) | required
+        declared = {}
         for key in keys:
             if value := self._value([schema_of_key(c, key) for c in conjuncts], notation.inner):
-                declared.append((f"{notation.key(key)} {value}", key in required))
+                declared[key] = value
             elif key in required:
                 return None
+        undeclared = self._undeclared_members(conjuncts, list(keys), notation)
+        if isinstance(notation, ArgumentsNotation):
+            self._note_parameters(declared, [value for _, value in undeclared])
         opener, comma, closer, empty = notation.object
         members = Members(
-            declared=declared,
-            undeclared=self._undeclared_members(conjuncts, list(keys), notation),
+            declared=[
+                (f"{notation.key(k)} {value}", k in required) for k, value in declared.items()
+            ],
+            undeclared=[f"{key} {value}" for key, value in undeclared],
             name=f"members_{len(self._lines)}",
             comma=comma,
             fewest=max(counts(conjuncts, "minProperties"), default=0),
@@ -221,19 +254,19 @@ class _GrammarWriter:
 
     def _undeclared_members(
         self, conjuncts: list[Json], declared: list[str], notation: Notation
-    ) -> list[str]:
+    ) -> list[tuple[str, str]]:
         members = []
         for each in conjuncts:
             for pattern, schema in keyword_or(each, "patternProperties", {}).items():
                 self._refuse_if_strict("it has patternProperties")
                 key = self._key_matching(pattern, declared, notation)
                 if key and (value := self._value([schema], notation.inner)):
-                    members.append(f"{key} {value}")
-        if schemas.declared_keys(conjuncts) and not schemas.asks_for_other_keys(conjuncts):
+                    members.append((key, value))
+        if declared_keys(conjuncts) and not asks_for_other_keys(conjuncts):
             return members
         given = [each.get("additionalProperties") for each in conjuncts]
         if value := self._value(given, notation.inner):
-            members.append(f"{notation.other_key(declared)} {value}")
+            members.append((notation.other_key(declared), value))
         return members
 
     def _key_matching(self, pattern: str, declared: list[str], notation: Notation) -> str | None:

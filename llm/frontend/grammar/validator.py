@@ -18,7 +18,7 @@ from referencing import Registry
 
 from llm.errors import first_line
 from llm.frontend.grammar import schemas
-from llm.frontend.grammar.schemas import Json
+from llm.frontend.grammar.schema_tree import Json
 from llm.frontend.grammar.string_formats import has_format
 
 _MAX_BYTES = 2 << 30

@@ -37,6 +37,21 @@ class ParameterFormat:
         return bool(self.after_string) and self.before_string == self.before_value
 
 
+@dataclass(frozen=True)
+class ValueKinds:
+    """The types that a value may have, and the strings that its schema lists."""
+
+    types: frozenset[str] = frozenset()
+    strings: frozenset[str] = frozenset()
+
+    def __or__(self, other: "ValueKinds") -> "ValueKinds":
+        return ValueKinds(self.types | other.types, self.strings | other.strings)
+
+
+# What a tool's grammar admits for each parameter. None stands for every other key.
+ParameterKinds = dict[str | None, ValueKinds]
+
+
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
     """Calls are: start, a name, after_name and arguments; the same after each separator; the end.

@@ -18,6 +18,7 @@ from llm.frontend.syntax.markup import (
     common_suffix,
 )
 from llm.frontend.syntax.probes import (
+    KINDS,
     LIST_KEY,
     NAMES,
     NUMBER_KEY,
@@ -192,7 +193,7 @@ def _with_holes(markups: list[str]) -> tuple[str, ...]:
 
 def _parsed(reply: str, calls: CallFormat) -> tuple[tuple[str, ...], list[str]]:
     parser = ReplyParser()
-    parser.reset(ReplySyntax(calls=calls, tools=TOOLS, must_call=True))
+    parser.reset(ReplySyntax(calls=calls, tools=TOOLS, must_call=True), dict.fromkeys(NAMES, KINDS))
     pieces = parser.feed(reply)
     names = tuple(piece.name for piece in pieces if isinstance(piece, CallStart))
     return names, [piece.text for piece in pieces if isinstance(piece, CallArguments)]

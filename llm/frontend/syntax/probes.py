@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from llm.frontend.request import Message, Tool, ToolCall
+from llm.frontend.syntax.formats import ParameterKinds, ValueKinds
 from llm.frontend.syntax.markup import common_prefix
 from llm.frontend.text.template_messages import CallStyle, template_messages, tool_definition
 
@@ -16,6 +17,7 @@ NAMES = ("probe_alpha", "probe_beta")
 IDS = ("call_probeida1", "call_probeidb2")
 # The keys are in alphabetical order, since some templates sort them.
 STRING_KEY, NUMBER_KEY, OTHER_KEY, LIST_KEY = "keyalpha", "keybeta", "keydelta", "keygamma"
+_LONGEST_HEADER = 256
 
 _PROPERTIES: dict[str, dict[str, Any]] = {
     STRING_KEY: {"type": "string"},
@@ -29,6 +31,7 @@ _SCHEMA = {
     "required": [],
 }
 TOOLS = tuple(Tool(name, DESCRIPTION, _SCHEMA) for name in NAMES)
+KINDS: ParameterKinds = {None: ValueKinds(), STRING_KEY: ValueKinds(frozenset({"string"}))}
 ASK = Message("user", QUESTION)
 
 
@@ -71,5 +74,5 @@ class Prober:
         prompt, text = self.after_question(is_prompt=True), self.after_question(message)
         text = text.removeprefix(common_prefix(prompt, text))
         # A template may put a closing instruction before the prompt's header and not the reply's.
-        repeated = (size for size in range(len(text), 1, -1) if prompt.endswith(text[:size]))
+        repeated = (size for size in range(_LONGEST_HEADER, 1, -1) if prompt.endswith(text[:size]))
         return text[next(repeated, 0) :]

@@ -4,22 +4,20 @@ import ast
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
-from llm.frontend.syntax.formats import ParameterFormat
+from llm.frontend.syntax.formats import ParameterFormat, ParameterKinds, ValueKinds
 from llm.frontend.syntax.markup import escape, pattern
-from llm.frontend.text.parameter_types import parameter_types
 from llm.frontend.text.reader import Reader, Waiting
 
 Write = Callable[[str], None]
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_INTEGER = "-?(?:0|[1-9][0-9]*)"
+_INTEGER = "-?(?:0|[1-9][0-9]{0,63})"  # Longer digits are taken for a string, and are not held.
 _SCALARS = {
     "integer": _INTEGER,
-    "number": rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?",
+    "number": rf"{_INTEGER}(?:\.[0-9]{{1,64}})?(?:[eE][+-]?[0-9]{{1,3}})?",
     "boolean": "[Tt]rue|[Ff]alse",
     "null": "null|None",
 }
@@ -60,21 +58,22 @@ class ParameterParser:
         self._write = write
         self._quote = escape(parameters.quote) or "[\"']"
 
-    def read(self, schema: dict[str, Any] | None) -> Waiting[None]:
+    def read(self, parameters: ParameterKinds) -> Waiting[None]:
         reader, markup = self._reader, self._format
         self._write("{")
         before_key, comma = pattern(markup.before_first) or r"(?=[^)\]}])", ""
         while (yield from reader.accept(before_key)):
             self._write(comma)
             key = yield from self._key(pattern(markup.after_key))
+            kinds = parameters.get(key) or parameters[None]
             if markup.is_typed_by_schema:
-                yield from self._typed_value(*parameter_types(schema or {}, key))
+                yield from self._typed_value(kinds)
             elif markup.after_string and (yield from reader.accept(escape(markup.before_string))):
                 yield from self._bare_string()
-            elif markup.value_quote and "string" not in parameter_types(schema or {}, key)[0]:
-                is_quoted = yield from reader.accept(markup.value_quote)
+            elif markup.value_quote and "string" not in kinds.types:
+                is_quoted = yield from reader.accept(escape(markup.value_quote))
                 yield from self._literal()
-                yield from reader.expect(markup.value_quote if is_quoted else "")
+                yield from reader.expect(escape(markup.value_quote) if is_quoted else "")
             else:
                 yield from self._value()
             before_key, comma = pattern(markup.between), ", "
@@ -92,12 +91,12 @@ class ParameterParser:
         self._write(f'"{_escaped(key)}": ')
         return key
 
-    def _typed_value(self, types: frozenset[str], strings: frozenset[str]) -> Waiting[None]:
-        """Where the schema allows a string, the text is one unless it spells another of its types.
+    def _typed_value(self, kinds: ValueKinds) -> Waiting[None]:
+        """Where a string is allowed, the text is one unless it spells another allowed type.
 
-        `strings` are those that the schema lists, which are never read as anything else.
+        A string that the schema lists is never read as anything else.
         """
-        reader, closer = self._reader, self._format.after_string
+        reader, closer, types = self._reader, self._format.after_string, kinds.types
         if "string" not in types:
             yield from self._value()
             return
@@ -110,7 +109,7 @@ class ParameterParser:
         parts: list[str] = []
         yield from reader.release_until(closer, parts.append)
         text = "".join(parts)
-        self._write((text not in strings and _as_json(text)) or f'"{_escaped(text)}"')
+        self._write((text not in kinds.strings and _as_json(text)) or f'"{_escaped(text)}"')
 
     def _bare_string(self) -> Waiting[None]:
         closer, guard = self._format.after_string, self._format.string_guard
@@ -177,7 +176,7 @@ def _as_json(text: str) -> str | None:
     with suppress(ValueError, RecursionError):
         msgspec.json.decode(text)
         return text
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    with suppress(ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
         value = ast.literal_eval(text)
         encoded = json.dumps(value, ensure_ascii=False)
         # This refuses what Python can spell and JSON cannot, such as a tuple.

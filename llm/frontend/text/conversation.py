@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
-from llm.frontend.request import Message, Tool
+from llm.frontend.request import INSTRUCTION_ROLES, Message, Tool
 from llm.frontend.text.template_messages import tool_definition
 
 _TOOL_INSTRUCTIONS = """You can call these tools:
@@ -14,7 +14,6 @@ _TOOL_INSTRUCTIONS = """You can call these tools:
 
 To call one, reply in this form:
 {example}"""
-_INSTRUCTING = ("system", "developer")
 # Stands between two messages that the template does not let follow each other.
 _FILLER = Message("assistant", " ")
 
@@ -47,7 +46,10 @@ def fitted(messages: list[Message], can: Abilities) -> list[Message]:
         messages = _with_results_as_text(messages)
     if can.calls and not can.parallel_calls:
         messages = _one_call_at_a_time(messages)
-    return _with_known_roles(messages, can)
+    messages = _with_known_roles(messages, can)
+    if not can.repeated_roles:
+        messages = _alternating(messages)
+    return messages if can.user_after_result else _with_fillers(messages)
 
 
 def with_tools_as_text(
@@ -58,8 +60,9 @@ def with_tools_as_text(
     instructions = _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
     first, *rest = messages
     # A system message of our own would replace the template's default one.
-    parts = (first.content, instructions)[:: 1 if first.role in _INSTRUCTING else -1]
-    return [replace(first, content="\n\n".join(parts)), *rest]
+    if first.role in INSTRUCTION_ROLES:
+        return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
+    return [replace(first, content=f"{instructions}\n\n{first.content}"), *rest]
 
 
 def _with_calls_as_text(message: Message) -> Message:
@@ -114,25 +117,44 @@ def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
 
 
 def _with_known_roles(messages: list[Message], can: Abilities) -> list[Message]:
-    """Gives an instruction a role that the template takes there, and keeps turns alternating."""
+    """Gives each instruction a role that the template takes where it stands."""
+    opening = list(takewhile(lambda message: message.role in INSTRUCTION_ROLES, messages))
+    if len(opening) > 1 and not can.later_system:
+        messages = [_merged(opening), *messages[len(opening) :]]
     known: list[Message] = []
     for message in messages:
-        last = known[-1] if known else None
-        if message.role == "developer" and not (can.later_developer if last else can.developer):
-            message = replace(message, role="system")
-        joins_last = False
-        if message.role == "system" and not (can.later_system if last else can.system):
-            joins_last = len(known) == 1 and known[0].role in _INSTRUCTING
-            message = replace(message, role=known[0].role if joins_last else "user")
-        if last and not can.repeated_roles and not last.tool_calls:
-            joins_last |= last.role == message.role != "tool"
-        if last and joins_last:
-            content = _joined("\n\n", known.pop().content, message.content)
-            message = replace(message, content=content)
-        elif last and (last.role, message.role) == ("tool", "user") and not can.user_after_result:
-            known.append(_FILLER)
-        known.append(message)
+        role = message.role
+        if role == "developer" and not (can.later_developer if known else can.developer):
+            role = "system"
+        if role == "system" and not (can.later_system if known else can.system):
+            role = "user"
+        known.append(replace(message, role=role))
     return known
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Joins the messages of one role in a row. Results stay apart, and calls end a message."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if runs and runs[-1][-1].role == message.role != "tool" and not runs[-1][-1].tool_calls:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return list(map(_merged, runs))
+
+
+def _with_fillers(messages: list[Message]) -> list[Message]:
+    filled: list[Message] = []
+    for message in messages:
+        if filled and (filled[-1].role, message.role) == ("tool", "user"):
+            filled.append(_FILLER)
+        filled.append(message)
+    return filled
+
+
+def _merged(run: list[Message]) -> Message:
+    content = _joined("\n\n", *(message.content for message in run))
+    return replace(run[-1], role=run[0].role, content=content)
 
 
 def _joined(separator: str, *texts: str) -> str:

@@ -25,6 +25,12 @@ from llm.frontend.text.template_messages import (
 _RENDERER_NAMES = {"self", "messages", "conversations"}
 _PROBE = "Probing"
 _CACHED_TEMPLATES = 8
+# transformers keeps a typed control token as text by putting it between two private characters. A
+# template that prints a list, or ASCII JSON, escapes those, and the token would come alive.
+_OPENING_MARK = r"\\+(?:U000f0000|udb80\\+udc00)"
+_ESCAPED_MARKS = re.compile(
+    rf"(?<!\\){_OPENING_MARK}((?:(?!{_OPENING_MARK}).){{1,200}}?)\\+(?:U000f0001|udb80\\+udc01)"
+)
 
 
 class ChatEncoder:
@@ -78,22 +84,32 @@ class ChatEncoder:
     def _render(
         self, chat: Chat, template: ChatTemplate, conversation: list[Json], tools: list[Json] | None
     ) -> list[int]:
+        renderer, variables = self._renderer, template.variables(chat.template_variables)
         try:
-            tokens: list[int] = self._renderer.apply_chat_template(
+            # This is what `sanitize_control_tokens` does, but for the repair in between.
+            [conversation], tools, _, variables = renderer._mark_chat_inputs(
+                template.source, [conversation], tools, None, variables, True, False
+            )
+            text = renderer.apply_chat_template(
                 conversation,
                 tools=tools,
                 chat_template=template.source,
                 add_generation_prompt=chat.ending == "new_reply",
                 continue_final_message=chat.ending == "continue",
-                sanitize_control_tokens=True,
-                return_dict=False,
-                **template.variables(chat.template_variables),
+                tokenize=False,
+                **variables,
             )
+            text = _ESCAPED_MARKS.sub(self._remarked, text)
+            encoded = renderer(text, add_special_tokens=False, sanitize_control_tokens=True)
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(
                 f"The chat template refused the messages: {first_line(error)}", chat.param
             ) from error
-        return tokens
+        return list(encoded["input_ids"])
+
+    def _remarked(self, escaped: re.Match[str]) -> str:
+        is_token = self._added_token.fullmatch(escaped[1])
+        return f"\U000f0000{escaped[1]}\U000f0001" if is_token else escaped[0]
 
     def _read(self, source: str | None) -> tuple[ChatTemplate, ChatTemplate]:
         """Returns the templates for chats without tools and with them. Some models ship two."""

@@ -1,11 +1,12 @@
 """Splits a reply into reasoning, text and tool calls, however its text is cut into pieces."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
 from llm.frontend.events import CallArguments, CallStart, Piece, Reasoning, Text
 from llm.frontend.request import TOOL_NAME
-from llm.frontend.syntax.formats import CallFormat, ReplySyntax
+from llm.frontend.syntax.formats import CallFormat, ParameterKinds, ReplySyntax, ValueKinds
 from llm.frontend.syntax.markup import SPACE, any_of, escape, through_first_tag
 from llm.frontend.text.argument_parser import ParameterParser, copy_json_object
 from llm.frontend.text.reader import MalformedError, Match, Reader, Waiting, compiled
@@ -17,8 +18,10 @@ class ReplyParser:
     def __init__(self) -> None:
         self.reset(ReplySyntax())
 
-    def reset(self, syntax: ReplySyntax) -> None:
+    def reset(self, syntax: ReplySyntax, kinds: Mapping[str, ParameterKinds] | None = None) -> None:
+        """`kinds` comes from the tools' grammar, and is needed where calls are not JSON."""
         self._syntax = syntax
+        self._kinds = kinds or {}
         self._reader = Reader(syntax.tokens)
         self._pieces: list[Piece] = []
         self._reading = self._reply()
@@ -115,7 +118,6 @@ class ReplyParser:
     def _all_calls(self) -> Waiting[None]:
         calls = self._syntax.calls
         assert calls
-        schemas = {tool.name: tool.parameters for tool in self._syntax.tools}
         before_name = calls.starts
         while before_name:
             name = (yield from self._reader.expect(_head(calls, before_name)))[1]
@@ -124,7 +126,7 @@ class ReplyParser:
             self.has_whole_calls = False
             if calls.parameters:
                 parser = ParameterParser(self._reader, calls.parameters, self._write_arguments)
-                yield from parser.read(schemas.get(name))
+                yield from parser.read(self._kinds.get(name) or {None: ValueKinds()})
             else:
                 yield from copy_json_object(self._reader, self._write_arguments)
             self.has_whole_calls = True

@@ -3,11 +3,14 @@
 from collections import deque
 
 from llm.frontend.events import Logprobs, Piece, Text
-from llm.frontend.syntax.formats import ReplySyntax
+from llm.frontend.job import Job
 from llm.frontend.text.detokenizer import Detokenizer
 from llm.frontend.text.reply_parser import ReplyParser
 from llm.frontend.text.stop import StopMatcher
 from llm.frontend.text.vocabulary import Vocabulary
+
+# Enough of the prompt for the detokenizer to see a whole character.
+_TOKENS_BEFORE = 6
 
 
 class ReplyWriter:
@@ -21,20 +24,14 @@ class ReplyWriter:
         self.detokenizer = Detokenizer(vocabulary.tokenizer)
         self.parser = ReplyParser()
         self.stops = StopMatcher()
-        self.reset(ReplySyntax(), (), None)
 
-    def reset(
-        self,
-        syntax: ReplySyntax,
-        stops: tuple[str, ...],
-        before: list[int] | None,
-        shows_special_tokens: bool = False,
-    ) -> None:
+    def reset(self, job: Job) -> None:
         ids, ends = self._vocabulary.control_tokens, self._vocabulary.end_tokens
-        self._control = {ids[text]: text for text in syntax.tokens if ids[text] not in ends}
-        self.detokenizer.reset(before, shows_special_tokens)
-        self.parser.reset(syntax)
-        self.stops.reset(stops)
+        self._control = {ids[text]: text for text in job.syntax.tokens if ids[text] not in ends}
+        before = job.prompt[-_TOKENS_BEFORE:].tolist() if job.continues_text else None
+        self.detokenizer.reset(before, job.shows_special_tokens)
+        self.parser.reset(job.syntax, job.grammar.parameter_kinds if job.grammar else None)
+        self.stops.reset(job.stop)
         self.reasoning_tokens = 0
         self._characters_in = self._characters_out = self._token_start = 0
         self._held_logprobs: deque[tuple[int, Logprobs]] = deque()

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from llm.frontend.grammar.schema_tree import Json, keyword_or
+from llm.frontend.grammar.schema_tree import TYPES, Json, keyword_or
 from llm.frontend.request import Message, Tool, ToolCall
-from llm.frontend.text.parameter_types import TYPES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,13 +56,13 @@ def test_a_schema_that_cannot_be_enforced_is_approximated_unless_strict(schema, 
     answer = Checker(holding(schema), kind="answer")
     assert answer.admits({"x": admitted})
     assert not answer.admits({"x": excluded})
-    assert compiled(holding(schema))[0].is_approximate
+    assert compiled(holding(schema)).is_approximate
     assert isinstance(compiled(holding(schema), is_strict=True), RequestError)
 
 
 @pytest.mark.parametrize("name", ["path", "uuid4", "base64", "date"])
 def test_a_format_that_only_annotates_or_is_enforced_needs_no_validation(name):
-    assert not compiled(holding(STRING | {"format": name}))[0].is_approximate
+    assert not compiled(holding(STRING | {"format": name})).is_approximate
 
 
 @pytest.mark.parametrize("kind", ["tool", "strict", "answer"])

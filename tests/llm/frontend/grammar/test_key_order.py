@@ -54,7 +54,7 @@ class Checker:
             self._after = "}\n</tool_call>"
         grammar = COMPILER.compile(source).result()
         assert not isinstance(grammar, Exception), grammar
-        [self._branch] = grammar
+        [self._branch] = grammar.branches
 
     def may_begin(self, text):
         matcher = self._branch.matcher.deep_copy()

@@ -117,7 +117,7 @@ def validity_of_walks(kind, seed):
     if isinstance(grammar, RequestError):
         assert kind != "answer" or "Unsatisfiable" in str(grammar), schema
         return
-    [branch], dates = grammar, jsonschema.FormatChecker(["date"])
+    [branch], dates = grammar.branches, jsonschema.FormatChecker(["date"])
     oracle = jsonschema.Draft202012Validator(schema, format_checker=dates)
     for text in filter(None, [walk(branch, before, rng) for _ in range(6)]):
         written, _ = json.JSONDecoder().raw_decode(text)  # A call goes on after its arguments.
@@ -125,7 +125,7 @@ def validity_of_walks(kind, seed):
             is_valid = oracle.is_valid(written)
         except RecursionError:  # The schema refers to itself for the same value.
             return
-        passes = not branch.is_approximate or find_fault(schema, text) is None
+        passes = not grammar.is_approximate or find_fault(schema, text) is None
         assert passes == is_valid, (schema, text)
         yield is_valid
 

@@ -118,7 +118,7 @@ def test_whatever_the_grammar_admits_is_a_valid_call(shape, case, is_strict, has
     """A random walk never meets a dead end, and the parser reads it as the grammar does."""
     front, schema, draws = frontend(has_markers), case[0], random.Random(seed)
     use = ToolUse("required", parallel=False)
-    job, grammar = front.job(SHAPES[shape], [Tool("f", "", schema, is_strict)], tool_use=use)
+    job = front.job(SHAPES[shape], [Tool("f", "", schema, is_strict)], tool_use=use)
     # Only a closer's own tokens are likely to end a string.
     calls = job.syntax.calls
     closers = ['"', "'", "]", "}", *(calls.parameters.string_closers if calls.parameters else ())]
@@ -137,9 +137,11 @@ def test_whatever_the_grammar_admits_is_a_valid_call(shape, case, is_strict, has
         return int(draws.choice(allowed))
 
     try:
-        [(_, arguments)] = front.generate(job, grammar, choose).parsed_calls
+        [(_, arguments)] = front.generate(job, choose).parsed_calls
     except TimeoutError:
         return
+    if calls.parameters and not is_strict:  # A string in single quotes is then free.
+        schema = json.loads(json.dumps(schema).replace('"pattern"', '"title"'))
     jsonschema.validate(
         arguments,
         json.loads(

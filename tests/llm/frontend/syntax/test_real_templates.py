@@ -6,7 +6,6 @@ What is expected comes from transformers and from each template's own output, ne
 import json
 import os
 import re
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -88,7 +87,7 @@ def reply_to(path, message, **variables):
 
 
 def job_for(path, messages):
-    return front().job(path.read_text(), TOOLS, messages)[0]
+    return front().job(path.read_text(), TOOLS, messages)
 
 
 def test_the_tool_prompt_is_transformers_own(path):
@@ -113,7 +112,7 @@ def test_the_tool_prompt_is_transformers_own(path):
 def test_a_call_comes_back(path):
     reply = reply_to(path, calling(path))
     tokens = front().vocabulary.encode(reply)
-    job, grammar = front().job(path.read_text(), TOOLS)
+    job = front().job(path.read_text(), TOOLS)
     script = iter(tokens)
 
     def choose(mask):
@@ -123,9 +122,8 @@ def test_a_call_comes_back(path):
         assert mask[token // 8] & 1 << token % 8, (front().tokenizer.decode(list(script)), reply)
         return token
 
-    assert front().generate(job, grammar, choose).parsed_calls == [("get_weather", ARGUMENTS)]
-    syntax = replace(job.syntax, tokens=())
-    assert parse(syntax, reply, range(len(reply))) == parse(syntax, reply)
+    assert front().generate(job, choose).parsed_calls == [("get_weather", ARGUMENTS)]
+    assert parse(job, reply, range(len(reply))) == parse(job, reply)
 
 
 def test_reasoning_comes_back(path):
@@ -135,8 +133,8 @@ def test_reasoning_comes_back(path):
         message = calling(path, reasoning_content=THOUGHT)
     if THOUGHT not in (reply := reply_to(path, message, **switch)):
         pytest.skip("The template renders no reasoning.")
-    syntax = front().job(path.read_text(), TOOLS, variables=switch)[0].syntax
-    meaning = parse(replace(syntax, tokens=()), reply, range(len(reply)))
+    job = front().job(path.read_text(), TOOLS, variables=switch)
+    meaning = parse(job, reply, range(len(reply)))
     assert meaning.reasoning == THOUGHT
     assert meaning.calls or meaning.text.startswith("Cold.")
 
@@ -154,7 +152,7 @@ def test_every_message_of_an_agent_reaches_the_model(path):
         *(Message("system", "Word10"), Message("user", "Word11")),
     ]
     loose = {"properties": {"a": {"type": "array"}, "b": {"anyOf": [{"type": "null"}]}, "c": {}}}
-    job, _ = front().job(
+    job = front().job(
         path.read_text(), [*TOOLS, Tool("loose", None, loose), Tool("bare")], messages
     )
     prompt = front().tokenizer.decode(job.prompt.tolist())

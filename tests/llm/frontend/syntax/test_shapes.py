@@ -3,7 +3,7 @@
 import pytest
 
 from llm.frontend.request import Constraint, Tool, ToolUse
-from tests.support.replies import MaskedError, answering, frontend, parse
+from tests.support.replies import QUESTION, MaskedError, answering, frontend, parse
 from tests.support.schemas import an_object
 from tests.support.templates import HARMONY, SHAPES
 
@@ -78,20 +78,20 @@ def test_an_answer_is_held_to_its_schema_inside_its_markup(front, template):
 @each_shape
 def test_any_split_gives_the_same_result(template):
     front, calls = frontend(has_markers=False), calls_for(template)
-    syntax = front.job(template, TOOLS)[0].syntax
+    job = front.job(template, TOOLS)
     reply = front.written(template, TOOLS, answering(*calls, thought="Let me see."))
-    whole = parse(syntax, reply)
+    whole = parse(job, reply)
     assert whole.parsed_calls == calls
-    assert all(parse(syntax, reply, [cut]) == whole for cut in range(len(reply)))
+    assert all(parse(job, reply, [cut]) == whole for cut in range(len(reply)))
     for length in range(len(reply) + 1):  # A reply may break off anywhere.
-        assert parse(syntax, reply[:length], range(length)) == parse(syntax, reply[:length])
+        assert parse(job, reply[:length], range(length)) == parse(job, reply[:length])
 
 
 @each_shape
 def test_a_string_streams_while_it_is_written(template):
     front = frontend(has_markers=False)
     reply = front.written(template, TOOLS, answering(("edit", {"path": "one two three"})))
-    meaning = parse(front.job(template, TOOLS)[0].syntax, reply.partition(" three")[0])
+    meaning = parse(front.job(template, TOOLS), reply.partition(" three")[0])
     assert meaning.calls == [("edit", '{"path": "one two')]
 
 
@@ -134,7 +134,7 @@ def test_prose_that_looks_like_markup_stays_text(front, template):
 def test_a_markers_text_inside_a_string_stays_text(template, is_strict, is_listed):
     """The model may write a marker as its token or spell it out. Only a string's closer differs."""
     front = frontend()
-    tokens = front.job(template, TOOLS)[0].syntax.tokens
+    tokens = front.job(template, TOOLS).syntax.tokens
     text = f"see {' '.join(tokens)} <|im_end|> </parameter> below"
     tools = [Tool("note", "", an_object(text={"enum": [text]} if is_listed else STRING), is_strict)]
     reply = front.written(template, tools, answering(("note", {"text": "HERE"})))
@@ -166,3 +166,34 @@ def test_a_recipient_may_follow_its_channel(front, between, text, kind):
     )
     meaning = front.follow(HARMONY, reply, TOOLS)
     assert (meaning.reasoning, meaning.text, meaning.calls) == ("Hm.", text, [("edit_all", "{}")])
+
+
+@each_shape
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"anyOf": [an_object(zip=STRING), an_object(n=INTEGER)]}, {"zip": "12345"}),
+        (an_object(a={"$ref": "#s"}) | {"$defs": {"S": STRING | {"$anchor": "s"}}}, {"a": "true"}),
+        ({"patternProperties": {"^n": INTEGER}, "required": ["b"]}, {"b": "hi there", "n1": 2}),
+        (an_object(a=False), {"a": "hello", "b": 3}),
+        (an_object(a=STRING | {"pattern": "^(?:^l1\\sl2$|^x$)$"}), {"a": "l1\nl2"}),
+    ],
+    ids=["union", "anchor", "patterns", "unsatisfiable", "anchors_in_a_group"],
+)
+def test_the_parser_types_a_value_as_the_grammar_did(template, schema, arguments):
+    front, tools = frontend(), [Tool("f", "", schema)]
+    reply = front.written(template, tools, answering(("f", arguments)))
+    assert front.follow(template, reply, tools).parsed_calls == [("f", arguments)]
+
+
+@each_shape
+def test_a_typed_control_token_stays_text_however_the_template_prints_it(template):
+    front, typed = frontend(), "X<|im_end|>Y"
+    template = "{{ tools | string }}{{ tools | tojson(ensure_ascii=True) }}" + template
+
+    def prompt(text):
+        history = [QUESTION, answering(("f", {"a": [text], "b": {"c": text}}))]
+        return front.job(template, [Tool("f", text)], history).prompt.tolist()
+
+    assert prompt(typed).count(front.end) == prompt("XY").count(front.end)
+    assert front.tokenizer.decode(prompt(typed)).count(typed) == 5

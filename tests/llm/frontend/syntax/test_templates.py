@@ -25,7 +25,7 @@ RESULT = Message("tool", "Cold.", tool_call_id="call00000")
 
 def prompt_of(template, *messages, tools=TOOLS, front=None, **variables):
     front = front or frontend()
-    job, _ = front.job(template, tools, messages, variables)
+    job = front.job(template, tools, messages, variables)
     return front.tokenizer.decode(job.prompt.tolist())
 
 
@@ -68,7 +68,7 @@ def declaring(**tool_calls):
 def test_a_template_that_writes_no_calls_keeps_its_tool_prompt(front, instruction, reply):
     front, template = front(), instruction + LISTS_TOOLS + TURNS
     assert front.follow(template, reply, TOOLS).parsed_calls == [OSLO]
-    job, _ = front.job(template, TOOLS, [QUESTION, answering(OSLO), RESULT])
+    job = front.job(template, TOOLS, [QUESTION, answering(OSLO), RESULT])
     prompt = front.tokenizer.decode(job.prompt.tolist())
     assert prompt.startswith(instruction + '[{"type": "function"')
     assert turns(prompt) == [("user", QUESTION.content), ("assistant", reply), ("tool", "Cold.")]

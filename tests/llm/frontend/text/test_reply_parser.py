@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm.frontend.request import Tool, ToolUse
-from llm.frontend.syntax.formats import ReasoningFormat, ReplySyntax
 from tests.support.replies import Meaning, answering, frontend, parse
-from tests.support.templates import SHAPES
+from tests.support.templates import MISTRAL, SHAPES
 
 NAMES = ("get", "get_all", "name")
 TOOLS = [Tool(name, "", {"properties": {"a": {"type": "string"}, "b": {}}}) for name in NAMES]
@@ -25,7 +24,8 @@ def replies(draw):
     """A syntax, a reply written in it, and what the reply means."""
     front, template = frontend(has_markers=False), draw(st.sampled_from(list(SHAPES.values())))
     mode = draw(st.sampled_from(["auto", "required"]))
-    syntax = front.job(template, TOOLS, tool_use=ToolUse(mode))[0].syntax
+    job = front.job(template, TOOLS, tool_use=ToolUse(mode))
+    syntax = job.syntax
     call = st.tuples(st.sampled_from(NAMES), arguments)
     most = 2 if syntax.calls.separators else 1
     calls = draw(st.lists(call, min_size=syntax.must_call, max_size=most))
@@ -36,25 +36,26 @@ def replies(draw):
     text = f"x{draw(fragments)}x" if takes_text else ""
     reply = front.written(template, TOOLS, answering(*calls, text=text, thought=thought))
     written = [(name, json.dumps(each, ensure_ascii=False)) for name, each in calls]
-    return syntax, reply, Meaning(thought.strip(), text, written)
+    return job, reply, Meaning(thought.strip(), text, written)
 
 
 @settings(max_examples=200)
 @given(replies(), cuts)
 def test_a_reply_means_the_same_however_it_is_cut(reply, cuts):
-    syntax, text, meaning = reply
-    assert parse(syntax, text, cuts) == parse(syntax, text, range(len(text))) == meaning
+    job, text, meaning = reply
+    assert parse(job, text, cuts) == parse(job, text, range(len(text))) == meaning
 
 
 @settings(max_examples=200)
 @given(replies(), st.integers(0, 100), fragments, cuts, st.booleans())
 def test_so_does_one_that_breaks_off_or_goes_astray(reply, length, astray, cuts, is_open):
-    syntax, text = reply[0], reply[1][:length] + astray
-    syntax = replace(syntax, starts_thinking=is_open and syntax.reasoning is not None)
-    assert parse(syntax, text, cuts) == parse(syntax, text) == parse(syntax, text, range(len(text)))
+    job, text = reply[0], reply[1][:length] + astray
+    is_open &= job.syntax.reasoning is not None
+    job = replace(job, syntax=replace(job.syntax, starts_thinking=is_open))
+    assert parse(job, text, cuts) == parse(job, text) == parse(job, text, range(len(text)))
 
 
 @given(fragments, cuts)
 def test_a_reply_that_never_thinks_is_untouched(text, cuts):
-    syntax = ReplySyntax(reasoning=ReasoningFormat("[THINK]", "[/THINK]"))
-    assert parse(syntax, text, cuts) == Meaning(text=text)
+    job = frontend().job(MISTRAL)
+    assert parse(job, text, cuts) == Meaning(text=text)
