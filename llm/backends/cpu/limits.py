@@ -26,6 +26,7 @@ class Limits:
 def measure_limits(library: KernelLibrary, threads: int) -> Limits:
     pool, sink = ThreadPool(library, threads), np.zeros(threads, np.uint32)
     memory = reserve(_READ_BYTES)
+    pool.place_weights(memory[None])
     memory[:] = 1
 
     def best_rate(probe: str, amount: int) -> float:

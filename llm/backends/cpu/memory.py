@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Memory = NDArray[np.uint8]
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
 _CACHE_LINE = 64
 
@@ -19,12 +19,13 @@ def round_up(count: int, multiple: int) -> int:
 
 def reserve(size: int) -> Memory:
     """Returns to the system when the last view of it goes."""
-    is_huge = size >= _HUGE_PAGE
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE if is_huge else max(size, 1), mmap.MAP_PRIVATE)
+    is_huge = size >= HUGE_PAGE
+    mapped = round_up(size, HUGE_PAGE) + HUGE_PAGE if is_huge else max(size, 1)
+    mapping = mmap.mmap(-1, mapped, mmap.MAP_PRIVATE)
     memory = np.frombuffer(mapping, np.uint8)
     if not is_huge:
         return memory
-    start = -memory.ctypes.data % _HUGE_PAGE
+    start = -memory.ctypes.data % HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + size]
