@@ -105,6 +105,7 @@ class CpuBackend:
             vocab_size=self._decoder.head.outputs,
             threads=self._pool.size,
         )
+        self._pool.interleave(self._state.cache)
         self._sampler = Sampler(self._library, self._pool, self._state.logits, slots)
 
     def run_eager(self, batch: ForwardBatch) -> Floats:

@@ -44,6 +44,8 @@ class PackedMatrix:
     def fill(self, index: int, linear: Linear, pool: ThreadPool) -> None:
         """Packs one matrix of the stack."""
         library, weight = self._library, linear.weight.to(torch.bfloat16).contiguous()
+        if index == 0:
+            pool.place_weights(self._panels)
         if self.bits < 16:
             # Rotating both the activations and the weights multiplies by the group's size.
             scales = _balancing_scales(weight) / library.layout.group

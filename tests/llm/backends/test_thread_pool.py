@@ -9,12 +9,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from llm.backends.cpu import memory
+from llm.backends.cpu import memory, thread_pool
 from llm.backends.cpu.abi import Structs
 from llm.backends.cpu.library import Call, CallList
 from llm.backends.cpu.memory import HUGE_PAGE
 from llm.backends.cpu.thread_pool import ThreadPool
 from llm.backends.cpu.topology import SLOW, Domain
+from tests.support.engine import Harness, job, random_prompt
 from tests.support.kernels import KERNELS_FOLDER, SANITIZERS, compile_library
 from tests.support.server import wait_until
 
@@ -175,3 +176,22 @@ def test_linux_takes_the_placements(library):
     policies = dict(line.split()[:2] for line in maps.read_text().splitlines())
     assert policies[f"{weights.ctypes.data:x}"] == "prefer:0"
     assert policies[f"{cache.ctypes.data:x}"].startswith("interleave:0")
+
+
+def test_a_model_on_two_nodes_places_its_memory_and_gives_the_same_answer(tiny):
+    def answer(threads):
+        with Harness(tiny, threads=threads) as harness:
+            return harness.run(job(random_prompt(70), 3, logprobs=2))[0], harness.backend
+
+    alone, _ = answer(1)
+    with (
+        mock.patch.object(thread_pool, "plan_domains", return_value=MACHINES["two nodes of 96"]),
+        mock.patch.object(ThreadPool, "_place") as place,
+    ):
+        spread, backend = answer(192)
+    assert spread.same_as(alone)
+    assert spread.events == alone.events
+    cache = backend._state.cache
+    *weights, last = (call.args for call in place.call_args_list)
+    assert {node for *_, nodes in weights for node in nodes} == {0, 1}
+    assert last == (cache.ctypes.data, cache.ctypes.data + len(cache), [0, 1])
