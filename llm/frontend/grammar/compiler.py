@@ -13,8 +13,9 @@ from llm.frontend.grammar import schemas
 from llm.frontend.grammar.answers import answer_grammar, precisions
 from llm.frontend.grammar.branch import Branch
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
+from llm.frontend.grammar.schema_loosening import without_fragile_keywords
 from llm.frontend.grammar.schema_support import TOO_LARGE, plain_reason
-from llm.frontend.grammar.schema_tree import Json, UnenforceableError
+from llm.frontend.grammar.schema_tree import Json, UnenforceableError, rewrite
 from llm.frontend.grammar.schemas import Precision
 from llm.frontend.grammar.tool_arguments import ArgumentGrammars
 from llm.frontend.nesting import json_keys
@@ -100,8 +101,18 @@ class GrammarCompiler:
         parts += [_answer_part(constraint, precision)] if constraint else []
         forms = ReplyGrammar(syntax, tokens).forms(bool(constraint), source.forbidden_calls)
         options = {"no_forcing": self._spells_control_token(source)}
+        try:
+            branches = tuple(self._branch(form, options, parts, syntax) for form in forms)
+        except RequestError:
+            # A tool that is not strict rather loses some keywords than fails every request.
+            loose = [index for index, tool in enumerate(syntax.tools) if not tool.strict]
+            if not (failed := [index for index in loose if self._error(parts[index])]):
+                raise
+            for index in failed:
+                parts[index] = _tool_part(index, _coarse(syntax.tools[index]), arguments)
+            branches = tuple(self._branch(form, options, parts, syntax) for form in forms)
         return Grammar(
-            branches=tuple(self._branch(form, options, parts, syntax) for form in forms),
+            branches=branches,
             parameter_kinds={
                 t.name: part.kinds for t, part in zip(syntax.tools, parts, strict=False)
             },
@@ -139,11 +150,14 @@ class GrammarCompiler:
         if not matcher.is_error():
             return branch
         for part in parts:  # Find the part at fault, to name it.
-            alone = self._matcher([part.grammar])
-            alone.compute_bitmask()
-            if error := alone.get_error():
+            if error := self._error(part):
                 raise _refusal(part.subject, error, part.param)
         raise _refusal("The grammar", matcher.get_error(), parts[-1].param if parts else "tools")
+
+    def _error(self, part: "_Part") -> str:
+        alone = self._matcher([part.grammar])
+        alone.compute_bitmask()
+        return alone.get_error()
 
     def _matcher(self, grammars: list[Json]) -> LLMatcher:
         text = json.dumps({"grammars": grammars})
@@ -168,6 +182,11 @@ def _tool_part(index: int, tool: Tool, arguments: ArgumentGrammars) -> _Part:
     except UnenforceableError as error:
         raise _refusal(subject, str(error), "tools") from error
     return _Part(arguments_grammar(index), grammar, subject, "tools", kinds)
+
+
+def _coarse(tool: Tool) -> Tool:
+    schema = rewrite(schemas.standard(tool.parameters or {}), without_fragile_keywords)
+    return msgspec.structs.replace(tool, parameters=schema)
 
 
 def _answer_part(constraint: Constraint, precision: Precision) -> _Part:

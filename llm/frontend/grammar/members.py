@@ -44,9 +44,9 @@ class Members:
         options += (f"{member} after_{name}::_" for member in untracked)
         may_end = f"is_ones([0:{required}])" if required else "true"
         if required < fewest <= count and not untracked:
-            may_end = f"and({may_end}, bit_count_ge(_, {fewest}))"
+            may_end = f"and({may_end}, bit_count_gt(_, {fewest - 1}))"
         # A comma is allowed only while some key can follow it.
-        may_go_on = "true" if untracked else f"bit_count_lt(_, {most})"
+        may_go_on = "true" if untracked else f"not(bit_count_gt(_, {most - 1}))"
         return f"{name}::0x0", [
             f"{name}::_: {' | '.join(options)}",
             f'after_{name}::_: "" %if {may_end} | {self.comma} {name}::_ %if {may_go_on}',

@@ -19,6 +19,7 @@ _ESCAPE = (
     rf"\\(?:[^xuU]|x{_HEX}{{2}}|U00(?:0[1-9a-fA-F]|10){_HEX}{{4}}"
     rf"|u(?:[0-9a-cefA-CEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}})"
 )
+_ONE_LINE = r"[^\n]*"
 _GAP = f"(?:{WHITESPACE})?"
 # A key that begins with one of these could be taken for a string, or for the end of the keys.
 _NOT_FIRST = r"\s\"'<)\]}"
@@ -101,8 +102,10 @@ class LiteralNotation(Notation):
             return double
         return either(double, self._define(rule._replace(patterns=()).escaped("'", _ESCAPE)))
 
-    def _raw(self, rule: StringRule, closer: str, never_first: str = "") -> str:
-        """Matches text as it is, through its closer."""
+    def _raw(
+        self, rule: StringRule, closer: str, never_first: str = "", after_line: str = ""
+    ) -> str:
+        """Matches text as it is, through its closer. `after_line` closes the first line too."""
         before, token, after = split_at_token(closer, self._tokens)
         text = lexeme(ANY_TEXT)
         if never_first:
@@ -111,8 +114,12 @@ class LiteralNotation(Notation):
             body = self._define(f"({rule.raw(text)}) {lexeme(escape(before))}")
             return f"{body} {self._exact(escape(token + after))}"
         # The closer may not come before the end, not even overlapping its own last occurrence.
-        early = lexeme(f"{ANY_TEXT}{escape(closer)}(?s:.+)")
-        return self._define(f"(({rule.raw(text)}) {lexeme(escape(closer))}) & ~{early}")
+        ends = [(text, ANY_TEXT, closer)]
+        if after_line:
+            ends.append((f"{text} & {lexeme(_ONE_LINE)}", _ONE_LINE, after_line))
+        forms = (f"({rule.raw(body)}) {lexeme(escape(end))}" for body, _, end in ends)
+        early = "|".join(before + escape(end) for _, before, end in ends)
+        return self._define(f"({' | '.join(forms)}) & ~{lexeme(f'(?:{early})(?s:.+)')}")
 
     def _exact(self, expression: str) -> str:
         return with_tokens(expression, self._tokens)
@@ -142,7 +149,7 @@ class ParameterNotation(LiteralNotation):
         if not markup.after_string:
             return self.enclosed(self._quoted(rule), may_be_string=True)
         opener, closer = markup.string_guard or ("", "")
-        forms = [self._raw(rule, markup.after_string, never_first=opener)]
+        forms = [self._raw(rule, markup.after_string, opener, markup.after_one_line)]
         if opener:
             forms.append(
                 f"{lexeme(escape(opener))} {self._raw(rule, closer + markup.after_string)}"

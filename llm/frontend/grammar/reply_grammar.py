@@ -114,7 +114,10 @@ class ReplyGrammar:
     def _text(self, calls: CallFormat | None, *others: str) -> str:
         """Names the lexeme for free text, which cannot begin as reasoning or a call does."""
         reasoning = self._syntax.reasoning
-        beginnings = [*others, *([escape(reasoning.opener)] if reasoning else [])]
+        beginnings = list(others)
+        # Where each part is a message, no trigger can lie inside reasoning, so it may be text here.
+        if reasoning and not reasoning.reopens_turn:
+            beginnings.append(escape(reasoning.opener))
         if calls:
             beginnings += (self._call_beginning(each, calls) for each in self._untriggered(calls))
         excluded = lexeme(rf"\s*(?:{'|'.join(beginnings)}){ANY_TEXT}")
@@ -131,7 +134,9 @@ class ReplyGrammar:
         reasoning, answer = self._syntax.reasoning, self._syntax.answer
         openers = (*answer.openers, reasoning.opener if reasoning else "")
         if re.search(r"\w", start) and not any(each.startswith(start) for each in openers):
-            return pattern(start.removesuffix('"').rstrip(": "))
+            return pattern(
+                re.sub(r':\s*"$|(?<==)\w+\.$', "", start)
+            )  # Up to where the name is set.
         names = "|".join(escape(tool.name) for tool in self._syntax.tools) or r"\w+"
         return f"{pattern(start)}(?:{names}){any_of(calls.after_name)}"
 

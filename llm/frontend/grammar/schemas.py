@@ -62,8 +62,11 @@ def standard(schema: Json) -> Json:
 
 
 def normalized(schema: Json) -> Json:
-    """Translates other dialects, and drops the keywords whose numbers would be rounded."""
-    return rewrite(standard(schema), _without_rounding)
+    """Prepares the schema of a tool that is not strict, whose times need no offset.
+
+    It translates other dialects, and drops the keywords whose numbers would be rounded.
+    """
+    return rewrite(standard(schema), _without_rounding, partial(with_real_dates, may_be_local=True))
 
 
 def lenient(schema: Json) -> Json | None:

@@ -21,11 +21,18 @@ _MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _FRACTION = r"(?:\.[0-9]+)?"
 _TIME = f"(?:{_MINUTE}:[0-5][0-9]{_FRACTION}(?:[zZ]|[+-]{_MINUTE})|23:59:60{_FRACTION}[zZ])"
 _FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[tT]{_TIME}$"}
+# An offset that the model was not told would change what it meant.
+_LOCAL_TIME = f"{_MINUTE}(?::[0-5][0-9]{_FRACTION})?(?:[zZ]|[+-]{_MINUTE})?"
+_LOCAL_FORMATS = _FORMATS | {
+    "time": f"^(?:{_TIME}|{_LOCAL_TIME})$",
+    "date-time": f"^{_DATE}[tT ](?:{_TIME}|{_LOCAL_TIME})$",
+}
 
 
-def with_real_dates(schema: Json) -> Json:
+def with_real_dates(schema: Json, may_be_local: bool = False) -> Json:
     """Replaces a format of dates or times with a pattern that admits only those that exist."""
-    if not (pattern := _FORMATS.get(keyword_or(schema, "format", ""))):
+    formats = _LOCAL_FORMATS if may_be_local else _FORMATS
+    if not (pattern := formats.get(keyword_or(schema, "format", ""))):
         return schema
     schema = {key: value for key, value in schema.items() if key != "format"}
     if "pattern" not in schema:

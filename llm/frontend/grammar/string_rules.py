@@ -10,11 +10,12 @@ from llguidance import LLMatcher, regex_to_lark
 from llm.frontend.grammar.conjuncts import counts
 from llm.frontend.grammar.lark import ANY_TEXT, lexeme
 from llm.frontend.grammar.schema_loosening import REGEX_TOKEN
-from llm.frontend.grammar.schema_tree import Json, UnenforceableError, keyword_or
-from llm.frontend.grammar.string_formats import with_real_dates
+from llm.frontend.grammar.schema_tree import Json, UnenforceableError
 from llm.frontend.syntax.markup import escape
 
 _MAX_ANCHOR_DEPTH = 4
+# llguidance pays for each character that a length counts, in text that ends at a closer.
+_MAX_COUNTED_CHARACTERS = 1024
 _BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
@@ -83,12 +84,10 @@ def string_rule(
         return StringRule(options) if options else None
     patterns = []
     for each in conjuncts:
-        dated = with_real_dates(each)
-        for part in (dated, *keyword_or(dated, "allOf", [])):
-            if isinstance(pattern := part.get("pattern"), str):
-                patterns.append(_search_lexeme(pattern))
-        if is_strict and "format" in dated:  # The table may refuse a rare but valid spelling.
-            known = _FORMATS.get(dated["format"])
+        if isinstance(pattern := each.get("pattern"), str):
+            patterns.append(_search_lexeme(pattern))
+        if is_strict and "format" in each:  # The table may refuse a rare but valid spelling.
+            known = _FORMATS.get(each["format"])
             patterns.append(known and lexeme(known))
     if is_strict and None in patterns:
         raise UnenforceableError(
@@ -96,6 +95,8 @@ def string_rule(
         )
     if most is not None and fewest > most:
         return None
+    if not is_strict and max(fewest, most or 0) > _MAX_COUNTED_CHARACTERS:
+        fewest, most = min(fewest, _MAX_COUNTED_CHARACTERS), None
     return StringRule(
         patterns=tuple(filter(None, patterns)), fewest=fewest, most=most, is_strict=is_strict
     )

@@ -12,6 +12,9 @@ from llm.frontend.syntax.probes import NAMES, NUMBER_KEY, TEXT, Prober, calling
 
 # Jinja that writes the call `f`.
 _JSON_CALL = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+_NUMBERED_CALL = (
+    "functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"
+)
 _PYTHON_CALL = (
     "{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}="
     "{{ v | tojson if v is iterable else v }}{{ '' if loop.last else ', ' }}{% endfor %})"
@@ -33,10 +36,10 @@ _FINAL_CHANNEL = re.compile(rf"({MARKER.pattern})final({MARKER.pattern})")
 
 
 def call_writer(prompt: str, tokens: Collection[str], response_template: Any) -> str | None:
-    """Returns Jinja to put before a template that lists tools but never writes a call.
+    """Returns Jinja to put before a template that lists tools but writes no call that we can read.
 
-    The syntax is the one that the tokenizer declares, that the tool prompt asks for, or that the
-    vocabulary has tokens for.
+    The syntax is the one that the tokenizer declares, that the tool prompt asks for, or that
+    `tokens` has the markers of.
     """
     declared = (response_template or {}).get("fields", {}).get("tool_calls", {})
     opener, closer, content = (declared.get(key) for key in ("open", "close", "content"))
@@ -49,6 +52,10 @@ def call_writer(prompt: str, tokens: Collection[str], response_template: Any) ->
         return _prelude(
             "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", _JSON_CALL, "\n</tool_call>"
         )
+    if "<|tool_calls_section_begin|>" in tokens:
+        begin, end = "<|tool_call_begin|>", "<|tool_call_end|>"
+        start, last = f"<|tool_calls_section_begin|>{begin}", f"{end}<|tool_calls_section_end|>"
+        return _prelude(start, end + begin, _NUMBERED_CALL, last)
     if "<|tool_call_start|>" in tokens or "<|tool_list_start|>" in prompt:
         return _prelude("<|tool_call_start|>[", ", ", _PYTHON_CALL, "]<|tool_call_end|>")
     if "<|tool_call|>" in tokens or "<|tool_call|>" in prompt:
@@ -67,17 +74,29 @@ def with_variants(
     prober: Prober, calls: CallFormat, answer: AnswerFormat, reasoning: ReasoningFormat | None
 ) -> tuple[CallFormat, AnswerFormat]:
     calls = _with_list_separator(_with_optional_ids(calls))
-    if not calls.triggers and "<|python_tag|>" in prober.renderer.added_tokens_encoder:
-        calls = replace(calls, starts=(*calls.starts, f"<|python_tag|>{calls.starts[0]}"))
+    calls = _with_other_starts(calls, prober.renderer.added_tokens_encoder)
     # An end's last marker may be the turn's own, which the model's end token replaces.
     shorter = (re.sub(rf"\s*(?:{MARKER.pattern})$", "", end) for end in calls.ends)
     # Parameters, unlike a JSON object, need some markup to show that they are over.
     kept = filter(None, shorter) if calls.parameters else shorter
     calls = replace(calls, ends=_unique(*calls.ends, *kept))
     final, recipient = _FINAL_CHANNEL.match(answer.openers[0]), re.search("to=.*", calls.starts[0])
-    if reasoning and final and recipient:
+    if reasoning and reasoning.reopens_turn and final and recipient:
         return _with_channels(calls, answer, reasoning, final, recipient[0])
     return _with_text_inside(prober, calls, answer)
+
+
+def _with_other_starts(calls: CallFormat, tokens: Collection[str]) -> CallFormat:
+    start = calls.starts[0]
+    if not calls.triggers:
+        # Models echo the `type` of the tool's definition, or announce the call with a token.
+        starts = [start, start.replace('{"name"', '{"type": "function", "name"')]
+        starts += ["<|python_tag|>" + each for each in starts if "<|python_tag|>" in tokens]
+        return replace(calls, starts=_unique(*calls.starts, *starts))
+    inner = start.removeprefix(calls.triggers[0]).lstrip()
+    if calls.parameters and re.fullmatch(r"<\w+=", inner):  # Models forget the tag around it.
+        return replace(calls, starts=(*calls.starts, inner), triggers=(*calls.triggers, inner))
+    return calls
 
 
 def _with_optional_ids(calls: CallFormat) -> CallFormat:
@@ -131,12 +150,11 @@ def _with_channels(
     starts = (recipient, f"{commentary} {recipient}", f"{analysis} {recipient}")
     types = [kind + message for kind in ("", " json", " <|constrain|>json", " code")]
     types.append(f"<|constrain|>json{message}")
+    later = [reasoning.closer + each for each in (f" {recipient}", *starts[1:])]
     calls = replace(
         calls,
-        starts=_unique(
-            *starts, *(reasoning.closer + each for each in (f" {recipient}", *starts[1:]))
-        ),
-        triggers=(reasoning.closer,),
+        starts=_unique(*starts, *later),
+        triggers=tuple(each.partition("to=")[0] + "to=" for each in later),
         after_name=_unique(*calls.after_name, *types, *(commentary + each for each in types)),
     )
     openers = (*(f"{channel}final{each}" for each in types), commentary + message)

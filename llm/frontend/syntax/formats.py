@@ -27,6 +27,11 @@ class ParameterFormat:
     quote: str = ""  # If set, a literal's strings stand unescaped between two, and keys are bare.
 
     @property
+    def after_one_line(self) -> str:
+        """A closer that has a line of its own may instead end a string's first line."""
+        return f"{self.after_string[1:]}\n" if self.after_string.startswith("\n") else ""
+
+    @property
     def string_closers(self) -> tuple[str, ...]:
         """The markup at which text without escapes ends."""
         return tuple(filter(None, [self.after_string, self.quote]))
@@ -73,6 +78,8 @@ class CallFormat:
 class ReasoningFormat:
     opener: str
     closer: str
+    # The closer ends a message and begins the next, as it may between any two parts of a reply.
+    reopens_turn: bool = False
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ def learn_reasoning(prober: Prober) -> ReasoningFormat | None:
 def learn_answer(prober: Prober, reasoning: ReasoningFormat | None) -> AnswerFormat:
     before, found, after = prober.reply(Message("assistant", TEXT)).partition(TEXT)
     opener = without_thought(before, reasoning).lstrip() if found else ""
+    if not opener and (asked := re.search(r"(<(response|answer)>)(</\2>)", prober.source)):
+        return AnswerFormat(("", asked[1]), asked[3])
     return AnswerFormat((opener,), after.strip() if opener and MARKER.match(after.lstrip()) else "")
 
 
@@ -54,7 +56,7 @@ def _rendered_reasoning(prober: Prober, message: Message) -> ReasoningFormat | N
         extra = prompt.removeprefix(shared).partition(closer)[0].strip()
         last_tag = max((found.start() for found in TAG.finditer(shared)), default=0)
         opener = extra or shared[last_tag:].strip()
-    return ReasoningFormat(opener, closer) if opener else None
+    return ReasoningFormat(opener, closer, reopens_turn) if opener else None
 
 
 def _mentioned_reasoning(source: str) -> ReasoningFormat | None:

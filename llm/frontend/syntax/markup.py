@@ -39,11 +39,19 @@ def pattern(markup: str) -> str:
         follows_marker = index > 0 and MARKER.fullmatch(units[index - 1])
         if not unit.isspace():
             parts += [SPACE if follows_marker else "", _HOLES.get(unit) or escape(unit)]
-        elif index < len(units) - 1 and (index == 0 or follows_marker or "\n" in unit):
+        elif _is_loose(
+            unit, index == 0, bool(follows_marker), "".join(units[index + 1 : index + 2])
+        ):
             parts.append(SPACE if re.fullmatch(SPACE, unit) else f"(?:{unit}|{SPACE})")
         else:
             parts.append(unit)
     return "".join(parts)
+
+
+def _is_loose(space: str, is_first: bool, follows_marker: bool, following: str) -> bool:
+    if is_first:  # A word must not run into the name before it.
+        return re.match(r"[^\w.:/-]", following) is not None
+    return bool(following) and (follows_marker or "\n" in space)
 
 
 def any_of(markups: Iterable[str]) -> str:

@@ -100,22 +100,30 @@ class ParameterParser:
         if "string" not in types:
             yield from self._value()
             return
-        scalars = [f"(?:{_SCALARS[kind]})(?={escape(closer)})" for kind in types & _SCALARS.keys()]
+        ahead = escape(closer.lstrip())
+        scalars = [rf"(?:{_SCALARS[kind]})(?=\n?{ahead})" for kind in types & _SCALARS.keys()]
         brackets = [_CONTAINERS[kind] for kind in types & _CONTAINERS.keys()]
         others = "|".join(sorted(scalars + brackets))
         if not others or not (yield from reader.peek(others)):
             yield from self._bare_string()
             return
         parts: list[str] = []
-        yield from reader.release_until(closer, parts.append)
+        yield from self._bare_text(parts.append)
         text = "".join(parts)
         self._write((text not in kinds.strings and _as_json(text)) or f'"{_escaped(text)}"')
 
     def _bare_string(self) -> Waiting[None]:
         closer, guard = self._format.after_string, self._format.string_guard
         if guard and (yield from self._reader.accept(escape(guard[0]))):
-            closer = guard[1] + closer
-        yield from self._raw_string(closer, self._write)
+            yield from self._raw_string(guard[1] + closer, self._write)
+            return
+        self._write('"')
+        yield from self._bare_text(lambda text: self._write(_escaped(text)))
+        self._write('"')
+
+    def _bare_text(self, release: Write) -> Waiting[None]:
+        if not (yield from self._reader.release_line(self._format.after_one_line, release)):
+            yield from self._reader.release_until(self._format.after_string, release)
 
     def _value(self) -> Waiting[None]:
         yield from self._reader.expect(pattern(self._format.before_value))

@@ -58,6 +58,21 @@ class Reader:
             yield
             self.text = self.text.lstrip()
 
+    def release_line(self, closer: str, release: Callable[[str], None]) -> Waiting[bool]:
+        """Hands on the first line. Returns whether it ends with the closer, which it then drops."""
+        if not closer or split_at_token(closer, self._tokens)[1]:
+            return False
+        while "\n" not in self.text:
+            cut = start_of_partial(self.text, closer)
+            release(self.text[:cut])
+            self.text = self.text[cut:]
+            yield
+        line, _, rest = self.text.partition("\n")
+        if is_closed := f"{line}\n".endswith(closer):
+            release(f"{line}\n".removesuffix(closer))
+            self.text = rest
+        return is_closed
+
     def release_until(self, closer: str, release: Callable[[str], None]) -> Waiting[None]:
         """Hands on the text before the closer as it comes, and drops the closer.
 

@@ -6,7 +6,14 @@ from functools import lru_cache
 
 from llm.frontend.events import CallArguments, CallStart, Piece, Reasoning, Text
 from llm.frontend.request import TOOL_NAME
-from llm.frontend.syntax.formats import CallFormat, ParameterKinds, ReplySyntax, ValueKinds
+from llm.frontend.syntax.formats import (
+    AnswerFormat,
+    CallFormat,
+    ParameterKinds,
+    ReasoningFormat,
+    ReplySyntax,
+    ValueKinds,
+)
 from llm.frontend.syntax.markup import SPACE, any_of, escape, through_first_tag
 from llm.frontend.text.argument_parser import ParameterParser, copy_json_object
 from llm.frontend.text.reader import MalformedError, Match, Reader, Waiting, compiled
@@ -48,10 +55,14 @@ class ReplyParser:
         return [Reasoning(text.rstrip() if self.has_reasoning else text.strip())]
 
     def _reply(self) -> Waiting[None]:
-        syntax = self._syntax
-        yield from self._reasoning()
-        if not (syntax.must_call or (yield from self._begins_with_call())):
-            yield from self._answer()
+        between = ""
+        while True:
+            yield from self._reasoning()
+            if self._syntax.must_call or (yield from self._begins_with_call()):
+                break
+            if (yield from self._answer(between)):
+                break
+            between = "\n\n"
         self.is_in_calls = True
         with suppress(MalformedError):
             yield from self._all_calls()
@@ -80,21 +91,18 @@ class ReplyParser:
         names = (None, *(tool.name for tool in self._syntax.tools))
         return found is not None and found[1] in names
 
-    def _answer(self) -> Waiting[None]:
-        """Returns only at a trigger."""
+    def _answer(self, between: str) -> Waiting[bool]:
+        """Returns true at a trigger, and false where the reply's next message begins."""
         reader, syntax = self._reader, self._syntax
         if openers := [each for each in syntax.answer.openers if each]:
             yield from reader.accept(rf"\s*{any_of(openers)}")
+        if between:
+            self._pieces.append(Text(between))
         triggers = syntax.calls.triggers if syntax.calls and syntax.text_before_calls else ()
-        closer = syntax.answer.closer
-        if triggers or closer:
-            # The closer is markup only if nothing but calls follows it.
-            before = rf"(?:{escape(through_first_tag(closer))}\s*)?" if closer else ""
-            ending = rf"|{escape(closer)}\s*{_NEVER}" if closer else ""
-            trigger = any_of(triggers or [_NEVER])
-            found = yield from self._release_until(f"{before}({trigger}){ending}", Text)
-            reader.text = found[1] + reader.text
-            return
+        if ending := _answer_ending(triggers, syntax.answer, syntax.reasoning):
+            trigger = (yield from self._release_until(ending, Text))[1]
+            reader.text = (trigger or "") + reader.text
+            return trigger is not None
         while True:
             if reader.text:
                 self._pieces.append(Text(reader.text))
@@ -138,6 +146,21 @@ class ReplyParser:
             self._pieces.pop()
         if text:
             self._pieces.append(CallArguments(self._calls - 1, text))
+
+
+@lru_cache(64)
+def _answer_ending(
+    triggers: tuple[str, ...], answer: AnswerFormat, reasoning: ReasoningFormat | None
+) -> str:
+    """Returns the pattern for what ends an answer's text, if anything. Its group is a trigger."""
+    trigger, endings = f"({any_of(triggers or [_NEVER])})", []
+    if closer := answer.closer:  # It is markup only if nothing but calls follows it.
+        trigger = rf"(?:{escape(through_first_tag(closer))}\s*)?{trigger}"
+        endings.append(rf"{escape(closer)}\s*{_NEVER}")
+    if reasoning and reasoning.reopens_turn:
+        following = any_of(filter(None, (*answer.openers, reasoning.opener)))
+        endings.append(rf"{escape(reasoning.closer)}(?={SPACE}{following})")
+    return "|".join([trigger, *endings]) if triggers or endings else ""
 
 
 @lru_cache(64)

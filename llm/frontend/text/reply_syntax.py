@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from llm.frontend.request import Chat, Request, Tool, ToolUse
 from llm.frontend.syntax.formats import AnswerFormat, ReplySyntax
-from llm.frontend.syntax.markup import TAG
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.vocabulary import Vocabulary
 
@@ -45,10 +44,7 @@ def _text_syntax(chat: Chat, template: ChatTemplate, tail: str, is_steered: bool
     reasoning, answer = template.reasoning, template.answer
     if chat.ending != "continue":
         is_open = reasoning is not None and tail.endswith(reasoning.opener)
-        # A longer closer ends with the assistant's header, as every prompt does.
-        is_closed = (
-            reasoning and TAG.fullmatch(reasoning.closer) and tail.endswith(reasoning.closer)
-        )
+        is_closed = reasoning and not reasoning.reopens_turn and tail.endswith(reasoning.closer)
         reasoning = None if is_closed and is_steered else reasoning
     else:
         begun = chat.messages[-1].content

@@ -9,6 +9,7 @@ from llm.frontend.syntax.conventions import call_writer, with_variants
 from llm.frontend.syntax.formats import TAGGED_JSON, CallFormat, ReasoningFormat
 from llm.frontend.syntax.learn_calls import learn_calls
 from llm.frontend.syntax.learn_text import learn_answer, learn_reasoning
+from llm.frontend.syntax.markup import MARKER
 from llm.frontend.syntax.probes import (
     ASK,
     DESCRIPTION,
@@ -48,7 +49,10 @@ class ChatTemplate:
         found = _with_calls(prober)
         if not found and lists_tools:
             declared = getattr(renderer, "response_template", None)
-            if writer := call_writer(prompt, renderer.added_tokens_encoder, declared):
+            # A template that writes calls has a syntax of its own, whatever the vocabulary holds.
+            has_own = NAMES[0] in prober.after_question(_CALL)
+            tokens = () if has_own else {*renderer.added_tokens_encoder, *MARKER.findall(source)}
+            if writer := call_writer(prompt, tokens, declared):
                 found = _with_calls(replace(prober, source=writer + source))
         prober, self.reasoning, calls = found or (prober, learn_reasoning(prober), None)
         self.answer = learn_answer(prober, self.reasoning)

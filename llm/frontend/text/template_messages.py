@@ -68,7 +68,7 @@ def _spelt_out(given: Any) -> Json:
         schema["items"] = _spelt_out(schema.get("items"))
     if schema["type"] == "object":
         properties = keyword_or(schema, "properties", {}).items()
-        schema = {"required": []} | schema
+        schema = {"required": [], "additionalProperties": False if properties else {}} | schema
         schema["properties"] = {key: _spelt_out(each) for key, each in properties}
     return schema
 

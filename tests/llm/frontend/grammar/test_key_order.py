@@ -166,6 +166,15 @@ def test_a_recursive_schema_takes_any_order_at_every_level():
     assert not tool.admits({"child": {"child": {}, "name": "b"}, "name": "a"})
 
 
+@pytest.mark.parametrize("bound", [{}, {"minProperties": MAX_TRACKED_KEYS}], ids=str)
+def test_every_key_at_the_limit_is_tracked(bound):
+    keys = [f"k{n}" for n in range(MAX_TRACKED_KEYS)]
+    tool = Checker({"properties": dict.fromkeys(keys, INTEGER)} | bound)
+    assert tool.admits(dict.fromkeys(reversed(keys), 1))
+    assert tool.admits({"k63": 1}) == (not bound)
+    assert not tool.may_begin(json.dumps(dict.fromkeys(keys, 1))[:-1] + ",")
+
+
 def test_past_the_limit_the_order_is_still_free():
     keys = [f"k{n}" for n in range(MAX_TRACKED_KEYS + 6)]
     tool = Checker({"properties": dict.fromkeys(keys, INTEGER), "required": keys[-1:]})

@@ -152,6 +152,7 @@ def test_every_message_of_an_agent_reaches_the_model(path):
         *(Message("system", "Word10"), Message("user", "Word11")),
     ]
     loose = {"properties": {"a": {"type": "array"}, "b": {"anyOf": [{"type": "null"}]}, "c": {}}}
+    loose["properties"]["d"] = {"type": "object", "properties": {"e": {"type": "object"}}}
     job = front().job(
         path.read_text(), [*TOOLS, Tool("loose", None, loose), Tool("bare")], messages
     )

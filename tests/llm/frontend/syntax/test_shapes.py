@@ -197,3 +197,61 @@ def test_a_typed_control_token_stays_text_however_the_template_prints_it(templat
 
     assert prompt(typed).count(front.end) == prompt("XY").count(front.end)
     assert front.tokenizer.decode(prompt(typed)).count(typed) == 5
+
+
+@pytest.mark.parametrize("tools", [(), TOOLS], ids=["plain", "tools"])
+def test_a_reply_may_have_several_messages(front, tools):
+    parts = [("analysis", "A"), ("analysis", "B"), ("commentary", "Wait."), ("analysis", "C")]
+    reply = "<|end|><|start|>assistant".join(
+        f"<|channel|>{channel}<|message|>{text}" for channel, text in [*parts, ("final", "Hi")]
+    )
+    meaning = front.follow(HARMONY, reply, tools)
+    assert (meaning.reasoning, meaning.text) == ("ABC", "Wait.\n\nHi")
+    assert parse(front.job(HARMONY, tools), reply, range(len(reply))) == meaning
+
+
+@pytest.mark.parametrize("recipient", ["functions.edit_allcode", "python", "browser.search"])
+@pytest.mark.parametrize("before", ["", "<|channel|>final<|message|>a<|end|><|start|>assistant"])
+def test_a_recipient_is_one_of_the_tools(front, before, recipient):
+    with pytest.raises(MaskedError):
+        front.follow(HARMONY, f"{before}<|channel|>commentary to={recipient}<|message|>{{}}", TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [
+        ("</parameter>", ""),
+        ("a.py</parameter>", "a.py"),
+        ("a</parameter> b\n</parameter>", "a</parameter> b"),
+        (
+            "<a>\n<parameter>b</parameter>\n</a>\n</parameter>",
+            "<a>\n<parameter>b</parameter>\n</a>",
+        ),
+    ],
+)
+@pytest.mark.parametrize("opener", ["<tool_call>\n", ""])
+def test_xml_may_lack_a_line_break_or_its_outer_tag(front, opener, written, path):
+    reply = (
+        f"{opener}<function=edit>\n<parameter=path>\n{written}\n"
+        "<parameter=line>\n7\n</parameter>\n</function>\n</tool_call>"
+    )
+    meaning = front.follow(SHAPES["xml"], reply, TOOLS)
+    assert meaning.parsed_calls == [("edit", {"path": path, "line": 7})]
+    assert parse(front.job(SHAPES["xml"], TOOLS), reply, range(len(reply))) == meaning
+
+
+@pytest.mark.parametrize("shape", ["tagged_json", "xml"])
+@pytest.mark.parametrize(
+    ("keywords", "value"),
+    [
+        ({"format": "date-time"}, "2025-03-01T10:00:00"),
+        ({"format": "time"}, "07:30"),
+        ({"maxLength": 65536, "minLength": 1}, "a"),
+        ({"pattern": "^.{1,60000}$"}, "a"),
+    ],
+    ids=str,
+)
+def test_a_tool_that_is_not_strict_takes_what_its_callers_mean(shape, keywords, value):
+    front, tools = frontend(), [Tool("f", "", an_object(a=STRING | keywords))]
+    reply = front.written(SHAPES[shape], tools, answering(("f", {"a": value})))
+    assert front.follow(SHAPES[shape], reply, tools).parsed_calls == [("f", {"a": value})]

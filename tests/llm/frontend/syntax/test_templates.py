@@ -62,15 +62,29 @@ def declaring(**tool_calls):
             "",
             '<do>{"name": "get_weather", "arguments": {"city": "Oslo"}}</do>',
         ),
+        (
+            lambda: frontend(has_markers=False),
+            "{# <|tool_calls_section_begin|> #}",
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.get_weather:0"
+            '<|tool_call_argument_begin|>{"city": "Oslo"}<|tool_call_end|>'
+            "<|tool_calls_section_end|>",
+        ),
     ],
-    ids=["vocabulary", "tagged_prompt", "list_prompt", "declared_python", "declared_json"],
+    ids=[
+        "vocabulary",
+        "tagged_prompt",
+        "list_prompt",
+        "declared_python",
+        "declared_json",
+        "source",
+    ],
 )
 def test_a_template_that_writes_no_calls_keeps_its_tool_prompt(front, instruction, reply):
     front, template = front(), instruction + LISTS_TOOLS + TURNS
     assert front.follow(template, reply, TOOLS).parsed_calls == [OSLO]
     job = front.job(template, TOOLS, [QUESTION, answering(OSLO), RESULT])
     prompt = front.tokenizer.decode(job.prompt.tolist())
-    assert prompt.startswith(instruction + '[{"type": "function"')
+    assert prompt.removeprefix(instruction).startswith('[{"type": "function"')
     assert turns(prompt) == [("user", QUESTION.content), ("assistant", reply), ("tool", "Cold.")]
     assert job.prompt.tolist() == front.vocabulary.encode(prompt)  # The markers are tokens.
 
@@ -93,7 +107,7 @@ def test_a_template_that_lists_no_tools_is_told_them_in_its_own_syntax():
     ids=["escapes_values", "closes_by_key"],
 )
 def test_a_syntax_that_would_be_misread_is_not_used(template):
-    front = frontend(has_markers=False)
+    front = frontend()  # Its vocabulary has the tokens of other syntaxes.
     assert "You can call these tools" in prompt_of(template, QUESTION, front=front)
     assert front.follow(template, TAGGED_OSLO, TOOLS).parsed_calls == [OSLO]
 
@@ -132,6 +146,11 @@ def test_space_after_a_call_does_not_force_another():
 def test_reasoning_that_a_template_only_mentions_is_found(pair):
     meaning = frontend().follow(f"{{# {''.join(pair)} #}}{TURNS}", f"{pair[0]}Hm.{pair[1]}Hi")
     assert (meaning.reasoning, meaning.text) == ("Hm.", "Hi")
+
+
+def test_an_answers_tags_that_a_template_only_mentions_are_dropped():
+    template = "{# <think></think> <response></response> #}" + TURNS
+    assert frontend().follow(template, "<think>a</think><response>Hi</response>").text == "Hi"
 
 
 def test_the_thinking_switch_reaches_a_template_under_its_other_name():
