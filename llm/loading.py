@@ -1,12 +1,17 @@
 """Assembles a model from its settings."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from llm.backends.device import Device
 from llm.backends.select import select_backend
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
 from llm.engine.loop import Engine
+from llm.engine.proposers.base import Proposer
+from llm.engine.proposers.draft_model import DraftModelProposer
+from llm.engine.proposers.draft_runner import DraftRunner
+from llm.engine.proposers.ngram import MATCH_LENGTHS, NgramProposer
 from llm.frontend.generation_config import read_generation_config
 from llm.frontend.job_factory import JobFactory
 from llm.frontend.template_variables import check_template_defaults
@@ -14,7 +19,9 @@ from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
 from llm.hardware import resident_memory
 from llm.models.config import read_config
-from llm.runner.capacity import context_length, plan_capacity
+from llm.runner import draft_checks
+from llm.runner.backend import Backend
+from llm.runner.capacity import Capacity, context_length, plan_capacity, split_off_draft
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
@@ -37,13 +44,50 @@ class RunnerLoader:
             check_tensor_names(self.decoder.weights, names)
 
     def load(self, slot_count: int) -> ModelRunner:
-        settings, device = self._settings, self._device
+        backend = self._load_weights()
+        return self._start(backend, slot_count, self._plan(backend, slot_count))
+
+    def draft_loader(self, model: str, tokenizer: Any) -> "RunnerLoader":
+        """Refuses a draft model that cannot go with this one."""
+        with draft_checks.naming_draft(model):
+            settings, kind = draft_checks.draft_settings(self._settings, model), self._device.kind
+            draft_checks.refuse_other_backend(self._settings, kind, bool(self.decoder))
+            theirs = load_tokenizer(Checkpoint(model).folder).backend_tokenizer
+            draft_checks.refuse_other_vocabulary(tokenizer.backend_tokenizer, theirs)
+            draft = RunnerLoader(settings, self._device)
+            draft_checks.refuse_other_backend(settings, kind, bool(draft.decoder))
+        return draft
+
+    def load_pair(self, draft: "RunnerLoader", slot_count: int) -> tuple[ModelRunner, DraftRunner]:
+        """Both models' weights load first, and their caches share the memory that is left."""
+        with draft_checks.naming_draft(draft._settings.model):
+            draft_backend = draft._load_weights()
+        backend = self._load_weights()
+        capacity, draft_capacity = split_off_draft(
+            self._settings,
+            self._plan(backend, slot_count, draft_backend),
+            backend.cache_layout,
+            draft_backend.cache_layout,
+            context=self._context,
+            draft_context=draft._context,
+        )
+        runner = self._start(backend, slot_count, capacity)
+        draft_runner = draft._start(draft_backend, slot_count, draft_capacity)
+        shared_tokens = min(self.config.vocab_size, draft.config.vocab_size)
+        return runner, DraftRunner(draft_runner, runner, shared_tokens)
+
+    def _load_weights(self) -> Backend[Any]:
         self.checkpoint.fetch_weights()
-        with device.holding("the weights"):
-            backend = self._build_backend(self.checkpoint)
+        with self._device.holding("the weights"):
+            return self._build_backend(self.checkpoint)
+
+    def _plan(
+        self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
+    ) -> Capacity:
+        settings, device = self._settings, self._device
         with backend.lock:
             free_bytes = device.free_memory()
-        capacity = plan_capacity(
+        return plan_capacity(
             settings,
             backend.cache_layout,
             slots=slot_count,
@@ -51,7 +95,11 @@ class RunnerLoader:
             free_bytes=free_bytes,
             cache_share=device.cache_share,
             graphs_hold_memory=backend.graphs.holds_memory,
+            draft_layout=draft.cache_layout if draft else None,
         )
+
+    def _start(self, backend: Backend[Any], slot_count: int, capacity: Capacity) -> ModelRunner:
+        settings, device = self._settings, self._device
         slots = SlotTable(
             slot_count, capacity.max_model_len, self.config.vocab_size, backend.cache_layout.tables
         )
@@ -94,11 +142,19 @@ def load_model(
     if processor_factory:
         try_factory(processor_factory, vocabulary.tokenizer)
 
-    runner = loader.load(slot_count)
+    if settings.draft_model:
+        draft_loader = loader.draft_loader(settings.draft_model, tokenizer)
+        runner, draft = loader.load_pair(draft_loader, slot_count)
+    else:
+        runner, draft = loader.load(slot_count), None
     backend, context = runner.backend, runner.capacity.max_model_len
     speculates = settings.speculation == "ngram" or (
         settings.speculation == "auto" and backend.is_batch_invariant
     )
+    proposers: list[Proposer] = [NgramProposer()] if speculates else []
+    if draft:
+        # A long match is as good a guess as the draft model's, and it is free.
+        proposers[:0] = [NgramProposer(MATCH_LENGTHS[:1]), DraftModelProposer(draft)]
     graphs = runner.dispatcher.store
     with backend.lock:
         left = device.free_memory()
@@ -112,9 +168,11 @@ def load_model(
         f"{_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
+    if draft:
+        facts["Draft model"] = _describe_draft(draft.runner, settings)
     return Model(
         device=device,
-        engine=Engine(EngineCore(runner, settings.max_num_batched_tokens, speculates)),
+        engine=Engine(EngineCore(runner, settings.max_num_batched_tokens, proposers)),
         jobs=JobFactory(
             encoder, vocabulary, defaults, context, settings.max_reply_tokens, variables
         ),
@@ -132,6 +190,14 @@ def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
     if layout.state_pages:
         text += f"; one recurrent state takes {_size(layout.state_pages * layout.page_bytes)} of it"
     return text
+
+
+def _describe_draft(runner: ModelRunner, settings: EngineSettings) -> str:
+    backend, capacity = runner.backend, runner.capacity
+    return (
+        f"{settings.draft_model}; {backend.description}; for texts of {capacity.max_model_len:,} "
+        f"tokens, with a cache of up to {_size(capacity.pages * backend.cache_layout.page_bytes)}"
+    )
 
 
 def _size(nbytes: int) -> str:

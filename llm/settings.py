@@ -69,6 +69,16 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             "back end, where it never changes an answer."
         ),
     ] = "auto"
+    draft_model: Annotated[
+        Name | None,
+        about(
+            "A faster model with the same vocabulary, or the served one again, that drafts "
+            "tokens for it on the `cpu` back end. It never changes an answer."
+        ),
+    ] = None
+    draft_quantization: Annotated[
+        Quantization, about("Quantizes the draft model's weights as they load.")
+    ] = "int8"
     instruction_set: Annotated[
         InstructionSet | None,
         about("Which build of the C kernels to use. Default: the best that the CPU has."),

@@ -2,12 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from llm.cache.manager import CacheManager
-from llm.engine.context import ExecutionContext
+from llm.engine.context import ExecutionContext, random_draw
 from llm.engine.pacer import Pacer
+from llm.engine.proposers.base import Proposer, StepOutcome
 from llm.engine.scheduler import Scheduler
 from llm.errors import GenerationError, RequestError
 from llm.frontend.events import Event, Failed, Observer, ends_choice
@@ -43,28 +45,35 @@ class _ExecutedStep(NamedTuple):
 class EngineCore:
     """Lives on the engine's thread. What fails for one choice fails that choice only."""
 
-    def __init__(self, runner: ModelRunner, token_budget: int, speculates: bool = False) -> None:
+    def __init__(
+        self, runner: ModelRunner, token_budget: int, proposers: Iterable[Proposer] = ()
+    ) -> None:
         self.runner = runner
         self.slots = runner.slots
         self.backend = runner.backend
         self.cache = CacheManager(self.backend.cache_layout, runner.capacity.pages, self.slots)
         pacer = Pacer(self.backend.attention_break_even)
-        self.scheduler = Scheduler(self.cache, token_budget, pacer, speculates)
+        self.scheduler = Scheduler(self.cache, token_budget, pacer, proposers)
         self.members: dict[int, _Member] = {}
         self.outbox: Deliveries = []
         self.newly_paused: list[ExecutionContext] = []
         self.prompt_tokens = self.generation_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
+        self._accepted: dict[int, int] = {}  # By slot, this step's drafted tokens that were right.
         self._ahead: _ExecutedStep | None = None
 
     def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
         self.members[context.slot] = _Member(context, observer)
         self.scheduler.add(context.sequence)
+        for proposer in self.scheduler.proposers:
+            proposer.begin(context.sequence, partial(random_draw, job.seed, job.sibling))
         self.attempt(context, context.begin, job)
 
     def end(self, slot: int) -> None:
         if member := self.members.pop(slot, None):
             self.scheduler.remove(member.context.sequence)
+            for proposer in self.scheduler.proposers:
+                proposer.end(member.context.sequence)
             member.context.clear()
             self._drop_from_step_ahead(slot)
 
@@ -103,12 +112,17 @@ class EngineCore:
         return _ExecutedStep(plan, self.runner.execute(plan), slots)
 
     def _apply(self, step: _ExecutedStep, started: float) -> None:
+        self._accepted = {}
         pending = self._sample(step.logits, self._commit(step))
         # On a card, the step has surely ended only once its tokens have been read.
         if not self.slots.abandoned[step.plan.chunks[0].slot]:
             self.scheduler.pacer.observe(step.plan.chunks, time.perf_counter() - started)
         while pending:
             pending = self._sample(step.logits, pending)
+        if proposers := self.scheduler.proposers:
+            outcome = StepOutcome(step.plan.chunks, self._accepted, time.perf_counter() - started)
+            for proposer in proposers:
+                proposer.observe(outcome)
 
     def _commit(self, step: _ExecutedStep) -> list[_PendingSample]:
         """Records what the step computed, scores prompts, and lists the tokens to sample."""
@@ -163,11 +177,11 @@ class EngineCore:
             if accepted < len(draft) and token == draft[accepted] and not sequence.paused:
                 self.cache.commit(sequence, 1)
                 self.accepted_draft_tokens += 1
+                self._accepted[slot] = accepted + 1
                 request = SampleRequest(index + 1, slot)
                 following.append(_PendingSample(request, draft, accepted=accepted + 1))
             elif draft:
                 self.cache.end_draft(sequence)
-                sequence.proposer.observe(accepted)
         return following
 
     def _drop_from_step_ahead(self, slot: int) -> None:

@@ -29,6 +29,10 @@ class Pacer:
     def work(self, start: int, length: int) -> float:
         return length * (1 + (start + length / 2) / self._break_even)
 
+    def seconds(self, start: int, length: int) -> float:
+        """How long these prompt tokens would take, or 0 before any have been measured."""
+        return self.work(start, length) / self._work_per_second if self._work_per_second else 0
+
     def longest_chunk(self, start: int, allowance: float) -> int:
         """The inverse of `work`."""
         base = self._break_even + start
@@ -37,12 +41,12 @@ class Pacer:
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
         if not any(chunk.is_prompt for chunk in chunks):
-            self._decode_seconds = _moved_towards(self._decode_seconds, seconds)
+            self._decode_seconds = moved_towards(self._decode_seconds, seconds)
         elif sum(chunk.length for chunk in chunks if chunk.is_prompt) >= MIN_CHUNK_TOKENS:
             work = sum(self.work(chunk.start, chunk.length) for chunk in chunks)
-            self._work_per_second = _moved_towards(self._work_per_second, work / seconds)
+            self._work_per_second = moved_towards(self._work_per_second, work / seconds)
 
 
-def _moved_towards(estimate: float, sample: float) -> float:
+def moved_towards(estimate: float, sample: float) -> float:
     """Updates a moving average. Samples are capped, so that one stalled step barely moves it."""
     return estimate + (min(sample, 2 * estimate) - estimate) / 4 if estimate else sample

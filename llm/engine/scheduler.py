@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 
 from llm.cache.manager import CacheManager
 from llm.engine.pacer import Pacer
+from llm.engine.proposers.base import Proposer, propose_drafts
 from llm.engine.sequence import Sequence
 from llm.step import DRAFTING_STEP_TOKENS, PAGE_TOKENS, SPARE_LOGITS, Chunk, StepPlan
 
@@ -17,12 +19,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, token_budget: int, pacer: Pacer, speculates: bool = False
+        self,
+        cache: CacheManager,
+        token_budget: int,
+        pacer: Pacer,
+        proposers: Iterable[Proposer] = (),
     ) -> None:
         self.cache = cache
         self.pacer = pacer
         self._token_budget = token_budget
-        self._speculates = speculates
+        self.proposers = list(proposers)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         # The sequence that last failed to start, and how many pages were available then. Looking
@@ -51,7 +57,7 @@ class Scheduler:
         ready = [sequence for sequence in decoding if not sequence.paused][: self._token_budget]
         allowance = self.pacer.allowance if decoding or shares_device else math.inf
         prompts = self._prompt_chunks(self._token_budget - len(ready), allowance, may_admit)
-        if self._speculates and not prompts and not self.waiting:
+        if self.proposers and not prompts and not self.waiting:
             return self.cache.plan(self._drafted_chunks(ready))
         return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in ready] + prompts)
 
@@ -61,7 +67,7 @@ class Scheduler:
         It has no chunks unless it can only be those sequences decoding, with nothing to admit,
         preempt or restart.
         """
-        if self._speculates or self.waiting or sampling < len(self.running):
+        if self.proposers or self.waiting or sampling < len(self.running):
             return self.cache.plan([])
         going_on = [sequence for sequence in self.running if not sequence.ends_with_next_token]
         for sequence in going_on:
@@ -155,12 +161,11 @@ class Scheduler:
 
     def _drafted_chunks(self, sequences: list[Sequence]) -> list[Chunk]:
         room = min(DRAFTING_STEP_TOKENS, self._token_budget) - len(sequences)
+        propose_drafts(self.proposers, sequences, room)
         chunks = []
         for sequence in sequences:
-            sequence.write_draft(room)
             draft = sequence.draft
             while draft and not self.cache.reserve(sequence, sequence.length + len(draft), True):
                 draft.pop()
-            room -= len(draft)
             chunks.append(sequence.next_chunk(1 + len(draft), 1 + len(draft), False))
         return chunks

@@ -3,7 +3,6 @@
 import hashlib
 import sys
 
-from llm.engine.proposers.ngram import NgramProposer
 from llm.step import PAGE_TOKENS, PENDING, Chunk, SlotTable, Tokens
 
 
@@ -18,17 +17,16 @@ class Sequence:
         self.logits_from = 0  # The first position whose logits are still needed.
         self.paused = False  # It cannot sample yet, so it sits steps out.
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
-        self.proposer = NgramProposer()
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self._is_long = False
-        self._scope = ""
+        self.scope = ""
         self._digests: list[bytes] = []
 
     def reset(
         self, prompt: Tokens, scores_prompt: bool = False, max_tokens: int = 0, scope: str = ""
     ) -> None:
         """Starts a new text. Only sequences of one `scope` share cached pages."""
-        self._scope = scope
+        self.scope = scope
         self._tokens[: len(prompt)] = prompt
         self.prompt_length = self.length = len(prompt)
         self._longest = len(prompt) + max_tokens
@@ -36,7 +34,6 @@ class Sequence:
         self.logits_from = 0 if scores_prompt else self.length - 1
         self.paused = False
         self.cached_tokens = None
-        self.proposer.reset()
         self.choose_rope_factors()
 
     def choose_rope_factors(self) -> None:
@@ -48,6 +45,14 @@ class Sequence:
     def room_for_rope_factors(self) -> int:
         """How many more tokens its factors can take. Negative once it has outgrown them."""
         return sys.maxsize if self._is_long else self._short_limit - self.length
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._tokens[: self.length]
+
+    @property
+    def longest_draft(self) -> int:
+        return min(self._longest - self.length - 1, self.room_for_rope_factors)
 
     @property
     def generated(self) -> int:
@@ -74,17 +79,21 @@ class Sequence:
         self.logits_from = self.length
         self.length += 1
 
+    def extend(self, tokens: Tokens) -> None:
+        self._tokens[self.length : self.length + len(tokens)] = tokens
+        self.length += len(tokens)
+        self.logits_from = self.length - 1
+
     def write_pending(self) -> None:
         self._tokens[self.length] = PENDING
 
-    def write_draft(self, most: int) -> None:
+    def write_draft(self, draft: list[int]) -> None:
         """Writes guesses past the sequence's end, so a draft that is rejected needs no undoing."""
-        most = min(most, self._longest - self.length - 1, self.room_for_rope_factors)
-        self.draft = self.proposer.propose(self._tokens[: self.length], most) if most > 0 else []
-        self._tokens[self.length : self.length + len(self.draft)] = self.draft
+        self.draft = draft
+        self._tokens[self.length : self.length + len(draft)] = draft
 
     def prompt_and_reply(self) -> tuple[Tokens, Tokens]:
-        tokens = self._tokens[: self.length]
+        tokens = self.tokens
         tokens.flags.writeable = False
         return tokens[: self.prompt_length], tokens[self.prompt_length :]
 
@@ -97,4 +106,4 @@ class Sequence:
         return self._digests[index]
 
     def _first_parent(self) -> bytes:
-        return hashlib.sha256(f"{self._is_long} {self._scope}".encode()).digest()
+        return hashlib.sha256(f"{self._is_long} {self.scope}".encode()).digest()

@@ -2,12 +2,13 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llm.cache.group import RESUME_POINTS
 from llm.cache.layout import CacheLayout
 from llm.errors import LoadError
 from llm.settings import EngineSettings
+from llm.step import DRAFTING_STEP_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,9 @@ MAX_DEFAULT_SLOTS = 256
 DEFAULT_TOKENS_PER_SLOT = 2048
 DEFAULT_SNAPSHOTS_PER_SLOT = 2 * RESUME_POINTS  # Those of a prompt and those of its reply.
 DEFAULT_GRAPH_SHARE = 0.1
+# A draft model's steps are small, so its graphs need only a small part of the budget.
+DRAFT_STEP_TOKENS = 256
+DRAFT_GRAPH_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,25 +63,32 @@ def plan_capacity(
     free_bytes: int,
     cache_share: float,
     graphs_hold_memory: bool = True,
+    draft_layout: CacheLayout | None = None,
 ) -> Capacity:
-    """Sizes the cache so that one whole context fits, and the oldest request can always finish."""
+    """Sizes the cache so that one whole context fits, and the oldest request can always finish.
+
+    With a draft model, `split_off_draft` then gives that model the bytes that were set aside.
+    """
+    page_bytes = layout.page_bytes
+    if draft_layout:
+        page_bytes += _draft_bytes_per_page(settings, layout, draft_layout, context)
     graph_bytes, step_tokens = graph_budget(settings, free_bytes), settings.max_num_batched_tokens
     context_pages = layout.sequence_pages(context, step_tokens)
     if settings.kv_cache_memory_bytes:
         left = free_bytes - max(0, settings.graph_memory_bytes or 0)
         if settings.kv_cache_memory_bytes > left:
             raise _too_much("kv-cache-memory-bytes", settings.kv_cache_memory_bytes, left)
-        pages = settings.kv_cache_memory_bytes // layout.page_bytes
+        pages = settings.kv_cache_memory_bytes // page_bytes
     else:
         for_graphs = graph_bytes if graph_bytes < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
         left = int(free_bytes - for_graphs) if graphs_hold_memory else free_bytes
         snapshots = slots * DEFAULT_SNAPSHOTS_PER_SLOT * layout.state_pages
         slot_pages = slots * layout.sequence_pages(DEFAULT_TOKENS_PER_SLOT, step_tokens)
         wanted = max(context_pages, slot_pages) + snapshots
-        pages = min(wanted, int(left * cache_share) // layout.page_bytes)
+        pages = min(wanted, int(left * cache_share) // page_bytes)
     held = layout.longest_sequence(pages, step_tokens, context)
     if held < context:
-        needed = context_pages * layout.page_bytes
+        needed = context_pages * page_bytes
         if settings.max_model_len or not held:
             raise LoadError(
                 f"the KV cache holds {held} tokens, but a context of {context} needs {needed} "
@@ -91,6 +102,39 @@ def plan_capacity(
             needed,
         )
     return Capacity(pages=pages, max_model_len=held, graph_bytes=graph_bytes)
+
+
+def split_off_draft(
+    settings: EngineSettings,
+    planned: Capacity,
+    layout: CacheLayout,
+    draft_layout: CacheLayout,
+    *,
+    context: int,
+    draft_context: int,
+) -> tuple[Capacity, Capacity]:
+    """The served model's capacity and the draft model's, which together keep to the budgets."""
+    draft_bytes = planned.pages * _draft_bytes_per_page(settings, layout, draft_layout, context)
+    pages = draft_bytes // draft_layout.page_bytes
+    longest = min(planned.max_model_len, draft_context)
+    if not (held := draft_layout.longest_sequence(pages, DRAFT_STEP_TOKENS, longest)):
+        raise LoadError("the KV cache has no room for draft-model: raise kv-cache-memory-bytes")
+    graph_bytes = planned.graph_bytes
+    return (
+        replace(planned, graph_bytes=graph_bytes * (1 - DRAFT_GRAPH_SHARE)),
+        Capacity(pages=pages, max_model_len=held, graph_bytes=graph_bytes * DRAFT_GRAPH_SHARE),
+    )
+
+
+def _draft_bytes_per_page(
+    settings: EngineSettings, layout: CacheLayout, draft_layout: CacheLayout, context: int
+) -> int:
+    """The two caches share their budget in the ratio of what a typical text needs in each."""
+    tokens = min(context, DEFAULT_TOKENS_PER_SLOT)
+    draft_pages = draft_layout.sequence_pages(tokens, DRAFT_STEP_TOKENS)
+    draft_pages += DRAFTING_STEP_TOKENS * draft_layout.state_pages  # A state for each guess.
+    pages = layout.sequence_pages(tokens, settings.max_num_batched_tokens)
+    return math.ceil(draft_pages * draft_layout.page_bytes / pages)
 
 
 def _too_much(flag: str, asked: int, free_bytes: int) -> LoadError:

@@ -8,6 +8,7 @@ from llm.cache.layout import CacheLayout
 from llm.cache.manager import CacheManager
 from llm.cache.specs import KvState, RecurrentState, Window
 from llm.engine.pacer import Pacer
+from llm.engine.proposers.ngram import NgramProposer
 from llm.engine.scheduler import Scheduler
 from llm.engine.sequence import Sequence
 from llm.step import PAGE_TOKENS, SlotTable
@@ -49,7 +50,7 @@ class Simulation:
         self.layout = LAYOUTS.get(layout, layout)
         self.slots = SlotTable(count, max_length, vocab_size=2, tables=self.layout.tables)
         self.cache = CacheManager(self.layout, pages, self.slots)
-        self.scheduler = Scheduler(self.cache, budget, Pacer(break_even=1000), speculates=True)
+        self.scheduler = Scheduler(self.cache, budget, Pacer(break_even=1000), [NgramProposer()])
         self.budget, self.short_limit = budget, short_limit
         self.open, self.memory = {}, {}
 

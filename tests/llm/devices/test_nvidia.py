@@ -4,6 +4,7 @@ from unittest.mock import create_autospec
 
 import pytest
 
+from llm.engine.proposers.ngram import NgramProposer
 from llm.layers.decoder import Decoder
 from llm.runner.graphs.buckets import Bucket
 from tests.support.cards.nvidia import Nvidia
@@ -81,7 +82,7 @@ def test_state_survives_a_prefix_hit_running_ahead_and_drafts(config, tmp_path, 
         assert_close(harness.run(first), expected[0], 1e-4)
         assert "record replay wait" in " ".join(card.calls)
         core = harness.engine.core
-        core.scheduler._speculates = True  # Only now, since it rules out running ahead.
+        core.scheduler.proposers = [NgramProposer()]  # Only now: it rules out running ahead.
         assert_close(results := harness.run(repeating), expected[1], 1e-4)
         assert results[0].usage.cached_tokens == 32
         assert 0 < core.accepted_draft_tokens < core.draft_tokens

@@ -1,6 +1,6 @@
 import numpy as np
 
-from llm.engine.proposers.ngram import NgramProposer
+from llm.engine.proposers.ngram import NgramDrafter
 
 
 def propose(drafter, tokens, most=20):
@@ -9,19 +9,19 @@ def propose(drafter, tokens, most=20):
 
 def test_the_longest_and_then_the_latest_match_wins():
     long, short = [1, 2, 3, 4, 5, 6], [4, 5, 6]
-    assert propose(NgramProposer(), [*long, 7, 8, 9, *short, 0, *long]) == [7, 8, 9]
-    assert propose(NgramProposer(), [*short, 7, *short, 8, 9, *short], most=2) == [8, 9]
-    assert propose(NgramProposer(), [5, 5, 5, 5]) == [5, 5, 5]
+    assert propose(NgramDrafter(), [*long, 7, 8, 9, *short, 0, *long]) == [7, 8, 9]
+    assert propose(NgramDrafter(), [*short, 7, *short, 8, 9, *short], most=2) == [8, 9]
+    assert propose(NgramDrafter(), [5, 5, 5, 5]) == [5, 5, 5]
 
 
 def test_no_match_is_no_draft():
-    assert propose(NgramProposer(), [1]) == propose(NgramProposer(), [1, 2, 3, 9, 2, 3]) == []
+    assert propose(NgramDrafter(), [1]) == propose(NgramDrafter(), [1, 2, 3, 9, 2, 3]) == []
     # These hold the bytes of the last three tokens, but across the tokens' edges.
-    assert propose(NgramProposer(), [1 << 8, 2 << 8, 3 << 8, 0, 9, 1, 2, 3]) == []
+    assert propose(NgramDrafter(), [1 << 8, 2 << 8, 3 << 8, 0, 9, 1, 2, 3]) == []
 
 
 def test_drafts_grow_while_they_hit_and_back_off_while_they_miss():
-    drafter, text = NgramProposer(), [*range(50), *range(6)]
+    drafter, text = NgramDrafter(), [*range(50), *range(6)]
     drafter.observe(accepted=3)
     assert propose(drafter, text) == list(range(6, 13))
     attempts = 0
