@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.backends.device import Device
+from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
@@ -142,8 +143,9 @@ def load_model(
     if processor_factory:
         try_factory(processor_factory, vocabulary.tokenizer)
 
-    if settings.draft_model:
-        draft_loader = loader.draft_loader(settings.draft_model, tokenizer)
+    draft_loader = settings.draft_model and loader.draft_loader(settings.draft_model, tokenizer)
+    disk = PromptCacheLoader(settings, loader.checkpoint) if settings.prompt_cache_dir else None
+    if draft_loader:
         runner, draft = loader.load_pair(draft_loader, slot_count)
     else:
         runner, draft = loader.load(slot_count), None
@@ -170,9 +172,13 @@ def load_model(
     }
     if draft:
         facts["Draft model"] = _describe_draft(draft.runner, settings)
+    core = EngineCore(runner, settings.max_num_batched_tokens, proposers)
+    if disk:
+        core.cache.add_disk(disk.storage(loader.config, backend))
+        facts["Prompt cache"] = f"up to {_size(disk.folder.budget)} in {disk.folder.path}"
     return Model(
         device=device,
-        engine=Engine(EngineCore(runner, settings.max_num_batched_tokens, proposers)),
+        engine=Engine(core),
         jobs=JobFactory(
             encoder, vocabulary, defaults, context, settings.max_reply_tokens, variables
         ),

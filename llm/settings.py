@@ -114,6 +114,16 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             "of the memory that the weights and graphs leave (80% on a card)."
         ),
     ] = None
+    prompt_cache_dir: Annotated[
+        Name | None,
+        about(
+            "A folder in which computed prompts outlast evictions and restarts, on the `cpu` back "
+            "end. Default: none."
+        ),
+    ] = None
+    prompt_cache_bytes: Annotated[
+        Bytes | None, about("Most bytes of files in `prompt-cache-dir`. Default: 16G.")
+    ] = None
     max_graph_capture_tokens: Annotated[
         Count | None,
         about(

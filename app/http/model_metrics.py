@@ -37,6 +37,7 @@ class ModelMetrics(Collector):
 def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
     engine, gauge, counter = stats.engine, GaugeMetricFamily, CounterMetricFamily
     waiting, accepted = engine.waiting + stats.waiting_for_slot, engine.accepted_draft_tokens
+    restored, refused = engine.prompt_cache_restored_tokens, engine.prompt_cache_failed_writes
     for kind, name, description, value in (
         (gauge, "num_requests_running", "Requests in the batch.", engine.running),
         (gauge, "num_requests_waiting", "Requests waiting for a slot or the batch.", waiting),
@@ -52,6 +53,12 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
         (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", engine.draft_tokens),
         (counter, "spec_decode_num_accepted_tokens", "Guessed right.", accepted),
         (counter, "slots_built", "Execution contexts built.", stats.slots_built),
+        (counter, "prompt_cache_restored_tokens", "Tokens restored from disk.", restored),
+        (counter, "prompt_cache_read_bytes", "Bytes restored.", engine.prompt_cache_read_bytes),
+        (counter, "prompt_cache_written_bytes", "Bytes saved.", engine.prompt_cache_written_bytes),
+        (counter, "prompt_cache_evictions", "Files that made way.", engine.prompt_cache_evictions),
+        (counter, "prompt_cache_failed_reads", "Bad files.", engine.prompt_cache_failed_reads),
+        (counter, "prompt_cache_failed_writes", "Saves that the disk refused.", refused),
     ):
         yield kind, name, description, value, labels
     for state, count in {"free": stats.slots_free, "busy": stats.slots_busy}.items():

@@ -118,6 +118,7 @@ def _refuse_settings(
     for setting, applies, holder in (
         ("quantization", name == "cpu", "the cpu back end"),
         ("instruction_set", name == "cpu", "the cpu back end"),
+        ("prompt_cache_dir", name == "cpu", "the cpu back end"),
         ("max_graph_capture_tokens", graphs != "none", "a back end with graphs on its device"),
         ("graph_memory_bytes", graphs in ("separate", "shared"), "graphs that hold memory"),
     ):
@@ -137,6 +138,8 @@ def _refuse_settings(
     if name in ("cpu", "cuda") and device.kind != name and not _is_interpreted(name, settings):
         hint = ", unless with TRITON_INTERPRET=1 and --dtype float32" if name == "cuda" else ""
         raise LoadError(f"the {name} back end does not run on the device {device.kind}{hint}")
+    if settings.prompt_cache_bytes and not settings.prompt_cache_dir:
+        raise LoadError("prompt-cache-bytes needs prompt-cache-dir")
     if settings.dtype == "float32" and name == "cpu":
         raise LoadError("the cpu back end has no float32; --backend torch has")
     if settings.dtype == "float32" and name == device.kind == "hpu":

@@ -1,6 +1,7 @@
 """What the cache manager asks of each state group, and what a group asks of a sequence."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
 from llm.cache.layout import GroupLayout
@@ -10,6 +11,9 @@ from llm.step import PAGE_TOKENS
 # A chat template may render a turn's last few tokens differently once it is history. So the next
 # turn must be able to resume at either of the last two page boundaries of a prompt or a reply.
 RESUME_POINTS = 2
+
+Key = tuple[str, bytes]  # A group's name, and the digest of the text up to the end of a page.
+Find = Callable[[Key], object]  # True if the entry is cached.
 
 
 class CachedSequence(Protocol):
@@ -36,6 +40,7 @@ class StateGroup(ABC):
     def __init__(self, layout: GroupLayout, pool: PagePool) -> None:
         self.layout = layout
         self._pool = pool
+        self._name = layout.name
 
     @property
     @abstractmethod
@@ -43,8 +48,12 @@ class StateGroup(ABC):
         """How many entries running sequences hold. A shared one counts for each of them."""
 
     @abstractmethod
-    def longest_hit(self, sequence: CachedSequence, limit: int) -> int:
+    def longest_hit(self, sequence: CachedSequence, limit: int, find: Find) -> int:
         """After how many pages of the sequence, at most `limit`, the cache lets it resume."""
+
+    @abstractmethod
+    def first_entry(self, pages: int) -> int:
+        """Resuming after this many pages takes the entries from this index up to there."""
 
     @abstractmethod
     def attach(self, sequence: CachedSequence, fork: int) -> None:
@@ -68,6 +77,20 @@ class StateGroup(ABC):
     @abstractmethod
     def release(self, sequence: CachedSequence) -> None: ...
 
-    def _key(self, sequence: CachedSequence, index: int) -> tuple[int, bytes]:
-        """Names this group's state at the end of one of the sequence's pages."""
-        return id(self), sequence.digest(index)
+    def key(self, digest: bytes) -> Key:
+        """Names this group's state at the end of the page with this digest."""
+        return self._name, digest
+
+    def _key(self, sequence: CachedSequence, index: int) -> Key:
+        return self._name, sequence.digest(index)
+
+
+def longest_hit(groups: list[StateGroup], sequence: CachedSequence, find: Find) -> tuple[int, int]:
+    """After how many pages every group can resume, and after how many the text forks."""
+    hits = [group.longest_hit(sequence, sequence.reusable_pages, find) for group in groups]
+    # Only full attention keeps every page, and so shows how long the shared prefix is.
+    fork = next((hit for g, hit in zip(groups, hits, strict=True) if g.layout.is_paged), 0)
+    # A window or a recurrent state that serves a longer prefix need not serve a shorter one.
+    while (hit := min(hits)) < max(hits):
+        hits = [group.longest_hit(sequence, hit, find) for group in groups]
+    return hit, max(hit, fork)

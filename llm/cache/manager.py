@@ -1,6 +1,7 @@
 """The scheduler's one view of the cache, whatever kinds of state the model has."""
 
-from llm.cache.group import CachedSequence, StateGroup
+from llm.cache.disk import DiskCache, Storage
+from llm.cache.group import CachedSequence, StateGroup, longest_hit
 from llm.cache.layout import CacheLayout
 from llm.cache.paged import PagedGroup
 from llm.cache.pages import PagePool
@@ -18,6 +19,7 @@ class CacheManager:
 
     def __init__(self, layout: CacheLayout, pages: int, slots: SlotTable) -> None:
         self.pool = PagePool(pages)
+        self.disk: DiskCache | None = None
         self._page_bytes = layout.page_bytes
         self._groups: list[StateGroup] = []
         self._recurrent: RecurrentGroup | None = None
@@ -29,6 +31,10 @@ class CacheManager:
                 kind = WindowGroup if group.window else PagedGroup
                 self._groups.append(kind(group, self.pool, slots))
 
+    def add_disk(self, storage: Storage) -> None:
+        """Turns the prompt cache on, before the engine starts."""
+        self.disk = DiskCache(storage, self.pool, self._groups)
+
     def held_bytes(self) -> dict[str, int]:
         """What running sequences hold, by group. Any thread may ask."""
         return {
@@ -38,21 +44,16 @@ class CacheManager:
 
     def longest_hit(self, sequence: CachedSequence) -> tuple[int, int]:
         """The position at which every group can resume, and that at which the text forks."""
-        hits = [group.longest_hit(sequence, sequence.reusable_pages) for group in self._groups]
-        # Only full attention keeps every page, and so shows how long the shared prefix is.
-        fork = next(
-            (hit for g, hit in zip(self._groups, hits, strict=True) if g.layout.is_paged), 0
-        )
-        # A window or a recurrent state that serves a longer prefix need not serve a shorter one.
-        while (hit := min(hits)) < max(hits):
-            hits = [group.longest_hit(sequence, hit) for group in self._groups]
-        return hit * PAGE_TOKENS, max(hit, fork) * PAGE_TOKENS
+        hit, fork = longest_hit(self._groups, sequence, self.pool.find)
+        return hit * PAGE_TOKENS, fork * PAGE_TOKENS
 
     def attach(self, sequence: CachedSequence, hit: int = 0, fork: int = 0) -> None:
         """Starts a sequence at a position that `longest_hit` has found."""
         sequence.computed = hit
         for group in self._groups:
             group.attach(sequence, fork)
+        if self.disk:
+            self.disk.note_attach(sequence, fork)
 
     def reserve(self, sequence: CachedSequence, end: int, is_draft: bool = False) -> bool:
         """Makes room to compute the sequence up to `end`, unless there are too few pages."""
@@ -81,6 +82,8 @@ class CacheManager:
         sequence.computed += tokens
         for group in self._groups:
             group.commit(sequence, start)
+        if self.disk:
+            self.disk.note_commit(sequence, start)
 
     def end_draft(self, sequence: CachedSequence) -> None:
         """Gives back what was reserved for the tokens of a draft that were not committed."""

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from llm.cache.group import CachedSequence, StateGroup
+from llm.cache.group import CachedSequence, Find, StateGroup
 from llm.cache.layout import GroupLayout
 from llm.cache.pages import Entry, PagePool
 from llm.step import PAGE_TOKENS, SlotTable, pages_for
@@ -30,9 +30,12 @@ class PagedGroup(StateGroup):
     def held_entries(self) -> int:
         return sum(len(held.entries) for held in list(self._held.values()))
 
-    def longest_hit(self, sequence: CachedSequence, limit: int) -> int:
-        misses = (i for i in range(limit) if not self._pool.find(self._key(sequence, i)))
+    def longest_hit(self, sequence: CachedSequence, limit: int, find: Find) -> int:
+        misses = (i for i in range(limit) if not find(self._key(sequence, i)))
         return next(misses, limit)
+
+    def first_entry(self, pages: int) -> int:
+        return self._first_needed(pages * PAGE_TOKENS)
 
     def attach(self, sequence: CachedSequence, fork: int) -> None:
         first = self._first_needed(sequence.computed)

@@ -8,7 +8,7 @@ entry that is kept rather than reused.
 from collections import deque
 from dataclasses import dataclass, field
 
-from llm.cache.group import RESUME_POINTS, CachedSequence, StateGroup, resume_points
+from llm.cache.group import RESUME_POINTS, CachedSequence, Find, StateGroup, resume_points
 from llm.cache.layout import GroupLayout
 from llm.cache.pages import Entry, PagePool
 from llm.step import PAGE_TOKENS, ChunkStates
@@ -40,9 +40,12 @@ class RecurrentGroup(StateGroup):
     def held_entries(self) -> int:
         return sum(len(held.entries) for held in list(self._held.values()))
 
-    def longest_hit(self, sequence: CachedSequence, limit: int) -> int:
-        hits = (n for n in range(limit, 0, -1) if self._pool.find(self._key(sequence, n - 1)))
+    def longest_hit(self, sequence: CachedSequence, limit: int, find: Find) -> int:
+        hits = (n for n in range(limit, 0, -1) if find(self._key(sequence, n - 1)))
         return next(hits, 0)
+
+    def first_entry(self, pages: int) -> int:
+        return pages - 1
 
     def attach(self, sequence: CachedSequence, fork: int) -> None:
         pages = sequence.computed // PAGE_TOKENS

@@ -1,6 +1,6 @@
 """Keys and values that are kept only while a window can still see them."""
 
-from llm.cache.group import RESUME_POINTS, CachedSequence, resume_points
+from llm.cache.group import RESUME_POINTS, CachedSequence, Find, resume_points
 from llm.cache.paged import PagedGroup
 from llm.step import PAGE_TOKENS
 
@@ -8,12 +8,12 @@ from llm.step import PAGE_TOKENS
 class WindowGroup(PagedGroup):
     """Pages behind the window are released, but stay findable until others need them."""
 
-    def longest_hit(self, sequence: CachedSequence, limit: int) -> int:
+    def longest_hit(self, sequence: CachedSequence, limit: int, find: Find) -> int:
         hit = limit
         for index in reversed(range(limit)):
-            if index < self._first_needed(hit * PAGE_TOKENS):
+            if index < self.first_entry(hit):
                 break
-            if not self._pool.find(self._key(sequence, index)):
+            if not find(self._key(sequence, index)):
                 hit = index
         return hit
 

@@ -12,6 +12,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from llm.engine.context import ExecutionContext
 from llm.engine.core import Deliveries, EngineCore
 from llm.engine.stats import EngineStats
@@ -27,6 +29,8 @@ Post = Callable[[Callable[[], None]], object]
 
 # Stopping waits this long for a step to end, and then goes on without it.
 _STOP_SECONDS = 3
+# While requests wait for the prompt cache, the engine checks this often whether its disk has hung.
+_DISK_POLL_SECONDS = 1
 
 
 class _Begin(NamedTuple):
@@ -44,13 +48,20 @@ class _Resume(NamedTuple):
     guide: Guide
 
 
+class _Collect:
+    """The prompt cache's workers may have results."""
+
+
+_Command = _Begin | _End | _Resume | _Collect | None
+
+
 class Engine:
     """Other threads only queue commands, so a slot's requests reach it strictly in order."""
 
     def __init__(self, core: EngineCore) -> None:
         self.core = core
         self.has_failed = self.has_hung = False  # Failed: it died or hung, and was not stopped.
-        self._commands: SimpleQueue[_Begin | _End | _Resume | None] = SimpleQueue()
+        self._commands: SimpleQueue[_Command] = SimpleQueue()
         self._slow_masks = ThreadPoolExecutor(1, "masks")
         self._thread: threading.Thread | None = None
         self._alive = False
@@ -63,6 +74,8 @@ class Engine:
 
     def start(self, post: Post) -> None:
         self._alive = True
+        if disk := self.core.cache.disk:
+            disk.start(partial(self._commands.put, _Collect()))
         self._thread = threading.Thread(target=self._run, args=(post,), name="engine", daemon=True)
         self._thread.start()
 
@@ -74,6 +87,8 @@ class Engine:
         if self._thread:
             self._thread.join(_STOP_SECONDS)
         self._slow_masks.shutdown(wait=False, cancel_futures=True)
+        if disk := self.core.cache.disk:
+            disk.stop()
 
     def give_up_if_hung(self, seconds: float) -> None:
         """Fails the open requests if one step has taken this long. On the observers' thread."""
@@ -103,7 +118,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         core, scheduler = self.core, self.core.scheduler
-        return EngineStats(
+        stats = EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages=core.cache.pool.size,
@@ -121,14 +136,28 @@ class Engine:
             graph_evictions=core.runner.dispatcher.store.evictions,
             steps={phase: dict(paths) for phase, paths in core.runner.dispatcher.steps.items()},
         )
+        if not (disk := core.cache.disk):
+            return stats
+        return replace(
+            stats,
+            prompt_cache_restored_tokens=disk.restored_tokens,
+            prompt_cache_read_bytes=disk.folder.read_bytes,
+            prompt_cache_written_bytes=disk.folder.written_bytes,
+            prompt_cache_evictions=disk.folder.evictions,
+            prompt_cache_failed_reads=disk.folder.failed_reads,
+            prompt_cache_failed_writes=disk.folder.failed_writes,
+        )
 
     def _run(self, post: Post) -> None:
         try:
             while self._alive:
                 if not (self._commands.empty() and self._step()):
-                    self._handle(self._commands.get())
+                    self._handle(self._next_command())
                 self._hand_over_slow_masks()
                 self._flush(post)
+            if disk := self.core.cache.disk:
+                for sequence in self.core.scheduler.running:
+                    disk.save(sequence)
         except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("The engine died")
             self.has_failed = True
@@ -145,7 +174,13 @@ class Engine:
         self._busy_since = None
         return ran
 
-    def _handle(self, command: _Begin | _End | _Resume | None) -> None:
+    def _next_command(self) -> _Command:
+        may_wait_for_disk = self.core.cache.disk and self.core.scheduler.waiting
+        with suppress(Empty):
+            return self._commands.get(timeout=_DISK_POLL_SECONDS if may_wait_for_disk else None)
+        return _Collect()
+
+    def _handle(self, command: _Command) -> None:
         match command:
             case _Begin():
                 self.core.begin(*command)
@@ -153,6 +188,8 @@ class Engine:
                 self.core.end(slot)
             case _Resume(context, guide) if context.guide is guide:
                 self.core.attempt(context, context.resume)
+            case _Collect() if self.core.cache.disk:
+                self.core.cache.disk.collect()
 
     def _hand_over_slow_masks(self) -> None:
         while self.core.newly_paused:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
+from llm.cache.disk import Restore
 from llm.cache.manager import CacheManager
 from llm.engine.pacer import Pacer
 from llm.engine.proposers.base import Proposer, propose_drafts
@@ -43,6 +44,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self._blocked = None
+        if self.cache.disk:
+            self.cache.disk.note_leave(sequence)
         if sequence in self.running:
             self.running.remove(sequence)
             self.cache.release(sequence)
@@ -89,12 +92,21 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if not sequence.is_decoding or self.cache.reserve(sequence, sequence.length):
+            if not sequence.is_decoding or self._reserve_running(sequence, sequence.length):
                 index += 1
             else:
                 self._send_back(self.running[-1])
                 self.preemptions += 1
         return self.preemptions > before
+
+    def _reserve_running(self, sequence: Sequence, end: int) -> bool:
+        """Short of pages, a running sequence takes those of a restore from disk."""
+        if self.cache.reserve(sequence, end):
+            return True
+        if not self.cache.disk:
+            return False
+        self.cache.disk.interrupt()
+        return self.cache.reserve(sequence, end)
 
     def _send_back(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -116,7 +128,8 @@ class Scheduler:
             first_logit = max(start, sequence.logits_from)
             longest = min(budget, self.pacer.longest_chunk(start, allowance))
             end = min(sequence.length, start + longest, first_logit + spare_logits + 1)
-            if not self.cache.reserve(sequence, end):
+            reserve = self.cache.reserve if is_new else self._reserve_running
+            if not reserve(sequence, end):
                 if is_new:
                     self.cache.release(sequence)
                     self._blocked = (sequence, self.cache.pool.available)
@@ -137,10 +150,7 @@ class Scheduler:
         return chunks
 
     def _attach_first_waiting(self, being_filled: set[bytes]) -> Sequence | None:
-        if not (sequence := next((each for each in self.waiting if not each.paused), None)):
-            return None
-        blocked, available = self._blocked or (None, 0)
-        if sequence is blocked and self.cache.pool.available <= available:
+        if not (sequence := self._first_ready()):
             return None
         hit, fork = self.cache.longest_hit(sequence)
         next_page = hit // PAGE_TOKENS
@@ -150,6 +160,22 @@ class Scheduler:
             return None
         self.cache.attach(sequence, hit, fork)
         return sequence
+
+    def _first_ready(self) -> Sequence | None:
+        """Others may pass a sequence that waits for the disk, but not one that waits for pages."""
+        blocked, available = self._blocked or (None, 0)
+        for sequence in self.waiting:
+            if sequence.paused:
+                continue
+            if sequence is blocked and self.cache.pool.available <= available:
+                return None
+            match self.cache.disk.restore(sequence) if self.cache.disk else Restore.DONE:
+                case Restore.DONE:
+                    return sequence
+                case Restore.NO_ROOM:
+                    self._blocked = (sequence, self.cache.pool.available)
+                    return None
+        return None
 
     def _admit(self, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:

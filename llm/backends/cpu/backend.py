@@ -91,6 +91,7 @@ class CpuBackend:
         self.cache_layout = CacheLayout(decoder.states, partial(kv_bytes, library))
         self.attention_break_even = decoder.attention_break_even * (_INT8_COST if bits < 16 else 1)
         self.short_limit = decoder.short_limit
+        self.instruction_set = library.name
         self._decoder = decoder
         self._library = library
         self._pool = shared_pool(library, threads)
@@ -106,6 +107,7 @@ class CpuBackend:
             threads=self._pool.size,
         )
         self._pool.interleave(self._state.cache)
+        self.cache_memory = self._state.cache.data
         self._sampler = Sampler(self._library, self._pool, self._state.logits, slots)
 
     def run_eager(self, batch: ForwardBatch) -> Floats:
