@@ -1,5 +1,6 @@
 """The settings that a draft model runs with, and what rules one out before any weights load."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,6 +29,8 @@ def draft_settings(settings: EngineSettings, model: str) -> EngineSettings:
         quantization=settings.draft_quantization,
         max_model_len=None,
         max_num_batched_tokens=DRAFT_STEP_TOKENS,
+        # Its steps are all small enough for graphs, so a bypass would save no memory.
+        max_graph_capture_tokens=None if settings.enforce_eager else sys.maxsize,
     )
 
 

@@ -8,10 +8,10 @@ from llm.engine.pacer import moved_towards
 
 # A model that gains nothing may take this share of the time, to show whether that has changed.
 TRIAL_SHARE = 0.02
-# Drafting rests once it has lost this many steps since it last broke even.
+# Drafting rests once it has lost this many steps.
 _TOLERATED_LOSS = 4
-# Drafting that seems to take longer than this many steps was held up by something else.
-_LONGEST_DRAFTING = 3
+# Earlier gains offset a loss of up to this many steps, so that a hard passage causes no rest.
+_REMEMBERED_GAIN = 12
 # A step without drafts shows what a drafted row costs. Such steps thin out to one in this many.
 _LONGEST_INTERVAL = 24
 # Until they are measured: the share of a token's time that drafts save, and a drafted row's cost.
@@ -46,7 +46,7 @@ class DraftGain:
         self._hope = _HOPED_SAVING * self._token_cost
         self._saving = self._hope  # For each token of a drafted sequence.
         self._pass_cost = 0.0
-        self._row_costs = deque([_HOPED_ROW_COST], maxlen=7)
+        self._row_costs = deque([_HOPED_ROW_COST], maxlen=15)
         self._row_cost = _HOPED_ROW_COST
         self._step_seconds = 0.0
         self._previous_plain_seconds = 0.0  # Zero if the previous step had drafts.
@@ -82,8 +82,8 @@ class DraftGain:
         plain_seconds = seconds / (1 + self._row_cost * drafted_rows)
         self._step_seconds = moved_towards(self._step_seconds, plain_seconds)
 
-        saved = self._book_drafts(work, plain_seconds) if work.passes else 0
-        spent = work.catch_up_seconds / plain_seconds
+        saved = self._book_drafts(work) if work.passes else 0
+        spent = work.catch_up_seconds / self._step_seconds
         self._debt = max(0, self._debt + spent - saved - TRIAL_SHARE)
         if not (self._debt or work.passes):
             if self._is_resting:
@@ -97,15 +97,17 @@ class DraftGain:
         self._row_cost = max(0, median(self._row_costs))
         self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
 
-    def _book_drafts(self, work: DraftWork, plain_seconds: float) -> float:
+    def _book_drafts(self, work: DraftWork) -> float:
         """Returns the time that the drafts saved, which may be negative."""
-        drafting = min(work.drafting_seconds / plain_seconds, _LONGEST_DRAFTING)
+        # A pass is booked at its usual cost, since one that was held up is not the model's fault.
+        pass_cost = work.drafting_seconds / work.passes / self._step_seconds
+        self._pass_cost = moved_towards(self._pass_cost, pass_cost)
+        drafting = work.passes * self._pass_cost
         saved = work.accepted * self._token_cost - work.rows * self._row_cost - drafting
         tokens = work.sequences + work.accepted
         self._saving += (saved - self._saving * tokens) / _REMEMBERED_TOKENS
-        self._pass_cost = moved_towards(self._pass_cost, drafting / work.passes)
         self._steps_to_comparison -= 1
-        self._loss = max(0, self._loss - saved)
+        self._loss = max(-_REMEMBERED_GAIN, self._loss - saved)
         self._is_resting = self._loss > _TOLERATED_LOSS
         return saved
 

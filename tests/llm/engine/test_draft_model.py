@@ -1,18 +1,20 @@
 """A draft model changes no bit of an answer, and stops drafting where that gains nothing."""
 
 import json
+import random
 from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from llm.engine.proposers.gain import TRIAL_SHARE
+from llm.engine.proposers.gain import TRIAL_SHARE, DraftGain, DraftWork
 from llm.errors import LoadError
 from llm.weights.checkpoint import Checkpoint
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.families import VARIANTS
 from tests.support.models import SMALL_VOCAB, make_small
+from tests.support.settings import resolved_config
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -226,6 +228,25 @@ def test_drafting_resumes_once_it_gains_again(checkpoint, clock):
     assert clock.now < 300 / 2
 
 
+def test_uneven_steps_and_hard_passages_do_not_stop_drafts_that_gain():
+    gain, generator, drafted = DraftGain(batch_size=1), random.Random(0), 0
+
+    def uneven(seconds):
+        stall = 5 if generator.random() < 0.05 else 1
+        return seconds * generator.uniform(0.7, 1.3) * stall
+
+    for step in range(2000):
+        work = DraftWork()
+        if gain.may_draft:
+            drafted += 1
+            accepted = 0 if step % 100 >= 88 else generator.randrange(3)
+            work = DraftWork(
+                drafting_seconds=uneven(0.4), passes=2, sequences=1, rows=2, accepted=accepted
+            )
+        gain.observe(work, uneven(1 + 0.05 * work.rows), work.rows)
+    assert drafted > 1900
+
+
 def test_a_full_batch_never_runs_the_draft_model(checkpoint, clock):
     with Drafting(clock, checkpoint("plain"), checkpoint("plain"), slots=12) as harness:
         harness.run(*(job(random_prompt(9, n), 40 - n, temperature=1) for n in range(12)))
@@ -244,6 +265,7 @@ def test_a_long_prompt_is_read_after_its_first_token_and_only_for_a_long_reply(c
     assert (is_draft, first.chunks[0].length, first.chunks[0].logits) == (False, 700, 1)
     assert max(chunk.length for chunk in harness.draft_chunks) < 200
     assert harness.core.accepted_draft_tokens > 150
+    assert harness.draft.runner.dispatcher.steps["prefill"]["bypass"] == 0
 
 
 def test_requests_outlive_a_draft_model_that_fails(checkpoint, clock, caplog):
@@ -262,6 +284,18 @@ def test_both_caches_and_both_sets_of_graphs_keep_to_one_budget(checkpoint, cloc
     caches = [each.capacity.pages * each.backend.cache_layout.page_bytes for each in runners]
     assert 2_900_000 < sum(caches) <= 3_000_000
     assert sum(each.capacity.graph_bytes for each in runners) == 1_000_000
+
+
+def test_the_draft_model_is_a_flag_a_variable_and_a_key_for_each_model(tmp_path):
+    def drafts(*arguments, **environment):
+        models = resolved_config(*arguments, **environment).models.values()
+        return [(each.draft_model, each.draft_quantization) for each in models]
+
+    path = tmp_path / "hotslot.toml"
+    path.write_text('[models.a]\ndraft-model = "d"\ndraft-quantization = "none"\n[models.b]\n')
+    assert drafts("--config", path) == [("d", "none"), (None, "int8")]
+    assert drafts("--draft-model", "d", "--draft-quantization", "int4") == [("d", "int4")]
+    assert drafts(HOTSLOT_DRAFT_MODEL="d") == [("d", "int8")]
 
 
 @pytest.mark.parametrize(
