@@ -52,12 +52,12 @@ class RunnerLoader:
         """Refuses a draft model that cannot go with this one."""
         with draft_checks.naming_draft(model):
             settings, kind = draft_checks.draft_settings(self._settings, model), self._device.kind
-            draft_checks.refuse_other_backend(self._settings, kind, bool(self.decoder))
-            theirs = load_tokenizer(Checkpoint(model).folder).backend_tokenizer
+            draft_checks.refuse_other_backend(self._settings, kind, self.config)
+            checkpoint = Checkpoint(model)
+            draft_checks.refuse_other_backend(settings, kind, read_config(checkpoint))
+            theirs = load_tokenizer(checkpoint.folder).backend_tokenizer
             draft_checks.refuse_other_vocabulary(tokenizer.backend_tokenizer, theirs)
-            draft = RunnerLoader(settings, self._device)
-            draft_checks.refuse_other_backend(settings, kind, bool(draft.decoder))
-        return draft
+            return RunnerLoader(settings, self._device)
 
     def load_pair(self, draft: "RunnerLoader", slot_count: int) -> tuple[ModelRunner, DraftRunner]:
         """Both models' weights load first, and their caches share the memory that is left."""

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from llm.errors import LoadError
+from llm.errors import LoadError, UnsupportedError
+from llm.models.config import ModelConfig
+from llm.models.registry import describe
 from llm.runner.capacity import DRAFT_STEP_TOKENS
 from llm.settings import EngineSettings
 
@@ -34,10 +36,14 @@ def draft_settings(settings: EngineSettings, model: str) -> EngineSettings:
     )
 
 
-def refuse_other_backend(settings: EngineSettings, device_kind: str, has_blocks: bool) -> None:
+def refuse_other_backend(settings: EngineSettings, device_kind: str, config: ModelConfig) -> None:
     """Elsewhere, verifying a draft could change the last bits of the logits."""
-    automatic = device_kind if has_blocks else "transformers"
-    if (name := automatic if settings.backend == "auto" else settings.backend) != "cpu":
+    name = device_kind if settings.backend == "auto" else settings.backend
+    try:
+        describe(config)
+    except UnsupportedError:
+        name = "transformers"
+    if name != "cpu":
         raise LoadError(f"both models need the cpu back end, but {settings.model} gets {name}")
 
 

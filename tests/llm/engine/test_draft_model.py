@@ -324,4 +324,6 @@ def test_an_unfit_draft_model_is_refused_before_any_weights_load(checkpoint, tmp
     with pytest.raises(LoadError, match=r"renamed: its vocabulary .* is 'b' in place of 'a'"):
         Harness(folder, draft_model=str(renamed))
     with pytest.raises(LoadError, match="fallback gets transformers"):
-        Harness(folder, draft_model=str(fallback), draft_quantization="none")
+        Harness(folder, draft_model=str(fallback))
+    with pytest.raises(LoadError, match="fallback gets transformers"):
+        Harness(fallback, draft_model=str(folder))
