@@ -34,6 +34,10 @@ FAMILIES = {
 }
 
 
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
 @cache
 def checkpoint(name, parent):
     config = VARIANTS[name] | {"max_position_embeddings": 2048}
@@ -135,7 +139,7 @@ def test_every_kind_of_state_resumes_after_a_restart_with_the_same_bits(model, k
     assert stats.pages_used == 0
 
 
-@pytest.mark.parametrize("model", ["biases", "qwen3_5_moe"], indirect=True)
+@pytest.mark.parametrize("model", ["biases", slow("qwen3_5_moe")], indirect=True)
 def test_an_evicted_prompt_comes_back_from_disk(model, folder, computed):
     layout = serve(model).backend.cache_layout
     size = layout.sequence_pages(352, 352) * layout.page_bytes
@@ -146,7 +150,7 @@ def test_an_evicted_prompt_comes_back_from_disk(model, folder, computed):
         assert again.same_as(computed)
 
 
-@pytest.mark.parametrize("model", ["biases", "qwen3_5_moe"], indirect=True)
+@pytest.mark.parametrize("model", ["biases", slow("qwen3_5_moe")], indirect=True)
 def test_damage_costs_only_what_depends_on_it_and_heals(model, folder, computed):
     for damaged, expected in [(1, 256), (None, 0)]:
         for path in entry_files(folder)[:damaged]:
@@ -277,7 +281,7 @@ def test_a_running_request_takes_a_restores_pages_and_is_not_preempted(model, fo
     assert (stats.preemptions, stats.prefix_cache_hits, stats.pages_used) == (0, 288, 0)
 
 
-@pytest.mark.parametrize("model", ["biases", "gpt_oss", "qwen3_5_moe"], indirect=True)
+@pytest.mark.parametrize("model", ["biases", slow("gpt_oss"), slow("qwen3_5_moe")], indirect=True)
 def test_preempted_requests_keep_their_bits(model, folder):
     jobs = [job(random_prompt(260, seed), 120) for seed in range(3)]
     with serve(model) as harness:
