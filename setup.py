@@ -20,8 +20,13 @@ BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI}
     BUILDS["avx512_bf16"] = [*VNNI, "-mavx512bf16"]
+    BUILDS["amx"] = [*BUILDS["avx512_bf16"], "-mamx-tile", "-mamx-bf16", "-mamx-int8"]
+    BUILDS["avx_vnni"] = [*AVX2, "-mavxvnni"]
 elif platform.machine() == "aarch64":
     BUILDS["neon"] = ["-march=armv8.2-a+dotprod"]
+
+# These need GCC 11. With an older compiler, the next best build serves their processors.
+OPTIONAL_BUILDS = ("amx", "avx_vnni")
 
 ADVICE = (
     "Install GCC 10 or later (apt install gcc libc6-dev, or dnf install gcc), "
@@ -37,7 +42,10 @@ class BuildKernels(build_ext):
         self._require("int x;", [], f"a C compiler, and {compiler} does not run")
         self._require("#include <stdlib.h>", [], "the C library's headers")
         for name, flags in BUILDS.items():
-            self._require("int x;", flags, f"a newer C compiler: {compiler} cannot build {name}")
+            if name not in OPTIONAL_BUILDS:
+                self._require(
+                    "int x;", flags, f"a newer C compiler: {compiler} cannot build {name}"
+                )
         self.parallel = True
         super().build_extensions()
 
@@ -69,6 +77,7 @@ if __name__ == "__main__":
                 extra_compile_args=[*COMMON_FLAGS, *flags, "-g0"],
                 libraries=["m", "pthread"],
                 py_limited_api=True,
+                optional=name in OPTIONAL_BUILDS,
             )
             for name, flags in BUILDS.items()
         ],

@@ -11,7 +11,9 @@ Name = Annotated[str, Meta(min_length=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Quantization = Literal["none", "int8", "int4"]
-InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "portable"]
+InstructionSet = Literal[
+    "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"
+]
 
 
 def about(description: str, *other_names: str) -> Meta:

@@ -148,6 +148,10 @@ class Kernels:
     def written_pages(self):
         return int((self._used_pages != _NAN_BYTE).any(axis=1).sum())
 
+    @property
+    def has_split_keys(self):
+        return bool(self._state.attention_partials.any())
+
     def load(self, spec):
         """A copy of a spec, whose weights and states are in the kernels' own form."""
         if isinstance(spec, tuple):

@@ -51,7 +51,8 @@ class KernelContext(ForwardContext):
     def operands(self, width: int, rows: RowSet) -> Buffer:
         """A buffer in the tiles that a bf16 matmul reads."""
         layout = self.layout
-        count = round_up(rows.capacity, layout.tile_rows) * round_up(width, layout.strip)
+        depth = round_up(width, layout.strip) + layout.depth_padding
+        count = round_up(rows.capacity, layout.tile_rows) * depth
         return self._buffer(count * layout.operand_bytes, width, 0, rows)
 
     def quantized(self, width: int, rows: RowSet) -> Buffer:

@@ -53,7 +53,8 @@ class CallList:
 def supported_instruction_sets() -> list[str]:
     """The builds that this CPU runs, the best first."""
     cpu_runs = _load("portable").functions.cpu_runs
-    return [name for name in get_args(InstructionSet) if cpu_runs(name.encode())]
+    built = (name for name in get_args(InstructionSet) if _find(name))
+    return [name for name in built if cpu_runs(name.encode())]
 
 
 def load_kernels(instruction_set: str | None) -> KernelLibrary:
@@ -65,7 +66,11 @@ def load_kernels(instruction_set: str | None) -> KernelLibrary:
 
 @cache
 def _load(name: str) -> KernelLibrary:
-    found = find_spec(f"{__package__}._kernels_{name}")
-    if not (found and found.origin):
+    if not (path := _find(name)):
         raise LoadError("the C kernels are not built: install hotslot with pip, or run make")
-    return KernelLibrary(name, found.origin)
+    return KernelLibrary(name, path)
+
+
+def _find(name: str) -> str | None:
+    found = find_spec(f"{__package__}._kernels_{name}")
+    return found.origin if found else None

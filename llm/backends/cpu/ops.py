@@ -179,8 +179,10 @@ def _attention(
             values=heads(values, spec.value_norm, is_rotated=False),
         )
     output = context.operands(spec.heads * state.value_dim, queries.rows)
-    context.call(
-        "attention",
+    partials = context.state.attention_partials
+    arguments = dict(
+        partials=partials.ctypes.data,
+        partials_bytes=len(partials),
         step=context.step,
         kv=state.data,
         queries=heads(queries, spec.query_norm, is_rotated=True),
@@ -195,6 +197,8 @@ def _attention(
         scaling_period=scaling.period if scaling else 0,
         scaling_offset=scaling.offset if scaling else 0,
     )
+    context.call("attention", **arguments)
+    context.call("merge_attention", **arguments)
     return output
 
 

@@ -17,6 +17,8 @@ from llm.runner.state_indices import index_states
 from llm.step import PAGE_TOKENS, Chunk, SlotTable, Tokens
 
 _BF16_BYTES = 2
+# See kernels/attention.h. A step that would need more does not split its keys.
+_PARTIALS_BYTES_FOR_EACH_THREAD = 2 << 20
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
 )
@@ -45,6 +47,7 @@ class SharedState:
         self.cache = memory.reserve(pages * layout.page_bytes)
         logits = memory.reserve(slots.max_logits * round_up(vocab_size, library.layout.panel) * 4)
         self.logits = logits.view(np.float32).reshape(slots.max_logits, -1)[:, :vocab_size]
+        self.attention_partials = memory.reserve(_PARTIALS_BYTES_FOR_EACH_THREAD * threads)
         self._chunks = np.zeros(slots.count * len(Chunk._fields), np.int32)
         structs = library.structs
         self.step: Any = structs.Step(

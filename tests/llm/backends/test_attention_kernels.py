@@ -117,6 +117,18 @@ def test_cuts_and_rejected_drafts_change_no_bit(name, build):
 
 
 @pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("name", ["grouped", "window_300", "chunked_50", "everything"])
+def test_spans_that_have_tasks_of_their_own_change_no_bit(name, build):
+    """The short chunks lie on both sides of a span's edge, and across it."""
+    spec, args, cuts, _ = case(name)
+    whole = Kernels(build, spec).run(*args, chunks=whole_texts(map(sum, cuts)))
+    kernels = Kernels(build, spec, threads=4)
+    cuts = ((250, 3, 5, 1, 250, 6, 1, 12), (257, 2, 1, 40), (2, 1))
+    assert torch.equal(kernels.run_in_steps(*args, cuts=cuts), whole)
+    assert kernels.has_split_keys
+
+
+@pytest.mark.parametrize("build", BUILDS)
 def test_a_layer_reads_the_cache_of_an_earlier_one(build):
     """The layers in between have caches of their own, in the same pages and in other tables."""
 

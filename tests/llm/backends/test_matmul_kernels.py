@@ -16,14 +16,25 @@ CLAMPED_SWIGLU = Activation("silu", slope=1.702, limit=1.5, up_offset=1)
 
 def test_every_number_of_rows_in_a_tile(build):
     kernels, matrix = Kernels(build), random_matrix(37, 70, has_bias=True)
-    x = randn(26, 70)
+    x = randn(35, 70)
     together = kernels.run(linear, x, matrix)
     assert_close(together, by_definition(linear, x, matrix))
     for rows in range(1, len(x)):
         assert torch.equal(kernels.run(linear, x[-rows:], matrix), together[-rows:])
 
 
-# The last has several blocks of rows on every build.
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize(("threads", "inputs"), [(1, 1024), (2, 1410), (7, 2048)])
+def test_blocks_of_rows_and_slices_of_the_depth_change_no_bit(build, bits, threads, inputs):
+    """Few rows are multiplied in one pass along the depth, and 4-bit weights are not unpacked."""
+    kernels, x = Kernels(build, bits=bits, threads=threads), randn(550, inputs)
+    matrix = random_matrix(290, inputs, has_bias=True)
+    together = kernels.run(linear, x, matrix)
+    for first, end in (0, 1), (285, 290), (530, 550):
+        assert torch.equal(kernels.run(linear, x[first:end], matrix), together[first:end])
+
+
+# The last has several slices of the depth.
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"), [(1, 1, 2), (5, 64, 32), (13, 33, 34), (131, 45, 2050)]
 )

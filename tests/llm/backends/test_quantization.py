@@ -44,7 +44,7 @@ def total_error(actual, expected):
 @every_width
 def test_every_number_of_rows_in_a_tile(build, bits):
     kernels, matrix = Kernels(build, bits=bits), random_matrix(37, 70, has_bias=True)
-    x = randn(14, 70)
+    x = randn(20, 70)
     x[3] = 0
     together = kernels.run(linear, x, matrix)
     assert_close(together, dequantized(kernels, linear, x, matrix))
@@ -52,7 +52,7 @@ def test_every_number_of_rows_in_a_tile(build, bits):
         assert torch.equal(kernels.run(linear, x[-rows:], matrix), together[-rows:])
 
 
-# The last has several blocks of rows on every build.
+# The last has several slices of the depth.
 @every_build
 @every_width
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 2), (5, 64, 128), (67, 35, 4098)])

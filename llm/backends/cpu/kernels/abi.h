@@ -43,7 +43,7 @@ STRUCT(Call, const Kernel *kernel; const void *arguments;);
 
 // How this build wants its data laid out, and its limits; see tile.h and quantized.h.
 STRUCT(Layout,
-    int32_t panel, tile_rows, strip, operand_bytes, group, quantized_group_bytes;
+    int32_t panel, tile_rows, strip, depth_padding, operand_bytes, group, quantized_group_bytes;
     int32_t max_head_dim, max_scan_dim;
 );
 

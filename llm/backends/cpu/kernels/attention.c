@@ -1,32 +1,18 @@
 // Paged causal attention, with the same arithmetic for prefill and decode.
 //
-// A query is one token's one head; those that share a KV head are the rows of the tile. Keys
-// are read from the cache in spans at fixed positions, with a running softmax. A masked key
-// adds an exact zero, so a query's result does not depend on which others share its task.
+// The queries that share a KV head are the rows of the tile. A masked key adds an exact zero, so a
+// query's result does not depend on which others share its task.
 #include <float.h>
 
-#include "kv_cache.h"
-#include "nonlinear.h"
+#include "attention.h"
 
-enum { SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE_TOKENS, TASK_QUERIES = 8 * TILE_ROWS };
-
-// See `AttentionSpec` in ops/attention.py. An option that is not in use is zero.
-STRUCT(Attention,
-    const Step *step;
-    KvCache kv;
-    Heads queries;
-    Activation output;
-    int32_t heads, window, window_is_chunked;
-    float scale, soft_cap;
-    const float *sinks;
-    float scaling_strength;
-    int32_t scaling_period, scaling_offset;
-);
+// Rows of scores that lay a power of two apart would compete for the same sets of the L1 cache.
+enum { SCORES_STRIDE = SPAN + PANEL / 2 };
 
 // Which queries a task has, and which pages they read.
 typedef struct {
-    const Chunk *chunk;
-    int first_token, first_query, count;
+    ChunkPlan plan;
+    int first_query, count;
     const int32_t *pages;
     int kv_head, first_page, end_page;
 } Assignment;
@@ -38,32 +24,17 @@ typedef struct {
     int key_dim, padded_value_dim;
     // By query:
     int first_key[TASK_QUERIES], end_key[TASK_QUERIES];
-    float largest[TASK_QUERIES];
-    Vec weight_sums[TASK_QUERIES];
+    Softmax totals[TASK_QUERIES];
     Operand queries[TASK_QUERIES * MAX_HEAD_DIM] __attribute__((aligned(64)));
     float value_sums[TASK_QUERIES * MAX_HEAD_DIM] __attribute__((aligned(64)));
 } Task;
 
-static int group_size(const Attention *attention) {
-    return attention->heads / attention->kv.kv_heads;
-}
-
-static int tasks_per_head(const Attention *attention, const Chunk *chunk) {
-    return ceil_div(chunk->length * group_size(attention), TASK_QUERIES);
+INLINE int count_chunk_tasks(const Attention *attention, const ChunkPlan *plan) {
+    return plan->tasks * attention->kv.kv_heads;
 }
 
 static int count_tasks(const Attention *attention) {
-    int tasks = 0;
-    for (int c = 0; c < attention->step->chunk_count; c++)
-        tasks += tasks_per_head(attention, attention->step->chunks + c);
-    return tasks * attention->kv.kv_heads;
-}
-
-static int first_visible(const Attention *attention, int position) {
-    const int window = attention->window;
-    if (!window) return 0;
-    return attention->window_is_chunked ? position / window * window
-                                        : max_int(0, position + 1 - window);
+    return count_all_tasks(attention, count_chunk_tasks);
 }
 
 INLINE const Bf16 *page_at(const Task *task, const Assignment *assignment, int index) {
@@ -90,7 +61,7 @@ static void score_keys(const Task *task, int first, int rows, int start, int key
     Tile tile = {
         .operands = task->queries + operand_index(first, 0, task->key_dim),
         .depth = task->key_dim,
-        .sums_stride = SPAN,
+        .sums_stride = SCORES_STRIDE,
         .prefetch_bytes = first ? 0 : PAIR_BYTES,
     };
     for (int key = 0; key < keys; key += PANEL) {
@@ -108,41 +79,33 @@ INLINE void cap_scores(float cap, int keys, float *scores) {
         vec_store(scores + key, vec_tanh(vec_load(scores + key) * (1 / cap)) * cap);
 }
 
-// Masks one query's scores, and rescales its sums for its new largest score.
-INLINE void find_largest(Task *task, int query, int start, int keys, float *scores) {
+// Masks one query's scores, and returns the largest.
+INLINE float find_largest(const Task *task, int query, int start, int keys, float *scores) {
     for (int key = max_int(0, task->end_key[query] - start); key < keys; key++)
         scores[key] = -INFINITY;
     for (int key = 0; key < min_int(keys, task->first_key[query] - start); key++)
         scores[key] = -INFINITY;
-    const Vec before = vec_splat(task->largest[query]);
-    Vec low = before, high = before;
+    Vec low = vec_splat(-FLT_MAX), high = low;
     for (int key = 0; key < keys; key += PANEL) {
         low = vec_max(low, vec_load(scores + key));
         high = vec_max(high, vec_load(scores + key + LANES));
     }
-    task->largest[query] = vec_largest(vec_max(low, high));
-    if (start <= task->first_key[query]) return;  // It has no sums yet.
-    const Vec factor = vec_rough_exp2(before - task->largest[query]);
-    float *sums = task->value_sums + query * task->padded_value_dim;
-    for (int at = 0, end = task->padded_value_dim; at < end; at += LANES)
-        vec_store(sums + at, vec_load(sums + at) * factor);
-    task->weight_sums[query] *= factor;
+    return vec_largest(vec_max(low, high));
 }
 
-INLINE void weigh_keys(Task *task, int query, int keys, const float *scores, Operand *weights) {
-    const float largest = task->largest[query];
-    Vec total = task->weight_sums[query];
+INLINE Vec weigh_keys(float largest, int keys, const float *scores, Operand *weights) {
+    Vec total = vec_splat(0);
     for (int key = 0; key < keys; key += PANEL) {
         Vec low = vec_rough_exp2(vec_load(scores + key) - largest);
         Vec high = vec_rough_exp2(vec_load(scores + key + LANES) - largest);
         vec_store_operand_pair(weights + operand_index(0, key, SPAN), low, high);
         total += low + high;
     }
-    task->weight_sums[query] = total;
+    return total;
 }
 
-static void add_values(Task *task, int first, int rows, int start, int keys,
-                       const Operand *weights) {
+static void sum_values(const Task *task, int first, int rows, int start, int keys,
+                       const Operand *weights, float *sums) {
     const Bf16 *pages[SPAN_PAGES];
     for (int at = 0; at * PAGE_TOKENS < keys; at++)
         pages[at] = page_at(task, &task->own, start / PAGE_TOKENS + at);
@@ -153,62 +116,73 @@ static void add_values(Task *task, int first, int rows, int start, int keys,
         .prefetch_pages = task->prefetched,
         .prefetch_bytes = first ? 0 : PAIR_BYTES,
         .sums_stride = task->padded_value_dim,
-        .add_to_sums = start > task->first_key[first],
     };
     for (int at = 0; at < task->padded_value_dim; at += PANEL) {
         tile.page_offset = keys_size(&task->attention->kv) + at * PAGE_TOKENS;
-        tile.sums = task->value_sums + first * task->padded_value_dim + at;
+        tile.sums = sums + at;
         multiply_tile(&tile, rows);
     }
 }
 
-static void attend(Task *task) {
-    float scores[TILE_ROWS * SPAN] __attribute__((aligned(64)));
+// Merges a query's partial into its totals, or leaves it for merge_attention.
+INLINE void keep_partial(Task *task, int query, int span, const Softmax *partial,
+                         const float *sums) {
+    const int dim = task->padded_value_dim, first_span = task->first_key[query] / SPAN;
+    if (span < first_span || span * SPAN >= task->end_key[query]) return;
+    if (!task->own.plan.is_split)
+        return merge_partial(task->totals + query, task->value_sums + query * dim, partial, sums,
+                             dim, span == first_span);
+    Softmax *kept = partial_at(task->attention, &task->own.plan, task->own.kv_head, query, span);
+    merge_partial(kept, (float *)(kept + 1), partial, sums, dim, true);
+}
+
+// Takes the tile of queries from `first` through one span.
+static void attend_span(Task *task, int span, int first) {
+    const int rows = min_int(TILE_ROWS, task->own.count - first);
+    // The pages behind a window may already belong to another sequence.
+    const int start = max_int(span * SPAN, task->first_key[first] / PAGE_TOKENS * PAGE_TOKENS);
+    const int keys = min_int((span + 1) * SPAN, task->end_key[first + rows - 1]) - start;
+    if (keys <= 0) return;
+    // The values' sums take the place of the scores, which keeps the work within the L1 cache.
+    float scores[TILE_ROWS * MAX_HEAD_DIM] __attribute__((aligned(64))), *sums = scores;
     Operand weights[TILE_ROWS * SPAN] __attribute__((aligned(64)));
+    Softmax partials[TILE_ROWS];
+    score_keys(task, first, rows, start, keys, scores);
+    // Separate loops, so that one row's work need not wait for its own largest score.
     const float cap = task->attention->soft_cap * LOG2_E;
-    const int count = task->own.count, end = task->end_key[count - 1];
-    for (int span = task->first_key[0] / SPAN * SPAN; span < end; span += SPAN) {
-        choose_prefetched(task, max_int(span, task->own.first_page * PAGE_TOKENS));
-        for (int first = 0; first < count; first += TILE_ROWS) {
-            const int rows = min_int(TILE_ROWS, count - first);
-            // The pages behind a window may already belong to another sequence.
-            const int start = max_int(span, task->first_key[first] / PAGE_TOKENS * PAGE_TOKENS);
-            const int keys = min_int(span + SPAN, task->end_key[first + rows - 1]) - start;
-            if (keys <= 0) continue;
-            score_keys(task, first, rows, start, keys, scores);
-            // Separate loops, so that one row's work need not wait for its own largest score.
-            const int scored = round_up(keys, PANEL);
-            for (int row = 0; cap && row < rows; row++)
-                cap_scores(cap, scored, scores + row * SPAN);
-            for (int row = 0; row < rows; row++)
-                find_largest(task, first + row, start, scored, scores + row * SPAN);
-            for (int row = 0; row < rows; row++)
-                weigh_keys(task, first + row, scored, scores + row * SPAN, weights + row * STRIP);
-            add_values(task, first, rows, start, keys, weights);
-        }
-    }
+    const int scored = round_up(keys, PANEL);
+    for (int row = 0; cap && row < rows; row++)
+        cap_scores(cap, scored, scores + row * SCORES_STRIDE);
+    for (int row = 0; row < rows; row++)
+        partials[row].largest =
+            find_largest(task, first + row, start, scored, scores + row * SCORES_STRIDE);
+    for (int row = 0; row < rows; row++)
+        partials[row].weights = weigh_keys(partials[row].largest, scored,
+                                           scores + row * SCORES_STRIDE, weights + row * STRIP);
+    sum_values(task, first, rows, start, keys, weights, sums);
+    for (int row = 0; row < rows; row++)
+        keep_partial(task, first + row, span, partials + row, sums + row * task->padded_value_dim);
 }
 
 static Assignment locate_task(const Attention *attention, int index) {
-    const Chunk *chunk = attention->step->chunks;
-    int first_token = 0;
-    for (int tasks; index >= (tasks = tasks_per_head(attention, chunk) * attention->kv.kv_heads);) {
-        index -= tasks;
-        first_token += chunk++->length;
-    }
-    const int group = group_size(attention), per_head = tasks_per_head(attention, chunk);
-    const int first_query = index % per_head * TASK_QUERIES;
-    const int count = min_int(TASK_QUERIES, chunk->length * group - first_query);
-    return (Assignment){
-        .chunk = chunk,
-        .first_token = first_token,
+    const ChunkPlan plan = locate_chunk(attention, &index, count_chunk_tasks);
+    const int group = group_size(attention), start = plan.chunk->start, part = index % plan.tasks;
+    const int first_query = plan.is_split ? 0 : part * TASK_QUERIES;
+    const int count = min_int(TASK_QUERIES, plan.queries - first_query);
+    Assignment own = {
+        .plan = plan,
         .first_query = first_query,
         .count = count,
-        .pages = pages_of(attention->step, &attention->kv, chunk->slot),
-        .kv_head = index / per_head,
-        .first_page = first_visible(attention, chunk->start + first_query / group) / PAGE_TOKENS,
-        .end_page = (chunk->start + (first_query + count - 1) / group) / PAGE_TOKENS + 1,
+        .pages = pages_of(attention->step, &attention->kv, plan.chunk->slot),
+        .kv_head = index / plan.tasks,
+        .first_page = first_visible(attention, start + first_query / group) / PAGE_TOKENS,
+        .end_page = (start + (first_query + count - 1) / group) / PAGE_TOKENS + 1,
     };
+    if (plan.is_split) {
+        own.first_page = max_int(own.first_page, (plan.first_span + part) * SPAN_PAGES);
+        own.end_page = min_int(own.end_page, (plan.first_span + part + 1) * SPAN_PAGES);
+    }
+    return own;
 }
 
 static void load_query(Task *task, int query, int token, int head, int position) {
@@ -216,8 +190,6 @@ static void load_query(Task *task, int query, int token, int head, int position)
     const int dim = task->key_dim;
     task->first_key[query] = first_visible(attention, position);
     task->end_key[query] = position + 1;
-    task->largest[query] = -FLT_MAX;
-    task->weight_sums[query] = vec_splat(0);
     float values[MAX_HEAD_DIM], scale = attention->scale * LOG2_E;
     if (attention->scaling_period) {
         const int periods = (position + attention->scaling_offset) / attention->scaling_period;
@@ -229,17 +201,6 @@ static void load_query(Task *task, int query, int token, int head, int position)
                        vec_load_some(values + at, dim - at, 0) * scale, LANES);
 }
 
-static void store_result(const Task *task, int query, int token, int head) {
-    const Attention *attention = task->attention;
-    const Activation output = attention->output;
-    const int dim = attention->kv.value_dim;
-    float total = vec_sum(task->weight_sums[query]);
-    if (attention->sinks) total += exp2f(attention->sinks[head] * LOG2_E - task->largest[query]);
-    const float factor = 1 / total, *sums = task->value_sums + query * task->padded_value_dim;
-    for (int at = 0; at < dim; at += LANES)
-        store_columns(&output, token, head * dim + at, vec_load(sums + at) * factor, dim - at);
-}
-
 static void run_attention(const Attention *attention, int index, int thread) {
     const Assignment own = locate_task(attention, index);
     const int group = group_size(attention);
@@ -248,18 +209,21 @@ static void run_attention(const Attention *attention, int index, int thread) {
     task.own = own;
     task.next = locate_task(attention, min_int(index + 1, count_tasks(attention) - 1));
     task.key_dim = attention->kv.key_dim;
-    task.padded_value_dim = round_up(attention->kv.value_dim, PANEL);
+    task.padded_value_dim = padded_value_dim(attention);
 
-    int tokens[TASK_QUERIES], heads[TASK_QUERIES];
     for (int query = 0; query < own.count; query++) {
         const int in_chunk = (own.first_query + query) / group;
-        tokens[query] = own.first_token + in_chunk;
-        heads[query] = own.kv_head * group + (own.first_query + query) % group;
-        load_query(&task, query, tokens[query], heads[query], own.chunk->start + in_chunk);
+        const int head = own.kv_head * group + (own.first_query + query) % group;
+        load_query(&task, query, own.plan.first_token + in_chunk, head,
+                   own.plan.chunk->start + in_chunk);
     }
-    attend(&task);
-    for (int query = 0; query < own.count; query++)
-        store_result(&task, query, tokens[query], heads[query]);
+    for (int span = own.first_page / SPAN_PAGES; span * SPAN_PAGES < own.end_page; span++) {
+        choose_prefetched(&task, max_int(span * SPAN, own.first_page * PAGE_TOKENS));
+        for (int first = 0; first < own.count; first += TILE_ROWS) attend_span(&task, span, first);
+    }
+    for (int query = 0; !own.plan.is_split && query < own.count; query++)
+        store_result(attention, &own.plan, own.kv_head, own.first_query + query,
+                     task.totals + query, task.value_sums + query * task.padded_value_dim);
 }
 
 KERNEL(attention, Attention, count_tasks, run_attention);

@@ -2,11 +2,35 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "abi.h"
+
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-#endif
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-#include "abi.h"
+// Older compilers do not know these features by name.
+enum { AVX_VNNI = 1 << 4, AMX_BF16_TILE_AND_INT8 = 1 << 22 | 1 << 24 | 1 << 25 };
+enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+
+static bool has_avx_vnni(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & AVX_VNNI;
+}
+
+// Linux lets a process use the matrix registers only once it has asked.
+static bool may_use_amx(void) {
+    unsigned a, b, c, d;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || ~d & AMX_BF16_TILE_AND_INT8) return false;
+#if defined(SYS_arch_prctl)
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
+#endif
 
 EXPORT bool cpu_runs(const char *instruction_set) {
 #if defined(__x86_64__)
@@ -15,11 +39,13 @@ EXPORT bool cpu_runs(const char *instruction_set) {
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
     if (!strcmp(instruction_set, "avx2")) return avx2;
+    if (!strcmp(instruction_set, "avx_vnni")) return avx2 && has_avx_vnni();
     if (!strcmp(instruction_set, "avx512")) return avx512;
     bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
     if (!strcmp(instruction_set, "avx512_vnni")) return vnni;
-    if (!strcmp(instruction_set, "avx512_bf16"))
-        return vnni && __builtin_cpu_supports("avx512bf16");
+    bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+    if (!strcmp(instruction_set, "avx512_bf16")) return bf16;
+    if (!strcmp(instruction_set, "amx")) return bf16 && may_use_amx();
 #elif defined(__aarch64__) && defined(__linux__)
     if (!strcmp(instruction_set, "neon")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif

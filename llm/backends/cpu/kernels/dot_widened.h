@@ -5,7 +5,7 @@
 typedef int16_t QuantizedValue;
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 
-enum { QUAD_PARTS = 2, WEIGHT_OFFSET = 0 };
+enum { QUAD_PARTS = 2, DOT_OFFSET = 0 };
 
 INLINE Ints add_dots(Ints sums, Ints weights, Ints operands) {
 #if defined(__AVX2__)

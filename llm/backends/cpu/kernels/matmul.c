@@ -1,11 +1,15 @@
 // Activations times a packed matrix, with several ways to finish the sums.
-// A task is one panel times one block of rows.
+//
+// A task is a few panels times one block of rows. It goes along the depth in slices, so that a
+// slice of the rows stays in the L2 cache and one of a panel in L1, however wide the model is.
+// Sums wait in memory between slices, which changes no bit of them.
 #include "activation.h"
 #include "matrix.h"
 #include "nonlinear.h"
 
-// A block of rows stays in the L2 cache while the panels stream past it.
-enum { BLOCK_BYTES = 256 << 10, MIN_BLOCK_TILES = 4 };
+// The weights are read once for each block of rows.
+enum { BLOCK_TILES = (512 + TILE_ROWS - 1) / TILE_ROWS, TASK_PANELS = 8, SLICE_DEPTH = 640 };
+enum { TASKS_FOR_EACH_THREAD = 8 };
 enum { NEAR_PREFETCH_BYTES = 2048 };
 
 STRUCT(Matmul,
@@ -20,100 +24,163 @@ STRUCT(Matmul,
 // Takes the sums of one row and one panel, and writes them to the output.
 typedef void Finish(const Matmul *matmul, int row, int panel, Vec low, Vec high);
 
-static int block_rows(const Matmul *matmul) {
-    const int value_bytes = matmul->matrix->bits == 16 ? sizeof(Operand) : sizeof(QuantizedValue);
-    const int tile_bytes = TILE_ROWS * matmul->input.width * value_bytes;
-    return even_block_rows(*matmul->input.count,
-                           max_int(MIN_BLOCK_TILES, BLOCK_BYTES / tile_bytes));
-}
+// How a call is cut into tasks. The panels are cut into sets, and the sets into runs. Tasks go run
+// by run, and inside a run block by block, so a thread keeps to the same weights for any rows.
+typedef struct {
+    int blocks, block_rows, panels, sets, sets_in_run;
+} Plan;
 
-static int count_blocks(const Matmul *matmul) {
-    const int count = *matmul->input.count;
-    return matmul->input.blocks ? count : ceil_div(count, block_rows(matmul));
+typedef struct {
+    RowBlock rows;
+    int first_panel, end_panel;
+} Task;
+
+INLINE Plan plan_tasks(const Matmul *matmul) {
+    const int count = *matmul->input.count, panels = panel_count(matmul->matrix);
+    if (matmul->input.blocks) return (Plan){count, 0, panels, panels, panels};
+    if (count <= TILE_ROWS) return (Plan){count > 0, TILE_ROWS, panels, panels, panels};
+    const int block_rows = even_block_rows(count, BLOCK_TILES);
+    const int blocks = ceil_div(count, block_rows), threads = matmul->threads;
+    const int for_each_thread =
+        max_int(ceil_div(panels, TASK_PANELS * threads), ceil_div(TASKS_FOR_EACH_THREAD, blocks));
+    if (for_each_thread * threads > panels) return (Plan){blocks, block_rows, panels, panels, 1};
+    return (Plan){blocks, block_rows, panels, for_each_thread * threads, for_each_thread};
 }
 
 static int count_tasks(const Matmul *matmul) {
-    return count_blocks(matmul) * panel_count(matmul->matrix);
+    const Plan plan = plan_tasks(matmul);
+    return plan.blocks * plan.sets;
 }
 
-static RowBlock row_block(const Matmul *matmul, int index) {
-    if (matmul->input.blocks) return matmul->input.blocks[index];
-    const int rows = block_rows(matmul);
-    return (RowBlock){.first = index * rows,
-                      .end = min_int((index + 1) * rows, *matmul->input.count)};
+INLINE Task locate_task(const Matmul *matmul, const Plan *plan, int index) {
+    const int run = index / (plan->blocks * plan->sets_in_run);
+    const int block = index / plan->sets_in_run % plan->blocks;
+    const int64_t set = run * plan->sets_in_run + index % plan->sets_in_run;
+    const int first = block * plan->block_rows;
+    const RowBlock own = {.first = first,
+                          .end = min_int(first + plan->block_rows, *matmul->input.count)};
+    return (Task){
+        .rows = matmul->input.blocks ? matmul->input.blocks[block] : own,
+        .first_panel = set * plan->panels / plan->sets,
+        .end_panel = (set + 1) * plan->panels / plan->sets,
+    };
 }
 
-// Chooses what to prefetch during a task: as a rule, the panel that this thread multiplies next.
-static const uint8_t *memory_ahead(const Matmul *matmul, int task, int thread, RowBlock block,
-                                   const uint8_t *panel) {
-    const Matrix *matrix = matmul->matrix, *next = matmul->next_matrix;
-    const int threads = matmul->threads, panels = panel_count(matrix);
-    if (next && task + 1 == (int64_t)count_tasks(matmul) * (thread + 1) / threads)
+INLINE const uint8_t *slice_at(const Matrix *matrix, const Task *task, int panel, int depth) {
+    const size_t in_stack = (size_t)task->rows.matrix * panel_count(matrix) + panel;
+    return panel_at(matrix, in_stack) + panel_bytes(depth, matrix->bits);
+}
+
+// Chooses what to prefetch at a task's end: as a rule, the panel that this thread multiplies next.
+INLINE const uint8_t *memory_after(const Matmul *matmul, const Plan *plan, int index, int thread) {
+    const int tasks = plan->blocks * plan->sets, threads = matmul->threads;
+    const Matrix *next = matmul->next_matrix;
+    if (next && index + 1 == (int64_t)tasks * (thread + 1) / threads)
         return panel_at(next, panel_count(next) * thread / threads);
-    // One row needs so little arithmetic that memory is faster read as one stream than as two.
-    if (block.end - block.first == 1 && matrix->bits > 4) return panel + NEAR_PREFETCH_BYTES;
-    if ((task + 1) % panels) return panel + panel_bytes(matrix->inputs, matrix->bits);
-    const int next_block = (task + 1) / panels;
-    const bool has_expert = matmul->input.blocks && next_block < count_blocks(matmul);
-    return panel_at(matrix,
-                    has_expert ? (size_t)matmul->input.blocks[next_block].matrix * panels : 0);
+    const Task task = locate_task(matmul, plan, min_int(index + 1, tasks - 1));
+    return slice_at(matmul->matrix, &task, task.first_panel, 0);
 }
 
-// While multiplying, prefetches a slice of `next`, so that all of it is cached when the block ends.
-INLINE void multiply_rows(const Matmul *matmul, const uint8_t *panel, const uint8_t *next,
-                          RowBlock block, int row, int rows, float *sums) {
-    const int depth = matmul->input.width, bits = matmul->matrix->bits;
-    const int steps = bits == 16 ? depth / 2 : ceil_div(depth, GROUP);
-    const int step_bytes = bits == 16 ? PAIR_BYTES : group_bytes(bits);
+// One slice of the depth of one panel.
+typedef struct {
+    const uint8_t *weights;
+    const uint8_t *next;  // Each tile prefetches a part of it.
+    int start, depth, bits;
+} Slice;
+
+INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, RowBlock block, int row,
+                          int rows, float *sums) {
+    const int width = matmul->input.width, bits = slice->bits;
+    const int steps = bits == 16 ? slice->depth / 2 : ceil_div(slice->depth, GROUP);
+    const int step_bytes = bits == 16 ? PAIR_BYTES : group_bytes(matmul->matrix->bits);
     const int from = step_bytes * (row - block.first) / (block.end - block.first);
     const int to = step_bytes * (row + rows - block.first) / (block.end - block.first);
     if (bits == 16) {
         Tile tile = {
-            .operands = (const Operand *)matmul->input.data + operand_index(row, 0, depth),
-            .panel = (const Bf16 *)panel,
-            .depth = depth,
+            .operands =
+                (const Operand *)matmul->input.data + operand_index(row, slice->start, width),
+            .panel = (const Bf16 *)slice->weights,
+            .depth = slice->depth,
             .sums = sums,
             .sums_stride = PANEL,
-            .prefetch = next + from * steps,
+            .add_to_sums = slice->start > 0,
+            .prefetch = slice->next + from * steps,
             .prefetch_bytes = to - from,
         };
         multiply_tile(&tile, rows);
     } else {
         QuantizedTile tile = {
-            .operands =
-                (const QuantizedActivation *)matmul->input.data + group_index(row, 0, depth),
-            .panel = panel,
+            .operands = (const QuantizedGroup *)matmul->input.data +
+                        group_index(row, slice->start / GROUP, width),
+            .panel = slice->weights,
             .groups = steps,
             .sums = sums,
-            .prefetch = next + from * steps,
+            .sums_stride = PANEL,
+            .add_to_sums = slice->start > 0,
+            .prefetch = slice->next + from * steps,
             .prefetch_bytes = to - from,
         };
         multiply_quantized_tile(&tile, rows, bits);
     }
 }
 
-INLINE void run_task(const Matmul *matmul, int task, int thread, Finish finish) {
-    const Matrix *matrix = matmul->matrix;
-    const int panels = panel_count(matrix), index = task % panels;
-    const RowBlock block = row_block(matmul, task / panels);
-    const size_t in_stack = (size_t)block.matrix * panels + index;
-    const uint8_t *panel = panel_at(matrix, in_stack);
-    const uint8_t *next = memory_ahead(matmul, task, thread, block, panel);
-    const float *bias = matrix->bias ? matrix->bias + in_stack * PANEL : NULL;
-    float sums[TILE_ROWS][PANEL] __attribute__((aligned(64)));
-    const int tile_rows = matrix->bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
-    for (int row = block.first; row < block.end; row += tile_rows) {
-        int rows = min_int(tile_rows, block.end - row);
-        multiply_rows(matmul, panel, next, block, row, rows, sums[0]);
-        for (int r = 0; r < rows; r++) {
-            Vec low = vec_load(sums[r]), high = vec_load(sums[r] + LANES);
-            if (bias) {
-                low += vec_load(bias);
-                high += vec_load(bias + LANES);
-            }
-            finish(matmul, row + r, index, low, high);
+INLINE void finish_rows(const Matmul *matmul, int matrix, int panel, int first, int rows,
+                        const float *sums, Finish finish) {
+    const float *bias = matmul->matrix->bias;
+    if (bias) bias += ((size_t)matrix * panel_count(matmul->matrix) + panel) * PANEL;
+    for (int row = 0; row < rows; row++, sums += PANEL) {
+        Vec low = vec_load(sums), high = vec_load(sums + LANES);
+        if (bias) {
+            low += vec_load(bias);
+            high += vec_load(bias + LANES);
         }
+        finish(matmul, first + row, panel, low, high);
     }
+}
+
+INLINE void run_task(const Matmul *given, int index, int thread, Finish finish) {
+    const Matmul own = *given, *matmul = &own;  // A copy, which stores cannot alias.
+    const Matrix *matrix = matmul->matrix;
+    const Plan plan = plan_tasks(matmul);
+    const Task task = locate_task(matmul, &plan, index);
+    const RowBlock block = task.rows;
+    const int width = matmul->input.width, count = block.end - block.first;
+    const int tile_rows = matrix->bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
+    // With more rows, 4-bit weights are looked up once for all the tiles.
+    const bool unpacks = matrix->bits == 4 && count > PACKED_ROWS;
+    uint8_t unpacked[SLICE_DEPTH / GROUP * (SCALE_BYTES + PANEL * GROUP)]
+        __attribute__((aligned(64)));
+    const int slices = count <= TILE_ROWS && !unpacks ? 1 : ceil_div(width, SLICE_DEPTH);
+    const int depth = round_up(ceil_div(width, slices), GROUP);
+    const uint8_t *after = memory_after(matmul, &plan, index, thread);
+    // With one slice, no sums wait, and the same few lines serve every tile.
+    const int waiting = slices > 1 ? round_up(count, TILE_ROWS) : 0;
+    float all_sums[(task.end_panel - task.first_panel) * waiting + TILE_ROWS][PANEL]
+        __attribute__((aligned(64)));
+    for (int start = 0; start < width; start += depth)
+        for (int panel = task.first_panel; panel < task.end_panel; panel++) {
+            const bool is_last = start + depth >= width;
+            Slice slice = {slice_at(matrix, &task, panel, start), after, start,
+                           min_int(depth, width - start), matrix->bits};
+            // One row needs so little arithmetic that memory is faster read as one stream than two.
+            if (count == 1 && matrix->bits > 4 && after == slice_at(matrix, &task, panel + 1, 0))
+                slice.next = slice.weights + NEAR_PREFETCH_BYTES;
+            else if (panel + 1 < task.end_panel)
+                slice.next = slice_at(matrix, &task, panel + 1, start);
+            else if (!is_last)
+                slice.next = slice_at(matrix, &task, task.first_panel, start + depth);
+            if (unpacks) {
+                unpack_groups(slice.weights, ceil_div(slice.depth, GROUP), unpacked, slice.next);
+                slice.weights = unpacked, slice.bits = 8;
+            }
+            for (int row = block.first; row < block.end; row += tile_rows) {
+                const int rows = min_int(tile_rows, block.end - row);
+                const int at = (panel - task.first_panel) * waiting + row - block.first;
+                float *sums = all_sums[waiting ? at : 0];
+                multiply_rows(matmul, &slice, block, row, rows, sums);
+                if (is_last) finish_rows(matmul, block.matrix, panel, row, rows, sums, finish);
+            }
+        }
 }
 
 INLINE void store_floats(const Matmul *matmul, int row, int panel, Vec low, Vec high) {

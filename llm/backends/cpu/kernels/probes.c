@@ -32,6 +32,20 @@ static void run_read(const Probe *probe, int task, int thread) {
 #endif
 
 // Makes `amount` thousand multiplications, or a few less.
+#if defined(__AMX_TILE__)
+#define PEAK(name, add, depth)                                                               \
+    static void name(const Probe *probe, int task, int thread) {                            \
+        for (long n = probe->amount * 1000l / (4 * AMX_ROWS * LANES * depth); n; n--) {     \
+            add(0, 4, 6);                                                                   \
+            add(1, 4, 7);                                                                   \
+            add(2, 5, 6);                                                                   \
+            add(3, 5, 7);                                                                   \
+        }                                                                                   \
+    }
+
+PEAK(run_bf16, AMX_ADD_PRODUCTS, STRIP)
+PEAK(run_int8, AMX_ADD_DOTS, GROUP)
+#else
 #define PEAK(name, Type, add, multiplications)                                           \
     static void name(const Probe *probe, int task, int thread) {                        \
         Type sums[CHAINS] = {0}, factor = {0};                                          \
@@ -45,6 +59,7 @@ static void run_read(const Probe *probe, int task, int thread) {
 
 PEAK(run_bf16, Vec, add_products, 2 * LANES / PARTS)
 PEAK(run_int8, Ints, add_dots, QUAD * LANES / QUAD_PARTS)
+#endif
 
 KERNEL(probe_read, Probe, count_threads, run_read);
 KERNEL(probe_bf16, Probe, count_threads, run_bf16);

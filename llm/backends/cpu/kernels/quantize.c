@@ -3,7 +3,7 @@
 
 typedef QuantizedValue QuantizedValues __attribute__((vector_size(LANES * sizeof(QuantizedValue))));
 
-INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedActivation *out) {
+INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedGroup *out, int row) {
     rotate_group(values);
     const float largest = largest_magnitude(values);
     Vec total = vec_splat(0);
@@ -11,24 +11,24 @@ INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedActivation *out) {
         Vec rounded = vec_round(values[v] * (127 / largest));
         QuantizedValues quantized =
             __builtin_convertvector(__builtin_convertvector(rounded, Ints), QuantizedValues);
-        memcpy(out->values + v * LANES, &quantized, sizeof quantized);
+        memcpy(out->values[row] + v * LANES, &quantized, sizeof quantized);
         total += rounded;
     }
-    out->scale = largest * (1.0f / 127);
-    out->bias = WEIGHT_OFFSET ? -WEIGHT_OFFSET * vec_sum(total) : 0;
+    out->scales[row] = largest * (1.0f / 127);
+    out->biases[row] = DOT_OFFSET ? -DOT_OFFSET * vec_sum(total) : 0;
 }
 
-INLINE void quantize_at(const Operand *row, const float *scales, int count,
-                        QuantizedActivation *out) {
+INLINE void quantize_at(const Operand *in, const float *scales, int count, QuantizedGroup *out,
+                        int row) {
     Vec values[GROUP_VECS];
     UNROLLED for (int at = 0; at < GROUP; at += LANES) {
         values[at / LANES] = vec_splat(0);
         if (at >= count) continue;
-        Vec operands = vec_load_operands(row + operand_index(0, at, GROUP));
+        Vec operands = vec_load_operands(in + operand_index(0, at, GROUP));
         values[at / LANES] = operands * vec_load(scales + at);
         for (int lane = count - at; lane < LANES; lane++) values[at / LANES][lane] = 0;
     }
-    quantize_group(values, out);
+    quantize_group(values, out, row);
 }
 
 STRUCT(Quantize, Activation input, output; const Matrix *matrix;);
@@ -37,12 +37,12 @@ static void quantize_row(const Quantize *quantize, int row, int matrix) {
     const int width = quantize->input.width;
     const float *scales = quantize->matrix->input_scales + (size_t)matrix * round_up(width, GROUP);
     const Operand *in = (const Operand *)quantize->input.data + operand_index(row, 0, width);
-    QuantizedActivation *out =
-        (QuantizedActivation *)quantize->output.data + group_index(row, 0, width);
+    QuantizedGroup *out = (QuantizedGroup *)quantize->output.data + group_index(row, 0, width);
+    const int in_tile = row % QUANTIZED_ROWS;
     int at = 0;
-    for (; at + GROUP <= width; at += GROUP, out += QUANTIZED_ROWS)
-        quantize_at(in + at * TILE_ROWS, scales + at, GROUP, out);
-    if (at < width) quantize_at(in + at * TILE_ROWS, scales + at, width - at, out);
+    for (; at + GROUP <= width; at += GROUP, out++)
+        quantize_at(in + at * TILE_ROWS, scales + at, GROUP, out, in_tile);
+    if (at < width) quantize_at(in + at * TILE_ROWS, scales + at, width - at, out, in_tile);
 }
 
 static int count_tasks(const Quantize *quantize) { return *quantize->input.count; }

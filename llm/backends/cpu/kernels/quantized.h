@@ -6,20 +6,26 @@
 //
 // Weights lie in panels:  [depth / GROUP][scales as pairs of bf16, then [GROUP / 4][PANEL][4]]
 // With 4 bits, a byte holds two indexes into LEVELS, for this quad of the depth and the next.
-// Operands lie in tiles:  [depth / GROUP][QUANTIZED_ROWS]
+// Operands lie in tiles:  [depth / GROUP], each a QuantizedGroup
 #pragma once
 
 #include "tile.h"
 
-#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 #include "dot_bytes.h"
 #else
 #include "dot_widened.h"
 #endif
 
 enum { GROUP = 64, GROUP_VECS = GROUP / LANES, QUAD = 4, SCALE_BYTES = PANEL * sizeof(Bf16) };
-// A tile needs registers for its integer dots as well as for its sums.
+// A tile needs vector registers for its integer dots as well as for its sums.
+#if defined(__AMX_TILE__)
+// The matrix registers take signed weights, and pay only above VECTOR_ROWS rows.
+enum { QUANTIZED_ROWS = AMX_ROWS, VECTOR_ROWS = 6, PACKED_ROWS = VECTOR_ROWS, WEIGHT_OFFSET = 0 };
+#else
 enum { QUANTIZED_ROWS = TILE_ROWS > 6 ? TILE_ROWS / 2 : TILE_ROWS };
+enum { VECTOR_ROWS = QUANTIZED_ROWS, PACKED_ROWS = 3 * VECTOR_ROWS, WEIGHT_OFFSET = DOT_OFFSET };
+#endif
 
 // Denser near zero, for the bell curve that rotated weights follow.
 #define LEVELS(L) \
@@ -29,28 +35,33 @@ enum { QUANTIZED_ROWS = TILE_ROWS > 6 ? TILE_ROWS / 2 : TILE_ROWS };
 #define AS_STORED(level) (uint8_t)(level + WEIGHT_OFFSET)
 static const uint8_t STORED_LEVELS[16] = {LEVELS(AS_STORED)};
 
+// One group of each row of a tile.
 typedef struct {
-    QuantizedValue values[GROUP];
-    float scale;
-    int32_t bias;  // Cancels WEIGHT_OFFSET.
-} QuantizedActivation;
+    QuantizedValue values[QUANTIZED_ROWS][GROUP];
+    float scales[QUANTIZED_ROWS];
+    int32_t biases[QUANTIZED_ROWS];  // They cancel DOT_OFFSET.
+} QuantizedGroup;
 
 typedef struct {
-    const QuantizedActivation *operands;
+    const QuantizedGroup *operands;
     const uint8_t *panel;
     int groups;
-    float *sums;  // [rows][PANEL]
+    float *sums;  // [QUANTIZED_ROWS][PANEL], with rows sums_stride apart. Unused rows may change.
+    int sums_stride;
+    bool add_to_sums;
     const void *prefetch;
     int prefetch_bytes;  // For each group.
 } QuantizedTile;
 
 void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits);
+void multiply_bytes_on_amx(const QuantizedTile *tile);
+// Writes groups of 4-bit weights as 8-bit ones, and prefetches as many from `ahead`.
+void unpack_groups(const uint8_t *from, int groups, uint8_t *to, const uint8_t *ahead);
 
 INLINE int group_bytes(int bits) { return SCALE_BYTES + PANEL * GROUP * bits / 8; }
 
 INLINE size_t group_index(unsigned row, int group, int depth) {
-    const size_t tile = row / QUANTIZED_ROWS;
-    return (tile * ceil_div(depth, GROUP) + group) * QUANTIZED_ROWS + row % QUANTIZED_ROWS;
+    return (size_t)(row / QUANTIZED_ROWS) * ceil_div(depth, GROUP) + group;
 }
 
 // In a group of a panel.

@@ -16,12 +16,16 @@
 #include <string.h>
 #include <time.h>
 
+#include "amx.h"
 #include "placement.h"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
-// Denormal numbers, which softmax makes often, are very slow on some x86 processors.
-static unsigned flush_denormals(void) {
+static unsigned set_float_mode(void) {
+#if defined(__AMX_TILE__)
+    configure_amx();
+#endif
+    // Denormal numbers, which softmax makes often, are very slow on some x86 processors.
     unsigned mode = _mm_getcsr();
     _mm_setcsr(mode | 0x8040);
     return mode;
@@ -29,7 +33,7 @@ static unsigned flush_denormals(void) {
 static void restore_float_mode(unsigned mode) { _mm_setcsr(mode); }
 static void relax(void) { _mm_pause(); }
 #else
-static unsigned flush_denormals(void) { return 0; }
+static unsigned set_float_mode(void) { return 0; }
 static void restore_float_mode(unsigned mode) {}
 static void relax(void) {}
 #endif
@@ -206,7 +210,7 @@ static void await_tasks(Worker *self) {
 static void *serve(void *argument) {
     Worker *self = argument;
     pin_thread(self->group->domain);
-    flush_denormals();
+    set_float_mode();
     while (!atomic_load(&self->pool->closing)) {
         deal_if_undealt(self->pool, self->group);
         work(self);
@@ -258,7 +262,7 @@ static bool is_abandoned(const Step *step) {
 EXPORT void run_calls(ThreadPool *pool, const Call *calls, int count, const Step *step) {
     // The caller is Python's thread. Threads that it starts would inherit a narrower affinity.
     move_thread(pool->groups->domain);
-    unsigned mode = flush_denormals();
+    unsigned mode = set_float_mode();
     for (int at = 0; at < count && !is_abandoned(step); at++) run_call(pool, calls + at);
     restore_float_mode(mode);
 }

@@ -1,4 +1,8 @@
+// Multiplies a tile on the vector registers.
+#if !defined(__AMX_TILE__)
 #include "tile.h"
+
+_Static_assert(TILE_ROWS <= 12, "WITH_CONSTANT_ROWS lacks cases");
 
 // `rows` is a constant in each copy, so that the sums stay in registers.
 INLINE void multiply(const Tile *tile, const int rows) {
@@ -40,3 +44,4 @@ void multiply_tile(const Tile *tile, int rows) {
 #define MULTIPLY(count) multiply(tile, count)
     WITH_CONSTANT_ROWS(rows, TILE_ROWS, MULTIPLY)
 }
+#endif

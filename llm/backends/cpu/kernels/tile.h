@@ -20,7 +20,7 @@ typedef struct {
     // A paged panel: its strip s starts at pages[s] + page_offset. So does what it prefetches.
     const Bf16 *const *pages, *const *prefetch_pages;
     size_t page_offset;
-    float *sums;  // [rows][PANEL], with rows sums_stride apart.
+    float *sums;  // [TILE_ROWS][PANEL], with rows sums_stride apart. Unused rows may change.
     int sums_stride;
     bool add_to_sums;
     // Memory to prefetch while multiplying: this many bytes for each pair of depth.
@@ -43,10 +43,14 @@ void multiply_tile(const Tile *tile, int rows);
         FOR_ROWS(7, most, f) FOR_ROWS(8, most, f) FOR_ROWS(9, most, f)    \
         FOR_ROWS(10, most, f) FOR_ROWS(11, most, f) FOR_ROWS(12, most, f) \
     }
-_Static_assert(TILE_ROWS <= 12, "add the missing cases");
 
 INLINE void prefetch_two_vectors(const char *from) {
     UNROLLED for (int line = 0; line < PAIR_BYTES; line += CACHE_LINE)
+        __builtin_prefetch(from + line, 0, INTO_L2);
+}
+
+INLINE void prefetch_range(const char *from, int bytes) {
+    for (int line = 0; line < bytes; line += CACHE_LINE)
         __builtin_prefetch(from + line, 0, INTO_L2);
 }
 
@@ -55,9 +59,13 @@ INLINE size_t panel_index(int output, int at, int depth) {
            at % 2;
 }
 
-INLINE size_t operand_index(unsigned row, unsigned at, int depth) {
-    return (size_t)(row / TILE_ROWS) * TILE_ROWS * round_up(depth, STRIP) +
-           at / STRIP * STRIP * TILE_ROWS + row % TILE_ROWS * STRIP + at % STRIP;
+// Tiles that lie a large power of two apart would compete for the same sets of the L2 cache.
+enum { ALIASING_DEPTH = 1024, DEPTH_PADDING = 3 * STRIP };
+
+INLINE size_t operand_index(unsigned row, unsigned at, unsigned depth) {
+    const size_t padded = depth % ALIASING_DEPTH ? round_up(depth, STRIP) : depth + DEPTH_PADDING;
+    return row / TILE_ROWS * TILE_ROWS * padded + at / STRIP * STRIP * TILE_ROWS +
+           row % TILE_ROWS * STRIP + at % STRIP;
 }
 
 // Cuts `rows` into about equal blocks of at most `most_tiles` tiles, and returns their size.

@@ -2,8 +2,13 @@
 
 #include <immintrin.h>
 
+#if defined(__AMX_TILE__)
+#include "amx.h"
+enum { LANES = 16, TILE_ROWS = 2 * AMX_ROWS };
+#else
 // 24 of the 32 registers hold sums.
 enum { LANES = 16, TILE_ROWS = 12 };
+#endif
 
 typedef __m512 Vec;
 typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
