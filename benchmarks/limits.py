@@ -10,9 +10,9 @@ from functools import partial
 from benchmarks.harness import WIDTHS, Figures, Server, alternate, markdown, serving
 from llm.backends.cpu.library import load_kernels
 from llm.backends.cpu.limits import measure_limits
+from llm.backends.cpu.topology import default_threads
 from llm.backends.select import WEIGHT_BITS
 from llm.check.speed import speed_limit
-from llm.hardware import usable_threads
 from llm.layers.decoder import Decoder
 from llm.models.config import read_config
 from llm.models.registry import describe
@@ -43,7 +43,7 @@ def seconds_for(server: Server, prompt_tokens: int, reply_tokens: int) -> float:
 
 
 def measure(server: Server, decoder: Decoder, bits: int) -> Figures:
-    limits = measure_limits(load_kernels(None), usable_threads())
+    limits = measure_limits(load_kernels(None), default_threads())
     most = speed_limit(decoder, bits, LONG_PROMPT_TOKENS, limits)
     whole = seconds_for(server, SHORT_PROMPT_TOKENS, 1 + REPLY_TOKENS)
     decode = REPLY_TOKENS / (whole - seconds_for(server, SHORT_PROMPT_TOKENS, 1))

@@ -88,8 +88,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         about(
-            "Compute threads. Default: one for each usable hardware thread, shared out among "
-            "replicas."
+            "Compute threads. Default: one for each physical core from 8 cores up, else for each "
+            "usable hardware thread. Replicas share out the hardware threads."
         ),
     ] = None
     max_model_len: Annotated[

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from llm.backends.cpu.topology import default_threads
 from llm.backends.device import Device
 from llm.errors import LoadError, UnsupportedError
-from llm.hardware import usable_threads
 from llm.layers.decoder import Decoder
 from llm.models.config import ModelConfig
 from llm.models.registry import describe
@@ -38,7 +38,7 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     if name == "auto":
         name = device.kind if decoder else "transformers"
     _refuse_settings(name, settings, device, config)
-    threads, dtype = settings.threads or usable_threads(), _DTYPES[settings.dtype]
+    threads, dtype = settings.threads or default_threads(), _DTYPES[settings.dtype]
     torch.set_num_threads(threads)
     # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
     if not decoder:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from llm.backends.cpu.library import load_kernels
 from llm.backends.cpu.limits import measure_limits
+from llm.backends.cpu.topology import default_threads
 from llm.backends.device import Device
 from llm.backends.find_device import find_device
 from llm.backends.select import WEIGHT_BITS
@@ -19,7 +20,6 @@ from llm.check.speed import Speed, measure_speed, speed_limit
 from llm.check.stepper import Stepper
 from llm.errors import LoadError
 from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
-from llm.hardware import usable_threads
 from llm.layers.decoder import Decoder
 from llm.loading import RunnerLoader
 from llm.models.config import read_config
@@ -94,7 +94,7 @@ def _speed(
     if device.is_accelerator:
         limits = measure_card(device)
     else:
-        limits = measure_limits(load_kernels(None), settings.threads or usable_threads())
+        limits = measure_limits(load_kernels(None), settings.threads or default_threads())
     rates = (
         f"reads {limits.bytes_read / 1e9:,.0f} GB/s; "
         f"{limits.bf16_operations / 1e9:,.0f} GFLOP/s in bf16"
