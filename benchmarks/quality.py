@@ -32,17 +32,23 @@ def main() -> None:
         tokens, logits = f"{folder}/tokens.npy", f"{folder}/logits.npy"
         np.save(tokens, texts)
         for width, quantization in WIDTHS.items():
-            settings = EngineSettings(
-                model=flags.model, quantization=quantization, max_model_len=PASSAGE_TOKENS
-            )
-            stepper = Stepper(RunnerLoader(settings, Device()).load(slot_count=1))
-            ours = agreement(exact, map(stepper.logits, texts))
+            ours = {}
+            for cache in ("auto", "int8"):
+                settings = EngineSettings(
+                    model=flags.model,
+                    quantization=quantization,
+                    kv_cache_dtype=cache,
+                    max_model_len=PASSAGE_TOKENS,
+                )
+                stepper = Stepper(RunnerLoader(settings, Device()).load(slot_count=1))
+                ours[cache] = agreement(exact, map(stepper.logits, texts))
             peers.script("llama_tools.py", "logits", peers.gguf(flags.model, width), tokens, logits)
             theirs = agreement(exact, np.load(logits))
             results[width] = {
-                "hotslot, KL": ours.mean_kl,
+                "hotslot, KL": ours["auto"].mean_kl,
+                "With the int8 cache": ours["int8"].mean_kl,
                 "llama.cpp, KL": theirs.mean_kl,
-                "hotslot, top-1 %": 100 * ours.top_1,
+                "hotslot, top-1 %": 100 * ours["auto"].top_1,
                 "llama.cpp, top-1 %": 100 * theirs.top_1,
             }
     print(markdown(results, {name: name for name in results["bf16"]}))

@@ -25,6 +25,18 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
     },
+    # Three of its 32 layers, with SmolLM2's vocabulary.
+    "llama-3.1-8b": {
+        "model_type": "llama",
+        "num_hidden_layers": 3,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 49152,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
     "qwen3.5-0.8b": {
         "model_type": "qwen3_5_text",
         "num_hidden_layers": 24,

@@ -81,6 +81,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     draft_quantization: Annotated[
         Quantization, about("Quantizes the draft model's weights as they load.")
     ] = "int8"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "int8"],
+        about("The type of the cached keys and values, on the `cpu` back end. `auto` is bf16."),
+    ] = "auto"
     instruction_set: Annotated[
         InstructionSet | None,
         about("Which build of the C kernels to use. Default: the best that the CPU has."),

@@ -20,10 +20,11 @@ def naming(name: str, wanted: Mapping[str, ModelSettings]) -> Iterator[None]:
 def source_of(settings: ModelSettings) -> object:
     """Differs whenever the weights must be loaded again."""
     stamps = []
-    with suppress(OSError):  # A model on the hub has no folder.
-        for path in sorted(Path(settings.model).expanduser().iterdir()):
-            if path.suffix in (".safetensors", ".json", ".jinja"):
-                stamps.append((path.resolve(), path.stat().st_mtime_ns))
+    for model in filter(None, [settings.model, settings.draft_model]):
+        with suppress(OSError):  # A model on the hub has no folder.
+            for path in sorted(Path(model).expanduser().iterdir()):
+                if path.suffix in (".safetensors", ".json", ".jinja"):
+                    stamps.append((path.resolve(), path.stat().st_mtime_ns))
     with suppress(OSError, ValueError):  # A template may be given as its text.
         if template := settings.chat_template:
             stamps.append((Path(template), Path(template).expanduser().stat().st_mtime_ns))

@@ -23,6 +23,7 @@ from llm.weights.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
+KV_BITS = {"auto": 16, "int8": 8}
 _DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
@@ -54,9 +55,10 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
         library, bits = load_kernels(settings.instruction_set), WEIGHT_BITS[settings.quantization]
         _refuse_missing_ops(name, CpuBackend.kernels, decoder)
         refuse_unfit_shapes(decoder, library)
+        widths = {"bits": bits, "kv_bits": KV_BITS[settings.kv_cache_dtype]}
         return Selection(
             decoder,
-            partial(CpuBackend, decoder=decoder, library=library, threads=threads, bits=bits),
+            partial(CpuBackend, decoder=decoder, library=library, threads=threads, **widths),
         )
     arguments: dict[str, Any] = {"device": device, "dtype": dtype or torch.bfloat16}
     kind: Any
@@ -117,12 +119,13 @@ def _refuse_settings(
     graphs = "separate" if name == "cpu" else device.graphs if name == device.kind else "none"
     for setting, applies, holder in (
         ("quantization", name == "cpu", "the cpu back end"),
+        ("kv_cache_dtype", name == "cpu", "the cpu back end"),
         ("instruction_set", name == "cpu", "the cpu back end"),
         ("prompt_cache_dir", name == "cpu", "the cpu back end"),
         ("max_graph_capture_tokens", graphs != "none", "a back end with graphs on its device"),
         ("graph_memory_bytes", graphs in ("separate", "shared"), "graphs that hold memory"),
     ):
-        if getattr(settings, setting) in (None, "none"):
+        if getattr(settings, setting) in (None, "none", "auto"):
             continue
         flag = setting.replace("_", "-")
         if not applies:

@@ -135,7 +135,7 @@ def needs_of(placed: ModelSettings) -> str:
 
 def _portable(settings: ModelSettings) -> ModelSettings:
     """Resolves paths and variables, since a replica has its own folder and environment."""
-    named = {"model": settings.model, "chat_template": settings.chat_template}
+    named = {name: getattr(settings, name) for name in ("model", "draft_model", "chat_template")}
     changes: dict[str, object] = {
         name: str(Path(path).absolute())
         for name, path in named.items()

@@ -45,8 +45,10 @@ class Result:
 
 
 class Harness:
-    def __init__(self, folder, build=None, quantization="none", slots=8, **settings):
-        settings["quantization"] = quantization
+    def __init__(
+        self, folder, build=None, quantization="none", kv_cache_dtype="auto", slots=8, **settings
+    ):
+        settings |= {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
         settings = EngineSettings(model=str(folder), **{"device": "cpu"} | settings)
         with using_build(build), mock.patch.object(loading, "load_tokenizer", _load_tokenizer):
             self.model = loading.load_model(settings, find_device(settings), slots)

@@ -113,7 +113,15 @@ class Kernels:
     """
 
     def __init__(
-        self, build, *specs, bits=16, threads=1, vocab_size=1, page_bytes=None, cache_offset=0
+        self,
+        build,
+        *specs,
+        bits=16,
+        kv_bits=16,
+        threads=1,
+        vocab_size=1,
+        page_bytes=None,
+        cache_offset=0,
     ):
         self.library = library = kernels_for(build)
         # Some builds round what a matmul will read to bf16.
@@ -124,7 +132,7 @@ class Kernels:
         states = [*self._loaded.values()] or [KvState(kv_heads=1, key_dim=2, value_dim=2)]
         choose_size = (lambda runs: page_bytes) if page_bytes else layout._best_page_bytes
         with mock.patch.object(layout, "_best_page_bytes", choose_size):
-            self.layout = layout.CacheLayout(states, partial(kv_bytes, library))
+            self.layout = layout.CacheLayout(states, partial(kv_bytes, library, kv_bits))
         self.slots = SlotTable(SLOTS, MAX_LENGTH, vocab_size, self.layout.tables)
         tables = self.slots.page_tables
         first = -(-cache_offset // self.layout.page_bytes)
@@ -136,6 +144,7 @@ class Kernels:
             pages=first + count,
             vocab_size=vocab_size,
             threads=threads,
+            kv_bits=kv_bits,
         )
         self._pages = self._state.cache.reshape(first + count, -1)
         self._used_pages = self._pages[first:]

@@ -28,7 +28,7 @@ from llm.weights.checkpoint import Checkpoint
 from llm.weights.reader import read_weights
 from llm.weights.specs import Matrix
 
-# A quantized matmul takes this share of the time of one in bf16. Attention is always in bf16.
+# A quantized matmul takes this share of the time of one in bf16.
 _INT8_COST = 0.65
 
 
@@ -86,14 +86,16 @@ class CpuBackend:
         library: KernelLibrary,
         threads: int,
         bits: int = 16,
+        kv_bits: int = 16,
     ) -> None:
         self.description = f"cpu, {library.name} kernels, {bits}-bit weights, threads: {threads}"
-        self.cache_layout = CacheLayout(decoder.states, partial(kv_bytes, library))
+        self.cache_layout = CacheLayout(decoder.states, partial(kv_bytes, library, kv_bits))
         self.attention_break_even = decoder.attention_break_even * (_INT8_COST if bits < 16 else 1)
         self.short_limit = decoder.short_limit
         self.instruction_set = library.name
         self._decoder = decoder
         self._library = library
+        self._kv_bits = kv_bits
         self._pool = shared_pool(library, threads)
         read_weights(decoder.weights, checkpoint, PanelStore(library, self._pool, bits))
 
@@ -105,6 +107,7 @@ class CpuBackend:
             pages=pages,
             vocab_size=self._decoder.head.outputs,
             threads=self._pool.size,
+            kv_bits=self._kv_bits,
         )
         self._pool.interleave(self._state.cache)
         self.cache_memory = self._state.cache.data

@@ -22,6 +22,7 @@ class KernelLibrary:
         self.name = name
         self.functions = ctypes.CDLL(path)  # Calls through it release the GIL.
         self.functions.cpu_runs.restype = ctypes.c_bool
+        self.functions.kv_bytes.restype = ctypes.c_size_t
         self.functions.packed_bytes.restype = ctypes.c_size_t
         self.structs = Structs(self.functions)
         for record in (Chunk, SampleRequest):

@@ -1,7 +1,7 @@
 """The memory that outlives a step, at the fixed addresses that graphs record."""
 
 from collections.abc import Sequence
-from ctypes import addressof
+from ctypes import addressof, byref
 from itertools import chain
 from typing import Any
 
@@ -14,9 +14,8 @@ from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
-from llm.step import PAGE_TOKENS, Chunk, SlotTable, Tokens
+from llm.step import Chunk, SlotTable, Tokens
 
-_BF16_BYTES = 2
 # See kernels/attention.h. A step that would need more does not split its keys.
 _PARTIALS_BYTES_FOR_EACH_THREAD = 2 << 20
 _LENGTHS, _LOGITS = (
@@ -24,10 +23,19 @@ _LENGTHS, _LOGITS = (
 )
 
 
-def kv_bytes(library: KernelLibrary, state: KvState) -> int:
+def kv_bytes(library: KernelLibrary, bits: int, state: KvState) -> int:
     """See kernels/kv_cache.h. Values lie transposed, so MLA's are stored apart from its keys."""
-    width = state.key_dim + round_up(state.value_dim, library.layout.panel)
-    return state.kv_heads * PAGE_TOKENS * width * _BF16_BYTES
+    return int(library.functions.kv_bytes(byref(_kv_cache(library, bits, state))))
+
+
+def _kv_cache(library: KernelLibrary, bits: int, state: KvState, **place: int) -> Any:
+    return library.structs.KvCache(
+        kv_heads=state.kv_heads,
+        key_dim=state.key_dim,
+        value_dim=state.value_dim,
+        bits=bits,
+        **place,
+    )
 
 
 class SharedState:
@@ -42,6 +50,7 @@ class SharedState:
         pages: int,
         vocab_size: int,
         threads: int,
+        kv_bits: int,
     ) -> None:
         self.slots = slots
         self.cache = memory.reserve(pages * layout.page_bytes)
@@ -67,12 +76,9 @@ class SharedState:
         for state, placement in layout.placements.items():
             if isinstance(state, KvState):
                 table, offset = placement.locate()
-                state.data = structs.KvCache(
-                    page_table=slots.page_tables[table].ctypes.data,
-                    offset=offset,
-                    kv_heads=state.kv_heads,
-                    key_dim=state.key_dim,
-                    value_dim=state.value_dim,
+                page_table = slots.page_tables[table].ctypes.data
+                state.data = _kv_cache(
+                    library, kv_bits, state, page_table=page_table, offset=offset
                 )
             else:
                 state.data = structs.Placement(**placement._asdict())

@@ -109,20 +109,33 @@ def test_attention_matches_its_definition(name, build):
 
 
 @pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("name", ["grouped", "chunked_50", "everything"])
-def test_cuts_and_rejected_drafts_change_no_bit(name, build):
-    spec, args, cuts, _ = case(name)
-    whole = Kernels(build, spec).run(*args, chunks=whole_texts(map(sum, cuts)))
-    assert torch.equal(Kernels(build, spec).run_in_steps(*args, cuts=cuts, rejected=2), whole)
+@pytest.mark.parametrize("name", ["grouped", "everything", "head_256", "narrow_values", "latent"])
+def test_an_8_bit_cache_is_close_to_the_definition(name, build):
+    spec, args, cuts, expected = case(name)
+    errors = row_errors(Kernels(build, spec, kv_bits=8).run_in_steps(*args, cuts=cuts), expected)
+    assert errors.max() < 0.04
+    assert errors.mean() < 0.015
 
 
 @pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("name", ["grouped", "window_300", "chunked_50", "everything"])
-def test_spans_that_have_tasks_of_their_own_change_no_bit(name, build):
+@pytest.mark.parametrize("kv_bits", [16, 8])
+@pytest.mark.parametrize("name", ["grouped", "chunked_50", "everything"])
+def test_cuts_and_rejected_drafts_change_no_bit(name, kv_bits, build):
+    spec, args, cuts, _ = case(name)
+    alone, cut = (Kernels(build, spec, kv_bits=kv_bits) for _ in range(2))
+    whole = alone.run(*args, chunks=whole_texts(map(sum, cuts)))
+    assert torch.equal(cut.run_in_steps(*args, cuts=cuts, rejected=2), whole)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize(
+    ("name", "kv_bits"), [("grouped", 16), ("window_300", 8), ("chunked_50", 16), ("everything", 8)]
+)
+def test_spans_that_have_tasks_of_their_own_change_no_bit(name, kv_bits, build):
     """The short chunks lie on both sides of a span's edge, and across it."""
     spec, args, cuts, _ = case(name)
-    whole = Kernels(build, spec).run(*args, chunks=whole_texts(map(sum, cuts)))
-    kernels = Kernels(build, spec, threads=4)
+    whole = Kernels(build, spec, kv_bits=kv_bits).run(*args, chunks=whole_texts(map(sum, cuts)))
+    kernels = Kernels(build, spec, kv_bits=kv_bits, threads=4)
     cuts = ((250, 3, 5, 1, 250, 6, 1, 12), (257, 2, 1, 40), (2, 1))
     assert torch.equal(kernels.run_in_steps(*args, cuts=cuts), whole)
     assert kernels.has_split_keys

@@ -20,6 +20,7 @@ JOBS = [
 ]
 
 WIDTHS = ("bf16", "int8", "int4")
+BYTE_CACHE = "int8_and_cache"
 # Between them, these have every kind of state and every op.
 STATEFUL = (
     "qwen3_5_moe",
@@ -35,10 +36,12 @@ QUICK = [
     *product(STATEFUL, BUILDS[:1], ["bf16"]),
     ("qwen3_5_moe", BUILDS[0], "int4"),
     ("nemotron_3", BUILDS[-1], "int8"),
+    ("gemma4_shared_kv", BUILDS[0], BYTE_CACHE),
+    ("deepseek_v3", BUILDS[-1], BYTE_CACHE),
 ]
 EVERY = [
     *product(["smol"], BUILDS[:1], ["bf16", "int4"]),
-    *product(["biases", *STATEFUL], BUILDS, WIDTHS),
+    *product(["biases", *STATEFUL], BUILDS, [*WIDTHS, BYTE_CACHE]),
 ]
 
 pytestmark = pytest.mark.parametrize(
@@ -62,7 +65,8 @@ def subject(request, tmp_path_factory):
     return (
         checkpoint(name, tmp_path_factory.getbasetemp()),
         build,
-        "none" if width == "bf16" else width,
+        "none" if width == "bf16" else width.removesuffix("_and_cache"),
+        "int8" if width == BYTE_CACHE else "auto",
     )
 
 

@@ -5,6 +5,7 @@
 #include <float.h>
 
 #include "attention.h"
+#include "quantize.h"
 
 // Rows of scores that lay a power of two apart would compete for the same sets of the L1 cache.
 enum { SCORES_STRIDE = SPAN + PANEL / 2 };
@@ -20,13 +21,19 @@ typedef struct {
 typedef struct {
     const Attention *attention;
     Assignment own, next;
-    const Bf16 *prefetched[SPAN_PAGES];
+    const uint8_t *prefetched[SPAN_PAGES];
     int key_dim, padded_value_dim;
     // By query:
     int first_key[TASK_QUERIES], end_key[TASK_QUERIES];
     Softmax totals[TASK_QUERIES];
-    Operand queries[TASK_QUERIES * MAX_HEAD_DIM] __attribute__((aligned(64)));
-    float value_sums[TASK_QUERIES * MAX_HEAD_DIM] __attribute__((aligned(64)));
+    _Alignas(64) union {
+        Operand queries[TASK_QUERIES * MAX_HEAD_DIM];
+        QuantizedGroup quantized_queries[TASK_QUERIES / QUANTIZED_ROWS * MAX_HEAD_DIM / GROUP];
+    };
+    _Alignas(64) float value_sums[TASK_QUERIES * MAX_HEAD_DIM];
+    // From an 8-bit cache, one span's values as whole numbers, and their scales:
+    _Alignas(64) Bf16 widened[SPAN * MAX_HEAD_DIM];
+    _Alignas(64) float value_scales[SPAN];
 } Task;
 
 INLINE int count_chunk_tasks(const Attention *attention, const ChunkPlan *plan) {
@@ -37,7 +44,7 @@ static int count_tasks(const Attention *attention) {
     return count_all_tasks(attention, count_chunk_tasks);
 }
 
-INLINE const Bf16 *page_at(const Task *task, const Assignment *assignment, int index) {
+INLINE const uint8_t *page_at(const Task *task, const Assignment *assignment, int index) {
     const Attention *attention = task->attention;
     return cached_keys(attention->step, &attention->kv, assignment->pages[index],
                        assignment->kv_head);
@@ -65,11 +72,51 @@ static void score_keys(const Task *task, int first, int rows, int start, int key
         .prefetch_bytes = first ? 0 : PAIR_BYTES,
     };
     for (int key = 0; key < keys; key += PANEL) {
-        const int in_page = key % PAGE_TOKENS * task->key_dim;
-        tile.panel = page_at(task, &task->own, (start + key) / PAGE_TOKENS) + in_page;
+        const int in_page = key % PAGE_TOKENS * task->key_dim * sizeof(Bf16);
+        tile.panel = (const Bf16 *)(page_at(task, &task->own, (start + key) / PAGE_TOKENS) + in_page);
         tile.prefetch = task->prefetched[key / PAGE_TOKENS] + in_page;
         tile.sums = scores + key;
         multiply_tile(&tile, rows);
+    }
+}
+
+static void score_key_bytes(const Task *task, int first, int rows, int start, int keys,
+                            float *scores) {
+    const int dim = task->key_dim;
+    QuantizedTile tile = {.groups = ceil_div(dim, GROUP), .sums_stride = SCORES_STRIDE};
+    for (int key = 0; key < keys; key += PANEL) {
+        const int in_page = key % PAGE_TOKENS / PANEL * panel_bytes(dim, 8);
+        tile.panel = page_at(task, &task->own, (start + key) / PAGE_TOKENS) + in_page;
+        tile.prefetch = task->prefetched[key / PAGE_TOKENS] + in_page;
+        for (int row = 0; row < rows; row += QUANTIZED_ROWS) {
+            tile.operands = task->quantized_queries + group_index(first + row, 0, dim);
+            tile.prefetch_bytes = first + row ? 0 : group_bytes(8);
+            tile.sums = scores + row * SCORES_STRIDE + key;
+            multiply_quantized_tile(&tile, min_int(QUANTIZED_ROWS, rows - row), 8);
+        }
+    }
+}
+
+// Turns the task's pages of a span into bf16, once for all its queries. Bytes fit bf16 exactly.
+// Multiplying bytes instead would round the small weights of a softmax to nothing.
+static void widen_values(Task *task, int span) {
+    const Assignment *own = &task->own;
+    const int first_page = max_int(span * SPAN_PAGES, own->first_page);
+    const int end_key = task->end_key[own->count - 1], count = PAGE_TOKENS * task->padded_value_dim;
+    const size_t offset = keys_bytes(&task->attention->kv);
+    for (int page = first_page; page < min_int((span + 1) * SPAN_PAGES, own->end_page); page++) {
+        const uint8_t *from = page_at(task, own, page) + offset;
+        const char *ahead = (const char *)task->prefetched[page - first_page] + offset;
+        float *scales = task->value_scales + page % SPAN_PAGES * PAGE_TOKENS;
+        memcpy(scales, from, VALUE_SCALES_BYTES);
+        // The page's last owner may have left a NaN after the last token.
+        for (int at = end_key - page * PAGE_TOKENS; at < PAGE_TOKENS; at++) scales[at] = 0;
+        prefetch_range(ahead, VALUE_SCALES_BYTES);
+        Bf16 *to = task->widened + page % SPAN_PAGES * count;
+        for (int at = 0; at < count; at += 2 * LANES) {
+            __builtin_prefetch(ahead + VALUE_SCALES_BYTES + at, 0, INTO_L2);
+            vec_store(to + at, vec_widen_bytes(from + VALUE_SCALES_BYTES + at));
+        }
     }
 }
 
@@ -93,32 +140,40 @@ INLINE float find_largest(const Task *task, int query, int start, int keys, floa
     return vec_largest(vec_max(low, high));
 }
 
-INLINE Vec weigh_keys(float largest, int keys, const float *scores, Operand *weights) {
+// `scales` are those of the values, if they have any.
+INLINE Vec weigh_keys(float largest, int keys, const float *scores, const float *scales,
+                      Operand *weights) {
     Vec total = vec_splat(0);
     for (int key = 0; key < keys; key += PANEL) {
         Vec low = vec_rough_exp2(vec_load(scores + key) - largest);
         Vec high = vec_rough_exp2(vec_load(scores + key + LANES) - largest);
-        vec_store_operand_pair(weights + operand_index(0, key, SPAN), low, high);
         total += low + high;
+        if (scales) low *= vec_load(scales + key), high *= vec_load(scales + key + LANES);
+        vec_store_operand_pair(weights + operand_index(0, key, SPAN), low, high);
     }
     return total;
 }
 
 static void sum_values(const Task *task, int first, int rows, int start, int keys,
                        const Operand *weights, float *sums) {
-    const Bf16 *pages[SPAN_PAGES];
-    for (int at = 0; at * PAGE_TOKENS < keys; at++)
-        pages[at] = page_at(task, &task->own, start / PAGE_TOKENS + at);
+    const KvCache *kv = &task->attention->kv;
+    const bool is_widened = kv->bits == 8;
+    const uint8_t *pages[SPAN_PAGES];
+    for (int at = 0; at * PAGE_TOKENS < keys; at++) {
+        const int key = start + at * PAGE_TOKENS;
+        pages[at] = is_widened ? (const uint8_t *)(task->widened + key % SPAN * task->padded_value_dim)
+                               : page_at(task, &task->own, key / PAGE_TOKENS);
+    }
     Tile tile = {
         .operands = weights,
         .depth = round_up(keys, 2),
         .pages = pages,
         .prefetch_pages = task->prefetched,
-        .prefetch_bytes = first ? 0 : PAIR_BYTES,
+        .prefetch_bytes = first || is_widened ? 0 : PAIR_BYTES,
         .sums_stride = task->padded_value_dim,
     };
     for (int at = 0; at < task->padded_value_dim; at += PANEL) {
-        tile.page_offset = keys_size(&task->attention->kv) + at * PAGE_TOKENS;
+        tile.page_offset = (is_widened ? 0 : keys_bytes(kv)) + at * PAGE_TOKENS * sizeof(Bf16);
         tile.sums = sums + at;
         multiply_tile(&tile, rows);
     }
@@ -147,7 +202,8 @@ static void attend_span(Task *task, int span, int first) {
     float scores[TILE_ROWS * MAX_HEAD_DIM] __attribute__((aligned(64))), *sums = scores;
     Operand weights[TILE_ROWS * SPAN] __attribute__((aligned(64)));
     Softmax partials[TILE_ROWS];
-    score_keys(task, first, rows, start, keys, scores);
+    const bool has_bytes = task->attention->kv.bits == 8;
+    (has_bytes ? score_key_bytes : score_keys)(task, first, rows, start, keys, scores);
     // Separate loops, so that one row's work need not wait for its own largest score.
     const float cap = task->attention->soft_cap * LOG2_E;
     const int scored = round_up(keys, PANEL);
@@ -156,9 +212,11 @@ static void attend_span(Task *task, int span, int first) {
     for (int row = 0; row < rows; row++)
         partials[row].largest =
             find_largest(task, first + row, start, scored, scores + row * SCORES_STRIDE);
+    const float *scales = has_bytes ? task->value_scales + start % SPAN : NULL;
     for (int row = 0; row < rows; row++)
-        partials[row].weights = weigh_keys(partials[row].largest, scored,
-                                           scores + row * SCORES_STRIDE, weights + row * STRIP);
+        partials[row].weights =
+            weigh_keys(partials[row].largest, scored, scores + row * SCORES_STRIDE, scales,
+                       weights + row * STRIP);
     sum_values(task, first, rows, start, keys, weights, sums);
     for (int row = 0; row < rows; row++)
         keep_partial(task, first + row, span, partials + row, sums + row * task->padded_value_dim);
@@ -185,6 +243,18 @@ static Assignment locate_task(const Attention *attention, int index) {
     return own;
 }
 
+static void quantize_query(Task *task, int query, const float *values, float scale) {
+    const int dim = task->key_dim;
+    QuantizedGroup *out = task->quantized_queries + group_index(query, 0, dim);
+    for (int first = 0; first < dim; first += GROUP, out++) {
+        Vec group[GROUP_VECS];
+        // Rotating both the query and the keys multiplies by the group's size.
+        for (int v = 0, at = first; v < GROUP_VECS; v++, at += LANES)
+            group[v] = vec_load_some(values + at, dim - at, 0) * (scale / GROUP);
+        quantize_group(group, out, query % QUANTIZED_ROWS);
+    }
+}
+
 static void load_query(Task *task, int query, int token, int head, int position) {
     const Attention *attention = task->attention;
     const int dim = task->key_dim;
@@ -196,6 +266,7 @@ static void load_query(Task *task, int query, int token, int head, int position)
         scale *= 1 + attention->scaling_strength * log1pf(periods);
     }
     prepare_head(&attention->queries, token, head, dim, values);
+    if (attention->kv.bits == 8) return quantize_query(task, query, values, scale);
     for (int at = 0; at < dim; at += LANES)
         store_operands(task->queries, dim, query, at,
                        vec_load_some(values + at, dim - at, 0) * scale, LANES);
@@ -219,6 +290,7 @@ static void run_attention(const Attention *attention, int index, int thread) {
     }
     for (int span = own.first_page / SPAN_PAGES; span * SPAN_PAGES < own.end_page; span++) {
         choose_prefetched(&task, max_int(span * SPAN, own.first_page * PAGE_TOKENS));
+        if (attention->kv.bits == 8) widen_values(&task, span);
         for (int first = 0; first < own.count; first += TILE_ROWS) attend_span(&task, span, first);
     }
     for (int query = 0; !own.plan.is_split && query < own.count; query++)

@@ -3,26 +3,39 @@
 // In a page they lie as [KV head][keys, then values], each stored as the weights of a tile:
 // Keys:   one output for each token, key_dim deep.
 // Values: one output for each dimension (padded to whole panels), PAGE_TOKENS deep.
+//
+// With 8 bits, keys are quantized weights, as in quantized.h. Values are a float scale for each
+// token, and then bytes in the places of the bf16 numbers. So no scale spans two tokens.
 #pragma once
 
 #include "activation.h"
+#include "matrix.h"
 #include "step.h"
 
 STRUCT(KvCache,
     const int32_t *page_table;  // [slot][position / PAGE_TOKENS]
     int64_t offset;  // Of this layer in a page, in bytes.
-    int32_t kv_heads, key_dim, value_dim;
+    int32_t kv_heads, key_dim, value_dim, bits;
 );
 
-INLINE size_t keys_size(const KvCache *kv) { return PAGE_TOKENS * kv->key_dim; }
+enum { VALUE_SCALES_BYTES = PAGE_TOKENS * sizeof(float) };
+
+INLINE size_t keys_bytes(const KvCache *kv) {
+    return PAGE_TOKENS / PANEL * panel_bytes(kv->key_dim, kv->bits);
+}
+
+// One KV head's keys and values for a page.
+INLINE size_t head_bytes(const KvCache *kv) {
+    const size_t values = PAGE_TOKENS * round_up(kv->value_dim, PANEL);
+    return keys_bytes(kv) + (kv->bits == 8 ? VALUE_SCALES_BYTES + values : values * sizeof(Bf16));
+}
 
 INLINE const int32_t *pages_of(const Step *step, const KvCache *kv, int slot) {
     return kv->page_table + (size_t)slot * step->page_table_stride;
 }
 
-INLINE Bf16 *cached_keys(const Step *step, const KvCache *kv, int page, int kv_head) {
-    const size_t head_size = keys_size(kv) + PAGE_TOKENS * round_up(kv->value_dim, PANEL);
-    return (Bf16 *)(step->cache + page * step->page_bytes + kv->offset) + kv_head * head_size;
+INLINE uint8_t *cached_keys(const Step *step, const KvCache *kv, int page, int kv_head) {
+    return step->cache + page * step->page_bytes + kv->offset + kv_head * head_bytes(kv);
 }
 
 // Queries, keys or values, and what is done to each of their heads before attention.

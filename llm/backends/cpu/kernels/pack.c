@@ -1,5 +1,6 @@
 // Packs a matrix of bf16 rows into panels, at load. A task is one panel.
 #include "matrix.h"
+#include "quantize.h"
 
 #define AS_FLOAT(level) level
 static const float FLOAT_LEVELS[16] = {LEVELS(AS_FLOAT)};
@@ -53,16 +54,6 @@ static Bf16 choose_levels(const Vec values[GROUP_VECS], Ints best_indexes[GROUP_
         memcpy(best_indexes, indexes, sizeof indexes);
     }
     return float_to_bf16(best_scale);
-}
-
-static Bf16 choose_bytes(const Vec values[GROUP_VECS], Ints bytes[GROUP_VECS]) {
-    // Not 127: the scale may be rounded down.
-    const Bf16 scale = float_to_bf16(largest_magnitude(values) / 126.9f);
-    for (int v = 0; v < GROUP_VECS; v++) {
-        Vec rounded = vec_round(values[v] * (1 / bf16_to_float(scale)));
-        bytes[v] = __builtin_convertvector(rounded, Ints) + WEIGHT_OFFSET;
-    }
-    return scale;
 }
 
 INLINE void quantize_output(const Matrix *matrix, const Bf16 *row, uint8_t *panel, int output,

@@ -1,22 +1,5 @@
 // Quantizes the operands of a quantized matmul. A task is one row, or one block of routed rows.
-#include "quantized.h"
-
-typedef QuantizedValue QuantizedValues __attribute__((vector_size(LANES * sizeof(QuantizedValue))));
-
-INLINE void quantize_group(Vec values[GROUP_VECS], QuantizedGroup *out, int row) {
-    rotate_group(values);
-    const float largest = largest_magnitude(values);
-    Vec total = vec_splat(0);
-    UNROLLED for (int v = 0; v < GROUP_VECS; v++) {
-        Vec rounded = vec_round(values[v] * (127 / largest));
-        QuantizedValues quantized =
-            __builtin_convertvector(__builtin_convertvector(rounded, Ints), QuantizedValues);
-        memcpy(out->values[row] + v * LANES, &quantized, sizeof quantized);
-        total += rounded;
-    }
-    out->scales[row] = largest * (1.0f / 127);
-    out->biases[row] = DOT_OFFSET ? -DOT_OFFSET * vec_sum(total) : 0;
-}
+#include "quantize.h"
 
 INLINE void quantize_at(const Operand *in, const float *scales, int count, QuantizedGroup *out,
                         int row) {

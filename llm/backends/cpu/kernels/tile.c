@@ -17,7 +17,7 @@ INLINE void multiply(const Tile *tile, const int rows) {
     const char *prefetch = tile->prefetch;
     const size_t prefetch_bytes = tile->prefetch_bytes;
     for (int strip = 0; strip * STRIP < tile->depth; strip++) {
-        const Bf16 *weights = tile->pages ? tile->pages[strip] + tile->page_offset
+        const Bf16 *weights = tile->pages ? (const Bf16 *)(tile->pages[strip] + tile->page_offset)
                                           : tile->panel + (size_t)strip * STRIP * PANEL;
         if (tile->pages) prefetch = (const char *)(tile->prefetch_pages[strip] + tile->page_offset);
         const Operand *pair = tile->operands + strip * STRIP * TILE_ROWS;

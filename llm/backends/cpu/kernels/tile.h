@@ -17,8 +17,8 @@ typedef struct {
     const Operand *operands;
     const Bf16 *panel;
     int depth;  // Even.
-    // A paged panel: its strip s starts at pages[s] + page_offset. So does what it prefetches.
-    const Bf16 *const *pages, *const *prefetch_pages;
+    // A paged panel: its strip s starts page_offset bytes into pages[s], as its prefetch does.
+    const uint8_t *const *pages, *const *prefetch_pages;
     size_t page_offset;
     float *sums;  // [TILE_ROWS][PANEL], with rows sums_stride apart. Unused rows may change.
     int sums_stride;

@@ -52,7 +52,7 @@ INLINE void multiply(const Tile *tile, int rows, const bool is_tall) {
     const int prefetch_bytes = own.prefetch_bytes * STRIP_PAIRS;
     const char *prefetch = own.prefetch;
     for (int strip = 0; strip * STRIP < own.depth; strip++, prefetch += prefetch_bytes) {
-        const Bf16 *weights = own.pages ? own.pages[strip] + own.page_offset
+        const Bf16 *weights = own.pages ? (const Bf16 *)(own.pages[strip] + own.page_offset)
                                         : own.panel + (size_t)strip * STRIP * PANEL;
         if (own.pages) prefetch = (const char *)(own.prefetch_pages[strip] + own.page_offset);
         prefetch_range(prefetch, prefetch_bytes);

@@ -98,6 +98,16 @@ INLINE Bf16 float_to_bf16(float x) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Turns 2 * LANES signed bytes into as many bf16 numbers, which hold them exactly.
+INLINE Vec vec_widen_bytes(const void *from) {
+    typedef int16_t Pairs __attribute__((vector_size(2 * LANES)));
+    Pairs pairs;
+    memcpy(&pairs, from, sizeof pairs);
+    const Ints wide = __builtin_convertvector(pairs, Ints);
+    const Vec even = __builtin_convertvector((Ints)((Bits)wide << 24) >> 24, Vec);
+    return (Vec)((Bits)even >> 16 | (Bits) __builtin_convertvector(wide >> 8, Vec));
+}
+
 #if defined(__AVX512BF16__)
 #include "product_bf16.h"
 #else

@@ -1,6 +1,7 @@
 // Normalizes and rotates a token's keys, and writes them and its values to the cache.
 // A task is one token.
 #include "kv_cache.h"
+#include "quantize.h"
 
 STRUCT(WriteCache,
     const Step *step;
@@ -13,15 +14,19 @@ static int count_tokens(const WriteCache *write) { return write->step->token_cou
 // Attention gives masked values a weight of zero, which would not cancel a NaN or an infinity.
 INLINE float finite_or_zero(float value) { return fabsf(value) < 0x1p127f ? value : 0; }
 
-INLINE void store_in_panels(const KvCache *kv, Bf16 *page, int offset, const Bf16 *key,
-                            const Bf16 *value, bool clears_next) {
+INLINE void store_bf16(const KvCache *kv, uint8_t *page, int offset, const float *exact_key,
+                       const float *exact_value, bool clears_next) {
     const unsigned key_dim = kv->key_dim, value_dim = kv->value_dim;
-    Bf16 *keys = page + panel_index(offset, 0, key_dim);
+    Bf16 key[MAX_HEAD_DIM], value[MAX_HEAD_DIM];
+    for (unsigned at = 0; at < key_dim; at++) key[at] = float_to_bf16(exact_key[at]);
+    for (unsigned at = 0; at < value_dim; at++)
+        value[at] = float_to_bf16(finite_or_zero(exact_value[at]));
+    Bf16 *keys = (Bf16 *)page + panel_index(offset, 0, key_dim);
     for (unsigned at = 0; at < key_dim; at += 2) {
         memcpy(keys + at * PANEL, key + at, 2 * sizeof(Bf16));
         __asm__("");  // Keeps GCC from making this loop a scatter, which is slow on AMD.
     }
-    Bf16 *values = page + keys_size(kv) + panel_index(0, offset, PAGE_TOKENS);
+    Bf16 *values = (Bf16 *)(page + keys_bytes(kv)) + panel_index(0, offset, PAGE_TOKENS);
     for (unsigned first = 0; first < value_dim; first += PANEL, values += PANEL * PAGE_TOKENS) {
         const unsigned count = min_int(PANEL, value_dim - first);
         for (unsigned at = 0; at < count; at++) values[2 * at] = value[first + at];
@@ -30,10 +35,54 @@ INLINE void store_in_panels(const KvCache *kv, Bf16 *page, int offset, const Bf1
     }
 }
 
-// A key's pairs each lie in a cache line of their own. Asking for all at once overlaps the misses.
-INLINE void prefetch_key(const KvCache *kv, const Bf16 *page, int offset) {
-    const Bf16 *keys = page + panel_index(offset, 0, kv->key_dim);
-    for (int at = 0; at < kv->key_dim; at += 2) __builtin_prefetch(keys + at * PANEL, 1, INTO_L2);
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
+
+INLINE void store_key_bytes(const KvCache *kv, uint8_t *page, int offset, const float *key) {
+    uint8_t *group = page + offset / PANEL * panel_bytes(kv->key_dim, 8);
+    for (int first = 0; first < kv->key_dim; first += GROUP, group += group_bytes(8)) {
+        Vec values[GROUP_VECS];
+        for (int v = 0, at = first; v < GROUP_VECS; v++, at += LANES)
+            values[v] = vec_load_some(key + at, kv->key_dim - at, 0);
+        rotate_group(values);
+        Ints codes[GROUP_VECS];
+        ((Bf16 *)group)[scale_index(offset % PANEL)] = choose_bytes(values, codes);
+        union { Bytes vectors[GROUP_VECS]; int8_t each[GROUP]; } bytes;
+        for (int v = 0; v < GROUP_VECS; v++) bytes.vectors[v] = __builtin_convertvector(codes[v], Bytes);
+        UNROLLED for (int quad = 0; quad < GROUP; quad += QUAD) {
+            int8_t ordered[QUAD];
+            for (int at = 0; at < QUAD; at++) ordered[byte_in_quad(at)] = bytes.each[quad + at];
+            memcpy(group + weight_index(offset % PANEL, quad, 8), ordered, QUAD);
+        }
+    }
+}
+
+INLINE void store_value_bytes(const KvCache *kv, uint8_t *page, int offset, const float *exact) {
+    const int dim = kv->value_dim;
+    float value[MAX_HEAD_DIM];
+    for (int at = 0; at < dim; at++) value[at] = finite_or_zero(exact[at]);
+    Vec magnitudes = vec_splat(1e-30f);
+    for (int at = 0; at < dim; at += LANES) {
+        const Vec some = vec_load_some(value + at, dim - at, 0);
+        magnitudes = vec_max(magnitudes, vec_max(some, -some));
+    }
+    const float largest = vec_largest(magnitudes);
+    float *scales = (float *)(page + keys_bytes(kv));
+    scales[offset] = largest / 127;
+    int8_t *bytes = (int8_t *)(scales + PAGE_TOKENS);
+    for (int at = 0; at < dim; at += LANES) {
+        const Vec rounded = vec_round(vec_load_some(value + at, dim - at, 0) * (127 / largest));
+        const Bytes codes = __builtin_convertvector(__builtin_convertvector(rounded, Ints), Bytes);
+        int8_t *first = bytes + panel_index(at, offset, PAGE_TOKENS);
+        UNROLLED for (int lane = 0; lane < LANES; lane++) first[2 * lane] = codes[lane];
+    }
+}
+
+// A key lies in many cache lines. Asking for all at once overlaps the misses.
+INLINE void prefetch_key(const KvCache *kv, const uint8_t *page, int offset) {
+    const int bytes = panel_bytes(kv->key_dim, kv->bits), in_panel = offset % PANEL;
+    const uint8_t *keys = page + offset / PANEL * bytes;
+    const int first = kv->bits == 8 ? weight_index(in_panel, 0, 8) : in_panel * 2 * (int)sizeof(Bf16);
+    for (int at = first; at < bytes; at += PAIR_BYTES) __builtin_prefetch(keys + at, 1, INTO_L2);
 }
 
 static void run_write_cache(const WriteCache *write, int token, int thread) {
@@ -47,7 +96,7 @@ static void run_write_cache(const WriteCache *write, int token, int thread) {
     // in the other half of the last pair.
     const bool clears_next = offset % 2 == 0 && location.in_chunk + 1 == location.chunk->length;
     for (int head = 0; head < kv->kv_heads; head++) {
-        Bf16 *in_page = cached_keys(write->step, kv, page, head);
+        uint8_t *in_page = cached_keys(write->step, kv, page, head);
         if (location.in_chunk == 0) prefetch_key(kv, in_page, offset);
         float key[MAX_HEAD_DIM], own_value[MAX_HEAD_DIM];
         prepare_head(&write->keys, token, head, key_dim, key);
@@ -56,12 +105,15 @@ static void run_write_cache(const WriteCache *write, int token, int thread) {
             prepare_head(&write->values, token, head, value_dim, own_value);
         else
             value = key + key_dim - value_dim;
-        Bf16 rounded_key[MAX_HEAD_DIM], rounded_value[MAX_HEAD_DIM];
-        for (int at = 0; at < key_dim; at++) rounded_key[at] = float_to_bf16(key[at]);
-        for (int at = 0; at < value_dim; at++)
-            rounded_value[at] = float_to_bf16(finite_or_zero(value[at]));
-        store_in_panels(kv, in_page, offset, rounded_key, rounded_value, clears_next);
+        if (kv->bits == 8) {
+            store_key_bytes(kv, in_page, offset, key);
+            store_value_bytes(kv, in_page, offset, value);
+        } else {
+            store_bf16(kv, in_page, offset, key, value, clears_next);
+        }
     }
 }
 
 KERNEL(write_cache, WriteCache, count_tokens, run_write_cache);
+
+EXPORT size_t kv_bytes(const KvCache *kv) { return kv->kv_heads * head_bytes(kv); }
