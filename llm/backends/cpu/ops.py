@@ -180,23 +180,23 @@ def _attention(
         )
     output = context.operands(spec.heads * state.value_dim, queries.rows)
     partials = context.state.attention_partials
-    arguments = dict(
-        partials=partials.ctypes.data,
-        partials_bytes=len(partials),
-        step=context.step,
-        kv=state.data,
-        queries=heads(queries, spec.query_norm, is_rotated=True),
-        output=output,
-        heads=spec.heads,
-        window=min(window.size, context.state.slots.max_model_len) if window else 0,
-        window_is_chunked=bool(window and window.is_chunked),
-        scale=spec.scale,
-        soft_cap=spec.soft_cap or 0,
-        sinks=_address(spec.sinks),
-        scaling_strength=scaling.strength if scaling else 0,
-        scaling_period=scaling.period if scaling else 0,
-        scaling_offset=scaling.offset if scaling else 0,
-    )
+    arguments = {
+        "partials": partials.ctypes.data,
+        "partials_bytes": len(partials),
+        "step": context.step,
+        "kv": state.data,
+        "queries": heads(queries, spec.query_norm, is_rotated=True),
+        "output": output,
+        "heads": spec.heads,
+        "window": min(window.size, context.state.slots.max_model_len) if window else 0,
+        "window_is_chunked": bool(window and window.is_chunked),
+        "scale": spec.scale,
+        "soft_cap": spec.soft_cap or 0,
+        "sinks": _address(spec.sinks),
+        "scaling_strength": scaling.strength if scaling else 0,
+        "scaling_period": scaling.period if scaling else 0,
+        "scaling_offset": scaling.offset if scaling else 0,
+    }
     context.call("attention", **arguments)
     context.call("merge_attention", **arguments)
     return output
