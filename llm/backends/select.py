@@ -55,11 +55,16 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
         library, bits = load_kernels(settings.instruction_set), WEIGHT_BITS[settings.quantization]
         _refuse_missing_ops(name, CpuBackend.kernels, decoder)
         refuse_unfit_shapes(decoder, library)
-        widths = {"bits": bits, "kv_bits": KV_BITS[settings.kv_cache_dtype]}
-        return Selection(
-            decoder,
-            partial(CpuBackend, decoder=decoder, library=library, threads=threads, **widths),
+        kv_bits = KV_BITS[settings.kv_cache_dtype]
+        build_on_cpu = partial(
+            CpuBackend,
+            decoder=decoder,
+            library=library,
+            threads=threads,
+            bits=bits,
+            kv_bits=kv_bits,
         )
+        return Selection(decoder, build_on_cpu)
     arguments: dict[str, Any] = {"device": device, "dtype": dtype or torch.bfloat16}
     kind: Any
     if name == "cuda":
