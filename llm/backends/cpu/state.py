@@ -16,7 +16,7 @@ from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
 from llm.step import Chunk, SlotTable, Tokens
 
-# See kernels/attention.h. A step that would need more does not split its keys.
+# See kernels/attention_partials.h. A step that would need more does not split its keys.
 _PARTIALS_BYTES_FOR_EACH_THREAD = 2 << 20
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")

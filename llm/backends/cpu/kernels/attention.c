@@ -4,19 +4,11 @@
 // query's result does not depend on which others share its task.
 #include <float.h>
 
-#include "attention.h"
+#include "attention_partials.h"
 #include "quantize.h"
 
 // Rows of scores that lay a power of two apart would compete for the same sets of the L1 cache.
 enum { SCORES_STRIDE = SPAN + PANEL / 2 };
-
-// Which queries a task has, and which pages they read.
-typedef struct {
-    ChunkPlan plan;
-    int first_query, count;
-    const int32_t *pages;
-    int kv_head, first_page, end_page;
-} Assignment;
 
 typedef struct {
     const Attention *attention;
@@ -35,14 +27,6 @@ typedef struct {
     _Alignas(64) Bf16 widened[SPAN * MAX_HEAD_DIM];
     _Alignas(64) float value_scales[SPAN];
 } Task;
-
-INLINE int count_chunk_tasks(const Attention *attention, const ChunkPlan *plan) {
-    return plan->tasks * attention->kv.kv_heads;
-}
-
-static int count_tasks(const Attention *attention) {
-    return count_all_tasks(attention, count_chunk_tasks);
-}
 
 INLINE const uint8_t *page_at(const Task *task, const Assignment *assignment, int index) {
     const Attention *attention = task->attention;
@@ -222,27 +206,6 @@ static void attend_span(Task *task, int span, int first) {
         keep_partial(task, first + row, span, partials + row, sums + row * task->padded_value_dim);
 }
 
-static Assignment locate_task(const Attention *attention, int index) {
-    const ChunkPlan plan = locate_chunk(attention, &index, count_chunk_tasks);
-    const int group = group_size(attention), start = plan.chunk->start, part = index % plan.tasks;
-    const int first_query = plan.is_split ? 0 : part * TASK_QUERIES;
-    const int count = min_int(TASK_QUERIES, plan.queries - first_query);
-    Assignment own = {
-        .plan = plan,
-        .first_query = first_query,
-        .count = count,
-        .pages = pages_of(attention->step, &attention->kv, plan.chunk->slot),
-        .kv_head = index / plan.tasks,
-        .first_page = first_visible(attention, start + first_query / group) / PAGE_TOKENS,
-        .end_page = (start + (first_query + count - 1) / group) / PAGE_TOKENS + 1,
-    };
-    if (plan.is_split) {
-        own.first_page = max_int(own.first_page, (plan.first_span + part) * SPAN_PAGES);
-        own.end_page = min_int(own.end_page, (plan.first_span + part + 1) * SPAN_PAGES);
-    }
-    return own;
-}
-
 static void quantize_query(Task *task, int query, const float *values, float scale) {
     const int dim = task->key_dim;
     QuantizedGroup *out = task->quantized_queries + group_index(query, 0, dim);
@@ -278,7 +241,7 @@ static void run_attention(const Attention *attention, int index, int thread) {
     Task task;  // Too large to clear.
     task.attention = attention;
     task.own = own;
-    task.next = locate_task(attention, min_int(index + 1, count_tasks(attention) - 1));
+    task.next = locate_task(attention, min_int(index + 1, count_attention_tasks(attention) - 1));
     task.key_dim = attention->kv.key_dim;
     task.padded_value_dim = padded_value_dim(attention);
 
@@ -298,4 +261,4 @@ static void run_attention(const Attention *attention, int index, int thread) {
                      task.totals + query, task.value_sums + query * task.padded_value_dim);
 }
 
-KERNEL(attention, Attention, count_tasks, run_attention);
+KERNEL(attention, Attention, count_attention_tasks, run_attention);

@@ -1,5 +1,5 @@
 // Merges the partials of the chunks whose spans had tasks of their own. A task is one query.
-#include "attention.h"
+#include "attention_partials.h"
 
 INLINE int count_queries(const Attention *attention, const ChunkPlan *plan) {
     return plan->is_split ? plan->queries * attention->kv.kv_heads : 0;

@@ -1,4 +1,4 @@
-// What attention's two kernels share.
+// Attention's arguments, and how its work is cut into tasks.
 //
 // A query is one token's one head. Keys are cut into spans at fixed positions. Each span gives a
 // query a partial result, and the partials are merged in order. So one task may do all the spans,
@@ -123,32 +123,39 @@ INLINE Softmax *partial_at(const Attention *attention, const ChunkPlan *plan, in
     return (Softmax *)(attention->partials + plan->partials_offset + offset);
 }
 
-// Adds a span's partial to a query's totals, or starts them with it.
-INLINE void merge_partial(Softmax *total, float *restrict sums, const Softmax *partial,
-                          const float *restrict partial_sums, int dim, bool is_first) {
-    if (is_first) {
-        *total = *partial;
-        for (int at = 0; at < dim; at += LANES) vec_store(sums + at, vec_load(partial_sums + at));
-        return;
-    }
-    const Vec before = vec_splat(total->largest), own = vec_splat(partial->largest);
-    const Vec largest = vec_max(before, own);
-    const Vec kept = vec_rough_exp2(before - largest), added = vec_rough_exp2(own - largest);
-    for (int at = 0; at < dim; at += LANES)
-        vec_store(sums + at,
-                  vec_fma(vec_load(partial_sums + at), added, vec_load(sums + at) * kept));
-    total->weights = vec_fma(partial->weights, added, total->weights * kept);
-    total->largest = largest[0];
+// Which queries a task has, and which pages they read.
+typedef struct {
+    ChunkPlan plan;
+    int first_query, count;
+    const int32_t *pages;
+    int kv_head, first_page, end_page;
+} Assignment;
+
+INLINE int count_chunk_tasks(const Attention *attention, const ChunkPlan *plan) {
+    return plan->tasks * attention->kv.kv_heads;
 }
 
-INLINE void store_result(const Attention *attention, const ChunkPlan *plan, int kv_head, int query,
-                         const Softmax *softmax, const float *sums) {
-    const Activation output = attention->output;
-    const int dim = attention->kv.value_dim, group = group_size(attention);
-    const int token = plan->first_token + query / group, head = kv_head * group + query % group;
-    float total = vec_sum(softmax->weights);
-    if (attention->sinks) total += exp2f(attention->sinks[head] * LOG2_E - softmax->largest);
-    const float factor = 1 / total;
-    for (int at = 0; at < dim; at += LANES)
-        store_columns(&output, token, head * dim + at, vec_load(sums + at) * factor, dim - at);
+static inline int count_attention_tasks(const Attention *attention) {
+    return count_all_tasks(attention, count_chunk_tasks);
+}
+
+static inline Assignment locate_task(const Attention *attention, int index) {
+    const ChunkPlan plan = locate_chunk(attention, &index, count_chunk_tasks);
+    const int group = group_size(attention), start = plan.chunk->start, part = index % plan.tasks;
+    const int first_query = plan.is_split ? 0 : part * TASK_QUERIES;
+    const int count = min_int(TASK_QUERIES, plan.queries - first_query);
+    Assignment own = {
+        .plan = plan,
+        .first_query = first_query,
+        .count = count,
+        .pages = pages_of(attention->step, &attention->kv, plan.chunk->slot),
+        .kv_head = index / plan.tasks,
+        .first_page = first_visible(attention, start + first_query / group) / PAGE_TOKENS,
+        .end_page = (start + (first_query + count - 1) / group) / PAGE_TOKENS + 1,
+    };
+    if (plan.is_split) {
+        own.first_page = max_int(own.first_page, (plan.first_span + part) * SPAN_PAGES);
+        own.end_page = min_int(own.end_page, (plan.first_span + part + 1) * SPAN_PAGES);
+    }
+    return own;
 }
