@@ -55,6 +55,7 @@ typedef struct {
 
 void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits);
 void multiply_bytes_on_amx(const QuantizedTile *tile);
+void multiply_bytes_with_i8mm(const QuantizedTile *tile, int rows);
 // Writes groups of 4-bit weights as 8-bit ones, and prefetches as many from `ahead`.
 void unpack_groups(const uint8_t *from, int groups, uint8_t *to, const uint8_t *ahead);
 

@@ -91,6 +91,8 @@ void unpack_groups(const uint8_t *from, int groups, uint8_t *to, const uint8_t *
 void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits) {
 #if defined(__AMX_TILE__)
     if (rows > VECTOR_ROWS) return multiply_bytes_on_amx(tile);
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+    if (rows > 1 && bits == 8) return multiply_bytes_with_i8mm(tile, rows);
 #endif
 #define MULTIPLY(count) bits == 8 ? multiply(tile, count, 8) : multiply(tile, count, 4)
     WITH_CONSTANT_ROWS(rows, VECTOR_ROWS, MULTIPLY)
