@@ -42,6 +42,11 @@ class GrammarSource:
     constraint: Constraint | None
     forbidden_calls: CallFormat | None = None
 
+    @property
+    def param(self) -> str:
+        """The field that an error names when no one part is at fault."""
+        return self.constraint.param if self.constraint else "tools"
+
 
 @dataclass(frozen=True)
 class Grammar:
@@ -70,7 +75,7 @@ class GrammarCompiler:
 
     def compile(self, source: GrammarSource) -> Compilation:
         """Starts compiling, unless cached. Requests share the future, so none may cancel it."""
-        param = source.constraint.param if source.constraint else "tools"
+        param = source.param
         if source.constraint:
             json_keys(source.constraint.value, param)  # Checks the nesting.
         encoded = msgspec.json.encode(source)
@@ -89,6 +94,11 @@ class GrammarCompiler:
                 return self._compile(source, precision)
             except RequestError as error:
                 refusal = error
+            except BaseException as error:
+                # A panic in llguidance is no Exception, and its class cannot be imported.
+                if type(error).__name__ != "PanicException":
+                    raise
+                refusal = _refusal("The grammar", str(error), source.param)
             if refusal.param == "tools" or str(refusal).endswith(TOO_LARGE):
                 break
         return refusal
