@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from llm.settings import Quantization
 
@@ -22,6 +23,21 @@ WIDTHS: dict[str, Quantization] = {"bf16": "none", "int8": "int8", "int4": "int4
 HOTSLOT = str(Path(sys.executable).with_name("hotslot"))
 
 Figures = dict[str, float]
+
+
+class Median(float):
+    """A median that keeps its samples, in the order of their rounds."""
+
+    samples: tuple[float, ...]
+
+    def __new__(cls, samples: Iterable[float]) -> Self:
+        samples = tuple(samples)
+        median = super().__new__(cls, statistics.median(samples))
+        median.samples = samples
+        return median
+
+
+Medians = dict[str, Median]
 
 
 @dataclass(frozen=True)
@@ -89,27 +105,35 @@ def output_of(command: Iterable[object]) -> str:
     return result.stdout
 
 
-def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:
-    """Medians. Taking turns spreads a machine's changing mood over all contenders."""
+def alternate(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Medians]:
+    """Taking turns spreads a machine's changing mood over all contenders."""
     samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
     for number in range(1, rounds + 1):
         for name, measure in contenders.items():
+            started = time.perf_counter()
             figures = measure()
-            print(f"Round {number}, {name}: {json.dumps(figures)}", file=sys.stderr)
+            took = f"{time.perf_counter() - started:.0f} s"
+            print(f"Round {number}, {name} ({took}): {json.dumps(figures)}", file=sys.stderr)
             for key, value in figures.items():
                 samples[name][key].append(value)
     return {
-        name: {key: statistics.median(values) for key, values in figures.items()}
+        name: {key: Median(values) for key, values in figures.items()}
         for name, figures in samples.items()
     }
 
 
-def markdown(results: Mapping[str, Figures], columns: Mapping[str, str]) -> str:
+def markdown(results: Mapping[str, Mapping[str, float]], columns: Mapping[str, str]) -> str:
     """`columns` maps each figure to its heading."""
     lines = [["", *columns.values()], ["---", *["---:"] * len(columns)]]
     for name, figures in results.items():
-        lines.append([name, *(_number(figures[key]) if key in figures else "" for key in columns)])
+        lines.append([name, *(_cell(figures[key]) if key in figures else "" for key in columns)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _cell(value: float) -> str:
+    if isinstance(value, Median) and len(value.samples) > 1:
+        return f"{_number(value)} ({_number(min(value.samples))} to {_number(max(value.samples))})"
+    return _number(value)
 
 
 def _number(value: float) -> str:

@@ -1,76 +1,127 @@
-"""One stream and one prompt over HTTP, as shares of what this machine can read and multiply."""
+"""`solo`, `chat` and `long` over HTTP, as shares of what this machine can read and multiply."""
 
 import argparse
 import json
 import random
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from benchmarks.harness import WIDTHS, Figures, Server, alternate, markdown, serving
-from llm.backends.cpu.library import load_kernels
-from llm.backends.cpu.limits import measure_limits
-from llm.backends.cpu.topology import default_threads
-from llm.backends.select import WEIGHT_BITS
-from llm.check.speed import speed_limit
+from benchmarks.harness import WIDTHS, Figures, Medians, alternate, markdown, serving
+from benchmarks.workloads import (
+    CHAT,
+    CLIENTS,
+    LIMIT,
+    LONG,
+    MACHINE,
+    PROMPT_TOKENS,
+    REPLY_TOKENS,
+    SOLO,
+    SPEEDS,
+    TURNS,
+    VECTOR_LIMIT,
+    flags_for,
+    name_of,
+    probe,
+    times_as_fast,
+)
+from llm.backends.cpu.library import supported_instruction_sets
 from llm.layers.decoder import Decoder
 from llm.models.config import read_config
 from llm.models.registry import describe
 from llm.weights.checkpoint import Checkpoint
 
-SHORT_PROMPT_TOKENS, REPLY_TOKENS, LONG_PROMPT_TOKENS = 60, 128, 4000
-COLUMNS = {
-    "read": "Reads, GB/s",
-    "decode": "One stream, tokens/s",
-    "decode share": "Of the bandwidth, %",
-    "peak": "Peak, GFLOP/s",
-    "prefill": "Prompt, tokens/s",
-    "prefill share": "Of the peak, %",
+SHARES = {
+    f"{limit} {workload} share": f"{name_of(workload)}, % of the {limit}"
+    for workload in SPEEDS
+    for limit in (LIMIT, VECTOR_LIMIT)
 }
 
 
-def seconds_for(server: Server, prompt_tokens: int, reply_tokens: int) -> float:
-    """The prompt is random, so that no prefix is cached and all experts are used."""
-    prompt = random.choices(range(100, 40000), k=prompt_tokens)
-    body = {"prompt": prompt, "max_tokens": reply_tokens, "ignore_eos": True, "temperature": 1}
-    request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode())
-    started = time.perf_counter()
-    with urllib.request.urlopen(request) as response:
-        usage = json.load(response)["usage"]
-    if usage["completion_tokens"] != reply_tokens:
-        raise SystemExit(f"The reply was cut short: {usage}")
-    return time.perf_counter() - started
+@dataclass(frozen=True)
+class Client:
+    """Sends random tokens, since random weights may write no text for `hotslot bench` to time."""
+
+    url: str
+    temperature: float
+
+    def seconds_for(self, prompt_tokens: int, reply_tokens: int) -> float:
+        body = {
+            "prompt": random.choices(range(100, 40000), k=prompt_tokens),
+            "max_tokens": reply_tokens,
+            "ignore_eos": True,
+            "temperature": self.temperature,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode())
+        started = time.perf_counter()
+        with urllib.request.urlopen(request) as response:
+            events = response.read().strip().split(b"\n\n")
+        seconds = time.perf_counter() - started
+        last = json.loads(events[-2].removeprefix(b"data: "))
+        if (last.get("usage") or {}).get("completion_tokens") != reply_tokens:
+            raise SystemExit(f"The reply was cut short: {last}")
+        return seconds
+
+    def solo(self) -> float:
+        whole = self.seconds_for(PROMPT_TOKENS[SOLO], REPLY_TOKENS)
+        return (REPLY_TOKENS - 1) / (whole - self.seconds_for(PROMPT_TOKENS[SOLO], 1))
+
+    def chat(self) -> float:
+        requests, started = CLIENTS * TURNS, time.perf_counter()
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            ask = partial(self.seconds_for, PROMPT_TOKENS[CHAT])
+            list(clients.map(ask, [REPLY_TOKENS] * requests))
+        return requests * REPLY_TOKENS / (time.perf_counter() - started)
+
+    def long(self) -> float:
+        return self.seconds_for(PROMPT_TOKENS[LONG], 1)
 
 
-def measure(server: Server, decoder: Decoder, bits: int) -> Figures:
-    limits = measure_limits(load_kernels(None), default_threads())
-    most = speed_limit(decoder, bits, LONG_PROMPT_TOKENS, limits)
-    whole = seconds_for(server, SHORT_PROMPT_TOKENS, 1 + REPLY_TOKENS)
-    decode = REPLY_TOKENS / (whole - seconds_for(server, SHORT_PROMPT_TOKENS, 1))
-    prefill = LONG_PROMPT_TOKENS / seconds_for(server, LONG_PROMPT_TOKENS, 1)
-    return {
-        "read": limits.bytes_read / 1e9,
-        "decode": decode,
-        "decode share": 100 * decode / most.decode,
-        "peak": (limits.int8_operations if bits < 16 else limits.bf16_operations) / 1e9,
-        "prefill": prefill,
-        "prefill share": 100 * prefill / most.prefill,
-    }
+def temperature_for(decoder: Decoder) -> float:
+    """Greedy replies to random tokens repeat themselves, and so would read too few experts."""
+    return float(any(0 < matrix.active < matrix.count for matrix in decoder.weights.matrices))
+
+
+def measure(client: Client, decoder: Decoder, width: str, instruction_set: str | None) -> Figures:
+    figures = probe(decoder, width, instruction_set)
+    figures |= {SOLO: client.solo(), CHAT: client.chat(), LONG: client.long()}
+    for workload in SPEEDS:
+        for name in (LIMIT, VECTOR_LIMIT):
+            if limit := figures.get(f"{name} {workload}"):
+                share = times_as_fast(workload, figures[workload], limit)
+                figures[f"{name} {workload} share"] = 100 * share
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="Ids or folders; see benchmarks.random_model.")
-    parser.add_argument("--width", choices=WIDTHS, default="bf16")
+    parser.add_argument("--widths", "--width", nargs="+", choices=WIDTHS, default=["bf16"])
+    parser.add_argument("--instruction-set", choices=supported_instruction_sets())
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
-    quantization, results = WIDTHS[flags.width], {}
+    build = ["--instruction-set", flags.instruction_set] if flags.instruction_set else []
+    results: dict[str, Medians] = {}
     for model in flags.models:
-        decoder = describe(read_config(Checkpoint(model)))
-        with serving(model, "--quantization", quantization) as server:
-            run = partial(measure, server, decoder, WEIGHT_BITS[quantization])
-            results |= alternate({model: run}, flags.rounds)
-    print(markdown(results, COLUMNS))
+        decoder, contenders = describe(read_config(Checkpoint(model))), {}
+        with ExitStack() as stack:
+            for width in flags.widths:
+                server = stack.enter_context(serving(model, *flags_for(width), *build))
+                client = Client(server.url, temperature_for(decoder))
+                client.seconds_for(PROMPT_TOKENS[SOLO], 2)  # Warms the server up.
+                run = partial(measure, client, decoder, width, flags.instruction_set)
+                contenders[f"{Path(model).name}, {width}"] = run
+            results |= alternate(contenders, flags.rounds)
+    limits = {f"{LIMIT} {key}": f"Limit of {heading}" for key, heading in SPEEDS.items()}
+    measured = next(iter(results.values()))
+    for columns in (MACHINE, SPEEDS | limits, SHARES):
+        print(markdown(results, {key: text for key, text in columns.items() if key in measured}))
 
 
 if __name__ == "__main__":

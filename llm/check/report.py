@@ -11,7 +11,7 @@ from llm.backends.cpu.limits import measure_limits
 from llm.backends.cpu.topology import default_threads
 from llm.backends.device import Device
 from llm.backends.find_device import find_device
-from llm.backends.select import WEIGHT_BITS
+from llm.backends.select import KV_BITS, WEIGHT_BITS
 from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.card_limits import measure_card
 from llm.check.generation import token_shortfall
@@ -94,7 +94,8 @@ def _speed(
     if device.is_accelerator:
         limits = measure_card(device)
     else:
-        limits = measure_limits(load_kernels(None), settings.threads or default_threads())
+        library = load_kernels(settings.instruction_set)
+        limits = measure_limits(library, settings.threads or default_threads())
     rates = (
         f"reads {limits.bytes_read / 1e9:,.0f} GB/s; "
         f"{limits.bf16_operations / 1e9:,.0f} GFLOP/s in bf16"
@@ -105,7 +106,7 @@ def _speed(
     shares = ["", ""]
     if decoder and settings.dtype != "float32":
         bits = WEIGHT_BITS[settings.quantization]
-        limit = speed_limit(decoder, bits, PASSAGE_TOKENS, limits)
+        limit = speed_limit(decoder, bits, PASSAGE_TOKENS, limits, KV_BITS[settings.kv_cache_dtype])
         shares = [_as_share(a / b) for a, b in zip(speed, limit, strict=True)]
     for name, rate, share in zip(("Decode", "Prefill"), speed, shares, strict=True):
         yield Finding(name, f"{rate:,.1f} tokens/s for one request{share}")

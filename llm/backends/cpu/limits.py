@@ -24,20 +24,29 @@ class Limits:
 
 
 def measure_limits(library: KernelLibrary, threads: int) -> Limits:
-    pool, sink = ThreadPool(library, threads), np.zeros(threads, np.uint32)
-    memory = reserve(_READ_BYTES)
+    return Limits(measure_reads(library, threads, _READ_BYTES), *measure_peaks(library, threads))
+
+
+def measure_reads(library: KernelLibrary, threads: int, size: int) -> float:
+    pool, memory = ThreadPool(library, threads), reserve(size)
     pool.place_weights(memory[None])
     memory[:] = 1
+    return 1024 * _best_rate(library, pool, "probe_read", size // threads >> 10, memory.ctypes.data)
 
-    def best_rate(probe: str, amount: int) -> float:
-        addresses = {"memory": memory.ctypes.data, "sink": sink.ctypes.data}
-        calls = CallList([library.call(probe, threads=threads, amount=amount, **addresses)])
-        return (
-            threads * amount / min(timeit.repeat(lambda: pool.run(calls), number=1, repeat=_TRIES))
-        )
 
-    return Limits(
-        1024 * best_rate("probe_read", _READ_BYTES // threads >> 10),
-        2000 * best_rate("probe_bf16", _THOUSANDS_OF_MULTIPLICATIONS),
-        2000 * best_rate("probe_int8", _THOUSANDS_OF_MULTIPLICATIONS),
+def measure_peaks(library: KernelLibrary, threads: int) -> tuple[float, float]:
+    """Operations a second in bf16, and in int8."""
+    pool = ThreadPool(library, threads)
+    return (
+        2000 * _best_rate(library, pool, "probe_bf16", _THOUSANDS_OF_MULTIPLICATIONS),
+        2000 * _best_rate(library, pool, "probe_int8", _THOUSANDS_OF_MULTIPLICATIONS),
     )
+
+
+def _best_rate(
+    library: KernelLibrary, pool: ThreadPool, probe: str, amount: int, memory: int = 0
+) -> float:
+    sink = np.zeros(pool.size, np.uint32)
+    addresses = {"memory": memory, "sink": sink.ctypes.data}
+    calls = CallList([library.call(probe, threads=pool.size, amount=amount, **addresses)])
+    return pool.size * amount / min(timeit.repeat(lambda: pool.run(calls), number=1, repeat=_TRIES))
