@@ -3,36 +3,75 @@
 import argparse
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import SMOL, WIDTHS, Figures, alternate, markdown, serving
+from benchmarks.harness import SMOL, WIDTHS, Figures, Medians, Server, alternate, markdown, serving
 from benchmarks.peers.environment import FOLDER, PeerEnvironment
+from benchmarks.peers.ik_llama import PROGRAMS, IkLlama
+from benchmarks.workloads import (
+    LIMIT,
+    MACHINE,
+    SPEEDS,
+    VECTOR_LIMIT,
+    flags_for,
+    lead,
+    name_of,
+    probe,
+)
+from llm.layers.decoder import Decoder
+from llm.models.config import read_config
+from llm.models.registry import describe
+from llm.weights.checkpoint import Checkpoint
 
-SPEEDS = {
-    "solo.decode_tok_s": "`solo`, tokens/s",
-    "chat.output_tok_s": "`chat`, tokens/s",
-    "long.first_token_s": "`long`, s",
-}
-PEERS = ("llama.cpp", "OpenVINO GenAI")
+Contenders = dict[str, Callable[[], Figures]]
 
 
-def hotslot(model: str, width: str) -> Figures:
-    with serving(model, "--quantization", WIDTHS[width]) as server:
-        figures = server.bench("solo,chat")
-        resident = server.peak_resident_mb()
-        figures |= server.bench("long")
-    return {key: figures[key] for key in SPEEDS} | {"resident_mb": resident}
+class Hotslot:
+    """One server for all rounds. Each round first probes the machine."""
+
+    def __init__(self, server: Server, decoder: Decoder, width: str) -> None:
+        self._server, self._decoder, self._width = server, decoder, width
+        self._is_fresh = True
+
+    def measure(self) -> Figures:
+        figures = probe(self._decoder, self._width)
+        speeds = self._server.bench("solo,chat")
+        if self._is_fresh:  # Later peaks would include `long` and the cached prompts.
+            figures["resident_mb"], self._is_fresh = self._server.peak_resident_mb(), False
+        speeds |= self._server.bench("long")
+        return figures | {key: speeds[key] for key in SPEEDS}
 
 
-def lead(results: dict[str, Figures], width: str) -> Figures:
-    """How many times as fast as the better peer."""
+def peers_at(width: str, model: str, peers: PeerEnvironment, ik_llama: Path | None) -> Contenders:
+    gguf = peers.gguf(model, width)
+    contenders: Contenders = {
+        "llama.cpp": partial(peers.measure, "llama", gguf),
+        "OpenVINO GenAI": partial(peers.measure, "openvino", peers.openvino(model, width)),
+    }
+    if ik_llama:
+        contenders["ik_llama.cpp"] = IkLlama(ik_llama, gguf).measure
+    return contenders
 
-    def speed(engine: str, key: str) -> float:
-        figure = results[f"{width}, {engine}"][key]
-        return figure if key.endswith("tok_s") else 1 / figure
 
-    return {key: speed("hotslot", key) / max(speed(peer, key) for peer in PEERS) for key in SPEEDS}
+def print_tables(results: dict[str, Medians], widths: list[str]) -> None:
+    speeds, multiples = {}, {}
+    for width in widths:
+        rows = {name: row for name, row in results.items() if name.startswith(f"{width}, ")}
+        ours, *theirs = rows.values()
+        limits = {
+            f"{width}, {name}": {key: ours[f"{name} {key}"] for key in SPEEDS}
+            for name in (LIMIT, VECTOR_LIMIT)
+            if f"{name} bf16" in ours
+        }
+        speeds |= rows | limits
+        for name, row in ({f"{width}, hotslot": ours} | limits).items():
+            multiples[name] = {key: lead(key, row, theirs) for key in SPEEDS}
+    print(markdown(speeds, SPEEDS | {"resident_mb": "Peak resident to the end of `chat`, MB"}))
+    print(markdown(multiples, {key: f"{name_of(key)}, times the best peer" for key in SPEEDS}))
+    probes = {f"Before {width}": results[f"{width}, hotslot"] for width in widths}
+    print(markdown(probes, {key: heading for key, heading in MACHINE.items() if key in ours}))
 
 
 def main() -> None:
@@ -41,24 +80,25 @@ def main() -> None:
     parser.add_argument("--widths", nargs="+", choices=WIDTHS, default=list(WIDTHS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=FOLDER, help="For the peers. Takes 8 GB.")
+    parser.add_argument("--ik-llama", type=Path, help="The folder of ik_llama.cpp's binaries.")
     parser.add_argument("--plot", type=Path, default=FOLDER / "peers.png")
     flags = parser.parse_args()
+    if flags.ik_llama and not all((flags.ik_llama / each).exists() for each in PROGRAMS):
+        parser.error(f"{flags.ik_llama} must hold {' and '.join(PROGRAMS)}")
     peers, model = PeerEnvironment(flags.folder), flags.model
-    contenders: dict[str, Callable[[], Figures]] = {}
-    for width in flags.widths:
-        contenders |= {
-            f"{width}, hotslot": partial(hotslot, model, width),
-            f"{width}, {PEERS[0]}": partial(peers.measure, "llama", peers.gguf(model, width)),
-            f"{width}, {PEERS[1]}": partial(
-                peers.measure, "openvino", peers.openvino(model, width)
-            ),
-        }
-    results = alternate(contenders, flags.rounds)
-    print(markdown(results, SPEEDS | {"resident_mb": "Peak resident to the end of `chat`, MB"}))
-    leads = {width: lead(results, width) for width in flags.widths}
-    print(markdown(leads, {key: f"`{key.split('.')[0]}`, times the better peer" for key in SPEEDS}))
+    decoder = describe(read_config(Checkpoint(model)))
+    contenders: Contenders = {}
+    with ExitStack() as stack:
+        for width in flags.widths:
+            server = stack.enter_context(serving(model, *flags_for(width)))
+            contenders[f"{width}, hotslot"] = Hotslot(server, decoder, width).measure
+            for name, measure in peers_at(width, model, peers, flags.ik_llama).items():
+                contenders[f"{width}, {name}"] = measure
+        results = alternate(contenders, flags.rounds)
+    print_tables(results, flags.widths)
     flags.plot.parent.mkdir(parents=True, exist_ok=True)
-    peers.script("plot.py", Path(model).name, json.dumps(results), flags.plot)
+    bars = {name: {key: row[key].samples for key in SPEEDS} for name, row in results.items()}
+    peers.script("plot.py", Path(model).name, json.dumps(bars), flags.plot)
 
 
 if __name__ == "__main__":

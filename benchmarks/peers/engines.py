@@ -79,11 +79,15 @@ def main() -> None:
 
     seconds(1, 60, 8)
     seconds(16, 20, 4)
+    # llama.cpp's turns are the same work. OpenVINO's first also fills its caches.
+    turns = 1 if sys.argv[1] == "llama" else 2
     figures = {
         "solo.decode_tok_s": statistics.median(
             127 / (seconds(1, 60, 128) - seconds(1, 60, 1)) for _ in range(3)
         ),
-        "chat.output_tok_s": 2 * 16 * 128 / (seconds(16, 230, 128) + seconds(16, 230, 128)),
+        "chat.output_tok_s": 16
+        * 128
+        / statistics.mean(seconds(16, 230, 128) for _ in range(turns)),
         "long.first_token_s": seconds(1, 4000, 1),
     }
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
