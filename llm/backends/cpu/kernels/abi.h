@@ -8,6 +8,10 @@
 
 enum { PAGE_TOKENS = 32, MAX_HEAD_DIM = 576, MAX_SCAN_DIM = 256, NO_TOKEN = -1, NO_STATE = -1 };
 
+// The task plans for up to this many threads are tuned by timing. Those for more also even out the
+// threads' work, as benchmarks/task_plans calculates it.
+enum { FEW_THREADS = 2 };
+
 typedef uint16_t Bf16;
 
 typedef struct {
