@@ -11,7 +11,8 @@
 enum { SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE_TOKENS };
 enum { TASK_QUERIES = (TILE_ROWS > 12 ? 4 : 8) * TILE_ROWS };
 // With fewer tasks than this for each thread, the spans of short chunks get tasks of their own.
-enum { ENOUGH_TASKS = 4 };
+// Many threads need more, since the last of all of them ends the call.
+enum { ENOUGH_TASKS = 4, ENOUGH_FOR_MANY_THREADS = 10 };
 
 // See `AttentionSpec` in ops/attention.py. An option that is not in use is zero.
 STRUCT(Attention,
@@ -58,6 +59,7 @@ INLINE int first_visible(const Attention *attention, int position) {
 typedef struct {
     const Chunk *chunk;
     int first_token, queries, first_span, spans, tasks;
+    int shares;  // How many threads' shares a long chunk is cut into, or 0.
     bool is_split;
     size_t partials_offset;
 } ChunkPlan;
@@ -68,7 +70,24 @@ INLINE ChunkPlan plan_chunk(const Attention *attention, const Chunk *chunk, bool
     plan.spans = ceil_div(chunk->start + chunk->length, SPAN) - plan.first_span;
     plan.is_split = may_split && plan.spans > 1 && plan.queries <= TASK_QUERIES;
     plan.tasks = plan.is_split ? plan.spans : ceil_div(plan.queries, TASK_QUERIES);
+    const int threads = attention->step->threads;
+    if (plan.queries > TASK_QUERIES && threads > FEW_THREADS) {
+        const int tiles = ceil_div(plan.queries, TILE_ROWS);
+        plan.shares = min_int(ceil_div(threads, attention->kv.kv_heads), tiles / 2);
+        plan.tasks = round_up(plan.tasks, 2 * plan.shares);
+    }
     return plan;
+}
+
+// Later queries see more keys. So the tiles are dealt to the shares from the last on, forwards
+// and backwards in turn. Each share then has the same work, and ends in its smallest task.
+INLINE int first_query_in_shares(const ChunkPlan *plan, int task, int *end) {
+    const int rounds = plan->tasks / plan->shares, share = task / rounds, round = task % rounds;
+    const int turn = round * plan->shares + (round % 2 ? plan->shares - 1 - share : share);
+    const int part = plan->tasks - 1 - turn, tiles = ceil_div(plan->queries, TILE_ROWS);
+    const int each = tiles / plan->tasks, longer = tiles % plan->tasks;
+    *end = ((part + 1) * each + min_int(part + 1, longer)) * TILE_ROWS;
+    return (part * each + min_int(part, longer)) * TILE_ROWS;
 }
 
 INLINE size_t chunk_partials_bytes(const Attention *attention, const ChunkPlan *plan) {
@@ -76,15 +95,21 @@ INLINE size_t chunk_partials_bytes(const Attention *attention, const ChunkPlan *
     return plan->is_split ? count * partial_bytes(attention) : 0;
 }
 
+INLINE bool are_enough(const Step *step, int tasks) {
+    const int threads = step->threads;
+    return tasks >= threads * (threads > FEW_THREADS ? ENOUGH_FOR_MANY_THREADS : ENOUGH_TASKS);
+}
+
 static inline bool should_split(const Attention *attention) {
     const Step *step = attention->step;
+    if (are_enough(step, step->chunk_count * attention->kv.kv_heads)) return false;
     int tasks = 0;
     size_t bytes = 0;
     for (int c = 0; c < step->chunk_count; c++) {
         const ChunkPlan plan = plan_chunk(attention, step->chunks + c, true);
         tasks += (plan.is_split ? 1 : plan.tasks) * attention->kv.kv_heads;
         bytes += chunk_partials_bytes(attention, &plan);
-        if (tasks >= ENOUGH_TASKS * step->threads) return false;
+        if (are_enough(step, tasks)) return false;
     }
     return step->threads > 1 && bytes <= (size_t)attention->partials_bytes;
 }
@@ -92,8 +117,18 @@ static inline bool should_split(const Attention *attention) {
 // Returns how many tasks a kernel has for a chunk.
 typedef int CountTasks(const Attention *attention, const ChunkPlan *plan);
 
+// Then all chunks have the same tasks, and a task need not search many streams for its own.
+INLINE bool are_chunks_alike(const Attention *attention, bool may_split) {
+    const Step *step = attention->step;
+    return !may_split && step->chunk_count > 1 && step->token_count == step->chunk_count;
+}
+
 INLINE int count_all_tasks(const Attention *attention, CountTasks count) {
     const bool may_split = should_split(attention);
+    if (are_chunks_alike(attention, may_split)) {
+        const ChunkPlan plan = plan_chunk(attention, attention->step->chunks, may_split);
+        return attention->step->chunk_count * count(attention, &plan);
+    }
     int tasks = 0;
     for (int c = 0; c < attention->step->chunk_count; c++) {
         const ChunkPlan plan = plan_chunk(attention, attention->step->chunks + c, may_split);
@@ -106,6 +141,12 @@ INLINE int count_all_tasks(const Attention *attention, CountTasks count) {
 INLINE ChunkPlan locate_chunk(const Attention *attention, int *index, CountTasks count) {
     const bool may_split = should_split(attention);
     ChunkPlan plan = plan_chunk(attention, attention->step->chunks, may_split);
+    if (are_chunks_alike(attention, may_split)) {
+        const int each = count(attention, &plan), c = *index / each;
+        plan = plan_chunk(attention, plan.chunk + c, may_split);
+        plan.first_token = c;
+        *index %= each;
+    }
     while (*index >= count(attention, &plan)) {
         *index -= count(attention, &plan);
         const ChunkPlan before = plan;
@@ -135,6 +176,10 @@ INLINE int count_chunk_tasks(const Attention *attention, const ChunkPlan *plan) 
     return plan->tasks * attention->kv.kv_heads;
 }
 
+INLINE int count_merge_tasks(const Attention *attention, const ChunkPlan *plan) {
+    return plan->is_split ? plan->queries * attention->kv.kv_heads : 0;
+}
+
 static inline int count_attention_tasks(const Attention *attention) {
     return count_all_tasks(attention, count_chunk_tasks);
 }
@@ -142,8 +187,9 @@ static inline int count_attention_tasks(const Attention *attention) {
 static inline Assignment locate_task(const Attention *attention, int index) {
     const ChunkPlan plan = locate_chunk(attention, &index, count_chunk_tasks);
     const int group = group_size(attention), start = plan.chunk->start, part = index % plan.tasks;
-    const int first_query = plan.is_split ? 0 : part * TASK_QUERIES;
-    const int count = min_int(TASK_QUERIES, plan.queries - first_query);
+    int first_query = plan.is_split ? 0 : part * TASK_QUERIES, end = first_query + TASK_QUERIES;
+    if (plan.shares) first_query = first_query_in_shares(&plan, part, &end);
+    const int count = min_int(end, plan.queries) - first_query;
     Assignment own = {
         .plan = plan,
         .first_query = first_query,

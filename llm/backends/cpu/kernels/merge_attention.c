@@ -1,16 +1,12 @@
 // Merges the partials of the chunks whose spans had tasks of their own. A task is one query.
 #include "attention_partials.h"
 
-INLINE int count_queries(const Attention *attention, const ChunkPlan *plan) {
-    return plan->is_split ? plan->queries * attention->kv.kv_heads : 0;
-}
-
 static int count_tasks(const Attention *attention) {
-    return count_all_tasks(attention, count_queries);
+    return count_all_tasks(attention, count_merge_tasks);
 }
 
 static void run_merge(const Attention *attention, int index, int thread) {
-    const ChunkPlan plan = locate_chunk(attention, &index, count_queries);
+    const ChunkPlan plan = locate_chunk(attention, &index, count_merge_tasks);
     const int kv_head = index / plan.queries, query = index % plan.queries;
     const int position = plan.chunk->start + query / group_size(attention);
     const int first = first_visible(attention, position) / SPAN;
