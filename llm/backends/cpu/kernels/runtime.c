@@ -322,13 +322,20 @@ static void add_group(ThreadPool *pool, const Domain *domain, int members) {
     }
 }
 
-// The domains, in the order of their nodes, must outlive the pool. NULL if threads cannot be had.
-EXPORT ThreadPool *open_pool(const Domain *domains, int domain_count) {
+// A pool whose workers have no threads yet.
+static ThreadPool *lay_out_pool(const Domain *domains, int domain_count) {
     ThreadPool *pool = allocate_pool(domains, domain_count);
     if (!pool) return NULL;
     for (const Domain *domain = domains; domain < domains + domain_count; domain++)
         for (int g = 0, groups = groups_in(domain); g < groups; g++)
             add_group(pool, domain, (domain->workers + g) / groups);
+    return pool;
+}
+
+// The domains, in the order of their nodes, must outlive the pool. NULL if threads cannot be had.
+EXPORT ThreadPool *open_pool(const Domain *domains, int domain_count) {
+    ThreadPool *pool = lay_out_pool(domains, domain_count);
+    if (!pool) return NULL;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);

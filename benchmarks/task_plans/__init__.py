@@ -1,0 +1,1 @@
+"""How evenly the kernels' task plans load many threads: a calculation, with nothing timed."""
