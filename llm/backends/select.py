@@ -50,9 +50,10 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
         return Selection(None, build)
     if name == "cpu":
         from llm.backends.cpu.backend import CpuBackend, refuse_unfit_shapes
-        from llm.backends.cpu.library import load_kernels
+        from llm.backends.cpu.comparison import choose_kernels
 
-        library, bits = load_kernels(settings.instruction_set), WEIGHT_BITS[settings.quantization]
+        library = choose_kernels(settings.instruction_set)
+        bits = WEIGHT_BITS[settings.quantization]
         _refuse_missing_ops(name, CpuBackend.kernels, decoder)
         refuse_unfit_shapes(decoder, library)
         kv_bits = KV_BITS[settings.kv_cache_dtype]

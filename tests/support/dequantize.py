@@ -28,7 +28,7 @@ def dequantized_weights(kernels, matrix, index=0, outputs=None):
         quads = quads[..., [0, 2, 1, 3]]
     if packed.bits == 4:
         codes = LEVELS[np.stack([quads & 15, quads >> 4], axis=3)]
-    elif is_widened or kernels.library.name in ("neon", "amx"):
+    elif is_widened or kernels.library.name.startswith(("neon", "amx")):
         codes = quads.astype(np.int8)
     else:
         codes = quads.astype(int) - 128  # VNNI's weights are unsigned.

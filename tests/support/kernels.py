@@ -12,13 +12,14 @@ from unittest import mock
 import numpy as np
 
 import setup
-from llm.backends.cpu import library, memory
+from llm.backends.cpu import comparison, memory
 from llm.backends.cpu.library import KernelLibrary, load_kernels, supported_instruction_sets
 
-EMULATED = "avx512_bf16_emulated"
+# Each needs only plain AVX-512, and is tested where the processor lacks the real instructions.
+EMULATIONS = {"avx512_bf16_emulated": "emulated_bf16.h", "amx_emulated": "emulated_amx.h"}
 BUILDS = supported_instruction_sets()
-if BUILDS[0] in ("avx512", "avx512_vnni"):
-    BUILDS.append(EMULATED)
+if "avx512" in BUILDS:
+    BUILDS[-1:-1] = [name for name in EMULATIONS if name.removesuffix("_emulated") not in BUILDS]
 
 KERNELS_FOLDER = Path(setup.__file__).parent / setup.KERNELS
 SANITIZERS = os.environ.get("KERNEL_SANITIZERS")
@@ -32,11 +33,14 @@ def compile_library(sources, flags, path):
 
 @cache
 def kernels_for(build):
-    if build != EMULATED and not SANITIZERS:
+    if build not in EMULATIONS and not SANITIZERS:
         return load_kernels(build)
-    flags = [*setup.COMMON_FLAGS, *setup.BUILDS.get(build, setup.BUILDS[BUILDS[0]])]
-    if build == EMULATED:
-        flags += ["-include", Path(__file__).with_name("emulated_bf16.h")]
+    if build in EMULATIONS:
+        # Less optimization changes no bit of the results, and shortens the build.
+        flags = [*setup.COMMON_FLAGS, *setup.AVX512, "-O1", "-I", KERNELS_FOLDER]
+        flags += ["-include", Path(__file__).with_name(EMULATIONS[build])]
+    else:
+        flags = [*setup.COMMON_FLAGS, *setup.BUILDS[build or BUILDS[0]]]
     if SANITIZERS:
         flags += ["-O1", "-g", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +51,7 @@ def kernels_for(build):
 
 def using_build(build):
     """A context in which the cpu back end loads this build. None is the best one."""
-    return mock.patch.object(library, "load_kernels", return_value=kernels_for(build))
+    return mock.patch.object(comparison, "choose_kernels", return_value=kernels_for(build))
 
 
 def _reserve_exactly(size, reserve=memory.reserve):

@@ -1,0 +1,105 @@
+"""Chooses the build to serve with, and first compares one on rare instructions with a plain one."""
+
+import logging
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm.backends.cpu.context import KernelContext
+from llm.backends.cpu.library import (
+    CallList,
+    KernelLibrary,
+    load_kernels,
+    supported_instruction_sets,
+)
+from llm.backends.cpu.memory import round_up
+from llm.backends.cpu.ops import KERNELS
+from llm.backends.cpu.packing import PanelStore
+from llm.backends.cpu.state import SharedState
+from llm.backends.cpu.thread_pool import ThreadPool
+from llm.cache.layout import CacheLayout
+from llm.cache.specs import KvState
+from llm.errors import LoadError
+from llm.ops.linear import linear
+from llm.step import Floats, SlotTable
+from llm.weights.specs import Linear, Matrix
+
+log = logging.getLogger(__name__)
+
+# The vectors of each pair have one width, so both builds quantize alike.
+PLAIN_BUILDS = {"amx": "avx512", "avx_vnni": "avx2", "neon_i8mm": "neon"}
+
+_WEIGHT_TYPES = {"bf16": 16, "int8": 8, "int4": 4}
+# Whole tiles and a part of one, in every direction. The depth takes two slices.
+_MANY_ROWS, _OUTPUTS, _INPUTS = 41, 40, 710
+# As a share of the results' root mean square. Sums in another order differ far less.
+_TOLERANCE = 2e-4
+
+
+def choose_kernels(instruction_set: str | None) -> KernelLibrary:
+    """The best build that multiplies correctly. One that was asked for is never replaced."""
+    if not instruction_set:
+        return load_kernels(_best_correct_build())
+    library = load_kernels(instruction_set)
+    if difference := _find_difference(instruction_set):
+        raise LoadError(f"{difference}; leave out instruction-set, or name another")
+    return library
+
+
+@cache
+def _best_correct_build() -> str:
+    name, *others = supported_instruction_sets()
+    while difference := _find_difference(name):
+        name = others.pop(0)
+        log.warning("%s, so the %s kernels take their place", difference, name)
+    return name
+
+
+def _find_difference(name: str) -> str | None:
+    if not (plain := PLAIN_BUILDS.get(name)):
+        return None
+    expected = _sample_products(load_kernels(plain))
+    for case, product in _sample_products(load_kernels(name)).items():
+        error = np.abs(product - expected[case]).max() / np.sqrt(np.square(expected[case]).mean())
+        if not error <= _TOLERANCE:  # A NaN fails too.
+            return (
+                f"on this CPU the {name} kernels differ from the {plain} kernels beyond rounding "
+                f"(relative error {error:.1e} in {case})"
+            )
+    return None
+
+
+def _sample_products(library: KernelLibrary) -> dict[str, Floats]:
+    # Some builds round their inputs to bf16, so these are rounded already.
+    values = np.random.default_rng(0).standard_normal((_MANY_ROWS + _OUTPUTS, _INPUTS), np.float32)
+    values.view(np.uint32)[:] &= 0xFFFF0000
+    x, weights = values[:_MANY_ROWS], Linear(torch.from_numpy(values[_MANY_ROWS:]))
+    pool, products = ThreadPool(library, 1), {}
+    for weight_type, bits in _WEIGHT_TYPES.items():
+        matrix = Matrix(inputs=_INPUTS, outputs=_OUTPUTS, layouts=())
+        matrix.data = PanelStore(library, pool, bits).matrix(matrix, [weights])
+        for rows in (1, _MANY_ROWS):
+            case = f"a {rows}-row {weight_type} matmul"
+            products[case] = _multiply(library, pool, x[:rows], matrix)
+    return products
+
+
+def _multiply(library: KernelLibrary, pool: ThreadPool, x: Floats, matrix: Matrix) -> Floats:
+    # A context needs a cache, though a matmul does not read it.
+    layout = CacheLayout([KvState(kv_heads=1, key_dim=2, value_dim=2)], lambda _: 1024)
+    state = SharedState(
+        library, layout, SlotTable(1, 1, 1), pages=1, vocab_size=1, threads=1, kv_bits=16
+    )
+    state.step.token_count = rows = len(x)
+    context = KernelContext(KERNELS, library, state, rows, lambda call: pool.run(CallList([call])))
+    inputs, outputs = (
+        np.zeros((rows, round_up(width, library.layout.panel)), np.float32)[:, :width]
+        for width in (matrix.inputs, matrix.outputs)
+    )
+    inputs[:] = x
+    source: Any = context.view(inputs, context.token_rows)
+    onto: Any = context.view(outputs, context.token_rows)
+    linear(context, source, matrix, onto)
+    return outputs
