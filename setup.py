@@ -24,9 +24,11 @@ if platform.machine() == "x86_64":
     BUILDS["avx_vnni"] = [*AVX2, "-mavxvnni"]
 elif platform.machine() == "aarch64":
     BUILDS["neon"] = ["-march=armv8.2-a+dotprod"]
+    # GCC's early scheduling would load a tile's operands all at once, and spill its sums.
+    BUILDS["neon_i8mm"] = ["-march=armv8.2-a+dotprod+i8mm+bf16", "-fno-schedule-insns"]
 
-# These need GCC 11. With an older compiler, the next best build serves their processors.
-OPTIONAL_BUILDS = ("amx", "avx_vnni")
+# These need a recent compiler and assembler. Else the next best build serves their processors.
+OPTIONAL_BUILDS = ("amx", "avx_vnni", "neon_i8mm")
 
 ADVICE = (
     "Install GCC 10 or later (apt install gcc libc6-dev, or dnf install gcc), "

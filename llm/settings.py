@@ -12,7 +12,15 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Quantization = Literal["none", "int8", "int4"]
 InstructionSet = Literal[
-    "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"
+    "amx",
+    "avx512_bf16",
+    "avx512_vnni",
+    "avx512",
+    "avx_vnni",
+    "avx2",
+    "neon_i8mm",
+    "neon",
+    "portable",
 ]
 
 

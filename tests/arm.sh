@@ -1,9 +1,11 @@
 #!/bin/sh
-# Runs the kernels' tests on the Arm builds, under emulation: tests/arm.sh [FOLDER]
+# Runs the kernels' tests on the Arm builds, under emulation: tests/arm.sh [FOLDER [OPTION...]]
+# The options go to pytest.
 # Needs `make test` to have run, and Debian's mmdebstrap, qemu-user and gcc-aarch64-linux-gnu.
 set -eu
 cd "$(dirname "$0")/.."
 folder=$(realpath -m "${1:-build/arm}")
+shift $(($# > 0))
 pip=.venv/bin/pip
 
 if [ ! -e "$folder/installed" ]; then
@@ -20,17 +22,17 @@ fi
 
 rm -rf "$folder/tree"
 mkdir "$folder/tree"
-git ls-files -co --exclude-standard llm tests setup.py | xargs cp --parents -t "$folder/tree"
+git ls-files -co --exclude-standard llm tests setup.py pyproject.toml | xargs cp --parents -t "$folder/tree"
 cd "$folder/tree"
 arm() { PYTHONPATH="$folder/packages:." qemu-aarch64 -L "$folder/root" "$folder/root/usr/bin/python3" "$@"; }
-for build in portable neon; do
+for build in portable neon neon_i8mm; do
     flags=$(arm -c "import setup; print(*setup.COMMON_FLAGS, *setup.BUILDS['$build'])")
     # shellcheck disable=SC2086
     aarch64-linux-gnu-gcc $flags -shared -fPIC llm/backends/cpu/kernels/*.c -lm -lpthread \
         -o "llm/backends/cpu/_kernels_$build.abi3.so"
 done
 tests=$(printf 'tests/llm/backends/test_%s.py ' matmul_kernels rowwise_kernels attention_kernels \
-    recurrent_kernels moe_kernels kernels_at_scale quantization sampling)
+    recurrent_kernels moe_kernels kernels_at_scale quantization sampling build_comparison)
 # shellcheck disable=SC2086
-arm -m pytest -q --import-mode=importlib -k "neon and not smol and not 70b" \
-    $tests tests/llm/engine/test_same_answer.py
+arm -m pytest -q -k "neon and not smol and not 70b" \
+    $tests tests/llm/engine/test_same_answer.py "$@"

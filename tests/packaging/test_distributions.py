@@ -22,7 +22,7 @@ pytestmark = pytest.mark.packages
 
 CHECKOUT = Path(__file__).parents[2]
 DEADLINE = 1800
-ARM_ONLY = {"neon"}
+ARM_ONLY = {"neon", "neon_i8mm"}
 INSTRUCTION_SETS = {
     "x86_64": set(get_args(InstructionSet)) - ARM_ONLY,
     "aarch64": {"portable", *ARM_ONLY},

@@ -6,6 +6,9 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+
+// Bits of AT_HWCAP2, which older C libraries do not know by name.
+enum { I8MM_AND_BF16 = 1 << 13 | 1 << 14 };
 #elif defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -47,7 +50,10 @@ EXPORT bool cpu_runs(const char *instruction_set) {
     if (!strcmp(instruction_set, "avx512_bf16")) return bf16;
     if (!strcmp(instruction_set, "amx")) return bf16 && may_use_amx();
 #elif defined(__aarch64__) && defined(__linux__)
-    if (!strcmp(instruction_set, "neon")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    bool neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (!strcmp(instruction_set, "neon")) return neon;
+    bool i8mm = neon && (getauxval(AT_HWCAP2) & I8MM_AND_BF16) == I8MM_AND_BF16;
+    if (!strcmp(instruction_set, "neon_i8mm")) return i8mm;
 #endif
     return !strcmp(instruction_set, "portable");
 }

@@ -110,6 +110,8 @@ INLINE Vec vec_widen_bytes(const void *from) {
 
 #if defined(__AVX512BF16__)
 #include "product_bf16.h"
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#include "product_bfdot.h"
 #else
 #include "product_widened.h"
 #endif

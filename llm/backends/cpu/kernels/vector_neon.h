@@ -2,8 +2,13 @@
 
 #include <arm_neon.h>
 
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+// 24 of the 32 registers hold sums. A quantized tile has half the rows, which SMMLA takes in pairs.
+enum { LANES = 4, TILE_ROWS = 12 };
+#else
 // 20 of the 32 registers hold sums.
 enum { LANES = 4, TILE_ROWS = 10 };
+#endif
 
 typedef float Vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
