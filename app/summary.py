@@ -33,4 +33,6 @@ def describe_server(url: str, models: list[str], needs_key: bool) -> None:
 
 
 def _log_table(title: str, rows: dict[str, str]) -> None:
-    log.info("%s", "\n".join([title, *(f"  {name:10}{text}" for name, text in rows.items())]))
+    width = max(map(len, rows))
+    lines = (f"  {name:{width}}  {text}" for name, text in rows.items())
+    log.info("%s", "\n".join([title, *lines]))
