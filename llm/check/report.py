@@ -55,11 +55,16 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     )
     loader = RunnerLoader(settings, device := find_device(settings))
     tokenizer = load_tokenizer(checkpoint.folder)
+    if settings.draft_model:
+        loader.draft_loader(settings.draft_model, tokenizer)  # Refuses what `serve` would.
     texts = passages(tokenizer, PASSAGE_TOKENS)
     runner = loader.load(SLOTS)
     yield Finding("Model", settings.model)
     yield Finding("Device", device.name)
     yield Finding("Back end", runner.backend.description)
+    if unused := [name for name in ("draft_model", "prompt_cache_dir") if getattr(settings, name)]:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in unused)
+        yield Finding("Left out", f"the checks and speeds below are without {flags}")
 
     drift = batch_drift(Stepper(runner), texts)
     most_drift = 0 if runner.backend.is_batch_invariant else _MOST_DRIFT

@@ -6,6 +6,7 @@ from app.cli.check import check
 from llm.backends.cpu.backend import CpuBackend, CpuGraph
 from llm.check import report
 from llm.check.report import check_model
+from llm.errors import LoadError
 from llm.settings import EngineSettings
 from tests.support.models import SMOL
 from tests.support.server import DEADLINE, HOTSLOT
@@ -45,6 +46,20 @@ def test_a_model_passes_quantized(model, small):
 @pytest.mark.parametrize("backend", ["torch", "transformers", "hpu"])
 def test_other_back_ends_pass_within_a_tolerance(small, backend):
     assert check(EngineSettings(device="cpu", model=str(small), backend=backend))
+
+
+@pytest.mark.cpu_backend
+def test_a_draft_model_that_serve_refuses_is_refused(small):
+    with pytest.raises(LoadError, match=r"^draft-model /no/such/folder: "):
+        check(EngineSettings(device="cpu", model=str(small), draft_model="/no/such/folder"))
+
+
+@pytest.mark.cpu_backend
+def test_the_report_names_the_settings_that_it_leaves_out(small, tmp_path):
+    unused = {"draft_model": str(small), "prompt_cache_dir": str(tmp_path)}
+    findings = check_model(EngineSettings(device="cpu", model=str(small), **unused))
+    text = next(each.text for each in findings if each.subject == "Left out")
+    assert text.endswith("without --draft-model and --prompt-cache-dir")
 
 
 def test_small_steps_and_contexts_can_be_checked(small):
