@@ -141,6 +141,9 @@ def _portable(settings: ModelSettings) -> ModelSettings:
         for name, path in named.items()
         if path and os.path.exists(path)  # noqa: PTH110 - Path would raise on a template's text.
     }
+    # This folder need not exist yet. Each replica expands a ~ to its own user's home.
+    if (folder := settings.prompt_cache_dir) and not folder.startswith("~"):
+        changes["prompt_cache_dir"] = str(Path(folder).absolute())
     if settings.graph_queue_size is None and not size_pool(None, 1, os.environ).pooled:
         changes["graph_queue_size"] = 0
     return replace(settings, **changes)
