@@ -1,5 +1,6 @@
 """Assembles a model from its settings."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, SlotTable
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.reader import check_tensor_names
+
+log = logging.getLogger(__name__)
 
 
 class RunnerLoader:
@@ -143,6 +146,12 @@ def load_model(
     if processor_factory:
         try_factory(processor_factory, vocabulary.tokenizer)
 
+    # This is no error, since a flag applies to every model, and only some may have a draft model.
+    if (
+        not settings.draft_model
+        and settings.draft_quantization != EngineSettings().draft_quantization
+    ):
+        log.warning("draft-quantization has no effect: %s has no draft-model", settings.model)
     draft_loader = settings.draft_model and loader.draft_loader(settings.draft_model, tokenizer)
     disk = PromptCacheLoader(settings, loader.checkpoint) if settings.prompt_cache_dir else None
     if draft_loader:

@@ -313,6 +313,15 @@ def test_unfit_settings_are_refused_by_name(settings, reason, checkpoint, monkey
         Harness(folder, **{"draft_model": str(folder)} | settings)
 
 
+def test_a_width_for_no_draft_model_gets_a_warning(checkpoint, caplog):
+    folder = checkpoint("plain")
+    Harness(folder)
+    Harness(folder, draft_model=str(folder), draft_quantization="int4")
+    assert "no effect" not in caplog.text
+    Harness(folder, draft_quantization="int4")
+    assert f"draft-quantization has no effect: {folder} has no draft-model" in caplog.text
+
+
 def test_an_unfit_draft_model_is_refused_before_any_weights_load(checkpoint, tmp_path, monkeypatch):
     folder, renamed = checkpoint("plain"), make_small(tmp_path / "renamed")
     tokenizer = json.loads((renamed / "tokenizer.json").read_text())
