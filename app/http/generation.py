@@ -1,5 +1,6 @@
 """The routes that run a model or its tokenizer."""
 
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -108,7 +109,9 @@ class Generation:
     async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
-        request = replace(request, cache_scope=http[RECORD].scope, is_streamed=streams)
+        # A request's own salt can only narrow the scope of its key.
+        scope = json.dumps([http[RECORD].scope, request.cache_scope])
+        request = replace(request, cache_scope=scope, is_streamed=streams)
         async with aclosing(
             self._metrics.observed(model.generate(request), http[RECORD])
         ) as events:

@@ -49,6 +49,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     min_tokens: Count | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    cache_salt: str | None = None
     # llama.cpp's
     n_predict: TokenLimit | None = None
     repeat_penalty: _RepetitionPenalty | None = None
@@ -77,6 +78,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             shows_special_tokens=self.skip_special_tokens is False,
             constraint=self.constraint(),
+            cache_scope=self.cache_salt or "",
             **own_fields,
         )
 

@@ -21,9 +21,10 @@ def model(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-def complete(server, key=None):
+def complete(server, key=None, **fields):
     """Returns how many tokens were cached, and the choices with their logprobs."""
-    reply = server.request("/v1/completions", BODY, headers=key and {"X-Api-Key": key}).json
+    headers = key and {"X-Api-Key": key}
+    reply = server.request("/v1/completions", BODY | fields, headers=headers).json
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"]
 
 
@@ -41,6 +42,9 @@ def test_what_was_saved_before_a_kill_during_a_write_serves_its_own_key_only(mod
         assert complete(server) == (32 * WHOLE_FILES, expected)
         assert server.metric("prompt_cache_restored_tokens_total") == 32 * WHOLE_FILES
         assert server.metric("prompt_cache_failed_reads_total") == 0
+        salted = [(ANA, "a"), (ANA, "b"), (BOB, "a"), (ANA, "a")]
+        cached = [complete(server, key, cache_salt=salt)[0] for key, salt in salted]
+        assert cached == [0, 0, 0, 672]
 
 
 @pytest.mark.slow
