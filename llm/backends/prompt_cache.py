@@ -86,10 +86,10 @@ class PromptCacheLoader:
         assert isinstance(backend, CpuBackend)  # Choosing any other has refused the setting.
         layout = backend.cache_layout
         least = layout.sequence_pages(SHORTEST_TOKENS, SHORTEST_TOKENS) * layout.page_bytes
-        if self.folder.budget < least:
+        if self.folder.budget <= least:
             raise LoadError(
-                f"prompt-cache-bytes is {self.folder.budget}, but this model needs {least} to "
-                f"save even {SHORTEST_TOKENS} tokens"
+                f"prompt-cache-bytes is {self.folder.budget}, but this model needs more than "
+                f"{least} to save even {SHORTEST_TOKENS} tokens"
             )
         facts = {
             "weights": [self._weights_digest(path) for path in self._stamps],

@@ -8,6 +8,7 @@ import errno
 import logging
 import os
 import re
+import shutil
 import stat
 import struct
 import tempfile
@@ -32,6 +33,8 @@ _ORPHAN_SECONDS = 600
 # The folder is measured again each time this share of the budget has been written. So each other
 # server that writes to it can take it over the budget by this much.
 _SCAN_SHARE = 1 / 32
+# On a disk that is smaller than the budget, others keep this many bytes, or this share if less.
+_SPARED_BYTES, _SPARED_SHARE = 256 << 20, 0.05
 _WARNING_SECONDS = 60
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # These are no fault of a file's.
 
@@ -162,11 +165,15 @@ class CacheFolder:
     def _make_room(self, size: int, keep: Container[bytes]) -> bool:
         """Evicts the least recently used files. Returns whether `size` more bytes then fit."""
         files = self._scan()
-        free = self.budget - sum(file.size for file in files)
+        disk = shutil.disk_usage(self.path)
+        on_disk = disk.free - min(_SPARED_BYTES, int(_SPARED_SHARE * disk.total))
+        free = min(on_disk, self.budget - sum(file.size for file in files))
         victims = sorted(file for file in files if bytes.fromhex(file.name[:64]) not in keep)
         if free + sum(file.size for file in victims) < size:
+            if free == on_disk:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return False
-        wanted = max(size, int(_SCAN_SHARE * self.budget))
+        wanted = max(size, int(_SCAN_SHARE * min(self.budget, disk.total)))
         for file in victims:
             if free >= (wanted if size else 0):
                 break

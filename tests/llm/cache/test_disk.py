@@ -345,7 +345,7 @@ def test_a_stop_saves_the_requests_that_it_cuts_short_and_ends_the_threads(model
     ("settings", "message"),
     [
         ({"backend": "torch"}, "prompt-cache-dir applies to the cpu back end only"),
-        ({"prompt_cache_bytes": 5000}, r"prompt-cache-bytes is 5000, but this model needs \d+"),
+        ({"prompt_cache_bytes": 5000}, r"prompt-cache-bytes is 5000, but .* needs more than \d+"),
         ({"folder": None, "prompt_cache_bytes": 2**30}, "needs prompt-cache-dir"),
         ({"folder": "~no-such-user/cache"}, "no such user"),
     ],

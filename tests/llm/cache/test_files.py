@@ -7,6 +7,7 @@ import shutil
 import stat
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -158,6 +159,21 @@ def test_a_full_disk_is_one_warning_and_leaves_nothing(folder, monkeypatch, capl
     assert folder.failed_writes == 2
     assert not list(folder.path.iterdir())
     assert write(folder, 1)
+
+
+def test_a_disk_that_is_smaller_than_the_budget_keeps_the_newest_files(tmp_path, monkeypatch):
+    folder, others = CacheFolder(tmp_path, 1 << 40), [16 * FILE_BYTES]
+
+    def usage(path):
+        used = others[0] + sum(each.stat().st_size for each in path.iterdir())
+        return SimpleNamespace(total=20 * FILE_BYTES, free=20 * FILE_BYTES - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    assert all(write(folder, number) for number in range(1, 7))
+    assert [number for number in range(1, 7) if reads(folder, number)] == [4, 5, 6]
+    others[0] = 20 * FILE_BYTES
+    assert not write(folder, 7)
+    assert folder.failed_writes == 1
 
 
 def test_a_read_only_folder_is_a_warning_and_still_serves(folder, monkeypatch, caplog):
