@@ -63,7 +63,7 @@ INLINE void prepare_token(const Scan *scan, int row, int head, const bool is_del
 // Takes one token into the slice of `width` columns from `first`, and writes their outputs.
 // Even and odd key dimensions have their own sums, so that additions need not wait for each other.
 INLINE void update_slice(const Scan *scan, const TokenUpdate *update, int head, int first,
-                         const int width, const bool is_delta) {
+                         const int width, const bool is_delta, const bool streams) {
     const int dim = scan->key_dim, counts[2] = {min_int(width, LANES), max_int(0, width - LANES)};
     const float *before = update->before + first * dim, decay = update->decay;
     float *after = update->after + first * dim;
@@ -90,7 +90,10 @@ INLINE void update_slice(const Scan *scan, const TokenUpdate *update, int head, 
                 const int index = (at + odd) * width + half * LANES;
                 const Vec decayed = vec_load_some(before + index, counts[half], 0) * decay;
                 const Vec state = vec_fma(key, changes[half], decayed);
-                vec_store_some(after + index, state, counts[half]);
+                if (streams)
+                    vec_stream(after + index, state);
+                else
+                    vec_store_some(after + index, state, counts[half]);
                 outputs[odd][half] = vec_fma(state, query, outputs[odd][half]);
             }
         }
@@ -109,6 +112,12 @@ INLINE void prefetch_token(const Scan *scan, int row, int head) {
     prefetch_columns(&scan->keys, row, first_key, scan->key_dim);
     prefetch_columns(&scan->values, row, head * scan->value_dim, scan->value_dim);
     prefetch_columns(&scan->output, row, head * scan->value_dim, scan->value_dim);
+}
+
+// A chunk's last state goes to another page than the one it came from, and is not read again in
+// this step. Streaming it saves reading that page first, which is a third of a decode's traffic.
+INLINE bool can_stream(const float *after, const float *scratch) {
+    return after != scratch && (uintptr_t)after % sizeof(Vec) == 0;
 }
 
 INLINE void run_scan(const Scan *scan, int task, const bool is_delta) {
@@ -136,10 +145,12 @@ INLINE void run_scan(const Scan *scan, int task, const bool is_delta) {
                 if (!first && later < end) prefetch_token(scan, later, head);
                 // With a constant width, the compiler drops the code for partial vectors.
                 const int width = scan->value_dim - first;
-                if (width >= PANEL)
-                    update_slice(scan, updates + token, head, first, PANEL, is_delta);
+                if (width < PANEL)
+                    update_slice(scan, updates + token, head, first, width, is_delta, false);
+                else if (row + token + 1 == end && can_stream(updates[token].after, scratch))
+                    update_slice(scan, updates + token, head, first, PANEL, is_delta, true);
                 else
-                    update_slice(scan, updates + token, head, first, width, is_delta);
+                    update_slice(scan, updates + token, head, first, PANEL, is_delta, false);
             }
     }
 }

@@ -41,6 +41,17 @@ INLINE Vec vec_load(const void *from) {
 
 INLINE void vec_store(void *to, Vec v) { memcpy(to, &v, sizeof v); }
 
+// Stores to an aligned address past the caches. The pool's next atomic operation publishes it.
+INLINE void vec_stream(float *to, Vec v) {
+#if defined(__AVX512F__)
+    _mm512_stream_ps(to, v);
+#elif defined(__AVX2__)
+    _mm256_stream_ps(to, v);
+#else
+    vec_store(to, v);
+#endif
+}
+
 // The first `count` values, which may be fewer than LANES, then `filler`.
 INLINE Vec vec_load_some(const float *from, int count, float filler) {
     if (count >= LANES) return vec_load(from);
