@@ -50,19 +50,19 @@ def score_rows(
     for row, (logits, token, count) in zip(rows, requests, strict=True):
         row.logits, row.token, row.count = logits.ctypes.data, token, min(count, vocab)
     max_count = max(row.count for row in rows)
-    spans = (structs.SpanScores * (len(rows) * library.functions.spans_in_row(vocab)))()
+    parts = (structs.PartScores * (len(rows) * library.functions.parts_in_row(vocab)))()
     likeliest = np.empty((len(rows), max_count), np.int32)
-    span_likeliest = np.empty((len(spans), max_count), np.int32)
+    part_likeliest = np.empty((len(parts), max_count), np.int32)
     arguments = {
         "rows": addressof(rows),
-        "spans": addressof(spans),
+        "parts": addressof(parts),
         "likeliest": likeliest.ctypes.data,
-        "span_likeliest": span_likeliest.ctypes.data,
+        "part_likeliest": part_likeliest.ctypes.data,
         "row_count": len(rows),
         "vocab": vocab,
         "max_count": max_count,
     }
-    pool.run(CallList([library.call(name, **arguments) for name in ("score_spans", "merge_spans")]))
+    pool.run(CallList([library.call(name, **arguments) for name in ("score_parts", "merge_parts")]))
     return [
         Scores(
             largest=row.largest,

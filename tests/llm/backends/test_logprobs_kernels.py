@@ -12,7 +12,7 @@ from llm.runner.sampling.logprobs import FLOOR, ScoreRequest, score_rows, to_log
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.kernels import BUILDS, kernels_for
 
-VOCAB = 3 * 16384 + 5  # The last span is a partial vector, and shorter than the top k.
+VOCAB = 3 * 16384 + 5  # The last part is a partial vector, and shorter than the top k.
 VOCABULARY = SimpleNamespace(token_bytes=lambda token: b"")
 
 
@@ -28,17 +28,17 @@ def changed(where, value):
 
 ROWS = {
     "random": random_row(1),
-    "one span": random_row(2, 21),
+    "one part": random_row(2, 21),
     "ties": random_row(3).round().clip(None, 12),
     "flat": changed(slice(None), 3),
     "ascending": np.sort(random_row(4)),
     "below the floor": changed(7, 1e30),
-    "spans of -inf": changed(slice(40000), -np.inf),
+    "parts of -inf": changed(slice(40000), -np.inf),
     "three finite": changed(slice(3, None), -np.inf),
     "all -inf": changed(slice(None), -np.inf),
     "+inf": changed([5, 20000], np.inf),
     "some NaNs": changed([0, 17000, VOCAB - 1], np.nan),
-    "a span of NaNs": changed(slice(3 * 16384, None), np.nan),
+    "a part of NaNs": changed(slice(3 * 16384, None), np.nan),
     "all NaN": changed(slice(None), np.nan),
 }
 

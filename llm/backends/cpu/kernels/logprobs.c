@@ -1,11 +1,11 @@
 // Finds what logprobs need from rows of logits: the log-sum-exp, a token's rank and the top k.
 //
-// A task of `score_spans` is one span of one row, and a task of `merge_spans` joins a row's spans
-// in order. Spans lie at fixed positions, so no result depends on the batch or on the threads.
+// A task of `score_parts` is one part of one row, and a task of `merge_parts` joins a row's parts
+// in order. Parts lie at fixed positions, so no result depends on the batch or on the threads.
 #include "exp2.h"
 
-// A span stays in the cache between its two passes. Short runs keep the rounding of sums small.
-enum { SPAN = 16384, RUN = 64 * LANES };
+// A part stays in the cache between its two passes. Short runs keep the rounding of sums small.
+enum { PART = 16384, RUN = 64 * LANES };
 
 STRUCT(ScoredRow,
     const float *logits;
@@ -16,23 +16,23 @@ STRUCT(ScoredRow,
 );
 
 // The total is that of exp(logit - largest). `above` counts the logits that beat the token's.
-STRUCT(SpanScores, double largest, total; int32_t above, nans, found;);
+STRUCT(PartScores, double largest, total; int32_t above, nans, found;);
 
 STRUCT(Logprobs,
     ScoredRow *rows;
-    SpanScores *spans;  // [row][span]
+    PartScores *parts;  // [row][part]
     int32_t *likeliest;  // [row][max_count]
-    int32_t *span_likeliest;  // [row][span][max_count]
+    int32_t *part_likeliest;  // [row][part][max_count]
     int32_t row_count, vocab, max_count;
 );
 
-EXPORT int spans_in_row(int vocab) { return ceil_div(vocab, SPAN); }
+EXPORT int parts_in_row(int vocab) { return ceil_div(vocab, PART); }
 
 static int count_rows(const Logprobs *all) { return all->row_count; }
-static int count_spans(const Logprobs *all) { return all->row_count * spans_in_row(all->vocab); }
+static int count_parts(const Logprobs *all) { return all->row_count * parts_in_row(all->vocab); }
 
-INLINE int32_t *span_tokens(const Logprobs *all, size_t span) {
-    return all->span_likeliest + span * all->max_count;
+INLINE int32_t *part_tokens(const Logprobs *all, size_t part) {
+    return all->part_likeliest + part * all->max_count;
 }
 
 // Inserts a token into a row's sorted top k, behind its equals. Returns their new number.
@@ -57,7 +57,7 @@ INLINE float largest_logit(const float *logits, int first, int end) {
     return vec_largest(largest);
 }
 
-// Returns the span's largest logit, and fills in its top k.
+// Returns the part's largest logit, and fills in its top k.
 static float find_likeliest(const ScoredRow *row, int first, int end, int32_t *tokens, int *found) {
     enum { BLOCK = 4 * LANES };
     if (!row->count) return largest_logit(row->logits, first, end);
@@ -70,12 +70,12 @@ static float find_likeliest(const ScoredRow *row, int first, int end, int32_t *t
     return *found ? row->logits[tokens[0]] : -INFINITY;
 }
 
-static void run_score_spans(const Logprobs *all, int task, int thread) {
-    const int spans = spans_in_row(all->vocab);
-    const ScoredRow row = all->rows[task / spans];
-    const int first = task % spans * SPAN, end = min_int(first + SPAN, all->vocab);
+static void run_score_parts(const Logprobs *all, int task, int thread) {
+    const int parts = parts_in_row(all->vocab);
+    const ScoredRow row = all->rows[task / parts];
+    const int first = task % parts * PART, end = min_int(first + PART, all->vocab);
     int found = 0;
-    const float largest = find_likeliest(&row, first, end, span_tokens(all, task), &found);
+    const float largest = find_likeliest(&row, first, end, part_tokens(all, task), &found);
     const float chosen = row.logits[row.token], shift = isfinite(largest) ? largest : 0;
     double total = 0;
     Ints above = {0}, nans = {0};
@@ -89,7 +89,7 @@ static void run_score_spans(const Logprobs *all, int task, int thread) {
         }
         total += vec_sum(sum);
     }
-    all->spans[task] = (SpanScores){
+    all->parts[task] = (PartScores){
         .largest = largest,
         .total = total,
         .above = vec_sum(__builtin_convertvector(above, Vec)),
@@ -106,20 +106,20 @@ static int give_way_to_nans(const ScoredRow *row, const int32_t *tokens, int fou
     return found;
 }
 
-static void run_merge_spans(const Logprobs *all, int index, int thread) {
-    const int span_count = spans_in_row(all->vocab);
-    const SpanScores *spans = all->spans + index * span_count;
+static void run_merge_parts(const Logprobs *all, int index, int thread) {
+    const int part_count = parts_in_row(all->vocab);
+    const PartScores *parts = all->parts + index * part_count;
     ScoredRow *row = all->rows + index;
     int32_t *tokens = all->likeliest + index * all->max_count;
     double largest = -INFINITY, total = 0;
     int above = 0, nans = 0, found = 0;
-    for (int s = 0; s < span_count; s++) largest = fmax(largest, spans[s].largest);
-    for (int s = 0; s < span_count; s++) {
-        total += spans[s].total * exp(spans[s].largest - largest);
-        above += spans[s].above;
-        nans += spans[s].nans;
-        const int32_t *own = span_tokens(all, index * span_count + s);
-        for (int at = 0; at < spans[s].found; at++)
+    for (int s = 0; s < part_count; s++) largest = fmax(largest, parts[s].largest);
+    for (int s = 0; s < part_count; s++) {
+        total += parts[s].total * exp(parts[s].largest - largest);
+        above += parts[s].above;
+        nans += parts[s].nans;
+        const int32_t *own = part_tokens(all, index * part_count + s);
+        for (int at = 0; at < parts[s].found; at++)
             found = insert_token(row, tokens, found, own[at]);
     }
     row->largest = largest;
@@ -128,5 +128,5 @@ static void run_merge_spans(const Logprobs *all, int index, int thread) {
     row->found = give_way_to_nans(row, tokens, found, nans);
 }
 
-KERNEL(score_spans, Logprobs, count_spans, run_score_spans);
-KERNEL(merge_spans, Logprobs, count_rows, run_merge_spans);
+KERNEL(score_parts, Logprobs, count_parts, run_score_parts);
+KERNEL(merge_parts, Logprobs, count_rows, run_merge_parts);
