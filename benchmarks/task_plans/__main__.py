@@ -38,7 +38,7 @@ def _cases(model: str, step: str, threads: int, builds: list[str]) -> list[dict[
 
 def _lowest(op: str, cases: list[dict[str, Load]]) -> str:
     shares = [100 * case[op].work // case[op].capacity for case in cases if op in case]
-    return str(min(shares, default=""))
+    return str(min(shares, default="-"))
 
 
 def _line(cells: Iterable[str]) -> str:
@@ -62,12 +62,12 @@ def main() -> None:
     print(
         f"Per cent of {' / '.join(map(str, flags.threads))} threads kept busy, rounded down: the",
         f"lowest among {', '.join(flags.builds)} and 16, 8 and 4 bits. An op is shown where it has",
-        f"at least {LEAST_SHARE:.0%} of the step's work.\n",
+        f"at least {LEAST_SHARE:.0%} of the step's time.\n",
     )
     print(_line(["", *ops, "reads of the weights"]))
     print(_line(["---", *["---:"] * (len(ops) + 1)]))
     for name, row in rows.items():
-        cells = [" / ".join(filter(None, (_lowest(op, cases) for cases in row))) for op in ops]
+        cells = [" / ".join(_lowest(op, cases) for cases in row) for op in ops]
         reads = max(case[WHOLE_STEP].weight_reads for cases in row for case in cases)
         print(_line([name, *cells, f"{reads:g}"]))
 

@@ -5,7 +5,7 @@
 EXPORT void size_attention_tasks(const Attention *attention, int64_t *sizes) {
     const int dims = attention->kv.key_dim + attention->kv.value_dim;
     for (int index = 0; index < count_attention_tasks(attention); index++) {
-        const Assignment task = locate_task(attention, index);
+        const Task task = locate_task(attention, index);
         sizes[index] = 0;
         for (int query = task.first_query; query < task.first_query + task.count; query++) {
             const int position = task.plan.chunk->start + query / group_size(attention);

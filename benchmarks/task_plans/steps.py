@@ -33,7 +33,7 @@ _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads")
 MODELS = {"8B": (32, 4096, 14336, 32), "70B": (80, 8192, 28672, 64)}
 THREADS = (32, 96, 192)
 BUILDS = ("amx", "avx512_bf16", "avx2")
-# An op matters if it has at least this share of its step's work.
+# An op matters if it takes at least this share of its step's time.
 LEAST_SHARE = 0.02
 
 
@@ -45,6 +45,7 @@ STEPS = {
     "1 stream at 1k": _streams(1024),
     "1 stream at 32k": _streams(32768),
     "16 streams at 0.5k to 4k": _streams(*(500 + 233 * (7 * slot % 16) for slot in range(16))),
+    "48 tokens from 30k": [Chunk(0, 30720, 48, 1, True)],
     "2,048 tokens from 0": [Chunk(0, 0, 2048, 1, True)],
     "2,048 tokens from 30k": [Chunk(0, 30720, 2048, 1, True)],
 }
@@ -99,8 +100,8 @@ def step_loads(
 
 
 def those_that_matter(loads: dict[str, Load]) -> dict[str, Load]:
-    total = sum(load.work for load in loads.values())
-    return {op: load for op, load in loads.items() if load.work >= LEAST_SHARE * total}
+    total = sum(load.capacity for load in loads.values())
+    return {op: load for op, load in loads.items() if load.capacity >= LEAST_SHARE * total}
 
 
 class _Recorder(KernelContext):

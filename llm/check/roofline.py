@@ -22,8 +22,8 @@ from llm.ops.attention import AttentionSpec
 from llm.step import PAGE_TOKENS
 from llm.weights.specs import Matrix
 
-# Sizes differ among the builds only by padding, and every machine has this one.
-_BUILD_FOR_SIZES = "portable"
+# The machine's best. Sizes differ among the builds by 3% at most, in padding and scales.
+_BUILD_FOR_SIZES = None
 
 
 @dataclass(frozen=True)

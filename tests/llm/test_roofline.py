@@ -43,8 +43,9 @@ def test_the_check_has_the_same_limits():
 def test_quantized_weights_have_scales_and_the_output_matrix_keeps_8_bits():
     head = 576 * 49152
     others = roofline().weight_bytes(1) / 2 - head
-    expected = others * (32 + 2) / 64 + head * (64 + 2) / 64
-    assert roofline(bits=4).weight_bytes(1) == pytest.approx(expected)
+    # A row of the head has three scales. AMX has half as many for 4 bits as the other builds.
+    scales = roofline(bits=4).weight_bytes(1) - others / 2 - head * (576 + 3 * 2) / 576
+    assert others * 2 / 128 <= scales <= others * 2 / 64
 
 
 @pytest.mark.parametrize(("rows", "experts"), [(1, 2), (2, 3.5), (16, 7.92), (1000, 8)])

@@ -11,7 +11,7 @@
 
 // That build also uses VNNI's one instruction, which multiplies unsigned bytes by signed ones.
 #define add_dots add_dots_with_vnni
-#include "dot_bytes.h"
+#include "dot.h"
 #undef add_dots
 
 // The even bytes or the odd ones, widened to 16 bits.

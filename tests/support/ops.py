@@ -122,6 +122,7 @@ class Kernels:
         vocab_size=1,
         page_bytes=None,
         cache_offset=0,
+        max_length=MAX_LENGTH,
     ):
         self.library = library = kernels_for(build)
         # Some builds round what a matmul will read to bf16.
@@ -133,7 +134,7 @@ class Kernels:
         choose_size = (lambda runs: page_bytes) if page_bytes else layout._best_page_bytes
         with mock.patch.object(layout, "_best_page_bytes", choose_size):
             self.layout = layout.CacheLayout(states, partial(kv_bytes, library, kv_bits))
-        self.slots = SlotTable(SLOTS, MAX_LENGTH, vocab_size, self.layout.tables)
+        self.slots = SlotTable(SLOTS, max_length, vocab_size, self.layout.tables)
         tables = self.slots.page_tables
         first = -(-cache_offset // self.layout.page_bytes)
         count = tables.size + _RECURRENT_ENTRIES * self.layout.state_pages
@@ -158,8 +159,8 @@ class Kernels:
         return int((self._used_pages != _NAN_BYTE).any(axis=1).sum())
 
     @property
-    def has_split_keys(self):
-        return bool(self._state.attention_partials.any())
+    def has_split_work(self):
+        return bool(self._state.partials.any())
 
     def load(self, spec):
         """A copy of a spec, whose weights and states are in the kernels' own form."""

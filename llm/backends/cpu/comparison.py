@@ -28,14 +28,16 @@ from llm.weights.specs import Linear, Matrix
 
 log = logging.getLogger(__name__)
 
-# The vectors of each pair have one width, so both builds quantize alike.
-PLAIN_BUILDS = {"amx": "avx512", "avx_vnni": "avx2", "neon_i8mm": "neon"}
+PLAIN_BUILDS = {"amx": "avx512_vnni", "avx_vnni": "avx2", "neon_i8mm": "neon"}
 
-_WEIGHT_TYPES = {"bf16": 16, "int8": 8, "int4": 4}
+# 4-bit weights are looked up as bytes, so they meet no other instruction.
+_WEIGHT_TYPES = {16: "bf16", 8: "int8"}
 # Whole tiles and a part of one, in every direction. The depth takes two slices.
-_MANY_ROWS, _OUTPUTS, _INPUTS = 41, 40, 710
+_MANY_ROWS, _OUTPUTS, _INPUTS = 41, 40, 838
 # As a share of the results' root mean square. Sums in another order differ far less.
 _TOLERANCE = 2e-4
+# The avx2 build rounds 8-bit inputs on a coarser scale; see PAIRS_SATURATE in kernels/dot.h.
+_WIDER_TOLERANCES = {("avx2", 8): 0.08}
 
 
 def choose_kernels(instruction_set: str | None) -> KernelLibrary:
@@ -61,28 +63,28 @@ def _find_difference(name: str) -> str | None:
     if not (plain := PLAIN_BUILDS.get(name)):
         return None
     expected = _sample_products(load_kernels(plain))
-    for case, product in _sample_products(load_kernels(name)).items():
-        error = np.abs(product - expected[case]).max() / np.sqrt(np.square(expected[case]).mean())
-        if not error <= _TOLERANCE:  # A NaN fails too.
+    for (rows, bits), product in _sample_products(load_kernels(name)).items():
+        right = expected[rows, bits]
+        error = np.abs(product - right).max() / np.sqrt(np.square(right).mean())
+        if not error <= _WIDER_TOLERANCES.get((plain, bits), _TOLERANCE):  # A NaN fails too.
             return (
                 f"on this CPU the {name} kernels differ from the {plain} kernels beyond rounding "
-                f"(relative error {error:.1e} in {case})"
+                f"(relative error {error:.1e} in a {rows}-row {_WEIGHT_TYPES[bits]} matmul)"
             )
     return None
 
 
-def _sample_products(library: KernelLibrary) -> dict[str, Floats]:
+def _sample_products(library: KernelLibrary) -> dict[tuple[int, int], Floats]:
     # Some builds round their inputs to bf16, so these are rounded already.
     values = np.random.default_rng(0).standard_normal((_MANY_ROWS + _OUTPUTS, _INPUTS), np.float32)
     values.view(np.uint32)[:] &= 0xFFFF0000
     x, weights = values[:_MANY_ROWS], Linear(torch.from_numpy(values[_MANY_ROWS:]))
     pool, products = ThreadPool(library, 1), {}
-    for weight_type, bits in _WEIGHT_TYPES.items():
+    for bits in _WEIGHT_TYPES:
         matrix = Matrix(inputs=_INPUTS, outputs=_OUTPUTS, layouts=())
         matrix.data = PanelStore(library, pool, bits).matrix(matrix, [weights])
         for rows in (1, _MANY_ROWS):
-            case = f"a {rows}-row {weight_type} matmul"
-            products[case] = _multiply(library, pool, x[:rows], matrix)
+            products[rows, bits] = _multiply(library, pool, x[:rows], matrix)
     return products
 
 

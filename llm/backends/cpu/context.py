@@ -56,10 +56,10 @@ class KernelContext(ForwardContext):
         return self._buffer(count * layout.operand_bytes, width, 0, rows)
 
     def quantized(self, width: int, rows: RowSet) -> Buffer:
-        """A buffer in the groups that a quantized matmul reads."""
+        """A buffer in the segments that a quantized matmul reads."""
         layout = self.layout
-        groups = round_up(rows.capacity, layout.tile_rows) * -(-width // layout.group)
-        return self._buffer(groups * layout.quantized_group_bytes, width, 0, rows)
+        segments = round_up(rows.capacity, layout.tile_rows) * -(-width // layout.segment)
+        return self._buffer(segments * layout.segment_bytes, width, 0, rows)
 
     def view(self, array: Floats, rows: RowSet) -> Buffer:
         """A buffer over an array whose rows are padded to whole panels."""

@@ -86,8 +86,18 @@ def _matmul(
         quantized = context.quantized(x.width, x.rows)
         context.call("quantize", input=x, output=quantized, matrix=packed.address)
         x = quantized
-    threads = context.state.step.threads
-    context.call(kernel, input=x, output=output, matrix=packed.address, threads=threads, **options)
+    state = context.state
+    context.call(
+        kernel,
+        input=x,
+        output=output,
+        matrix=packed.address,
+        threads=state.step.threads,
+        partials=state.partials.ctypes.data,
+        partials_bytes=len(state.partials),
+        slices_done=state.slices_done.ctypes.data,
+        **options,
+    )
     return output
 
 
@@ -179,7 +189,7 @@ def _attention(
             values=heads(values, spec.value_norm, is_rotated=False),
         )
     output = context.operands(spec.heads * state.value_dim, queries.rows)
-    partials = context.state.attention_partials
+    partials = context.state.partials
     arguments = {
         "partials": partials.ctypes.data,
         "partials_bytes": len(partials),
@@ -280,7 +290,7 @@ def _experts(
 
 @KERNELS.implements(conv.causal_conv)
 def _causal_conv(context: KernelContext, x: Buffer, spec: conv.ConvSpec) -> Buffer:
-    output = context.floats(x.width, x.rows)
+    x, output = context.as_floats(x), context.floats(x.width, x.rows)
     context.call(
         "causal_conv",
         step=context.step,

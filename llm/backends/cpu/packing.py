@@ -35,7 +35,7 @@ class PackedMatrix:
         size = library.functions.packed_bytes(byref(struct))
         self._panels = arena.take(spec.count * size).reshape(spec.count, size)
         self._input_scales = np.ones(
-            (spec.count, round_up(spec.inputs, library.layout.group)), "f4"
+            (spec.count, round_up(spec.inputs, library.layout.segment)), "f4"
         )
         self._biases: Floats | None = None
         struct.panels = self._panels.ctypes.data
@@ -47,8 +47,8 @@ class PackedMatrix:
         if index == 0:
             pool.place_weights(self._panels)
         if self.bits < 16:
-            # Rotating both the activations and the weights multiplies by the group's size.
-            scales = _balancing_scales(weight) / library.layout.group
+            # Rotating both the activations and the weights multiplies by the segment's size.
+            scales = _balancing_scales(weight) / library.layout.segment
             self._input_scales[index, : len(scales)] = scales
         one = library.structs.Matrix.from_buffer_copy(self._struct)
         one.panels = self._panels[index].ctypes.data

@@ -16,8 +16,8 @@ from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
 from llm.step import Chunk, SlotTable, Tokens
 
-# See kernels/attention_partials.h. A step that would need more does not split its keys.
-_PARTIALS_BYTES_FOR_EACH_THREAD = 2 << 20
+# For a split attention or matmul; see their plans in kernels/. One that needs more is not split.
+_PARTIALS_BYTES_FOR_EACH_THREAD = 8 << 20
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
 )
@@ -56,7 +56,8 @@ class SharedState:
         self.cache = memory.reserve(pages * layout.page_bytes)
         logits = memory.reserve(slots.max_logits * round_up(vocab_size, library.layout.panel) * 4)
         self.logits = logits.view(np.float32).reshape(slots.max_logits, -1)[:, :vocab_size]
-        self.attention_partials = memory.reserve(_PARTIALS_BYTES_FOR_EACH_THREAD * threads)
+        self.partials = memory.reserve(_PARTIALS_BYTES_FOR_EACH_THREAD * threads)
+        self.slices_done = np.zeros(library.layout.split_panels_for_each_thread * threads, np.int32)
         self._chunks = np.zeros(slots.count * len(Chunk._fields), np.int32)
         structs = library.structs
         self.step: Any = structs.Step(
@@ -87,7 +88,9 @@ class SharedState:
         """Writes a batch where the kernels read it."""
         step, fields = self.step, write_records(self._chunks, batch.chunks)
         step.chunk_count = len(batch.chunks)
-        step.token_count = sum(fields[_LENGTHS])
+        lengths = fields[_LENGTHS]
+        step.token_count = sum(lengths)
+        step.single_count = next((at for at, each in enumerate(lengths) if each > 1), len(lengths))
         step.logit_count = sum(fields[_LOGITS])
         if batch.states:
             self._states = index_states(batch)  # Kept alive for the kernels.

@@ -54,9 +54,9 @@ def plan_domains(threads: int, root: Path = Path("/")) -> list[Domain]:
     spare = threads - sum(cores.values())
     if len(kinds) < 2 or spare < 0 or not threads <= len(cpus) <= usable_threads(root):
         return [Domain(threads)]
-    # Each core gets one worker. The rest go to the cores' other threads, domain by domain in turn.
+    # Each core gets one worker. The rest go to the cores' other threads, domain by domain.
     siblings = ([kind] * (len(members) - cores[kind]) for kind, members in kinds.items())
-    extra = Counter([kind for turn in zip_longest(*siblings) for kind in turn if kind][:spare])
+    extra = Counter([kind for tier in zip_longest(*siblings) for kind in tier if kind][:spare])
     return [
         Domain(
             workers=cores[node, speed] + extra[node, speed],

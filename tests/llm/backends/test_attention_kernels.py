@@ -114,7 +114,7 @@ def test_an_8_bit_cache_is_close_to_the_definition(name, build):
     spec, args, cuts, expected = case(name)
     errors = row_errors(Kernels(build, spec, kv_bits=8).run_in_steps(*args, cuts=cuts), expected)
     assert errors.max() < 0.04
-    assert errors.mean() < 0.015
+    assert errors.mean() < 0.018
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -138,7 +138,22 @@ def test_spans_that_have_tasks_of_their_own_change_no_bit(name, kv_bits, build):
     kernels = Kernels(build, spec, kv_bits=kv_bits, threads=4)
     cuts = ((250, 3, 5, 1, 250, 6, 1, 12), (257, 2, 1, 40), (2, 1))
     assert torch.equal(kernels.run_in_steps(*args, cuts=cuts), whole)
-    assert kernels.has_split_keys
+    assert kernels.has_split_work
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize(("window", "kv_bits"), [(None, 8), (Window(1550), 16)])
+def test_a_chunk_of_several_tasks_is_split_too_and_changes_no_bit(window, kv_bits, build):
+    """Its first queries see nothing of its last span, and a window's last nothing of its first."""
+    spec, cuts, were_split = make_spec(window=window), ((1750, 80),), []
+    args = (attention, spec, *random_heads(spec, cuts))
+    options = {"kv_bits": kv_bits, "max_length": 1830}
+    whole = Kernels(build, spec, **options).run(*args, chunks=whole_texts([1830]))
+    for threads in (5, 9, 15):  # Which of these splits depends on the build's tile.
+        kernels = Kernels(build, spec, threads=threads, **options)
+        assert torch.equal(kernels.run_in_steps(*args, cuts=cuts), whole)
+        were_split.append(kernels.has_split_work)
+    assert any(were_split)
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -13,6 +13,7 @@ from llm.backends.device import Device
 from llm.errors import LoadError
 from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
+from tests.support.kernels import BUILDS, kernels_for
 
 SUPPORTED = supported_instruction_sets()
 # A stand-in takes this name, on any processor.
@@ -62,6 +63,13 @@ def test_every_build_of_this_processor_passes(build):
     assert choose_kernels(build).name == build
 
 
+@pytest.mark.skipif(not {"amx_emulated", "avx512_vnni"} <= {*BUILDS}, reason="needs the emulation")
+def test_the_amx_build_passes_on_its_emulation(monkeypatch):
+    builds = {"amx": kernels_for("amx_emulated"), "avx512_vnni": load_kernels("avx512_vnni")}
+    monkeypatch.setattr(comparison, "load_kernels", builds.get)
+    assert choose_kernels("amx") is builds["amx"]
+
+
 def test_a_difference_within_rounding_keeps_the_best_build(spoil, caplog):
     spoil(16, True, 1 + 1e-6)
     assert choose_kernels(None).name == FAULTY
@@ -70,7 +78,7 @@ def test_a_difference_within_rounding_keeps_the_best_build(spoil, caplog):
 
 @pytest.mark.parametrize("factor", [1.001, math.nan])
 @pytest.mark.parametrize("has_many_rows", [False, True])
-@pytest.mark.parametrize(("bits", "weight_type"), [(16, "bf16"), (8, "int8"), (4, "int4")])
+@pytest.mark.parametrize(("bits", "weight_type"), [(16, "bf16"), (8, "int8")])
 def test_a_wrong_build_gives_way_with_one_warning(
     spoil, caplog, bits, weight_type, has_many_rows, factor
 ):

@@ -26,12 +26,13 @@ def test_every_number_of_rows_in_a_tile(build):
 @pytest.mark.parametrize("bits", [16, 8, 4])
 @pytest.mark.parametrize(("threads", "inputs"), [(1, 1024), (2, 1410), (7, 2048)])
 def test_blocks_of_rows_and_slices_of_the_depth_change_no_bit(build, bits, threads, inputs):
-    """Few rows are multiplied in one pass along the depth, and 4-bit weights are not unpacked."""
+    """For few rows, 4-bit weights are not unpacked, and seven threads share a panel's slices."""
     kernels, x = Kernels(build, bits=bits, threads=threads), randn(550, inputs)
-    matrix = random_matrix(290, inputs, has_bias=True)
+    matrix = random_matrix(230, inputs, has_bias=True)
     together = kernels.run(linear, x, matrix)
     for first, end in (0, 1), (285, 290), (530, 550):
         assert torch.equal(kernels.run(linear, x[first:end], matrix), together[first:end])
+    assert kernels.has_split_work == (threads == 7)
 
 
 # The last has several slices of the depth.

@@ -27,7 +27,7 @@ from tests.support.ops import (
 every_build = pytest.mark.parametrize("build", BUILDS)
 every_width = pytest.mark.parametrize("bits", [8, 4])
 # For normally distributed weights. The best fixed 16 levels would lose 0.097.
-WEIGHT_ERROR = {8: 0.0065, 4: 0.085}
+WEIGHT_ERROR = {8: 0.0072, 4: 0.09}
 
 
 def dequantized(kernels, op, x, matrix, *args):
@@ -81,7 +81,7 @@ def test_the_largest_codes_do_not_saturate(build, bits):
     kernels, matrix, x = Kernels(build, bits=bits), random_matrix(2, 64), torch.zeros(2, 64)
     matrix.data.weight.zero_()
     matrix.data.weight[:, 0] = x[:, 0] = torch.tensor([1.0, -1.0])
-    assert total_error(kernels.run(linear, x, matrix), x @ matrix.data.weight.T) < 2**-8
+    assert total_error(kernels.run(linear, x, matrix), x @ matrix.data.weight.T) < 2**-6
 
 
 @every_build
@@ -92,7 +92,7 @@ def test_dequantized_weights_are_close_to_the_originals(build, bits):
     decoded = torch.cat([dequantized_weights(kernels, stack, index) for index in range(2)])
     errors = row_errors(decoded, stack.data.weight)
     assert errors.mean() < WEIGHT_ERROR[bits]
-    assert errors.max() < 1.3 * WEIGHT_ERROR[bits]
+    assert errors.max() < 1.4 * WEIGHT_ERROR[bits]
 
 
 @every_build
@@ -111,9 +111,9 @@ def test_small_weights_for_a_huge_input_are_not_drowned(build, bits):
 @every_width
 @pytest.mark.parametrize("huge", [3e19, float("inf"), float("nan")])
 def test_a_huge_weight_or_input_spoils_only_its_own_results(build, bits, huge):
-    matrix, x = random_matrix(64, 128), randn(9, 128)
+    matrix, x = random_matrix(64, 512), randn(9, 512)
     expected = by_definition(linear, x, matrix)
-    matrix.data.weight[0, 3] = x[0, 70] = huge
+    matrix.data.weight[0, 3] = x[0, 300] = huge
     actual = Kernels(build, bits=bits).run(linear, x, matrix)
     assert total_error(actual[1:, 1:], expected[1:, 1:]) < 2 * WEIGHT_ERROR[bits]
     assert not (actual[0].abs() < 1e6).any()

@@ -15,27 +15,14 @@ from tests.support.ops import Kernels, randn, random_matrix, whole_texts
 PLANNED = [each for each in ("amx", "avx512_bf16", "avx2") if each in supported_instruction_sets()]
 TARGET = 0.9
 
-# Where decoding misses the target, with what it does reach. A task cannot be smaller than a panel
-# or a span without a sum being taken in another order, and there are too few of those.
-FEW_PANELS = {
-    ("8B", 96): {"output": 0.66, "down": 0.66},
-    ("8B", 192): {"output": 0.66, "down": 0.66},
-    ("70B", 96): {"qkv": 0.83, "output": 0.88, "down": 0.88},
-    ("70B", 192): {"qkv": 0.83, "output": 0.66, "down": 0.66},
-}
+# Where decoding's attention misses the target, with what it does reach. A task smaller than a span
+# would take a sum in another order, or read the same keys again.
 FEW_SPANS = {
     ("1 stream at 1k", 96): 0.33,
     ("1 stream at 1k", 192): 0.16,
     ("1 stream at 32k", 192): 0.88,
     ("16 streams at 0.5k to 4k", 192): 0.89,
 }
-
-
-def known_misses(model, step, threads):
-    if STEPS[step][0].is_prompt:
-        return {}
-    spans = FEW_SPANS.get((step, threads))
-    return FEW_PANELS.get((model, threads), {}) | ({"attention": spans} if spans else {})
 
 
 @pytest.mark.parametrize("build", PLANNED)
@@ -46,8 +33,9 @@ def test_ops_that_matter_keep_the_threads_busy_but_for_the_known_misses(model, s
         loads = those_that_matter(step_loads(build, 4, model, STEPS[step], threads))
         assert {"qkv", "output", "gate, up", "down"} <= loads.keys()
         for op, load in loads.items():
-            assert load.busy >= known_misses(model, step, threads).get(op, TARGET), (op, threads)
-            assert load.weight_reads <= (4 if STEPS[step][0].is_prompt else 1), (op, threads)
+            least = FEW_SPANS.get((step, threads), TARGET) if op == "attention" else TARGET
+            assert load.busy >= least, (op, threads)
+            assert load.weight_reads <= (4 if STEPS[step][0].length > 64 else 1), (op, threads)
 
 
 @pytest.mark.parametrize("build", PLANNED[:1])

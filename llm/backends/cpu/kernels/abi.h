@@ -47,8 +47,8 @@ STRUCT(Call, const Kernel *kernel; const void *arguments;);
 
 // How this build wants its data laid out, and its limits; see tile.h and quantized.h.
 STRUCT(Layout,
-    int32_t panel, tile_rows, strip, depth_padding, operand_bytes, group, quantized_group_bytes;
-    int32_t max_head_dim, max_scan_dim;
+    int32_t panel, tile_rows, strip, depth_padding, operand_bytes, segment, segment_bytes;
+    int32_t max_head_dim, max_scan_dim, split_panels_for_each_thread;
 );
 
 // Matches `Chunk` in step.py.
@@ -57,6 +57,7 @@ STRUCT(Chunk, int32_t slot, start, length, logits, is_prompt, is_long;);
 // All that changes from step to step. Calls only point here, so a recorded list can be replayed.
 STRUCT(Step,
     int32_t chunk_count, token_count, logit_count, threads;
+    int32_t single_count;  // How many chunks at the front have one token each.
     const Chunk *chunks;
     // By slot:
     const int32_t *tokens;

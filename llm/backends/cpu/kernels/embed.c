@@ -2,6 +2,7 @@
 // A task is one token.
 #include "activation.h"
 #include "matrix.h"
+#include "quantize.h"
 #include "step.h"
 
 STRUCT(Embed, const Step *step; const Matrix *table; Activation output; float scale;);
@@ -16,13 +17,15 @@ static void read_bf16(const Matrix *table, int id, float scale, float *out) {
 
 static void read_bytes(const Matrix *table, int id, float scale, float *out) {
     const uint8_t *panel = panel_at(table, id / PANEL);
-    for (int first = 0; first < table->inputs; first += GROUP, panel += group_bytes(8)) {
-        union { Vec vectors[GROUP_VECS]; float each[GROUP]; } values;
-        for (int at = 0; at < GROUP; at++)
-            values.each[at] = (int8_t)(panel[weight_index(id % PANEL, at, 8)] - WEIGHT_OFFSET);
-        rotate_group(values.vectors);
-        float factor = scale * bf16_to_float(((const Bf16 *)panel)[scale_index(id % PANEL)]);
-        for (int at = first; at < min_int(first + GROUP, table->inputs); at++)
+    for (int first = 0; first < table->inputs; first += MAX_GROUP) {
+        const int depth = group_depth(first, table->inputs, 8);
+        const uint8_t *group = panel + panel_bytes(first, 8);
+        union { Vec vectors[GROUP_VECS]; float each[MAX_GROUP]; } values;
+        for (int at = 0; at < depth; at++)
+            values.each[at] = (int8_t)(group[weight_index(id % PANEL, at, 8)] - WEIGHT_OFFSET);
+        rotate_group(values.vectors, depth);
+        float factor = scale * bf16_to_float(((const Bf16 *)group)[scale_index(id % PANEL)]);
+        for (int at = first; at < min_int(first + depth, table->inputs); at++)
             out[at] = values.each[at - first] * table->input_scales[at] * factor;
     }
 }

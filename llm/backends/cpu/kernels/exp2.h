@@ -33,8 +33,16 @@ INLINE Vec vec_exp2(Vec x) {
 
 // Within 1.1e-4, far below the rounding of the keys and values that it is used with.
 INLINE Vec vec_rough_exp2(Vec x) {
+#if defined(__AVX512F__)
+    // Scaling rounds its power down, so a fraction from 0 to 1 saves a subtraction.
+    const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Vec power = vec_fma(vec_splat(7.70670e-2f), fraction, vec_splat(2.27645e-1f));
+    power = vec_fma(power, fraction, vec_splat(6.95117e-1f));
+    return _mm512_scalef_ps(vec_fma(power, fraction, vec_splat(1)), x);
+#else
     const Vec fraction = fraction_of(x);
     Vec power = vec_fma(vec_splat(5.50089e-2f), fraction, vec_splat(2.42211e-1f));
     power = vec_fma(power, fraction, vec_splat(6.93283e-1f));
     return times_whole_power(vec_fma(power, fraction, vec_splat(1)), x);
+#endif
 }

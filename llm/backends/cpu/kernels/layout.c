@@ -1,4 +1,4 @@
-#include "quantized.h"
+#include "matmul_plan.h"
 
 EXPORT const Layout layout = {
     .panel = PANEL,
@@ -6,8 +6,9 @@ EXPORT const Layout layout = {
     .strip = STRIP,
     .depth_padding = DEPTH_PADDING,
     .operand_bytes = sizeof(Operand),
-    .group = GROUP,
-    .quantized_group_bytes = sizeof(QuantizedGroup) / QUANTIZED_ROWS,
+    .segment = SEGMENT,
+    .segment_bytes = sizeof(QuantizedSegment) / QUANTIZED_ROWS,
     .max_head_dim = MAX_HEAD_DIM,
     .max_scan_dim = MAX_SCAN_DIM,
+    .split_panels_for_each_thread = SPLIT_PANELS_FOR_EACH_THREAD,
 };

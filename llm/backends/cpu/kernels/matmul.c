@@ -1,12 +1,12 @@
 // Activations times a packed matrix, with several ways to finish the sums.
 //
-// A task is a few panels times one block of rows. It goes along the depth in slices, so that a
-// slice of the rows stays in the L2 cache and one of a panel in L1, however wide the model is.
-// Sums wait in memory between slices, which changes no bit of them.
+// A task is a few panels times one block of rows. It goes along the depth in slices, so that what
+// it reads again, a slice of the rows and one of a panel, is as small in a wide model as in any.
 #include "activation.h"
 #include "matmul_plan.h"
 
-enum { SLICE_DEPTH = 640, NEAR_PREFETCH_BYTES = 2048 };
+enum { NEAR_PREFETCH_BYTES = 4096 };
+enum { UNPACKED_BYTES = SLICE_DEPTH / SEGMENT * (SCALE_BYTES + PANEL * SEGMENT) };
 
 // Takes the sums of one row and one panel, and writes them to the output.
 typedef void Finish(const Matmul *matmul, int row, int panel, Vec low, Vec high);
@@ -16,31 +16,40 @@ INLINE const uint8_t *slice_at(const Matrix *matrix, const Task *task, int panel
     return panel_at(matrix, in_stack) + panel_bytes(depth, matrix->bits);
 }
 
-// Chooses what to prefetch at a task's end: as a rule, the panel that this thread multiplies next.
+// Chooses what to prefetch at a task's end: as a rule, the weights that this thread reads next.
 INLINE const uint8_t *memory_after(const Matmul *matmul, const Plan *plan, int index, int thread) {
-    const int tasks = plan->blocks * plan->sets, threads = matmul->threads;
-    const Matrix *next = matmul->next_matrix;
+    const int tasks = planned_tasks(matmul, plan), threads = matmul->threads;
+    const Matrix *matrix = matmul->matrix, *next = matmul->next_matrix;
     if (next && index + 1 == (int64_t)tasks * (thread + 1) / threads)
         return panel_at(next, panel_count(next) * thread / threads);
     const Task task = locate_task(matmul, plan, min_int(index + 1, tasks - 1));
-    return slice_at(matmul->matrix, &task, task.first_panel, 0);
+    return slice_at(matrix, &task, task.first_panel, slice_start(matrix, task.first_slice));
 }
 
 // One slice of the depth of one panel.
 typedef struct {
     const uint8_t *weights;
-    const uint8_t *next;  // Each tile prefetches a part of it.
     int start, depth, bits;
+    Prefetch next;  // The part of later weights that one tile prefetches.
 } Slice;
 
-INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, RowBlock block, int row,
-                          int rows, float *sums) {
-    const int width = matmul->input.width, bits = slice->bits;
-    const int steps = bits == 16 ? slice->depth / 2 : ceil_div(slice->depth, GROUP);
-    const int step_bytes = bits == 16 ? PAIR_BYTES : group_bytes(matmul->matrix->bits);
-    const int from = step_bytes * (row - block.first) / (block.end - block.first);
-    const int to = step_bytes * (row + rows - block.first) / (block.end - block.first);
-    if (bits == 16) {
+// What to prefetch during a slice. `after` is what follows the task, if this is its last slice.
+INLINE const uint8_t *later_weights(const Matrix *matrix, const Task *task, int panel,
+                                    const Slice *slice, const uint8_t *after) {
+    if (panel + 1 < task->end_panel) return slice_at(matrix, task, panel + 1, slice->start);
+    const int end = slice->start + slice->depth;
+    const uint8_t *next = after ? after : slice_at(matrix, task, task->first_panel, end);
+    if (next != slice->weights + panel_bytes(slice->depth, matrix->bits)) return next;
+    // One row needs so little arithmetic that memory is faster read as one stream than two.
+    if (task->rows.end - task->rows.first == 1) return slice->weights + NEAR_PREFETCH_BYTES;
+    // Slices differ in size, so only a fixed distance leaves no gap between their prefetches.
+    return slice->weights + panel_bytes(min_int(matrix->inputs, SLICE_DEPTH), matrix->bits);
+}
+
+INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, int row, int rows,
+                          float *sums) {
+    const int width = matmul->input.width;
+    if (slice->bits == 16) {
         Tile tile = {
             .operands =
                 (const Operand *)matmul->input.data + operand_index(row, slice->start, width),
@@ -48,24 +57,22 @@ INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, RowBlock blo
             .depth = slice->depth,
             .sums = sums,
             .sums_stride = PANEL,
-            .add_to_sums = slice->start > 0,
-            .prefetch = slice->next + from * steps,
-            .prefetch_bytes = to - from,
+            .prefetch = slice->next.from,
+            .prefetch_bytes = ceil_div(slice->next.bytes, slice->depth / 2),
         };
         multiply_tile(&tile, rows);
     } else {
         QuantizedTile tile = {
-            .operands = (const QuantizedGroup *)matmul->input.data +
-                        group_index(row, slice->start / GROUP, width),
+            .operands = (const QuantizedSegment *)matmul->input.data +
+                        segment_index(row, slice->start, width),
             .panel = slice->weights,
-            .groups = steps,
+            .depth = round_up(slice->depth, SEGMENT),
+            .group = widest_group(matmul->matrix->bits),
             .sums = sums,
             .sums_stride = PANEL,
-            .add_to_sums = slice->start > 0,
-            .prefetch = slice->next + from * steps,
-            .prefetch_bytes = to - from,
+            .prefetch = slice->next,
         };
-        multiply_quantized_tile(&tile, rows, bits);
+        multiply_quantized_tile(&tile, rows, slice->bits);
     }
 }
 
@@ -83,49 +90,76 @@ INLINE void finish_rows(const Matmul *matmul, int matrix, int panel, int first, 
     }
 }
 
+INLINE void add_rows(float *restrict totals, const float *restrict sums, int rows) {
+    for (int at = 0; at < rows * PANEL; at += LANES)
+        vec_store(totals + at, vec_load(totals + at) + vec_load(sums + at));
+}
+
+// Takes a task's rows through one slice, and adds to their `totals`, which the first slice starts.
+// With `finish`, the results go to the output instead.
+INLINE void multiply_slice(const Matmul *matmul, RowBlock block, int panel, Slice slice,
+                           float *totals, bool is_first, Finish finish) {
+    const int tile_rows = slice.bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
+    // With more rows, 4-bit weights are looked up once for all the tiles.
+    const bool unpacks = slice.bits == 4 && block.end - block.first > PACKED_ROWS;
+    const int passes = ceil_div(block.end - block.first, tile_rows) + unpacks;
+    slice.next.bytes = ceil_div(panel_bytes(slice.depth, slice.bits), passes);
+    _Alignas(64) uint8_t unpacked[UNPACKED_BYTES];
+    if (unpacks) {
+        unpack_groups(slice.weights, round_up(slice.depth, SEGMENT), unpacked, slice.next);
+        slice.weights = unpacked, slice.bits = 8, slice.next.from += slice.next.bytes;
+    }
+    for (int row = block.first; row < block.end; row += tile_rows, totals += tile_rows * PANEL) {
+        const int rows = min_int(tile_rows, block.end - row);
+        _Alignas(64) float sums[TILE_ROWS * PANEL];
+        multiply_rows(matmul, &slice, row, rows, is_first && !finish ? totals : sums);
+        slice.next.from += slice.next.bytes;
+        if (finish) {
+            if (!is_first) add_rows(sums, totals, rows);  // Addition commutes, so no bit changes.
+            finish_rows(matmul, block.matrix, panel, row, rows, sums, finish);
+        } else if (!is_first) {
+            add_rows(totals, sums, rows);
+        }
+    }
+}
+
+// In a split plan, the task that ends last adds up its panel's slices.
+INLINE void finish_if_last(const Matmul *matmul, int panel, int rows, Finish finish) {
+    const int slices = slice_count(matmul->matrix);
+    if (__atomic_add_fetch(matmul->slices_done + panel, 1, __ATOMIC_ACQ_REL) < slices) return;
+    matmul->slices_done[panel] = 0;
+    float *totals = matmul->partials + partial_floats(rows) * panel * slices;
+    for (int slice = 1; slice < slices; slice++)
+        add_rows(totals, totals + partial_floats(rows) * slice, rows);
+    finish_rows(matmul, 0, panel, 0, rows, totals, finish);
+}
+
 INLINE void run_task(const Matmul *given, int index, int thread, Finish finish) {
-    const Matmul own = *given, *matmul = &own;  // A copy, which stores cannot alias.
-    const Matrix *matrix = matmul->matrix;
+    // Copies, which stores cannot alias.
+    const Matmul own = *given, *matmul = &own;
+    const Matrix own_matrix = *own.matrix, *matrix = &own_matrix;
     const Plan plan = plan_tasks(matmul);
     const Task task = locate_task(matmul, &plan, index);
-    const RowBlock block = task.rows;
-    const int width = matmul->input.width, count = block.end - block.first;
-    const int tile_rows = matrix->bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
-    // With more rows, 4-bit weights are looked up once for all the tiles.
-    const bool unpacks = matrix->bits == 4 && count > PACKED_ROWS;
-    uint8_t unpacked[SLICE_DEPTH / GROUP * (SCALE_BYTES + PANEL * GROUP)]
-        __attribute__((aligned(64)));
-    const int slices = count <= TILE_ROWS && !unpacks ? 1 : ceil_div(width, SLICE_DEPTH);
-    const int depth = round_up(ceil_div(width, slices), GROUP);
+    const int rows = task.rows.end - task.rows.first, panels = task.end_panel - task.first_panel;
     const uint8_t *after = memory_after(matmul, &plan, index, thread);
-    // With one slice, no sums wait, and the same few lines serve every tile.
-    const int waiting = slices > 1 ? round_up(count, TILE_ROWS) : 0;
-    float all_sums[(task.end_panel - task.first_panel) * waiting + TILE_ROWS][PANEL]
-        __attribute__((aligned(64)));
-    for (int start = 0; start < width; start += depth)
+    const size_t floats = task.end_slice - task.first_slice > 1 ? partial_floats(rows) : 0;
+    _Alignas(64) float waiting[panels * floats + 1];
+    float *totals = plan.is_split ? matmul->partials + partial_floats(rows) * index : waiting;
+    for (int at = task.first_slice; at < task.end_slice; at++) {
+        const int start = slice_start(matrix, at), depth = slice_start(matrix, at + 1) - start;
+        const bool is_first = at == task.first_slice, is_last = at + 1 == task.end_slice;
         for (int panel = task.first_panel; panel < task.end_panel; panel++) {
-            const bool is_last = start + depth >= width;
-            Slice slice = {slice_at(matrix, &task, panel, start), after, start,
-                           min_int(depth, width - start), matrix->bits};
-            // One row needs so little arithmetic that memory is faster read as one stream than two.
-            if (count == 1 && matrix->bits > 4 && after == slice_at(matrix, &task, panel + 1, 0))
-                slice.next = slice.weights + NEAR_PREFETCH_BYTES;
-            else if (panel + 1 < task.end_panel)
-                slice.next = slice_at(matrix, &task, panel + 1, start);
-            else if (!is_last)
-                slice.next = slice_at(matrix, &task, task.first_panel, start + depth);
-            if (unpacks) {
-                unpack_groups(slice.weights, ceil_div(slice.depth, GROUP), unpacked, slice.next);
-                slice.weights = unpacked, slice.bits = 8;
-            }
-            for (int row = block.first; row < block.end; row += tile_rows) {
-                const int rows = min_int(tile_rows, block.end - row);
-                const int at = (panel - task.first_panel) * waiting + row - block.first;
-                float *sums = all_sums[waiting ? at : 0];
-                multiply_rows(matmul, &slice, block, row, rows, sums);
-                if (is_last) finish_rows(matmul, block.matrix, panel, row, rows, sums, finish);
-            }
+            Slice slice = {slice_at(matrix, &task, panel, start), start, depth, matrix->bits};
+            slice.next.from =
+                (const char *)later_weights(matrix, &task, panel, &slice, is_last ? after : NULL);
+            float *own_totals = totals + (panel - task.first_panel) * floats;
+            if (is_last && !plan.is_split)
+                multiply_slice(matmul, task.rows, panel, slice, own_totals, is_first, finish);
+            else
+                multiply_slice(matmul, task.rows, panel, slice, own_totals, is_first, NULL);
         }
+    }
+    if (plan.is_split) finish_if_last(matmul, task.first_panel, rows, finish);
 }
 
 INLINE void store_floats(const Matmul *matmul, int row, int panel, Vec low, Vec high) {

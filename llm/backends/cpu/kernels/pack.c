@@ -32,16 +32,17 @@ INLINE Vec levels_at(Ints indexes) {
 }
 
 // Tries a few scales, fits each by least squares, and returns the best.
-static Bf16 choose_levels(const Vec values[GROUP_VECS], Ints best_indexes[GROUP_VECS]) {
+static Bf16 choose_levels(const Vec *values, int depth, Ints *best_indexes) {
+    const int vecs = depth / LANES;
     Vec highest = values[0];
-    for (int v = 1; v < GROUP_VECS; v++) highest = vec_max(highest, values[v]);
-    const float largest = largest_magnitude(values);
+    for (int v = 1; v < vecs; v++) highest = vec_max(highest, values[v]);
+    const float largest = largest_magnitude(values, depth, false);
     const float extreme = vec_largest(highest) == largest ? largest : -largest;
     float best_gain = 0, best_scale = 0;
     for (size_t reach = 0; reach < sizeof REACHES / sizeof *REACHES; reach++) {
         Ints indexes[GROUP_VECS];
         Vec products = vec_splat(0), squares = vec_splat(0);
-        for (int v = 0; v < GROUP_VECS; v++) {
+        for (int v = 0; v < vecs; v++) {
             indexes[v] = nearest_levels(values[v] * (REACHES[reach] * FLOAT_LEVELS[0] / extreme));
             Vec levels = levels_at(indexes[v]);
             products = vec_fma(levels, values[v], products);
@@ -51,26 +52,29 @@ static Bf16 choose_levels(const Vec values[GROUP_VECS], Ints best_indexes[GROUP_
         if (reach && scale * product <= best_gain) continue;
         best_gain = scale * product;
         best_scale = scale;
-        memcpy(best_indexes, indexes, sizeof indexes);
+        memcpy(best_indexes, indexes, vecs * sizeof *indexes);
     }
     return float_to_bf16(best_scale);
 }
 
-INLINE void quantize_output(const Matrix *matrix, const Bf16 *row, uint8_t *panel, int output,
-                            const int bits) {
-    for (int first = 0; first < matrix->inputs; first += GROUP, panel += group_bytes(bits)) {
+static void store_nibbles(const Vec *values, int depth, uint8_t *group, int output) {
+    union { Ints vectors[GROUP_VECS]; int32_t each[MAX_GROUP]; } indexes;
+    ((Bf16 *)group)[scale_index(output)] = choose_levels(values, depth, indexes.vectors);
+    for (int quad = 0; quad < depth; quad += 2 * QUAD)
+        for (int at = quad; at < quad + QUAD; at++)
+            group[weight_index(output, at, 4)] = indexes.each[at] | indexes.each[at + QUAD] << 4;
+}
+
+static void quantize_output(const Matrix *matrix, const Bf16 *row, uint8_t *panel, int output) {
+    for (int first = 0; first < matrix->inputs; first += widest_group(matrix->bits)) {
+        const int depth = group_depth(first, matrix->inputs, matrix->bits);
         Vec values[GROUP_VECS];
-        for (int v = 0, at = first; v < GROUP_VECS; v++, at += LANES)
+        for (int v = 0, at = first; v < depth / LANES; v++, at += LANES)
             values[v] = load_bf16(row + at, matrix->inputs - at) /
-                        (vec_load(matrix->input_scales + at) * GROUP);
-        rotate_group(values);
-        union { Ints vectors[GROUP_VECS]; int32_t each[GROUP]; } codes;
-        ((Bf16 *)panel)[scale_index(output)] =
-            bits == 8 ? choose_bytes(values, codes.vectors) : choose_levels(values, codes.vectors);
-        for (int at = 0; at < GROUP; at += QUAD * 8 / bits)
-            for (int each = at; each < at + QUAD; each++)
-                panel[weight_index(output, each, bits)] =
-                    bits == 8 ? codes.each[each] : codes.each[each] | codes.each[each + QUAD] << 4;
+                        (vec_load(matrix->input_scales + at) * SEGMENT);
+        rotate_group(values, depth);
+        uint8_t *group = panel + panel_bytes(first, matrix->bits);
+        (matrix->bits == 8 ? store_weight_bytes : store_nibbles)(values, depth, group, output);
     }
 }
 
@@ -88,10 +92,8 @@ static void run_pack(const Pack *pack, int index, int thread) {
         if (in_section >= matrix->outputs) continue;
         const size_t row_index = output / run * matrix->outputs + in_section;
         const Bf16 *row = pack->weights + row_index * depth;
-        if (matrix->bits == 8)
-            quantize_output(matrix, row, panel, output, 8);
-        else if (matrix->bits == 4)
-            quantize_output(matrix, row, panel, output, 4);
+        if (matrix->bits < 16)
+            quantize_output(matrix, row, panel, output);
         else
             for (int at = 0; at < depth; at += 2)
                 memcpy((Bf16 *)panel + panel_index(output, at, depth), row + at, 2 * sizeof(Bf16));

@@ -44,7 +44,7 @@ static void run_read(const Probe *probe, int task, int thread) {
     }
 
 PEAK(run_bf16, AMX_ADD_PRODUCTS, STRIP)
-PEAK(run_int8, AMX_ADD_DOTS, GROUP)
+PEAK(run_int8, AMX_ADD_DOTS, SEGMENT)
 #else
 #define PEAK(name, Type, add, multiplications)                                           \
     static void name(const Probe *probe, int task, int thread) {                        \
@@ -58,7 +58,7 @@ PEAK(run_int8, AMX_ADD_DOTS, GROUP)
     }
 
 PEAK(run_bf16, Vec, add_products, 2 * LANES / PARTS)
-PEAK(run_int8, Ints, add_dots, QUAD * LANES / QUAD_PARTS)
+PEAK(run_int8, Ints, add_dots, QUAD * LANES)
 #endif
 
 KERNEL(probe_read, Probe, count_threads, run_read);

@@ -13,7 +13,7 @@ INLINE Ints load_quads(const uint8_t *from, int nibble, const int bits) {
     return (Ints)((Bits)vec_load(from) ^ (DOT_OFFSET - WEIGHT_OFFSET) * 0x01010101u);
 }
 
-INLINE Ints broadcast_quad(const QuantizedValue *from) {
+INLINE Ints broadcast_quad(const int8_t *from) {
     int32_t word;
     memcpy(&word, from, sizeof word);
     return word + (Ints){0};
@@ -21,68 +21,66 @@ INLINE Ints broadcast_quad(const QuantizedValue *from) {
 
 // `rows` and `bits` are constants in each copy, so that the dots stay in registers.
 INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) {
-    const int quads_in_load = 8 / bits, loads = GROUP / QUAD / quads_in_load;
+    const int quads_in_load = 8 / bits, load_depth = QUAD * quads_in_load;
     const uint8_t *weights = tile->panel;
-    const QuantizedGroup *operands = tile->operands;
-    const char *prefetch = tile->prefetch;
-    // One more step than there are loads, for the scales: a line left out would stall the panel.
-    const size_t prefetch_bytes = tile->prefetch_bytes;
-    const size_t prefetch_step = ceil_div(prefetch_bytes, loads + 1);
+    const QuantizedSegment *operands = tile->operands;
+    // One step of prefetching covers two vectors, so the scales need steps of their own.
+    const int steps = tile->depth / load_depth + ceil_div(tile->depth, tile->group);
+    const size_t prefetch_step = ceil_div(tile->prefetch.bytes, steps);
+    const char *prefetch = tile->prefetch.from;
     float *out = tile->sums;
     const size_t out_stride = tile->sums_stride;
-    Vec sums[VECTOR_ROWS][2];
-    UNROLLED for (int at = 0; at < 2 * rows; at++)
-        sums[at / 2][at % 2] =
-            tile->add_to_sums ? vec_load(out + at / 2 * out_stride + at % 2 * LANES) : vec_splat(0);
+    Vec sums[VECTOR_ROWS][2] = {0};
 
-    for (int group = tile->groups; group; group--, operands++) {
+    for (int left = tile->depth; left > 0; left -= tile->group) {
+        const float *operand_scales = operands->scales;
         Ints dots[VECTOR_ROWS][2];
         UNROLLED for (int row = 0; row < rows; row++)
             dots[row][0] = dots[row][1] = (DOT_OFFSET ? operands->biases[row] : 0) + (Ints){0};
-        const uint8_t *scale_pairs = weights;
+        const uint8_t *group = weights;
         weights += SCALE_BYTES;
-        const QuantizedValue *quad = operands->values[0];
-        ROLLED for (int load = 0; load < loads; load++, weights += 2 * sizeof(Vec)) {
-            prefetch_two_vectors(prefetch + load * prefetch_step);
-            UNROLLED for (int nibble = 0; nibble < quads_in_load; nibble++, quad += QUAD) {
-                Ints low = load_quads(weights, nibble, bits);
-                Ints high = load_quads(weights + sizeof(Vec), nibble, bits);
-                UNROLLED for (int part = 0; part < QUAD_PARTS; part++)
+        const QuantizedSegment *end = operands + min_int(left, tile->group) / SEGMENT;
+        do {
+            const int8_t *quad = operands->values[0];
+            ROLLED for (int load = 0; load < SEGMENT / load_depth; load++) {
+                prefetch_two_vectors(prefetch);
+                UNROLLED for (int nibble = 0; nibble < quads_in_load; nibble++, quad += QUAD) {
+                    Ints low = load_quads(weights, nibble, bits);
+                    Ints high = load_quads(weights + sizeof(Vec), nibble, bits);
                     UNROLLED for (int row = 0; row < rows; row++) {
-                        Ints quantized = broadcast_quad(quad + row * GROUP + 2 * part);
-                        dots[row][0] = add_dots(dots[row][0], quad_part(low, part), quantized);
-                        dots[row][1] = add_dots(dots[row][1], quad_part(high, part), quantized);
+                        Ints quantized = broadcast_quad(quad + row * SEGMENT);
+                        dots[row][0] = add_dots(dots[row][0], low, quantized);
+                        dots[row][1] = add_dots(dots[row][1], high, quantized);
                     }
+                }
+                weights += PAIR_BYTES, prefetch += prefetch_step;
             }
-        }
-        prefetch_two_vectors(prefetch + loads * prefetch_step);
-        prefetch += prefetch_bytes;
+        } while (++operands < end);
+        prefetch_two_vectors(prefetch);
+        prefetch += prefetch_step;
 
-        Bits pairs = (Bits)vec_load(scale_pairs);
-        Vec scales[2] = {(Vec)(pairs << 16), (Vec)(pairs & 0xffff0000)};
         UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int half = 0; half < 2; half++) {
-                Vec dot = __builtin_convertvector(dots[row][half], Vec);
-                const Vec row_scale = vec_splat(operands->scales[row]);
-                sums[row][half] = vec_fma(dot * scales[half], row_scale, sums[row][half]);
-            }
+            UNROLLED for (int half = 0; half < 2; half++)
+                sums[row][half] = add_group(sums[row][half], dots[row][half],
+                                            load_scales(group, half), operand_scales[row]);
     }
     UNROLLED for (int at = 0; at < 2 * rows; at++)
         vec_store(out + at / 2 * out_stride + at % 2 * LANES, sums[at / 2][at % 2]);
 }
 
-void unpack_groups(const uint8_t *from, int groups, uint8_t *to, const uint8_t *ahead) {
-    for (; groups; groups--) {
+void unpack_groups(const uint8_t *from, int depth, uint8_t *to, Prefetch prefetch) {
+    const int step = ceil_div(prefetch.bytes, depth / (2 * QUAD) + ceil_div(depth, NIBBLE_GROUP));
+    for (int first = 0; first < depth; first += NIBBLE_GROUP) {
+        prefetch_two_vectors(prefetch.from);
         memcpy(to, from, SCALE_BYTES);
-        prefetch_range((const char *)ahead, SCALE_BYTES);
-        from += SCALE_BYTES, ahead += SCALE_BYTES, to += SCALE_BYTES;
-        for (int load = 0; load < GROUP / QUAD / 2; load++) {
-            prefetch_two_vectors((const char *)ahead);
+        from += SCALE_BYTES, to += SCALE_BYTES, prefetch.from += step;
+        for (int loads = group_depth(first, depth, 4) / (2 * QUAD); loads; loads--) {
+            prefetch_two_vectors(prefetch.from);
             UNROLLED for (int at = 0; at < 4; at++, to += sizeof(Vec)) {
                 const uint8_t *half = from + at % 2 * sizeof(Vec);
                 vec_store(to, (Vec)look_up_nibbles(STORED_LEVELS, half, at / 2));
             }
-            from += 2 * sizeof(Vec), ahead += 2 * sizeof(Vec);
+            from += PAIR_BYTES, prefetch.from += step;
         }
     }
 }
@@ -90,7 +88,7 @@ void unpack_groups(const uint8_t *from, int groups, uint8_t *to, const uint8_t *
 // Above VECTOR_ROWS rows, the weights must have 8 bits.
 void multiply_quantized_tile(const QuantizedTile *tile, int rows, int bits) {
 #if defined(__AMX_TILE__)
-    if (rows > VECTOR_ROWS) return multiply_bytes_on_amx(tile);
+    if (rows > VECTOR_ROWS) return multiply_bytes_on_amx(tile, rows);
 #elif defined(__ARM_FEATURE_MATMUL_INT8)
     if (rows > 1 && bits == 8) return multiply_bytes_with_i8mm(tile, rows);
 #endif

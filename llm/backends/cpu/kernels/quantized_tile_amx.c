@@ -1,67 +1,84 @@
-// Multiplies a quantized tile on the matrix registers. One instruction takes a whole group.
+// Multiplies a quantized tile on the matrix registers: 0 to 3 hold dots, 4 and 5 operands, 6 and 7
+// weights. One instruction takes a segment.
 //
-// The dots must pass through memory to be scaled. Two sets of registers take turns, so that the
-// vector units scale one group while the matrix unit multiplies a later one. Dots are exact, so
-// the sums have the same bits as those from the vector registers.
+// Dots must pass through memory to be scaled. The vector units scale one group while the matrix
+// unit multiplies the next.
 #if defined(__AMX_TILE__)
 #include "quantized.h"
 
 enum { QUAD_ROW_BYTES = PANEL * QUAD };
 
-// Integers that are added to this float's bits are added to its value, so dots need no conversion.
-#define ORIGIN 0x1.8p23f
-static const float ORIGINS[LANES] __attribute__((aligned(64))) = {[0 ... LANES - 1] = ORIGIN};
+typedef Ints Dots[QUANTIZED_ROWS][2];
 
-#define START_DOTS(dots, operands, weights, from, panel) \
-    do {                                                 \
-        AMX_LOAD(dots, ORIGINS, 0);                      \
-        AMX_LOAD(operands, from, GROUP);                 \
-        AMX_LOAD(weights, panel, QUAD_ROW_BYTES);        \
-        AMX_ADD_DOTS(dots, operands, weights);           \
-    } while (0)
-
-// Half of the outputs at a time, so that their sums fit the vector registers.
-INLINE void multiply_half(const QuantizedTile *given, int half) {
-    const QuantizedTile tile = *given;  // The assembly makes the compiler forget what is in memory.
-    const size_t bytes = group_bytes(8);
-    const int prefetch_bytes = ceil_div(tile.prefetch_bytes, 2);
-    const char *prefetch = (const char *)tile.prefetch + half * tile.groups * prefetch_bytes;
-    float *out = tile.sums + half * LANES;
-    Vec dots[2][AMX_ROWS];
-    Vec sums[AMX_ROWS];
-    UNROLLED for (int row = 0; row < AMX_ROWS; row++)
-        sums[row] = tile.add_to_sums ? vec_load(out + row * tile.sums_stride) : vec_splat(0);
-
-    for (int group = 0; group < tile.groups + 2; group++) {
-        const uint8_t *weights = tile.panel + group * bytes + SCALE_BYTES + half * sizeof(Vec);
-        if (group < tile.groups) {
-            prefetch_range(prefetch + group * prefetch_bytes, prefetch_bytes);
-            if (group % 2)
-                START_DOTS(1, 3, 5, tile.operands[group].values, weights);
-            else
-                START_DOTS(0, 2, 4, tile.operands[group].values, weights);
-        }
-        if (group >= 1 && group <= tile.groups) {
-            if (group % 2)
-                AMX_STORE(0, dots[0], sizeof(Ints));
-            else
-                AMX_STORE(1, dots[1], sizeof(Ints));
-        }
-        if (group < 2) continue;
-        const Bits pairs = (Bits)vec_load(tile.panel + (group - 2) * bytes);
-        const Vec scales = (Vec)(half ? pairs & 0xffff0000 : pairs << 16);
-        UNROLLED for (int row = 0; row < AMX_ROWS; row++) {
-            // The product with ORIGIN is exact, so this is the dot times its scale, rounded once.
-            const Vec scaled = vec_fma(dots[group % 2][row], scales, scales * -ORIGIN);
-            sums[row] = vec_fma(scaled, vec_splat(tile.operands[group - 2].scales[row]), sums[row]);
-        }
-    }
-    UNROLLED for (int row = 0; row < AMX_ROWS; row++)
-        vec_store(out + row * tile.sums_stride, sums[row]);
+INLINE void add_segment(const int8_t *operands, const uint8_t *weights, const bool is_tall) {
+    AMX_LOAD(6, weights, QUAD_ROW_BYTES);
+    AMX_STREAM(4, operands, SEGMENT);
+    AMX_ADD_DOTS(0, 4, 6);
+    AMX_LOAD(7, weights + sizeof(Vec), QUAD_ROW_BYTES);
+    AMX_ADD_DOTS(1, 4, 7);
+    if (!is_tall) return;
+    AMX_STREAM(5, operands + AMX_ROWS * SEGMENT, SEGMENT);
+    AMX_ADD_DOTS(2, 5, 6);
+    AMX_ADD_DOTS(3, 5, 7);
 }
 
-void multiply_bytes_on_amx(const QuantizedTile *tile) {
-    multiply_half(tile, 0);
-    multiply_half(tile, 1);
+// A group whose dots wait to be scaled.
+typedef struct {
+    Vec weight_scales[2];
+    const float *operand_scales;
+    bool adds_to_sums;
+} Waiting;
+
+INLINE void scale_rows(const QuantizedTile *tile, const Waiting *group, Dots dots, int first,
+                       int end) {
+    float *out = tile->sums + first * tile->sums_stride;
+    for (int row = first; row < end; row++, out += tile->sums_stride) {
+        const float operand_scale = group->operand_scales[row];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            const Vec sums = group->adds_to_sums ? vec_load(out + half * LANES) : vec_splat(0);
+            vec_store(out + half * LANES,
+                      add_group(sums, dots[row][half], group->weight_scales[half], operand_scale));
+        }
+    }
+}
+
+INLINE void multiply(const QuantizedTile *given, int rows, const bool is_tall) {
+    QuantizedTile tile = *given;  // The assembly makes the compiler forget what is in memory.
+    const int rows_at_once = ceil_div(rows * SEGMENT, tile.group);
+    const int prefetch_step = ceil_div(tile.prefetch.bytes * SEGMENT, tile.depth);
+    Dots dots;
+    Waiting waiting = {0};
+    for (int first = 0; first < tile.depth; first += tile.group) {
+        const Waiting own = {
+            {load_scales(tile.panel, 0), load_scales(tile.panel, 1)},
+            tile.operands->scales,
+            first > 0,
+        };
+        tile.panel += SCALE_BYTES;
+        AMX_ZERO(0);
+        AMX_ZERO(1);
+        if (is_tall) AMX_ZERO(2);
+        if (is_tall) AMX_ZERO(3);
+        int scaled = first ? 0 : rows;
+        for (int at = first; at < min_int(first + tile.group, tile.depth); at += SEGMENT) {
+            add_segment(tile.operands->values[0], tile.panel, is_tall);
+            prefetch_range(tile.prefetch.from, prefetch_step);
+            tile.operands++, tile.panel += SEGMENT * PANEL, tile.prefetch.from += prefetch_step;
+            const int end = min_int(rows, scaled + rows_at_once);
+            scale_rows(&tile, &waiting, dots, scaled, end);
+            scaled = end;
+        }
+        scale_rows(&tile, &waiting, dots, scaled, rows);
+        waiting = own;
+        AMX_STORE(0, &dots[0][0], sizeof dots[0]);
+        AMX_STORE(1, &dots[0][1], sizeof dots[0]);
+        if (is_tall) AMX_STORE(2, &dots[AMX_ROWS][0], sizeof dots[0]);
+        if (is_tall) AMX_STORE(3, &dots[AMX_ROWS][1], sizeof dots[0]);
+    }
+    scale_rows(&tile, &waiting, dots, 0, rows);
+}
+
+void multiply_bytes_on_amx(const QuantizedTile *tile, int rows) {
+    rows > AMX_ROWS ? multiply(tile, rows, true) : multiply(tile, rows, false);
 }
 #endif

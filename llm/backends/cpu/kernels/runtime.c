@@ -7,7 +7,7 @@
 //
 // A thread that runs out takes tasks from the back of its group's shares, then from one other
 // group, and goes further only while it finds some. The call ends when its tasks are done, and the
-// caller helps any group that is late: nobody waits for a thread that has lost its core.
+// caller helps any group that is late. So a thread that loses its core between calls delays nobody.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -21,7 +21,7 @@
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
-static unsigned set_float_mode(void) {
+static unsigned set_arithmetic_state(void) {
 #if defined(__AMX_TILE__)
     configure_amx();
 #endif
@@ -30,11 +30,11 @@ static unsigned set_float_mode(void) {
     _mm_setcsr(mode | 0x8040);
     return mode;
 }
-static void restore_float_mode(unsigned mode) { _mm_setcsr(mode); }
+static void restore_arithmetic_state(unsigned mode) { _mm_setcsr(mode); }
 static void relax(void) { _mm_pause(); }
 #else
-static unsigned set_float_mode(void) { return 0; }
-static void restore_float_mode(unsigned mode) {}
+static unsigned set_arithmetic_state(void) { return 0; }
+static void restore_arithmetic_state(unsigned mode) {}
 static void relax(void) {}
 #endif
 
@@ -210,7 +210,7 @@ static void await_tasks(Worker *self) {
 static void *serve(void *argument) {
     Worker *self = argument;
     pin_thread(self->group->domain);
-    set_float_mode();
+    set_arithmetic_state();
     while (!atomic_load(&self->pool->closing)) {
         deal_if_undealt(self->pool, self->group);
         work(self);
@@ -262,9 +262,9 @@ static bool is_abandoned(const Step *step) {
 EXPORT void run_calls(ThreadPool *pool, const Call *calls, int count, const Step *step) {
     // The caller is Python's thread. Threads that it starts would inherit a narrower affinity.
     move_thread(pool->groups->domain);
-    unsigned mode = set_float_mode();
+    unsigned mode = set_arithmetic_state();
     for (int at = 0; at < count && !is_abandoned(step); at++) run_call(pool, calls + at);
-    restore_float_mode(mode);
+    restore_arithmetic_state(mode);
 }
 
 // Only the workers before `started` have a thread.

@@ -6,14 +6,7 @@ _Static_assert(TILE_ROWS <= 12, "WITH_CONSTANT_ROWS lacks cases");
 
 // `rows` is a constant in each copy, so that the sums stay in registers.
 INLINE void multiply(const Tile *tile, const int rows) {
-    Vec sums[TILE_ROWS][2];
-    float *out = tile->sums;
-    const size_t out_stride = tile->sums_stride;
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int half = 0; half < 2; half++)
-            sums[row][half] =
-                tile->add_to_sums ? vec_load(out + row * out_stride + half * LANES) : vec_splat(0);
-
+    Vec sums[TILE_ROWS][2] = {0};
     const char *prefetch = tile->prefetch;
     const size_t prefetch_bytes = tile->prefetch_bytes;
     for (int strip = 0; strip * STRIP < tile->depth; strip++) {
@@ -35,6 +28,8 @@ INLINE void multiply(const Tile *tile, const int rows) {
         }
     }
 
+    float *out = tile->sums;
+    const size_t out_stride = tile->sums_stride;
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int half = 0; half < 2; half++)
             vec_store(out + row * out_stride + half * LANES, sums[row][half]);

@@ -13,6 +13,12 @@
 enum { PANEL = 2 * LANES, STRIP = PAGE_TOKENS, PAIR_BYTES = 2 * PANEL * sizeof(Bf16) };
 enum { CACHE_LINE = 64, INTO_L2 = 2 };
 
+// Memory to prefetch, evenly over the time of some other work.
+typedef struct {
+    const char *from;
+    int bytes;
+} Prefetch;
+
 typedef struct {
     const Operand *operands;
     const Bf16 *panel;
@@ -22,7 +28,6 @@ typedef struct {
     size_t page_offset;
     float *sums;  // [TILE_ROWS][PANEL], with rows sums_stride apart. Unused rows may change.
     int sums_stride;
-    bool add_to_sums;
     // Memory to prefetch while multiplying: this many bytes for each pair of depth.
     // It is at most PAIR_BYTES.
     const void *prefetch;

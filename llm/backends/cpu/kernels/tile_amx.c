@@ -34,17 +34,10 @@ INLINE void add_short_strip(const Operand *operands, const Bf16 *weights, int ro
 INLINE void multiply(const Tile *tile, int rows, const bool is_tall) {
     const size_t sums_stride = tile->sums_stride * sizeof(float);
     float *upper = tile->sums, *lower = upper + AMX_ROWS * tile->sums_stride;
-    if (tile->add_to_sums) {
-        AMX_LOAD(0, upper, sums_stride);
-        AMX_LOAD(1, upper + LANES, sums_stride);
-        if (is_tall) AMX_LOAD(2, lower, sums_stride);
-        if (is_tall) AMX_LOAD(3, lower + LANES, sums_stride);
-    } else {
-        AMX_ZERO(0);
-        AMX_ZERO(1);
-        if (is_tall) AMX_ZERO(2);
-        if (is_tall) AMX_ZERO(3);
-    }
+    AMX_ZERO(0);
+    AMX_ZERO(1);
+    if (is_tall) AMX_ZERO(2);
+    if (is_tall) AMX_ZERO(3);
 
     const Tile own = *tile;  // The assembly makes the compiler forget all that is in memory.
     // A single row is repeated, rather than fifteen unused ones fetched.

@@ -35,24 +35,15 @@ INLINE void store_bf16(const KvCache *kv, uint8_t *page, int offset, const float
     }
 }
 
-typedef int8_t Bytes __attribute__((vector_size(LANES)));
-
 INLINE void store_key_bytes(const KvCache *kv, uint8_t *page, int offset, const float *key) {
-    uint8_t *group = page + offset / PANEL * panel_bytes(kv->key_dim, 8);
-    for (int first = 0; first < kv->key_dim; first += GROUP, group += group_bytes(8)) {
+    uint8_t *panel = page + offset / PANEL * panel_bytes(kv->key_dim, 8);
+    for (int first = 0; first < kv->key_dim; first += MAX_GROUP) {
+        const int depth = group_depth(first, kv->key_dim, 8);
         Vec values[GROUP_VECS];
-        for (int v = 0, at = first; v < GROUP_VECS; v++, at += LANES)
+        for (int v = 0, at = first; v < depth / LANES; v++, at += LANES)
             values[v] = vec_load_some(key + at, kv->key_dim - at, 0);
-        rotate_group(values);
-        Ints codes[GROUP_VECS];
-        ((Bf16 *)group)[scale_index(offset % PANEL)] = choose_bytes(values, codes);
-        union { Bytes vectors[GROUP_VECS]; int8_t each[GROUP]; } bytes;
-        for (int v = 0; v < GROUP_VECS; v++) bytes.vectors[v] = __builtin_convertvector(codes[v], Bytes);
-        UNROLLED for (int quad = 0; quad < GROUP; quad += QUAD) {
-            int8_t ordered[QUAD];
-            for (int at = 0; at < QUAD; at++) ordered[byte_in_quad(at)] = bytes.each[quad + at];
-            memcpy(group + weight_index(offset % PANEL, quad, 8), ordered, QUAD);
-        }
+        rotate_group(values, depth);
+        store_weight_bytes(values, depth, panel + panel_bytes(first, 8), offset % PANEL);
     }
 }
 
@@ -81,7 +72,8 @@ INLINE void store_value_bytes(const KvCache *kv, uint8_t *page, int offset, cons
 INLINE void prefetch_key(const KvCache *kv, const uint8_t *page, int offset) {
     const int bytes = panel_bytes(kv->key_dim, kv->bits), in_panel = offset % PANEL;
     const uint8_t *keys = page + offset / PANEL * bytes;
-    const int first = kv->bits == 8 ? weight_index(in_panel, 0, 8) : in_panel * 2 * (int)sizeof(Bf16);
+    const int first =
+        kv->bits == 8 ? weight_index(in_panel, 0, 8) : in_panel * 2 * (int)sizeof(Bf16);
     for (int at = first; at < bytes; at += PAIR_BYTES) __builtin_prefetch(keys + at, 1, INTO_L2);
 }
 
