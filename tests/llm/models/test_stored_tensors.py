@@ -149,7 +149,9 @@ def test_each_expert_of_each_layer_has_its_own_biases(tmp_path):
             experts.gate_up_proj_bias.normal_()
             experts.down_proj_bias.normal_()
 
-    folder = make_small(tmp_path, **VARIANTS["gpt_oss"] | {"edit": leave_only_biases})
+    # With every expert in use, no rounding can tip the router's choice.
+    all_active = {"num_local_experts": 4, "num_experts_per_tok": 4}
+    folder = make_small(tmp_path, **VARIANTS["gpt_oss"] | all_active | {"edit": leave_only_biases})
     exact = transformers_logits(folder, torch.float32, TOKENS, ENDS)
     assert rms(our_logits(folder, BUILDS[0], TOKENS, ENDS) - exact) <= 0.02 * exact.std()
 
