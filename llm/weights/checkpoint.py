@@ -12,6 +12,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from safetensors import SafetensorError, safe_open
 
 from llm.errors import LoadError, first_line
+from llm.weights.quantized import Weight
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _SINGLE_FILE = "model.safetensors"
@@ -89,18 +90,10 @@ class Checkpoint:
                     return False
         return True
 
-    def tensor(
-        self, name: str, shape: tuple[int, ...], may_be_transposed: bool = False
-    ) -> torch.Tensor:
+    def read(self, name: str) -> Weight:
         """Maps the file anew each time, so that its pages are released with the tensor."""
         with safe_open(self._file_of[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
-        if may_be_transposed and shape != tensor.shape == (*shape[:-2], shape[-1], shape[-2]):
-            tensor = tensor.mT
-        if tensor.shape != shape:
-            raise LoadError(
-                f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise LoadError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
         return tensor

@@ -1,7 +1,7 @@
 """Reads the weights that a model declares into the form that a back end keeps them in."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from llm.errors import LoadError
 from llm.progress import with_progress
 from llm.weights.checkpoint import Checkpoint
-from llm.weights.specs import Linear, Matrix, Part, Vector
+from llm.weights.quantized import Quantized, Weight, dense
+from llm.weights.specs import Matrix, Part, StoredPart, Vector
 
 # Where a checkpoint may keep its text model, and the output matrix that goes with it.
 _ROOTS = {
@@ -30,7 +31,7 @@ _NAMES_IN_A_MESSAGE = 3
 class WeightStore(Protocol):
     """Copies what it is given, so that the checkpoint's mapping can be released."""
 
-    def matrix(self, spec: Matrix, stack: Iterable[Linear]) -> Any: ...
+    def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> Any: ...
 
     def vector(self, values: Tensor) -> Any: ...
 
@@ -115,49 +116,67 @@ class _Reader:
         return next(stored, matrix.layouts[0])
 
     def _head_is_a_copy(self, checkpoint: Checkpoint) -> bool:
-        [head], [embedding] = (
+        [[head]], [[embedding]] = (
             self._stack(checkpoint, each) for each in (self._weights.head, self._weights.embedding)
         )
-        return head.bias is None and torch.equal(head.weight, embedding.weight)
+        return head.bias is None and _are_equal(head.weight, embedding.weight)
 
     def _vector(self, checkpoint: Checkpoint, vector: Vector) -> Tensor:
         if vector.name:
-            values = checkpoint.tensor(self._full_name(vector.name), vector.shape).float()
+            values = _read_dense(checkpoint, self._full_name(vector.name), vector.shape).float()
         else:
             values = torch.ones(vector.shape)
         return (vector.transform(values) if vector.transform else values).flatten()
 
-    def _stack(self, checkpoint: Checkpoint, matrix: Matrix) -> Iterator[Linear]:
+    def _stack(self, checkpoint: Checkpoint, matrix: Matrix) -> Iterator[list[StoredPart]]:
         for index in range(matrix.count):
-            parts = [self._part(checkpoint, part, index) for part in self._layout(matrix)]
-            yield parts[0] if len(parts) == 1 else _join(parts)
+            yield [self._part(checkpoint, part, index) for part in self._layout(matrix)]
 
-    def _part(self, checkpoint: Checkpoint, part: Part, index: int) -> Linear:
-        name = self._full_name(part.name, index)
-        weight = checkpoint.tensor(name, part.shape, part.may_be_transposed)
-        weight = part.view(weight) if part.view else weight
+    def _part(self, checkpoint: Checkpoint, part: Part, index: int) -> StoredPart:
+        weight = _read_matrix(checkpoint, self._full_name(part.name, index), part)
         bias = None
         if part.bias and (name := self._full_name(part.bias, index)) in self._names:
-            bias = checkpoint.tensor(name, tuple(weight.shape[:-1]))
+            bias = _read_dense(checkpoint, name, tuple(weight.shape[:-1]))
+        if len(weight.shape) == 3:
+            weight, bias = weight[index], None if bias is None else bias[index]
+        if part.rows is None:
+            return StoredPart(weight, bias)
+        # Picking rows straight from a transposed view is three times as slow.
+        weight = weight.contiguous() if isinstance(weight, Tensor) else weight
+        return StoredPart(weight[part.rows], None if bias is None else bias[part.rows])
 
-        def pick(values: Tensor) -> Tensor:
-            values = values[index] if weight.ndim == 3 else values
-            # Picking rows straight from a transposed view is three times as slow.
-            return values if part.rows is None else values.contiguous().index_select(0, part.rows)
 
-        return Linear(pick(weight), None if bias is None else pick(bias))
+def _read_matrix(checkpoint: Checkpoint, name: str, part: Part) -> Weight:
+    weight, shape = checkpoint.read(name), part.shape
+    if isinstance(weight, Tensor):
+        transposed = (*shape[:-2], shape[-1], shape[-2])
+        if part.is_transposed or (part.may_be_transposed and shape != weight.shape == transposed):
+            _check_shape(name, weight, transposed)
+            weight = weight.mT
+    _check_shape(name, weight, shape)
+    return part.view(dense(weight)) if part.view else weight
+
+
+def _read_dense(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
+    _check_shape(name, weight := checkpoint.read(name), shape)
+    return dense(weight)
+
+
+def _check_shape(name: str, weight: Weight, shape: tuple[int, ...]) -> None:
+    if weight.shape != shape:
+        raise LoadError(
+            f"{name} has shape {list(weight.shape)}, but config.json implies {list(shape)}"
+        )
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    if isinstance(first, Quantized) and isinstance(second, Quantized):
+        return first.format == second.format and torch.equal(first.blocks, second.blocks)
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second)
 
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"\.\d+\.", "..", name)
-
-
-def _join(parts: list[Linear]) -> Linear:
-    weight = torch.cat([part.weight for part in parts])
-    if all(part.bias is None for part in parts):
-        return Linear(weight)
-    biases = [w.new_zeros(len(w)) if bias is None else bias for w, bias in parts]
-    return Linear(weight, torch.cat(biases))
 
 
 def listed(names: list[str]) -> str:

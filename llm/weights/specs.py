@@ -3,11 +3,14 @@
 Names are relative to the text model's root, such as `model.`, which the reader finds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
+
+from llm.weights.quantized import Weight, dense
 
 # A `precise` matrix is never quantized, and a `vocabulary` one keeps at least 8 bits.
 Role = Literal["plain", "precise", "vocabulary"]
@@ -18,19 +21,39 @@ class Linear(NamedTuple):
     bias: Tensor | None = None
 
 
+class StoredPart(NamedTuple):
+    """Some outputs of a matrix, in the form that their file has them in."""
+
+    weight: Weight
+    bias: Tensor | None = None
+
+
+def joined_bias(parts: Sequence[StoredPart]) -> Tensor | None:
+    if all(part.bias is None for part in parts):
+        return None
+    return torch.cat([torch.zeros(w.shape[0]) if bias is None else bias for w, bias in parts])
+
+
+def dense_linear(parts: Sequence[StoredPart], dtype: torch.dtype) -> Linear:
+    """Joins the parts of a matrix. Those that are quantized become `dtype`."""
+    weights = [dense(part.weight, dtype) for part in parts]
+    return Linear(torch.cat(weights) if len(parts) > 1 else weights[0], joined_bias(parts))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Part:
     """Some rows of a matrix, as one stored tensor gives them.
 
     For a stack of matrices, either `name` has `{}` for each one's number, or the tensor is
-    [matrix, outputs, inputs] after `view`.
+    [matrix, outputs, inputs], once it is transposed or viewed.
     """
 
     name: str
-    shape: tuple[int, ...]  # As stored.
+    shape: tuple[int, ...]  # With the inputs last, unless there is a `view`.
+    is_transposed: bool = False  # It is stored with the outputs last, unless it is quantized.
     may_be_transposed: bool = False  # Told by its shape, so a square one is taken as it is.
     bias: str | None = None  # The name of a bias, which is used if the checkpoint has it.
-    view: Callable[[Tensor], Tensor] | None = None  # Should not copy: a stack can be gigabytes.
+    view: Callable[[Tensor], Tensor] | None = None  # A quantized tensor is dequantized for it.
     rows: Tensor | None = None  # Picks and orders the outputs.
 
 

@@ -29,7 +29,7 @@ from llm.ops.rope import Rope, rotation
 from llm.ops.table import OpTable
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.step import PAGE_TOKENS, Chunk, ChunkStates, SlotTable, pages_for
-from llm.weights.specs import Linear, Matrix, Vector
+from llm.weights.specs import Linear, Matrix, StoredPart, Vector
 from tests.support.kernels import kernels_for
 
 SLOTS, MAX_LENGTH = 3, 640
@@ -277,6 +277,6 @@ def _rows_in(buffer):
 def _stack_of(matrix):
     weight, bias = matrix.data
     if matrix.count == 1:
-        return [matrix.data]
+        return [[StoredPart(weight, bias)]]
     biases = [None] * matrix.count if bias is None else bias.chunk(matrix.count)
-    return map(Linear, weight.chunk(matrix.count), biases)
+    return [[each] for each in map(StoredPart, weight.chunk(matrix.count), biases)]

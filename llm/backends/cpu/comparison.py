@@ -24,7 +24,7 @@ from llm.cache.specs import KvState
 from llm.errors import LoadError
 from llm.ops.linear import linear
 from llm.step import Floats, SlotTable
-from llm.weights.specs import Linear, Matrix
+from llm.weights.specs import Matrix, StoredPart
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +78,11 @@ def _sample_products(library: KernelLibrary) -> dict[tuple[int, int], Floats]:
     # Some builds round their inputs to bf16, so these are rounded already.
     values = np.random.default_rng(0).standard_normal((_MANY_ROWS + _OUTPUTS, _INPUTS), np.float32)
     values.view(np.uint32)[:] &= 0xFFFF0000
-    x, weights = values[:_MANY_ROWS], Linear(torch.from_numpy(values[_MANY_ROWS:]))
+    x, weights = values[:_MANY_ROWS], StoredPart(torch.from_numpy(values[_MANY_ROWS:]))
     pool, products = ThreadPool(library, 1), {}
     for bits in _WEIGHT_TYPES:
         matrix = Matrix(inputs=_INPUTS, outputs=_OUTPUTS, layouts=())
-        matrix.data = PanelStore(library, pool, bits).matrix(matrix, [weights])
+        matrix.data = PanelStore(library, pool, bits).matrix(matrix, [[weights]])
         for rows in (1, _MANY_ROWS):
             products[rows, bits] = _multiply(library, pool, x[:rows], matrix)
     return products

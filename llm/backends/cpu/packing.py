@@ -1,6 +1,6 @@
 """Packs weights, and quantizes them, into the panels that kernels/matrix.h finds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import addressof, byref
 
 import numpy as np
@@ -11,7 +11,7 @@ from llm.backends.cpu.memory import Arena, round_up
 from llm.backends.cpu.thread_pool import ThreadPool
 from llm.device_lock import DEVICE_LOCKS
 from llm.step import Floats
-from llm.weights.specs import Linear, Matrix, Role
+from llm.weights.specs import Linear, Matrix, Role, StoredPart, dense_linear
 
 _FEWEST_BITS: dict[Role, int] = {"precise": 16, "vocabulary": 8}
 _SAMPLED_ROWS = 512
@@ -75,9 +75,10 @@ class PanelStore:
         self._bits = bits
         self._arena = Arena()
 
-    def matrix(self, spec: Matrix, stack: Iterable[Linear]) -> PackedMatrix:
+    def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> PackedMatrix:
         packed = PackedMatrix(spec, bits_of(spec.role, self._bits), self._library, self._arena)
-        for index, linear in enumerate(stack):
+        for index, parts in enumerate(stack):
+            linear = dense_linear(parts, torch.bfloat16)
             with DEVICE_LOCKS["cpu"]:
                 packed.fill(index, linear, self._pool)
         return packed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llm.backends.device import Device
-from llm.weights.specs import Linear, Matrix
+from llm.weights.specs import Linear, Matrix, StoredPart, dense_linear
 
 
 class TensorStore:
@@ -16,8 +16,8 @@ class TensorStore:
         self._device = device
         self._dtype = dtype
 
-    def matrix(self, spec: Matrix, stack: Iterable[Linear]) -> Linear:
-        weights, biases = zip(*stack, strict=True)
+    def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> Linear:
+        weights, biases = zip(*(dense_linear(each, self._dtype) for each in stack), strict=True)
         if all(bias is None for bias in biases):
             return Linear(self._joined(weights))
         zeros = torch.zeros(spec.outputs)

@@ -32,16 +32,16 @@ def _moe(build: Builder, name: str) -> Moe:
     width = config.intermediate_size
     up = Part(
         name=f"{name}.experts.gate_up_proj",
-        shape=(count, build.hidden, 2 * width),
+        shape=(count, 2 * width, build.hidden),
         bias=f"{name}.experts.gate_up_proj_bias",
-        view=lambda w: w.mT,
+        is_transposed=True,
         rows=deinterleaved(torch.arange(2 * width)),
     )
     down = Part(
         name=f"{name}.experts.down_proj",
-        shape=(count, width, build.hidden),
+        shape=(count, build.hidden, width),
         bias=f"{name}.experts.down_proj_bias",
-        view=lambda w: w.mT,
+        is_transposed=True,
     )
     return Moe(
         router=build.router(f"{name}.router", count),

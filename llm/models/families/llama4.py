@@ -65,9 +65,9 @@ def _feed_forward(build: Builder, name: str, index: int) -> Mlp | Moe:
     if index not in config.moe_layers:
         return build.mlp(name, dense_width)
     up = Part(
-        name=f"{name}.experts.gate_up_proj", shape=(count, hidden, 2 * width), view=lambda w: w.mT
+        name=f"{name}.experts.gate_up_proj", shape=(count, 2 * width, hidden), is_transposed=True
     )
-    down = Part(name=f"{name}.experts.down_proj", shape=(count, width, hidden), view=lambda w: w.mT)
+    down = Part(name=f"{name}.experts.down_proj", shape=(count, hidden, width), is_transposed=True)
     experts = build.stacked_experts(count, active, width, ((up,),), (down,))
     return Moe(
         router=build.router(f"{name}.router", count),

@@ -1,0 +1,206 @@
+"""The one form in which every quantized file reaches a back end.
+
+A row of weights is a run of blocks, and a `BlockFormat` says where a block's bits lie. So a file's
+bytes need no decoding, and a back end moves them to where its kernels want them without rounding.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+# How a number's bits are read. `signed` is two's complement, and `table` an index into `levels`.
+Kind = Literal["unsigned", "signed", "table", "float32", "bfloat16", "float16", "e4m3", "e8m0"]
+
+# Kernels take blocks of these sizes, with numbers that each cover a multiple of `SHORTEST_SPAN`.
+BLOCK_SIZES = (256, 128, 64, 32)
+SHORTEST_SPAN = 16
+
+_DTYPES: dict[Kind, torch.dtype] = {
+    "unsigned": torch.uint8,
+    "signed": torch.int8,
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+    "e8m0": torch.float8_e8m0fnu,
+}
+_KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
+_WORDS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
+# Dequantizing takes several times the memory of its result, so it goes this many weights at a time.
+_WEIGHTS_AT_ONCE = 1 << 20
+
+
+class Plane(NamedTuple):
+    """Some neighbouring bits of each number. They lie within one byte, or fill whole bytes."""
+
+    bits: int
+    starts: tuple[int, ...]  # For each number, counted in bits from the start of the block.
+
+
+def plane(bits: int, starts: Iterable[int]) -> Plane:
+    return Plane(bits, tuple(starts))
+
+
+def back_to_back(byte: int, count: int, bits: int) -> Plane:
+    return plane(bits, range(8 * byte, 8 * byte + count * bits, bits))
+
+
+@dataclass(frozen=True)
+class Field:
+    """Numbers that share a block's weights evenly, in order."""
+
+    planes: tuple[Plane, ...]  # The lowest bits first.
+    kind: Kind = "unsigned"
+    zero: int = 0  # Subtracted from an `unsigned` number.
+    levels: tuple[int, ...] = ()  # Sixteen signed bytes, for a `table` of 4 bits.
+
+    @property
+    def count(self) -> int:
+        return len(self.planes[0].starts)
+
+    @property
+    def bits(self) -> int:
+        return sum(each.bits for each in self.planes)
+
+    def read_bits(self, blocks: Tensor) -> Tensor:
+        """[..., byte] to [..., number], in int32."""
+        numbers, shift = blocks.new_zeros((*blocks.shape[:-1], self.count), dtype=torch.int32), 0
+        for bits, starts in self.planes:
+            at = torch.tensor(starts, dtype=torch.int32, device=blocks.device)
+            for done in range(0, bits, 8):
+                width = min(bits - done, 8)
+                found = blocks.index_select(-1, (at + done) // 8)
+                numbers |= (found >> at % 8 & (1 << width) - 1) << shift
+                shift += width
+        return numbers
+
+    def read(self, blocks: Tensor) -> Tensor:
+        """[..., byte] to [..., number], in float32, which holds each exactly."""
+        numbers = self.read_bits(blocks)
+        if self.kind == "unsigned":
+            return (numbers - self.zero).float()
+        if self.kind == "signed":
+            sign = 1 << self.bits - 1
+            return ((numbers ^ sign) - sign).float()
+        if self.kind == "table":
+            return torch.tensor(self.levels, dtype=torch.float32, device=blocks.device)[numbers]
+        return numbers.to(_WORDS[self.bits]).view(_DTYPES[self.kind]).float()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockFormat:
+    """A weight is its code times its `scales`, plus `offset_sign` times its `offsets`' product.
+
+    Codes are integers of 2 to 6 or 8 bits, a table, or floats in `e4m3` or `float16`. There are at
+    most two scales and two offsets. Floats have no offsets, and one scale for a block, or none.
+    """
+
+    name: str  # For people to read.
+    block_bytes: int
+    codes: Field
+    scales: tuple[Field, ...] = ()
+    offsets: tuple[Field, ...] = ()
+    offset_sign: Literal[1, -1] = 1
+
+    @property
+    def block_size(self) -> int:
+        return self.codes.count
+
+    def dequantize(self, blocks: Tensor) -> Tensor:
+        """[..., byte] to [..., weight], in float32."""
+        weights = self.codes.read(blocks)
+        if self.scales:
+            weights *= self._product(self.scales, blocks)
+        if self.offsets:
+            weights += self.offset_sign * self._product(self.offsets, blocks)
+        return weights
+
+    def _product(self, fields: tuple[Field, ...], blocks: Tensor) -> Tensor:
+        count = max(each.count for each in fields)
+        first, *others = (x.read(blocks).repeat_interleave(count // x.count, -1) for x in fields)
+        return math.prod(others, start=first).repeat_interleave(self.block_size // count, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A matrix, or a stack of them. Its blocks always run along the inputs."""
+
+    format: BlockFormat
+    blocks: Tensor  # uint8 [..., output, block, byte]. Each output's bytes lie together.
+    # If the inputs were reordered before quantizing: for each stored column, the input it meets.
+    input_order: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *outer, blocks, _ = self.blocks.shape
+        return (*outer, blocks * self.format.block_size)
+
+    def __getitem__(self, index: int | slice | Tensor) -> "Quantized":
+        """One matrix of a stack, or some outputs of a matrix."""
+        return replace(self, blocks=self.blocks[index])
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        rows, inputs = self.blocks.flatten(0, -3), self.shape[-1]
+        result, step = torch.empty(len(rows), inputs, dtype=dtype), -(-_WEIGHTS_AT_ONCE // inputs)
+        columns = slice(None) if self.input_order is None else self.input_order
+        for some, target in zip(torch.split(rows, step), torch.split(result, step), strict=True):
+            target[:, columns] = self.format.dequantize(some).flatten(1).to(dtype)
+        return result.view(self.shape)
+
+
+Weight = Tensor | Quantized
+
+
+def dense(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`dtype` applies to a quantized weight only."""
+    return weight.dequantize(dtype) if isinstance(weight, Quantized) else weight
+
+
+class Codes(NamedTuple):
+    data: Tensor  # uint8 [..., output, byte], back to back with the lowest bits first.
+    bits: int
+    kind: Kind = "unsigned"
+    zero: int = 0
+    levels: tuple[int, ...] = ()
+
+
+class Factor(NamedTuple):
+    values: Tensor  # [..., output, number], or what broadcasts to it. Its dtype gives its kind.
+    span: int  # The inputs that share a number: a multiple of `SHORTEST_SPAN`.
+
+
+def assemble(
+    name: str,
+    codes: Codes,
+    scales: Sequence[Factor],
+    offsets: Sequence[Factor] = (),
+    offset_sign: Literal[1, -1] = 1,
+) -> Quantized:
+    """Makes blocks from separate tensors. The inputs must be a multiple of the smallest block."""
+    outer, inputs = codes.data.shape[:-1], codes.data.shape[-1] * 8 // codes.bits
+    factors = {id(each): each for each in (*scales, *offsets)}  # One that is in both is kept once.
+    has_floats = codes.kind in ("e4m3", "float16")
+    whole = math.gcd(inputs, *(each.span for each in scales if has_floats))
+    size = next(each for each in BLOCK_SIZES if whole % each == 0)
+    pieces, fields = [codes.data.reshape(*outer, inputs // size, -1)], {}
+    for key, (values, span) in factors.items():
+        step, start = math.gcd(span, size), sum(each.shape[-1] for each in pieces)
+        bits = 8 * values.element_size()
+        fields[key] = Field((back_to_back(start, size // step, bits),), _KINDS[values.dtype])
+        words = values.view(_WORDS[bits]).index_select(-1, torch.arange(0, inputs, step) // span)
+        words = words.expand(*outer, -1).contiguous()
+        pieces.append(words.view(torch.uint8).reshape(*outer, inputs // size, -1))
+    blocks = torch.cat(pieces, dim=-1)
+    block_format = BlockFormat(
+        name=name,
+        block_bytes=blocks.shape[-1],
+        codes=Field((back_to_back(0, size, codes.bits),), codes.kind, codes.zero, codes.levels),
+        scales=tuple(fields[id(each)] for each in scales),
+        offsets=tuple(fields[id(each)] for each in offsets),
+        offset_sign=offset_sign,
+    )
+    return Quantized(block_format, blocks)
