@@ -11,7 +11,6 @@ from benchmarks.peers.environment import FOLDER, PeerEnvironment
 from llm.backends.device import Device
 from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.stepper import Stepper
-from llm.frontend.text.vocabulary import load_tokenizer
 from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
@@ -26,7 +25,7 @@ def main() -> None:
     flags = parser.parse_args()
     peers, checkpoint = PeerEnvironment(flags.folder), Checkpoint(flags.model)
     checkpoint.fetch_weights()
-    texts = passages(load_tokenizer(checkpoint.folder), PASSAGE_TOKENS)
+    texts = passages(checkpoint.tokenizer(), PASSAGE_TOKENS)
     exact, results = list(exact_logits(checkpoint.folder, texts)), {}
     with tempfile.TemporaryDirectory() as folder:
         tokens, logits = f"{folder}/tokens.npy", f"{folder}/logits.npy"

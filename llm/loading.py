@@ -18,7 +18,7 @@ from llm.frontend.generation_config import read_generation_config
 from llm.frontend.job_factory import JobFactory
 from llm.frontend.template_variables import check_template_defaults
 from llm.frontend.text.prompt import ChatEncoder, read_template
-from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
+from llm.frontend.text.vocabulary import Vocabulary
 from llm.hardware import resident_memory
 from llm.models.config import read_config
 from llm.runner import draft_checks
@@ -58,7 +58,7 @@ class RunnerLoader:
             draft_checks.refuse_other_backend(self._settings, kind, self.config)
             checkpoint = Checkpoint(model)
             draft_checks.refuse_other_backend(settings, kind, read_config(checkpoint))
-            theirs = load_tokenizer(checkpoint.folder).backend_tokenizer
+            theirs = checkpoint.tokenizer().backend_tokenizer
             draft_checks.refuse_other_vocabulary(tokenizer.backend_tokenizer, theirs)
             return RunnerLoader(settings, self._device)
 
@@ -134,7 +134,7 @@ def load_model(
 ) -> Model:
     """Everything that can be refused cheaply is refused before the weights are fetched."""
     loader = RunnerLoader(settings, device)
-    tokenizer = load_tokenizer(loader.checkpoint.folder)
+    tokenizer = loader.checkpoint.tokenizer()
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
     if variables := settings.default_chat_template_kwargs:

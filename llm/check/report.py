@@ -19,7 +19,7 @@ from llm.check.invariance import batch_drift
 from llm.check.speed import Speed, measure_speed, speed_limit
 from llm.check.stepper import Stepper
 from llm.errors import LoadError
-from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
+from llm.frontend.text.vocabulary import Vocabulary
 from llm.layers.decoder import Decoder
 from llm.loading import RunnerLoader
 from llm.models.config import read_config
@@ -54,7 +54,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
         max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
     )
     loader = RunnerLoader(settings, device := find_device(settings))
-    tokenizer = load_tokenizer(checkpoint.folder)
+    tokenizer = checkpoint.tokenizer()
     if settings.draft_model:
         loader.draft_loader(settings.draft_model, tokenizer)  # Refuses what `serve` would.
     texts = passages(tokenizer, PASSAGE_TOKENS)

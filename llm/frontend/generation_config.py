@@ -35,11 +35,11 @@ def read_generation_config(
     checkpoint: Checkpoint, tokenizer_end: int | None, overrides: GenerationOverrides | None = None
 ) -> tuple[GenerationDefaults, frozenset[int]]:
     # A wrapper may state its end tokens in the text model's section alone.
-    name, given = "config.json", _without_nulls(checkpoint.read_json("config.json"))
+    name, given = "config.json", _without_nulls(checkpoint.config())
     given = _without_nulls(given.get("text_config", {})) | given
-    if checkpoint.has_file("generation_config.json"):
+    if (stated := checkpoint.generation_config()) is not None:
         name, model_ends = "generation_config.json", given.get("eos_token_id", [])
-        given = {"eos_token_id": model_ends} | _without_nulls(checkpoint.read_json(name))
+        given = {"eos_token_id": model_ends} | _without_nulls(stated)
     try:
         config = msgspec.convert(given, _GenerationConfig)
     except msgspec.ValidationError as error:

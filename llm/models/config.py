@@ -60,7 +60,7 @@ class ModelConfig:
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
     if checkpoint.has_file("hf_quant_config.json"):  # ModelOpt may leave config.json as it was.
         raise LoadError(_QUANTIZED)
-    return parse_config(checkpoint.read_json("config.json"))
+    return parse_config(checkpoint.config())
 
 
 def parse_config(given: dict[str, Any]) -> ModelConfig:

@@ -38,8 +38,8 @@ def hub(sharded, tmp_path, monkeypatch):
                 shutil.copy(path, snapshot)
         return snapshot
 
-    monkeypatch.setattr("llm.weights.checkpoint.hf_hub_download", lambda _, name: snapshot / name)
-    monkeypatch.setattr("llm.weights.checkpoint.snapshot_download", download)
+    monkeypatch.setattr("llm.weights.hub.hf_hub_download", lambda _, name: snapshot / name)
+    monkeypatch.setattr("llm.weights.hub.snapshot_download", download)
     return SimpleNamespace(
         folder=folder,
         fetched_weights=lambda: {path.name for path in snapshot.glob("*.safetensors")},
@@ -135,6 +135,11 @@ def test_only_the_shards_in_the_index_are_fetched(hub):
     assert hub.fetched_weights() == shards
 
 
+def test_a_single_file_wins_over_a_stale_index(folder, sharded):
+    shutil.copy(sharded / "model.safetensors.index.json", folder)
+    assert load(folder).facts["Context"] == "1,024 tokens"
+
+
 @pytest.mark.parametrize("generation_config", [None, {"temperature": 0.5}])
 def test_an_end_token_that_is_only_in_the_text_config_ends_the_reply(tmp_path, generation_config):
     folder = make_small(tmp_path, **VARIANTS["qwen3_vl"], eos_token_id=77, vocab_size=SMOL_VOCAB)
@@ -161,7 +166,7 @@ def test_the_hubs_refusals(kind, cause, monkeypatch):
     def refuse(*_, **__):
         raise kind("no", response=httpx2.Response(401, request=httpx2.Request("GET", "/")))
 
-    monkeypatch.setattr("llm.weights.checkpoint.hf_hub_download", refuse)
+    monkeypatch.setattr("llm.weights.hub.hf_hub_download", refuse)
     assert cause in refusal("someone/model")
 
 

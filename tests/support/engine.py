@@ -13,13 +13,14 @@ from llm.backends.find_device import find_device
 from llm.frontend.events import ends_choice
 from llm.frontend.job import Job
 from llm.settings import EngineSettings
+from llm.weights import safetensors_source
 from tests.support.kernels import using_build
 from tests.support.models import SMALL_VOCAB
 
 DEADLINE = 300
 
 # It takes longer than all the rest of a small model's load.
-_load_tokenizer = cache(loading.load_tokenizer)
+_load_tokenizer = cache(safetensors_source.load_tokenizer)
 
 
 def job(prompt, max_tokens=8, **changes):
@@ -50,7 +51,8 @@ class Harness:
     ):
         settings |= {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
         settings = EngineSettings(model=str(folder), **{"device": "cpu"} | settings)
-        with using_build(build), mock.patch.object(loading, "load_tokenizer", _load_tokenizer):
+        cached = mock.patch.object(safetensors_source, "load_tokenizer", _load_tokenizer)
+        with using_build(build), cached:
             self.model = loading.load_model(settings, find_device(settings), slots)
         self.engine = self.model.engine
         self.backend = self.engine.core.backend

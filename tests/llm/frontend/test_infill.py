@@ -4,7 +4,8 @@ from tokenizers import AddedToken, Tokenizer
 from llm.errors import RequestError
 from llm.frontend.infill import InfillEncoder
 from llm.frontend.request import Infill, SourceFile
-from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
+from llm.frontend.text.vocabulary import Vocabulary
+from llm.weights.tokenizer import load_tokenizer
 from tests.llm.frontend.text.test_vocabularies import write_sentencepiece
 from tests.support.models import GRANITE, SMOL, folder_of
 

@@ -7,8 +7,9 @@ from llm.frontend.generation_config import GenerationDefaults
 from llm.frontend.job_factory import JobFactory
 from llm.frontend.request import Chat, Message, Request, ToolCall
 from llm.frontend.text.prompt import ChatEncoder
-from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
+from llm.frontend.text.vocabulary import Vocabulary
 from llm.frontend.truncation import encode_truncated
+from llm.weights.tokenizer import load_tokenizer
 from tests.support.models import SMOL, SMOL_VOCAB, folder_of
 
 CONTEXT = 2048

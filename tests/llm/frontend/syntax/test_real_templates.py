@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 
 from llm.frontend.request import Message, Tool, ToolCall
 from llm.frontend.text.template_messages import tool_definition
-from llm.frontend.text.vocabulary import load_tokenizer
+from llm.weights.tokenizer import load_tokenizer
 from tests.support.models import SMOL, folder_of
 from tests.support.replies import Frontend, parse
 

@@ -5,7 +5,7 @@ import pytest
 from llm.errors import RequestError
 from llm.frontend.request import Chat, Message, Tool, ToolCall
 from llm.frontend.text.prompt import ChatEncoder
-from llm.frontend.text.vocabulary import load_tokenizer
+from llm.weights.tokenizer import load_tokenizer
 from tests.support.models import GRANITE, SMOL, copy_tokenizer, edit_json, folder_of
 
 WEATHER = Tool("weather", "Tells the weather.", {"type": "object", "properties": {"city": {}}})

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.frontend.text.detokenizer import Detokenizer
-from llm.frontend.text.vocabulary import Vocabulary, load_tokenizer
+from llm.frontend.text.vocabulary import Vocabulary
+from llm.weights.tokenizer import load_tokenizer
 
 BOS, EOS = 1, 2
 TEKKEN_SPECIALS = ["<unk>", "<s>", "</s>", "[INST]"]
