@@ -55,7 +55,7 @@ class Field:
 
     planes: tuple[Plane, ...]  # The lowest bits first.
     kind: Kind = "unsigned"
-    zero: int = 0  # Subtracted from an `unsigned` number.
+    zero: int = 0  # Subtracted from an `unsigned` number, or from the exponent of an `e8m0`.
     levels: tuple[int, ...] = ()  # Sixteen signed bytes, for a `table` of 4 bits.
 
     @property
@@ -88,7 +88,8 @@ class Field:
             return ((numbers ^ sign) - sign).float()
         if self.kind == "table":
             return torch.tensor(self.levels, dtype=torch.float32, device=blocks.device)[numbers]
-        return numbers.to(_WORDS[self.bits]).view(_DTYPES[self.kind]).float()
+        floats = numbers.to(_WORDS[self.bits]).view(_DTYPES[self.kind]).float()
+        return floats * 2.0**-self.zero if self.kind == "e8m0" else floats
 
 
 @dataclass(frozen=True, kw_only=True)
