@@ -52,10 +52,10 @@ class GgufFile:
             if self._is_exact_in_bfloat16(name):
                 return rows.view(torch.float16).bfloat16()
             if stored.shape[-1] % FLOAT16.block_size == 0:
-                return Quantized(FLOAT16, rows.unflatten(-1, (-1, FLOAT16.block_bytes)))
+                return Quantized(FLOAT16, rows.view(*rows.shape[:-1], -1, FLOAT16.block_bytes))
         if kind.name in FLOATS:
             return rows.view(FLOATS[kind.name])
-        blocks = torch.atleast_2d(rows).unflatten(-1, (-1, kind.block_bytes))
+        blocks = rows.view(*stored.shape[:-1] or (1,), -1, kind.block_bytes)
         if is_widened(kind):
             self._log_widening()
         weight = widen(kind, blocks) if is_widened(kind) else Quantized(FORMATS[kind.name], blocks)
