@@ -26,6 +26,7 @@ _SIZES = {
 class ModelConfig:
     whole: Any
     text: Any  # The text model's config, which is `whole` unless the model also sees or hears.
+    is_quantized: bool = False  # Its safetensors hold codes and scales in place of some weights.
 
     @property
     def model_type(self) -> str:
@@ -90,7 +91,8 @@ def parse_config(given: dict[str, Any]) -> ModelConfig:
     if not getattr(text, "is_causal", True):
         raise LoadError(f"this '{model_type}' model attends in both directions, so it cannot write")
     refuse_unusable_rope(text)
-    return ModelConfig(whole=whole, text=text)
+    is_quantized = any(each.get("quantization_config") for each in sections)
+    return ModelConfig(whole=whole, text=text, is_quantized=is_quantized)
 
 
 def invalid_config(error: Exception) -> LoadError:
