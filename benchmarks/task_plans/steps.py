@@ -139,7 +139,11 @@ def _omit_weights(decoder: Decoder, library: KernelLibrary, bits: int) -> None:
             is_gated=matrix.is_gated,
         )
         matrix.data = SimpleNamespace(
-            struct=struct, address=addressof(struct), bits=struct.bits, outputs=struct.outputs
+            struct=struct,
+            address=addressof(struct),
+            coding=None,
+            has_integers=struct.bits < 16,
+            outputs=struct.outputs,
         )
 
 

@@ -29,6 +29,7 @@ _DTYPES: dict[Kind, torch.dtype] = {
     "e8m0": torch.float8_e8m0fnu,
 }
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
+_FLOAT_CODES = ("e4m3", "float16")
 _WORDS = {8: torch.uint8, 16: torch.int16, 32: torch.int32}
 # Dequantizing takes several times the memory of its result, so it goes this many weights at a time.
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -111,6 +112,10 @@ class BlockFormat:
     def block_size(self) -> int:
         return self.codes.count
 
+    @property
+    def has_floats(self) -> bool:
+        return self.codes.kind in _FLOAT_CODES
+
     def dequantize(self, blocks: Tensor) -> Tensor:
         """[..., byte] to [..., weight], in float32."""
         weights = self.codes.read(blocks)
@@ -184,7 +189,7 @@ def assemble(
     """Makes blocks from separate tensors. The inputs must be a multiple of the smallest block."""
     outer, inputs = codes.data.shape[:-1], codes.data.shape[-1] * 8 // codes.bits
     factors = {id(each): each for each in (*scales, *offsets)}  # One that is in both is kept once.
-    has_floats = codes.kind in ("e4m3", "float16")
+    has_floats = codes.kind in _FLOAT_CODES
     whole = math.gcd(inputs, *(each.span for each in scales if has_floats))
     size = next(each for each in BLOCK_SIZES if whole % each == 0)
     pieces, fields = [codes.data.reshape(*outer, inputs // size, -1)], {}

@@ -30,6 +30,7 @@ from llm.ops.table import OpTable
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.step import PAGE_TOKENS, Chunk, ChunkStates, SlotTable, pages_for
 from llm.weights.specs import Linear, Matrix, StoredPart, Vector
+from tests.support.coded import Stored
 from tests.support.kernels import kernels_for
 
 SLOTS, MAX_LENGTH = 3, 640
@@ -275,6 +276,8 @@ def _rows_in(buffer):
 
 
 def _stack_of(matrix):
+    if isinstance(matrix.data, Stored):
+        return matrix.data.stack
     weight, bias = matrix.data
     if matrix.count == 1:
         return [[StoredPart(weight, bias)]]

@@ -88,16 +88,21 @@ class CpuBackend:
         bits: int = 16,
         kv_bits: int = 16,
     ) -> None:
-        self.description = f"cpu, {library.name} kernels, {bits}-bit weights, threads: {threads}"
         self.cache_layout = CacheLayout(decoder.states, partial(kv_bytes, library, kv_bits))
-        self.attention_break_even = decoder.attention_break_even * (_INT8_COST if bits < 16 else 1)
         self.short_limit = decoder.short_limit
         self.instruction_set = library.name
         self._decoder = decoder
         self._library = library
         self._kv_bits = kv_bits
         self._pool = shared_pool(library, threads)
-        read_weights(decoder.weights, checkpoint, PanelStore(library, self._pool, bits))
+        store = PanelStore(library, self._pool, bits)
+        read_weights(decoder.weights, checkpoint, store)
+        codings = [coding for coding, _ in store.coded_bytes.most_common()]
+        names = ", ".join(dict.fromkeys(each.format.name for each in codings)) or f"{bits}-bit"
+        self.description = f"cpu, {library.name} kernels, {names} weights, threads: {threads}"
+        has_integers = not codings[0].format.has_floats if codings else bits < 16
+        cost = _INT8_COST if has_integers else 1
+        self.attention_break_even = decoder.attention_break_even * cost
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         self._state = SharedState(

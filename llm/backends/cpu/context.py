@@ -61,6 +61,12 @@ class KernelContext(ForwardContext):
         segments = round_up(rows.capacity, layout.tile_rows) * -(-width // layout.segment)
         return self._buffer(segments * layout.segment_bytes, width, 0, rows)
 
+    def coded(self, width: int, rows: RowSet) -> Buffer:
+        """A buffer in the units that a matmul by a file's integer codes reads."""
+        layout = self.layout
+        units = round_up(rows.capacity, layout.tile_rows) * width // layout.unit
+        return self._buffer(units * layout.unit_bytes, width, 0, rows)
+
     def view(self, array: Floats, rows: RowSet) -> Buffer:
         """A buffer over an array whose rows are padded to whole panels."""
         struct = self._struct(array.ctypes.data, array.shape[1], array.strides[0] // 4, rows)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, get_args
 
 from llm.backends.cpu.context import KernelContext
+from llm.backends.cpu.packing import PackedMatrix
 from llm.backends.cpu.workspace import Allocation, Buffer, RowSet
 from llm.ops import activation, attention, conv, linear, moe, norm, rope, rows, scan
 from llm.ops.activation import Activation, ActivationKind
@@ -79,11 +80,16 @@ def _rescale(context: KernelContext, x: Buffer, factor: Vector) -> Buffer:
 
 
 def _matmul(
-    context: KernelContext, kernel: str, x: Buffer, matrix: Matrix, output: Buffer, **options: Any
+    context: KernelContext,
+    kernel: str,
+    x: Buffer,
+    packed: PackedMatrix,
+    output: Buffer,
+    **options: Any,
 ) -> Buffer:
-    x, packed = context.as_operands(x), matrix.data
-    if packed.bits < 16:
-        quantized = context.quantized(x.width, x.rows)
+    x = context.as_operands(x)
+    if packed.has_integers:
+        quantized = (context.coded if packed.coding else context.quantized)(x.width, x.rows)
         context.call("quantize", input=x, output=quantized, matrix=packed.address)
         x = quantized
     state = context.state
@@ -109,19 +115,37 @@ def _linear(
     onto: Buffer | None = None,
     scale: float = 1.0,
 ) -> Buffer:
+    if isinstance(matrix.data, tuple):
+        assert not onto, "only a matrix that starts a block has several parts"
+        return _linear_in_pieces(context, x, matrix, scale)
     if onto:
-        return _matmul(context, "add_linear", x, matrix, context.as_floats(onto), scale=scale)
+        return _matmul(context, "add_linear", x, matrix.data, context.as_floats(onto), scale=scale)
     output = context.floats(matrix.outputs, x.rows)
-    return _matmul(context, "linear", x, matrix, output, scale=scale)
+    return _matmul(context, "linear", x, matrix.data, output, scale=scale)
+
+
+def _linear_in_pieces(context: KernelContext, x: Buffer, matrix: Matrix, scale: float) -> Buffer:
+    """A piece writes whole panels. What spills past its columns, the next one overwrites."""
+    x, start = context.as_operands(x), 0
+    output = context.floats(matrix.outputs + context.layout.panel, x.rows)
+    for piece in matrix.data:
+        columns = _columns(context, output, start, start + piece.outputs)
+        _matmul(context, "linear", x, piece, columns, scale=scale)
+        start += piece.outputs
+    return _columns(context, output, 0, matrix.outputs)
 
 
 @KERNELS.implements(linear.activated_linear)
 def _activated_linear(
     context: KernelContext, x: Buffer, matrix: Matrix, function: Activation
 ) -> Buffer:
+    if isinstance(packed := matrix.data, tuple):  # Its gates and its ups differ in form.
+        both, width = _linear(context, x, matrix), matrix.outputs // 2
+        gates, ups = (_columns(context, both, at, at + width) for at in (0, width))
+        return _gate(context, ups, gates, function)
     kernel = "gated_linear" if matrix.is_gated else "activated_linear"
-    output = context.operands(matrix.data.outputs, x.rows)
-    return _matmul(context, kernel, x, matrix, output, function=_nonlinearity(context, function))
+    output = context.operands(packed.outputs, x.rows)
+    return _matmul(context, kernel, x, packed, output, function=_nonlinearity(context, function))
 
 
 @KERNELS.implements(linear.head_linear)
@@ -144,7 +168,7 @@ def _logits(
 ) -> Floats:
     kernel, logits = "capped_linear" if soft_cap else "linear", context.state.logits
     output = context.view(logits, x.rows)
-    _matmul(context, kernel, x, matrix, output, scale=scale, soft_cap=soft_cap or 0)
+    _matmul(context, kernel, x, matrix.data, output, scale=scale, soft_cap=soft_cap or 0)
     return logits
 
 

@@ -45,10 +45,11 @@ typedef struct {
 
 STRUCT(Call, const Kernel *kernel; const void *arguments;);
 
-// How this build wants its data laid out, and its limits; see tile.h and quantized.h.
+// How this build wants its data laid out, and its limits; see tile.h, quantized.h and coded.h.
 STRUCT(Layout,
     int32_t panel, tile_rows, strip, depth_padding, operand_bytes, segment, segment_bytes;
     int32_t max_head_dim, max_scan_dim, split_panels_for_each_thread;
+    int32_t superblock, unit, unit_bytes, wide_codes_are_signed;
 );
 
 // Matches `Chunk` in step.py.
@@ -70,6 +71,23 @@ STRUCT(Step,
     uint8_t *cache;
 );
 
+// How a number's bits are read. Matches `KINDS` in coding.py.
+enum { UNSIGNED, TABLE, FLOAT32, BFLOAT16, FLOAT16, E4M3, E8M0 };
+
+// Numbers in a superblock's header, from bit `start` on, each for `span` inputs. None if no `bits`.
+STRUCT(Field, int32_t start, bits, kind, zero, span;);
+STRUCT(Product, Field fine, coarse; float sign;);
+
+// Where a file's quantized weights lie in their panels, and what they mean; see coded.h.
+// A weight is its code plus `base`, times its scale, plus its offset.
+STRUCT(Coding,
+    int32_t bits, kind, base, largest_code;
+    int32_t group;  // The inputs that are summed before they are scaled.
+    int32_t header_words;
+    Product scales, offsets;
+    const uint8_t *levels;  // The codes of a TABLE.
+);
+
 // One packed matrix, or a stack of them. A gated one has twice `outputs` rows.
 STRUCT(Matrix,
     int32_t inputs, outputs, bits, is_gated;
@@ -77,6 +95,8 @@ STRUCT(Matrix,
     const float *bias;  // [matrix][panel][PANEL], or NULL.
     // If quantized, [matrix][input]: weights were divided by it, so activations are multiplied.
     const float *input_scales;
+    const Coding *coding;  // If the weights keep their file's codes. Then `bits` is unused.
+    const int32_t *input_orders;  // [matrix][column]: the input that it meets. NULL if in order.
 );
 
 // Rows that are multiplied by one matrix of a stack.

@@ -6,6 +6,12 @@
 
 #include "vector.h"
 
+INLINE Ints broadcast_quad(const int8_t *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (Ints){0};
+}
+
 // These are in assembly because GCC copies or reorders the sums until it runs out of registers.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #if defined(__AVX512VNNI__)

@@ -1,7 +1,7 @@
 // Looks tokens up in a packed matrix, so that a tied output head needs no second copy.
 // A task is one token.
 #include "activation.h"
-#include "matrix.h"
+#include "coded.h"
 #include "quantize.h"
 #include "step.h"
 
@@ -30,13 +30,27 @@ static void read_bytes(const Matrix *table, int id, float scale, float *out) {
     }
 }
 
+static void read_coded(const Matrix *table, int id, float scale, float *out) {
+    CodedSlice slice;
+    for (int at = 0; at < slice_count(table); at++) {
+        const int start = slice_start(table, at), depth = slice_start(table, at + 1) - start;
+        const uint8_t *weights = panel_at(table, id / PANEL) + bytes_for_depth(table, start);
+        open_slice(&slice, table->coding, weights, depth);
+        unpack_slice(&slice, (Prefetch){(const char *)weights});
+        read_slice_output(&slice, id % PANEL, out + start);
+    }
+    for (int at = 0; at < table->inputs; at++) out[at] *= scale;
+}
+
 static void run_embed(const Embed *embed, int token, int thread) {
     const Step *step = embed->step;
     const TokenLocation location = locate_token(step, token);
     const int id =
         step->tokens[(size_t)location.chunk->slot * step->tokens_stride + location.position];
     float *out = float_row(&embed->output, token);
-    (embed->table->bits == 16 ? read_bf16 : read_bytes)(embed->table, id, embed->scale, out);
+    const Matrix *table = embed->table;
+    if (table->coding) return read_coded(table, id, embed->scale, out);
+    (table->bits == 16 ? read_bf16 : read_bytes)(table, id, embed->scale, out);
 }
 
 KERNEL(embed, Embed, count_tokens, run_embed);

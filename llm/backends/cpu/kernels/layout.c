@@ -1,3 +1,4 @@
+#include "coded.h"
 #include "matmul_plan.h"
 
 EXPORT const Layout layout = {
@@ -11,4 +12,8 @@ EXPORT const Layout layout = {
     .max_head_dim = MAX_HEAD_DIM,
     .max_scan_dim = MAX_SCAN_DIM,
     .split_panels_for_each_thread = SPLIT_PANELS_FOR_EACH_THREAD,
+    .superblock = SUPERBLOCK,
+    .unit = UNIT,
+    .unit_bytes = sizeof(CodedOperands),
+    .wide_codes_are_signed = WIDE_CODES_ARE_SIGNED,
 };

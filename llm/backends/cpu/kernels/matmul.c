@@ -3,6 +3,7 @@
 // A task is a few panels times one block of rows. It goes along the depth in slices, so that what
 // it reads again, a slice of the rows and one of a panel, is as small in a wide model as in any.
 #include "activation.h"
+#include "coded.h"
 #include "matmul_plan.h"
 
 enum { NEAR_PREFETCH_BYTES = 4096 };
@@ -13,7 +14,7 @@ typedef void Finish(const Matmul *matmul, int row, int panel, Vec low, Vec high)
 
 INLINE const uint8_t *slice_at(const Matrix *matrix, const Task *task, int panel, int depth) {
     const size_t in_stack = (size_t)task->rows.matrix * panel_count(matrix) + panel;
-    return panel_at(matrix, in_stack) + panel_bytes(depth, matrix->bits);
+    return panel_at(matrix, in_stack) + bytes_for_depth(matrix, depth);
 }
 
 // Chooses what to prefetch at a task's end: as a rule, the weights that this thread reads next.
@@ -39,11 +40,11 @@ INLINE const uint8_t *later_weights(const Matrix *matrix, const Task *task, int 
     if (panel + 1 < task->end_panel) return slice_at(matrix, task, panel + 1, slice->start);
     const int end = slice->start + slice->depth;
     const uint8_t *next = after ? after : slice_at(matrix, task, task->first_panel, end);
-    if (next != slice->weights + panel_bytes(slice->depth, matrix->bits)) return next;
+    if (next != slice->weights + bytes_for_depth(matrix, slice->depth)) return next;
     // One row needs so little arithmetic that memory is faster read as one stream than two.
     if (task->rows.end - task->rows.first == 1) return slice->weights + NEAR_PREFETCH_BYTES;
     // Slices differ in size, so only a fixed distance leaves no gap between their prefetches.
-    return slice->weights + panel_bytes(min_int(matrix->inputs, SLICE_DEPTH), matrix->bits);
+    return slice->weights + bytes_for_depth(matrix, min_int(matrix->inputs, SLICE_DEPTH));
 }
 
 INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, int row, int rows,
@@ -95,10 +96,55 @@ INLINE void add_rows(float *restrict totals, const float *restrict sums, int row
         vec_store(totals + at, vec_load(totals + at) + vec_load(sums + at));
 }
 
-// Takes a task's rows through one slice, and adds to their `totals`, which the first slice starts.
+// Adds a tile's sums to its `totals`, which the first slice starts by writing its sums there.
 // With `finish`, the results go to the output instead.
+INLINE void collect_rows(const Matmul *matmul, int matrix, int panel, int row, int rows,
+                         float *sums, float *totals, bool is_first, Finish finish) {
+    if (finish) {
+        if (!is_first) add_rows(sums, totals, rows);  // Addition commutes, so no bit changes.
+        finish_rows(matmul, matrix, panel, row, rows, sums, finish);
+    } else if (!is_first) {
+        add_rows(totals, sums, rows);
+    }
+}
+
+// Not inlined, so that other matrices do not pay for its large stack.
+static __attribute__((noinline)) void multiply_coded_slice(const Matmul *matmul, RowBlock block,
+                                                           int panel, Slice slice, float *totals,
+                                                           bool is_first, Finish finish) {
+    const Coding *coding = matmul->matrix->coding;
+    const bool has_floats = has_float_codes(coding), is_one_row = block.end - block.first == 1;
+    const bool unpacks = has_floats || (!is_one_row && coding->bits < 8);
+    const int tile_rows = has_floats ? TILE_ROWS : CODED_ROWS, width = matmul->input.width;
+    const int passes = ceil_div(block.end - block.first, tile_rows) + unpacks;
+    slice.next.bytes = ceil_div(bytes_for_depth(matmul->matrix, slice.depth), passes);
+    CodedSlice coded;
+    open_slice(&coded, coding, slice.weights, slice.depth);
+    if (unpacks) unpack_slice(&coded, slice.next), slice.next.from += slice.next.bytes;
+    for (int row = block.first; row < block.end; row += tile_rows, totals += tile_rows * PANEL) {
+        const int rows = min_int(tile_rows, block.end - row);
+        _Alignas(64) float sums[TILE_ROWS * PANEL];
+        float *out = is_first && !finish ? totals : sums;
+        if (has_floats) {
+            const Operand *in = matmul->input.data;
+            in += operand_index(row, slice.start, width);
+            multiply_float_tile(&coded, in, rows, out, slice.next);
+        } else {
+            const CodedOperands *in = matmul->input.data;
+            in += coded_operands_index(row, slice.start, width);
+            is_one_row ? multiply_coded_row(&coded, in, out, slice.next)
+                       : multiply_coded_tile(&coded, in, rows, out, slice.next);
+        }
+        slice.next.from += slice.next.bytes;
+        collect_rows(matmul, block.matrix, panel, row, rows, sums, totals, is_first, finish);
+    }
+}
+
+// Takes a task's rows through one slice.
 INLINE void multiply_slice(const Matmul *matmul, RowBlock block, int panel, Slice slice,
                            float *totals, bool is_first, Finish finish) {
+    if (matmul->matrix->coding)
+        return multiply_coded_slice(matmul, block, panel, slice, totals, is_first, finish);
     const int tile_rows = slice.bits == 16 ? TILE_ROWS : QUANTIZED_ROWS;
     // With more rows, 4-bit weights are looked up once for all the tiles.
     const bool unpacks = slice.bits == 4 && block.end - block.first > PACKED_ROWS;
@@ -114,12 +160,7 @@ INLINE void multiply_slice(const Matmul *matmul, RowBlock block, int panel, Slic
         _Alignas(64) float sums[TILE_ROWS * PANEL];
         multiply_rows(matmul, &slice, row, rows, is_first && !finish ? totals : sums);
         slice.next.from += slice.next.bytes;
-        if (finish) {
-            if (!is_first) add_rows(sums, totals, rows);  // Addition commutes, so no bit changes.
-            finish_rows(matmul, block.matrix, panel, row, rows, sums, finish);
-        } else if (!is_first) {
-            add_rows(totals, sums, rows);
-        }
+        collect_rows(matmul, block.matrix, panel, row, rows, sums, totals, is_first, finish);
     }
 }
 

@@ -14,7 +14,6 @@ enum { BLOCK_TILES = (512 + TILE_ROWS - 1) / TILE_ROWS, TASK_PANELS = 8 };
 enum { TASKS_FOR_EACH_THREAD = 8 };
 // More blocks, or shorter ones, would read the weights too often for their arithmetic.
 enum { MOST_CHOSEN_BLOCKS = 4, FEWEST_CHOSEN_ROWS = 64 };
-enum { SLICE_DEPTH = 3 * MAX_GROUP };
 // With this many panels for each thread, shares of whole panels are always even within a tenth.
 enum { SPLIT_PANELS_FOR_EACH_THREAD = 9 };
 
@@ -43,14 +42,6 @@ typedef struct {
     RowBlock rows;
     int first_panel, end_panel, first_slice, end_slice;
 } Task;
-
-INLINE int slice_count(const Matrix *matrix) { return ceil_div(matrix->inputs, SLICE_DEPTH); }
-
-// Slices hold whole groups, and differ by at most one.
-INLINE int slice_start(const Matrix *matrix, int slice) {
-    const int groups = ceil_div(matrix->inputs, MAX_GROUP);
-    return min_int(matrix->inputs, slice * groups / slice_count(matrix) * MAX_GROUP);
-}
 
 // The floats that one slice of one panel leaves in `partials`.
 INLINE size_t partial_floats(int rows) { return round_up(rows, TILE_ROWS) * PANEL; }

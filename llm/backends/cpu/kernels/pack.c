@@ -85,13 +85,12 @@ static int count_panels(const Pack *pack) { return panel_count(&pack->matrix); }
 // The panels come zeroed, which is right for the outputs that pad the last one.
 static void run_pack(const Pack *pack, int index, int thread) {
     const Matrix *matrix = &pack->matrix;
-    const int depth = matrix->inputs, run = outputs_in_panel(matrix);
+    const int depth = matrix->inputs;
     uint8_t *panel = panel_at(matrix, index);
     for (int output = 0; output < PANEL; output++) {
-        int in_section = index * run + output % run;
-        if (in_section >= matrix->outputs) continue;
-        const size_t row_index = output / run * matrix->outputs + in_section;
-        const Bf16 *row = pack->weights + row_index * depth;
+        const int row_index = row_of_output(matrix, index, output);
+        if (row_index < 0) continue;
+        const Bf16 *row = pack->weights + (size_t)row_index * depth;
         if (matrix->bits < 16)
             quantize_output(matrix, row, panel, output);
         else
@@ -103,5 +102,5 @@ static void run_pack(const Pack *pack, int index, int thread) {
 KERNEL(pack, Pack, count_panels, run_pack);
 
 EXPORT size_t packed_bytes(const Matrix *matrix) {
-    return panel_count(matrix) * panel_bytes(matrix->inputs, matrix->bits);
+    return panel_count(matrix) * bytes_for_depth(matrix, matrix->inputs);
 }

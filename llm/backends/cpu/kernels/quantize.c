@@ -1,6 +1,7 @@
 // Quantizes the operands of a quantized matmul.
 //
 // A task is some columns of a tile of rows, or of a block of routed rows, which lie together.
+#include "coded.h"
 #include "quantize.h"
 
 INLINE void quantize_at(const Operand *in, const float *scales, int count, QuantizedSegment *out,
@@ -42,14 +43,57 @@ INLINE void quantize_rows(const Quantize *quantize, RowBlock block, int first, i
                     out + segment_index(row, first, width), row % QUANTIZED_ROWS);
 }
 
+// A file's weights are not rotated, so their operands need a scale for each unit.
+INLINE void quantize_unit(const Vec *values, const Coding *coding, CodedOperands *out) {
+    enum { VECS = UNIT / LANES };
+    const float largest = largest_magnitude(values, UNIT, false);
+    Vec sums[2] = {0};
+    UNROLLED for (int v = 0; v < VECS; v++) {
+        const Vec rounded = vec_round(values[v] * (127 / largest));
+        const Bytes bytes = __builtin_convertvector(__builtin_convertvector(rounded, Ints), Bytes);
+        memcpy(out->values + v * LANES, &bytes, sizeof bytes);
+        sums[2 * v / VECS] += rounded;
+    }
+    out->scale = largest * (1.0f / 127);
+    if (coding->group == UNIT) sums[0] += sums[1];
+    for (int part = 0; part * coding->group < UNIT; part++) {
+        const float sum = vec_sum(sums[part]);
+        out->biases[part] = sum * coding->base;
+        out->scale += sum * 0;  // A NaN among the operands must not pass for a number.
+        out->totals[part] = sum * out->scale;
+    }
+}
+
+static void quantize_for_codes(const Quantize *quantize, RowBlock block, int first, int end) {
+    const int width = quantize->input.width;
+    const int32_t *order = quantize->matrix->input_orders;
+    if (order) order += (size_t)block.matrix * width;
+    const Operand *in = quantize->input.data;
+    CodedOperands *out = quantize->output.data;
+    for (int row = block.first; row < block.end; row++)
+        for (int at = first; at < end; at += UNIT) {
+            const Operand *unit = in + operand_index(row, at, width);
+            Operand gathered[UNIT];
+            for (int column = 0; order && column < UNIT; column++)
+                gathered[column] = in[operand_index(row, order[at + column], width)];
+            Vec values[UNIT / LANES];
+            UNROLLED for (int v = 0; v < UNIT / LANES; v++)
+                values[v] = vec_load_operands((order ? gathered : unit) + v * LANES);
+            CodedOperands *to = out + coded_operands_index(row, at, width);
+            quantize_unit(values, quantize->matrix->coding, to);
+        }
+}
+
 static void run_quantize(const Quantize *quantize, int task, int thread) {
     const Activation input = quantize->input;
     const int columns = task_columns(quantize), parts = ceil_div(input.width, columns);
     const int row = task / parts * TILE_ROWS, start = task % parts * columns;
     const RowBlock own = {.first = row, .end = min_int(row + TILE_ROWS, *input.count)};
     const RowBlock block = input.blocks ? input.blocks[task / parts] : own;
+    const int end = min_int(start + columns, input.width);
+    if (quantize->matrix->coding) return quantize_for_codes(quantize, block, start, end);
     const int group = widest_group(quantize->matrix->bits);
-    for (int first = start; first < min_int(start + columns, input.width); first += group) {
+    for (int first = start; first < end; first += group) {
         const int count = min_int(group, input.width - first);
         // The usual sizes get copies of their own, whose loops are unrolled.
         if (count == MAX_GROUP)

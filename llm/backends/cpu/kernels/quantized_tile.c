@@ -13,12 +13,6 @@ INLINE Ints load_quads(const uint8_t *from, int nibble, const int bits) {
     return (Ints)((Bits)vec_load(from) ^ (DOT_OFFSET - WEIGHT_OFFSET) * 0x01010101u);
 }
 
-INLINE Ints broadcast_quad(const int8_t *from) {
-    int32_t word;
-    memcpy(&word, from, sizeof word);
-    return word + (Ints){0};
-}
-
 // `rows` and `bits` are constants in each copy, so that the dots stay in registers.
 INLINE void multiply(const QuantizedTile *tile, const int rows, const int bits) {
     const int quads_in_load = 8 / bits, load_depth = QUAD * quads_in_load;

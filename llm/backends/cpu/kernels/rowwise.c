@@ -30,14 +30,22 @@ KERNEL(rms_norm, RmsNorm, COUNT_ROWS, run_rms_norm);
 
 STRUCT(Gate, Activation input, gates, output; Nonlinearity function;);
 
-static void run_gate(const Gate *arguments, int row, int thread) {
-    const Gate gate = *arguments;
-    const Vec first_gate = vec_splat(load_columns(&gate.gates, row, 0, 1)[0]);
-    for (int at = 0, left = gate.input.width; left > 0; at += LANES, left -= LANES) {
-        Vec gates = gate.gates.width == 1 ? first_gate : load_columns(&gate.gates, row, at, left);
-        Vec values = load_columns(&gate.input, row, at, left);
-        store_columns(&gate.output, row, at, activate_gated(&gate.function, gates, values), left);
+INLINE void gate_row(const Gate *gate, int row) {
+    const Activation *gates = &gate->gates;
+    const Vec first_gate = vec_splat(load_columns(gates, row, 0, 1)[0]);
+    for (int at = 0, left = gate->input.width; left > 0; at += LANES, left -= LANES) {
+        Vec own = gates->width == 1 ? first_gate : load_columns(gates, row, at, left);
+        Vec values = load_columns(&gate->input, row, at, left);
+        store_columns(&gate->output, row, at, activate_gated(&gate->function, own, values), left);
     }
+}
+
+// For rows that are sorted by expert, a task is one block of them.
+static void run_gate(const Gate *arguments, int task, int thread) {
+    const Gate gate = *arguments;
+    const RowBlock own = {.first = task, .end = task + 1};
+    const RowBlock rows = gate.output.blocks ? gate.output.blocks[task] : own;
+    for (int row = rows.first; row < rows.end; row++) gate_row(&gate, row);
 }
 
 KERNEL(gate, Gate, COUNT_ROWS, run_gate);

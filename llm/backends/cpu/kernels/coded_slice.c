@@ -1,0 +1,150 @@
+// Decodes a slice of a coded panel: its scales and offsets, and its codes.
+#include "coded.h"
+
+// Widens the small float in the highest bits of each lane, whose other bits are zero.
+// No step meets a subnormal float32, which some processors take long over.
+INLINE Vec widen_float(Bits top, const int exponent_bits) {
+    const int bias = (1 << (exponent_bits - 1)) - 1;
+    const Vec normal = (Vec)(((top & 0x7fffffff) >> (8 - exponent_bits)) + ((127 - bias) << 23));
+    const Vec subnormal = vec_fma(normal, vec_splat(2), vec_splat(-2.0f / (1 << bias)));
+    return (Vec)((Bits)vec_min(normal, subnormal) | (top & 0x80000000));
+}
+
+INLINE Vec read_number(const Field *field, const uint8_t *header, int start, int half,
+                       const int kind) {
+    const Bits words = load_words(header, (unsigned)start / 32, half);
+    const Bits top = words << (32 - field->bits - (unsigned)start % 32);
+    switch (kind) {
+        case UNSIGNED:
+            return __builtin_convertvector((Ints)(top >> (32 - field->bits)) - field->zero, Vec);
+        case FLOAT32: return (Vec)top;
+        case BFLOAT16: return (Vec)(top & 0xffff0000);
+        case FLOAT16: return widen_float(top & 0xffff0000, 5);
+        case E4M3: return widen_float(top & 0xff000000, 4);
+        default: return (Vec)(top >> 1 & 0x7f800000) * (1.0f / (1 << field->zero));
+    }
+}
+
+// Writes a number for each group. `kind` is the fine field's, and a constant in each copy.
+INLINE void read_product_of(const CodedSlice *slice, const Product *product, const uint8_t *header,
+                            Vec (*to)[2], const int kind) {
+    // Copies, which stores cannot alias.
+    const Field fine = product->fine, coarse = product->coarse;
+    const int group = slice->coding->group, header_bytes = slice->coding->header_words * PAIR_BYTES;
+    const float sign = product->sign;
+    for (int left = slice->depth; left > 0; left -= SUPERBLOCK, header += header_bytes) {
+        const int depth = min_int(left, SUPERBLOCK);
+        for (int at = 0, fine_at = fine.start, coarse_at = coarse.start; at < depth;) {
+            Vec factors[2] = {vec_splat(sign), vec_splat(sign)};
+            UNROLLED for (int half = 0; half < 2; half++)
+                if (coarse.bits)
+                    factors[half] *= read_number(&coarse, header, coarse_at, half, coarse.kind);
+            coarse_at += coarse.bits;
+            for (const int end = min_int(at + coarse.span, depth); at < end; fine_at += fine.bits) {
+                const Vec low = read_number(&fine, header, fine_at, 0, kind) * factors[0];
+                const Vec high = read_number(&fine, header, fine_at, 1, kind) * factors[1];
+                const int next = at + fine.span;
+                do {
+                    (*to)[0] = low, (*to)[1] = high, to++;
+                } while ((at += group) < next);
+            }
+        }
+    }
+}
+
+static void read_product(const CodedSlice *slice, const Product *product, const uint8_t *header,
+                         Vec (*to)[2]) {
+    const int kind = product->fine.kind;
+    if (kind == UNSIGNED)
+        read_product_of(slice, product, header, to, UNSIGNED);
+    else if (kind == FLOAT16)
+        read_product_of(slice, product, header, to, FLOAT16);
+    else
+        read_product_of(slice, product, header, to, kind);
+}
+
+void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth) {
+    slice->coding = coding, slice->depth = depth;
+    slice->codes = weights + ceil_div(depth, SUPERBLOCK) * coding->header_words * PAIR_BYTES;
+    if (coding->scales.fine.bits)
+        read_product(slice, &coding->scales, weights, slice->scales);
+    else
+        for (int group = 0; group * coding->group < depth; group++)
+            slice->scales[group][0] = slice->scales[group][1] = vec_splat(1);
+    if (coding->offsets.fine.bits) read_product(slice, &coding->offsets, weights, slice->offsets);
+}
+
+INLINE void unpack_integers(CodedSlice *slice, Prefetch prefetch, const int bits,
+                            const uint8_t *levels) {
+    const int units = slice->depth / UNIT, step = ceil_div(prefetch.bytes, units * bits);
+    const uint8_t *unit = slice->codes;
+    for (Vec *to = slice->unpacked, *end = to + units * 2 * UNIT_QUADS; to < end;) {
+        UNROLLED for (int word = 0; word < bits; word++, prefetch.from += step)
+            prefetch_two_vectors(prefetch.from);
+        UNROLLED for (int at = 0; at < 2 * UNIT_QUADS; at++)
+            *to++ = (Vec)load_codes(unit, at / 2, at % 2, bits, levels);
+        unit += bits * PAIR_BYTES;
+    }
+}
+
+INLINE Vec as_bf16_pair(Vec first, Vec second) {
+    return (Vec)((Bits)first >> 16 | ((Bits)second & 0xffff0000));
+}
+
+INLINE Vec past_bf16(Vec values) { return values - (Vec)((Bits)values & 0xffff0000); }
+
+// bf16 holds an 8-bit float exactly, and two of them hold a 16-bit one.
+INLINE void unpack_floats(CodedSlice *slice, Prefetch prefetch, const int bits) {
+    const int rows = slice->depth * bits / 32, step = ceil_div(prefetch.bytes, rows);
+    const int pairs = 16 / bits, exponent_bits = bits == 16 ? 5 : 4;
+    const uint32_t top = ~0u << (32 - bits);
+    const uint8_t *codes = slice->codes;
+    for (int row = 0; row < rows; row++, prefetch.from += step) {
+        prefetch_two_vectors(prefetch.from);
+        UNROLLED for (int at = 0; at < 2 * pairs; at++) {
+            const Bits pair = load_words(codes, row, at % 2) >> (at / 2 * 16);
+            const Vec first = widen_float(pair << (32 - bits), exponent_bits);
+            const Vec second = widen_float(pair << (32 - 2 * bits) & top, exponent_bits);
+            slice->unpacked[2 * pairs * row + at] = as_bf16_pair(first, second);
+            if (bits == 16)
+                slice->remainders[2 * row + at] = as_bf16_pair(past_bf16(first), past_bf16(second));
+        }
+    }
+}
+
+void unpack_slice(CodedSlice *slice, Prefetch prefetch) {
+    const Coding *coding = slice->coding;
+    if (has_float_codes(coding)) {
+        coding->bits == 16 ? unpack_floats(slice, prefetch, 16) : unpack_floats(slice, prefetch, 8);
+    } else if (coding->kind == TABLE) {
+        uint8_t levels[16];
+        memcpy(levels, coding->levels, sizeof levels);
+        unpack_integers(slice, prefetch, 4, levels);
+    } else {
+#define UNPACK(bits) unpack_integers(slice, prefetch, bits, NULL)
+        WITH_CONSTANT_BITS(coding->bits, UNPACK)
+    }
+    slice->codes = (const uint8_t *)slice->unpacked;
+}
+
+static float read_code(const CodedSlice *slice, int output, int at) {
+    const Coding *coding = slice->coding;
+    if (!has_float_codes(coding)) {
+        const uint8_t byte = slice->codes[(at / QUAD * PANEL + output) * QUAD + at % QUAD];
+        return (WIDE_CODES_ARE_SIGNED ? (int8_t)byte : byte) + coding->base;
+    }
+    const size_t offset = panel_index(output, at, 0) * sizeof(Bf16);
+    Bf16 code, remainder = 0;
+    memcpy(&code, slice->codes + offset, sizeof code);
+    if (coding->bits == 16) memcpy(&remainder, (char *)slice->remainders + offset, sizeof code);
+    return bf16_to_float(code) + bf16_to_float(remainder);
+}
+
+void read_slice_output(const CodedSlice *slice, int output, float *to) {
+    const int half = output / LANES, lane = output % LANES;
+    for (int at = 0; at < slice->depth; at++) {
+        const int group = at / slice->coding->group;
+        to[at] = read_code(slice, output, at) * slice->scales[group][half][lane];
+        if (slice->coding->offsets.fine.bits) to[at] += slice->offsets[group][half][lane];
+    }
+}

@@ -1,0 +1,145 @@
+// Multiplies rows of operands by a slice of a coded panel.
+//
+// A group's integer dots are exact, and every way to multiply ends a group with `end_group`.
+// So a row has the same bits alone and in a tile.
+#include "coded.h"
+
+INLINE CodeRange range_of(const Coding *coding) {
+    const bool is_narrow = coding->kind != TABLE && coding->bits <= 4;
+    return is_narrow ? NARROW_CODES : coding->largest_code < 128 ? PLAIN_CODES : WIDE_CODES;
+}
+
+// `part` numbers the group within its unit.
+INLINE void start_group(Ints dots[2], const CodedOperands *operands, int part,
+                        const CodeRange range) {
+    dots[0] = dots[1] = start_dots(operands->biases[part], range);
+}
+
+INLINE void end_group(Vec sums[2], const Ints dots[2], const CodedOperands *operands, int part,
+                      const Vec scales[2], const Vec *offsets, const CodeRange range) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+        const Ints whole = end_dots(dots[half], operands->biases[part], range);
+        sums[half] = add_group(sums[half], whole, scales[half], operands->scale);
+        if (offsets)
+            sums[half] = vec_fma(offsets[half], vec_splat(operands->totals[part]), sums[half]);
+    }
+}
+
+// Memory is what one row waits for, so it decodes the codes as they arrive.
+INLINE void multiply_row(const CodedSlice *slice, const CodedOperands *operands, float *out,
+                         Prefetch prefetch, const int bits, const uint8_t *levels,
+                         const CodeRange range) {
+    const int units = slice->depth / UNIT, header_rows = slice->coding->header_words;
+    const bool has_short_groups = slice->coding->group < UNIT;
+    const bool has_offsets = slice->coding->offsets.fine.bits;
+    // The slice's headers are read already, so as much is prefetched at once.
+    prefetch_range(prefetch.from, ceil_div(slice->depth, SUPERBLOCK) * header_rows * PAIR_BYTES);
+    prefetch.from += prefetch.bytes - units * bits * PAIR_BYTES;
+    const uint8_t *codes = slice->codes;
+    Vec sums[2] = {0};
+    for (int unit = 0, group = 0; unit < units; unit++, operands += CODED_ROWS) {
+        Ints dots[2];
+        start_group(dots, operands, 0, range);
+        UNROLLED for (int quad = 0; quad < UNIT_QUADS; quad++) {
+            if (quad < bits) prefetch_two_vectors(prefetch.from + quad * PAIR_BYTES);
+            if (quad == UNIT_QUADS / 2 && has_short_groups) {
+                const Vec *offsets = has_offsets ? slice->offsets[group] : NULL;
+                end_group(sums, dots, operands, 0, slice->scales[group++], offsets, range);
+                start_group(dots, operands, 1, range);
+            }
+            const Ints values = broadcast_quad(operands->values + quad * QUAD);
+            UNROLLED for (int half = 0; half < 2; half++)
+                dots[half] = add_code_dots(dots[half], load_codes(codes, quad, half, bits, levels),
+                                           values, range);
+        }
+        const Vec *offsets = has_offsets ? slice->offsets[group] : NULL;
+        end_group(sums, dots, operands, has_short_groups, slice->scales[group++], offsets, range);
+        codes += bits * PAIR_BYTES, prefetch.from += bits * PAIR_BYTES;
+    }
+    vec_store(out, sums[0]);
+    vec_store(out + LANES, sums[1]);
+}
+
+void multiply_coded_row(const CodedSlice *slice, const CodedOperands *operands, float *sums,
+                        Prefetch prefetch) {
+    const Coding *coding = slice->coding;
+    if (coding->kind == TABLE) {
+        uint8_t levels[16];
+        memcpy(levels, coding->levels, sizeof levels);
+        if (PAIRS_SATURATE && range_of(coding) == PLAIN_CODES)
+            return multiply_row(slice, operands, sums, prefetch, 4, levels, PLAIN_CODES);
+        return multiply_row(slice, operands, sums, prefetch, 4, levels, WIDE_CODES);
+    }
+#define MULTIPLY_ROW(bits)                                     \
+    multiply_row(slice, operands, sums, prefetch, bits, NULL, \
+                 bits <= 4 ? NARROW_CODES : bits < 8 ? PLAIN_CODES : WIDE_CODES)
+    WITH_CONSTANT_BITS(coding->bits, MULTIPLY_ROW)
+}
+
+// `rows` and `range` are constants in each copy, so that the dots stay in registers.
+INLINE void multiply_bytes(const CodedSlice *slice, const CodedOperands *operands, float *out,
+                           Prefetch prefetch, const int rows, const CodeRange range) {
+    const int group_depth = slice->coding->group, groups = slice->depth / group_depth;
+    const int prefetch_step = ceil_div(prefetch.bytes, slice->depth / (2 * QUAD));
+    const bool has_offsets = slice->coding->offsets.fine.bits;
+    const uint8_t *codes = slice->codes;
+    Vec sums[CODED_ROWS][2] = {0};
+    for (int group = 0, part = 0; group < groups; group++) {
+        Ints dots[CODED_ROWS][2];
+        UNROLLED for (int row = 0; row < rows; row++)
+            start_group(dots[row], operands + row, part, range);
+        const int8_t *quad = operands->values + part * SHORT_GROUP, *end = quad + group_depth;
+        ROLLED do {
+            prefetch_two_vectors(prefetch.from);
+            prefetch.from += prefetch_step;
+            UNROLLED for (int at = 0; at < 2; at++, quad += QUAD, codes += PAIR_BYTES)
+                add_quad_to_rows(dots, codes, quad, sizeof *operands, rows, range);
+        } while (quad < end);
+        if (has_offsets)
+            UNROLLED for (int row = 0; row < rows; row++)
+                end_group(sums[row], dots[row], operands + row, part, slice->scales[group],
+                          slice->offsets[group], range);
+        else
+            UNROLLED for (int row = 0; row < rows; row++)
+                end_group(sums[row], dots[row], operands + row, part, slice->scales[group], NULL,
+                          range);
+        part = group_depth < UNIT && !part;
+        if (!part) operands += CODED_ROWS;
+    }
+    UNROLLED for (int at = 0; at < 2 * rows; at++)
+        vec_store(out + at * LANES, sums[at / 2][at % 2]);
+}
+
+void multiply_coded_tile(const CodedSlice *slice, const CodedOperands *operands, int rows,
+                         float *sums, Prefetch prefetch) {
+    // Only instructions that saturate tell the ranges apart.
+    const CodeRange range = PAIRS_SATURATE ? range_of(slice->coding) : PLAIN_CODES;
+#define MULTIPLY_IN(count, range) multiply_bytes(slice, operands, sums, prefetch, count, range)
+#define MULTIPLY(count)                                        \
+    range == NARROW_CODES  ? MULTIPLY_IN(count, NARROW_CODES) \
+    : range == PLAIN_CODES ? MULTIPLY_IN(count, PLAIN_CODES)  \
+                           : MULTIPLY_IN(count, WIDE_CODES)
+    WITH_CONSTANT_ROWS(rows, CODED_ROWS, MULTIPLY)
+}
+
+void multiply_float_tile(const CodedSlice *slice, const Operand *operands, int rows, float *sums,
+                         Prefetch prefetch) {
+    const int group = slice->coding->group, terms = slice->coding->bits / 8;
+    _Alignas(64) float products[TILE_ROWS * PANEL];
+    Tile tile = {.sums = products, .sums_stride = PANEL};
+    tile.prefetch_bytes = ceil_div(prefetch.bytes, terms * slice->depth / 2);
+    memset(sums, 0, rows * PANEL * sizeof(float));
+    for (int first = 0; first < slice->depth; first += group)
+        for (int term = 0; term < terms; term++) {
+            tile.operands = operands + first * TILE_ROWS;
+            tile.panel = (const Bf16 *)(term ? slice->remainders : slice->unpacked) + first * PANEL;
+            tile.depth = min_int(group, slice->depth - first);
+            tile.prefetch = prefetch.from;
+            multiply_tile(&tile, rows);
+            prefetch.from += tile.prefetch_bytes * tile.depth / 2;
+            const Vec *scales = slice->scales[first / group];
+            for (int at = 0; at < rows * PANEL; at += LANES)
+                vec_store(sums + at, vec_fma(vec_load(products + at), scales[at / LANES % 2],
+                                             vec_load(sums + at)));
+        }
+}
