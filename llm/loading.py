@@ -14,13 +14,15 @@ from llm.engine.proposers.base import Proposer
 from llm.engine.proposers.draft_model import DraftModelProposer
 from llm.engine.proposers.draft_runner import DraftRunner
 from llm.engine.proposers.ngram import MATCH_LENGTHS, NgramProposer
+from llm.errors import LoadError, UnsupportedError
 from llm.frontend.generation_config import read_generation_config
 from llm.frontend.job_factory import JobFactory
 from llm.frontend.template_variables import check_template_defaults
 from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.hardware import resident_memory
-from llm.models.config import read_config
+from llm.models.config import ModelConfig, read_config
+from llm.models.registry import describe
 from llm.runner import draft_checks
 from llm.runner.backend import Backend
 from llm.runner.capacity import Capacity, context_length, plan_capacity, split_off_draft
@@ -29,6 +31,7 @@ from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_f
 from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
 
 log = logging.getLogger(__name__)
@@ -37,9 +40,11 @@ log = logging.getLogger(__name__)
 class RunnerLoader:
     """Refuses all that the config and the settings rule out. Only `load` fetches the weights."""
 
-    def __init__(self, settings: EngineSettings, device: Device) -> None:
-        self.checkpoint = Checkpoint(settings.model)
-        self.config = config = read_config(self.checkpoint)
+    def __init__(
+        self, settings: EngineSettings, device: Device, checkpoint: Checkpoint | None = None
+    ) -> None:
+        self.checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
+        self.config = config = _read_runnable_config(settings, self.checkpoint)
         self._settings = settings
         self._device = device
         self._context = context_length(settings, config.default_context, config.longest_context)
@@ -56,11 +61,13 @@ class RunnerLoader:
         with draft_checks.naming_draft(model):
             settings, kind = draft_checks.draft_settings(self._settings, model), self._device.kind
             draft_checks.refuse_other_backend(self._settings, kind, self.config)
-            checkpoint = Checkpoint(model)
-            draft_checks.refuse_other_backend(settings, kind, read_config(checkpoint))
+            is_same_repo = ModelName.parse(model).place == self.checkpoint.name.place
+            checkpoint = Checkpoint(model, self.checkpoint.commit if is_same_repo else None)
+            config = _read_runnable_config(settings, checkpoint)
+            draft_checks.refuse_other_backend(settings, kind, config)
             theirs = checkpoint.tokenizer().backend_tokenizer
             draft_checks.refuse_other_vocabulary(tokenizer.backend_tokenizer, theirs)
-            return RunnerLoader(settings, self._device)
+            return RunnerLoader(settings, self._device, checkpoint)
 
     def load_pair(self, draft: "RunnerLoader", slot_count: int) -> tuple[ModelRunner, DraftRunner]:
         """Both models' weights load first, and their caches share the memory that is left."""
@@ -110,6 +117,29 @@ class RunnerLoader:
         with backend.lock, device.holding("the KV cache"):
             backend.allocate(slots, capacity.pages)
         return ModelRunner(settings, backend, slots, capacity)
+
+
+def _read_runnable_config(settings: EngineSettings, checkpoint: Checkpoint) -> ModelConfig:
+    """Refuses the fallback, whose classes read the folder themselves, for all but plain weights."""
+    kind = "GGUF files" if checkpoint.gguf_file else "quantized checkpoints"
+    reason = f"the transformers back end cannot read {kind}; use the original safetensors"
+    # Reading a GGUF file's config would fetch it.
+    if settings.backend == "transformers" and (
+        checkpoint.gguf_file or read_config(checkpoint).is_quantized
+    ):
+        raise LoadError(reason)
+    config = read_config(checkpoint)
+    try:
+        if not is_plain(checkpoint, config):
+            describe(config)
+    except UnsupportedError as missing:
+        raise LoadError(f"hotslot's own kernels do not support {missing}, and {reason}") from None
+    return config
+
+
+def is_plain(checkpoint: Checkpoint, config: ModelConfig) -> bool:
+    """Whether it is unquantized safetensors, which transformers can read too."""
+    return not (checkpoint.gguf_file or config.is_quantized)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +199,7 @@ def load_model(
     graphs = runner.dispatcher.store
     with backend.lock:
         left = device.free_memory()
-    facts = {
+    facts = describe_files(loader.checkpoint) | {
         "Device": device.name,
         "Back end": f"{backend.description}; speculation {'ngram' if speculates else 'off'}",
         "Context": f"{context:,} tokens",
@@ -194,6 +224,12 @@ def load_model(
         processor_factory=processor_factory,
         facts=facts,
     )
+
+
+def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
+    """What the model's name alone leaves open."""
+    facts = {"Commit": checkpoint.commit, "File": checkpoint.gguf_file}
+    return {subject: text for subject, text in facts.items() if text}
 
 
 def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:

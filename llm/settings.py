@@ -43,9 +43,16 @@ class GenerationOverrides(Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
-    model: Annotated[Name, about("A Hugging Face model id, or a folder.")] = (
-        "ibm-granite/granite-4.0-350m"
-    )
+    model: Annotated[
+        Name,
+        about(
+            "A Hugging Face model id, a folder or a GGUF file. After an id or a folder, `:QUANT` "
+            "picks one of its GGUF models."
+        ),
+    ] = "ibm-granite/granite-4.0-350m"
+    revision: Annotated[
+        Name | None, about("A branch, tag or commit of a model on the hub. Default: `main`.")
+    ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda", "hpu"],
         about("Where to run. `auto` is a Gaudi, else an NVIDIA card, else the CPU."),

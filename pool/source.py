@@ -6,7 +6,10 @@ from pathlib import Path
 
 from llm.errors import LoadError
 from llm.settings import EngineSettings
+from llm.weights.model_name import ModelName
 from pool.settings import ModelSettings
+
+_SUFFIXES = (".safetensors", ".json", ".jinja")
 
 
 @contextmanager
@@ -21,11 +24,17 @@ def source_of(settings: ModelSettings) -> object:
     """Differs whenever the weights must be loaded again."""
     stamps = []
     for model in filter(None, [settings.model, settings.draft_model]):
-        with suppress(OSError):  # A model on the hub has no folder.
-            for path in sorted(Path(model).expanduser().iterdir()):
-                if path.suffix in (".safetensors", ".json", ".jinja"):
-                    stamps.append((path.resolve(), path.stat().st_mtime_ns))
+        with suppress(OSError, LoadError):  # The load reports what is wrong.
+            for path in _local_files(ModelName.parse(model)):
+                stamps.append((path.resolve(), path.stat().st_mtime_ns))
     with suppress(OSError, ValueError):  # A template may be given as its text.
         if template := settings.chat_template:
             stamps.append((Path(template), Path(template).expanduser().stat().st_mtime_ns))
     return [getattr(settings, name) for name in EngineSettings.__struct_fields__], stamps
+
+
+def _local_files(name: ModelName) -> list[Path]:
+    if not name.path:
+        return []
+    paths = sorted([*name.path.glob("*"), *name.path.glob("additional_chat_templates/*")])
+    return name.local_gguf() or [x for x in paths if x.suffix in _SUFFIXES]

@@ -48,9 +48,10 @@ def build_parser() -> argparse.ArgumentParser:
             "check",
             help="Check a model's accuracy, batch invariance and speed on this machine.",
             usage="hotslot check [MODEL] [the options of hotslot serve]",
-            description="Loads the model as hotslot serve would, compares it with transformers in "
-            "fp32 (which needs memory for that copy), and measures its speed. Exits with 3 on a "
-            "mismatch, or 1 if it could not run. The HTTP and queue options have no effect here.",
+            description="Loads the model as hotslot serve would, compares it with a copy in fp32 "
+            "(which needs memory too), and measures its speed. transformers runs that copy, or "
+            "for a GGUF or quantized model the torch back end. Exits with 3 on a mismatch, or 1 "
+            "if it could not run. The HTTP and queue options have no effect here.",
             allow_abbrev=False,
         )
     )

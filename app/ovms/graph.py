@@ -64,8 +64,11 @@ def _refuse_other_nodes(file: ConfigText) -> None:
 
 def _mapped(file: ConfigText, given: dict[str, Any], lines: dict[str, int]) -> Values:
     options, folder = dict(given), file.path.parent / given["models_path"]
-    if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises where it may not look.
-        raise LoadError(f"{file.at_line(lines['models_path'])}: {folder} is not a folder")
+    # Path's own methods raise where they may not look.
+    is_gguf = folder.suffix.lower() == ".gguf" and os.path.isfile(folder)  # noqa: PTH113
+    if not (is_gguf or os.path.isdir(folder)):  # noqa: PTH112
+        where = file.at_line(lines["models_path"])
+        raise LoadError(f"{where}: {folder} is not a folder or a GGUF file")
     options["models_path"] = str(folder)
     if gigabytes := options.pop("cache_size", 0):
         options["cache_size"] = gigabytes << 30

@@ -30,6 +30,7 @@ DEFAULT_BUDGET = 16 * 2**30
 _SETTINGS_THAT_KEEP_THE_BITS = {
     # These count by what they resolve to.
     "model",
+    "revision",
     "device",
     "backend",
     "instruction_set",
@@ -79,7 +80,7 @@ class PromptCacheLoader:
         self.folder = CacheFolder(path, settings.prompt_cache_bytes or DEFAULT_BUDGET)
         self._settings = settings
         checkpoint.fetch_weights()
-        weights = (each for each in checkpoint.files() if each.suffix not in _NOT_WEIGHTS)
+        weights = filter(_decides_weights, checkpoint.files())
         self._stamps = {each: _stamp(each) for each in sorted(weights)}
 
     def storage(self, config: ModelConfig, backend: Backend[Any]) -> Storage:
@@ -135,6 +136,11 @@ def code_digest(package: Path = Path(llm.__file__).parent) -> bytes:
     """Names this build: its Python, and its compiled kernels. A version number would not."""
     paths = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".so"))
     return hashlib.sha256(b"".join(map(_file_digest, paths))).digest()
+
+
+def _decides_weights(path: Path) -> bool:
+    """Some quantized checkpoints say how to read their tensors in a JSON file of their own."""
+    return path.suffix not in _NOT_WEIGHTS or "quant" in path.name
 
 
 def _stamp(path: Path) -> _Stamp:

@@ -21,9 +21,10 @@ from llm.check.stepper import Stepper
 from llm.errors import LoadError
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.layers.decoder import Decoder
-from llm.loading import RunnerLoader
+from llm.loading import RunnerLoader, describe_files, is_plain
 from llm.models.config import read_config
 from llm.settings import EngineSettings
+from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Finding(NamedTuple):
 
 
 def check_model(settings: EngineSettings) -> Iterator[Finding]:
-    checkpoint = Checkpoint(settings.model)
+    checkpoint = Checkpoint(settings.model, settings.revision)
     config = read_config(checkpoint)
     if config.default_context < PASSAGE_TOKENS:
         raise LoadError(f"the check needs a model with a context of {PASSAGE_TOKENS} tokens")
@@ -53,13 +54,14 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
         kv_cache_memory_bytes=None,
         max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
     )
-    loader = RunnerLoader(settings, device := find_device(settings))
+    loader = RunnerLoader(settings, device := find_device(settings), checkpoint)
     tokenizer = checkpoint.tokenizer()
     if settings.draft_model:
         loader.draft_loader(settings.draft_model, tokenizer)  # Refuses what `serve` would.
     texts = passages(tokenizer, PASSAGE_TOKENS)
     runner = loader.load(SLOTS)
     yield Finding("Model", settings.model)
+    yield from (Finding(*fact) for fact in describe_files(checkpoint).items())
     yield Finding("Device", device.name)
     yield Finding("Back end", runner.backend.description)
     if unused := [name for name in ("draft_model", "prompt_cache_dir") if getattr(settings, name)]:
@@ -81,16 +83,47 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     )
 
     stepper = Stepper(runner)
-    yield from _speed(measure_speed(stepper, texts[0]), settings, device, loader.decoder)
+    # The machine's limit follows from the weights' bits, which such a file chooses for each tensor.
+    decoder = loader.decoder if is_plain(checkpoint, config) else None
+    yield from _speed(measure_speed(stepper, texts[0]), settings, device, decoder)
+    yield from _accuracy(settings, loader, stepper, texts)
 
-    log.info("Comparing with transformers in fp32, which takes the longest")
-    found = agreement(exact_logits(checkpoint.folder, texts), map(stepper.logits, texts))
-    most_kl = _MOST_KL[settings.quantization]
+
+def _accuracy(
+    settings: EngineSettings, loader: RunnerLoader, stepper: Stepper, texts: Tokens
+) -> Iterator[Finding]:
+    checkpoint, most_kl = loader.checkpoint, _MOST_KL[settings.quantization]
+    if is_plain(checkpoint, loader.config):
+        reference, exact = "transformers in fp32", exact_logits(checkpoint.folder, texts)
+    elif (settings.backend, settings.dtype) == ("torch", "float32"):
+        yield Finding("Accuracy", "not compared: for this model, these settings are the reference")
+        return
+    else:
+        reference = "the torch back end in fp32, on the same weights dequantized"
+        exact = _dequantized_logits(settings, checkpoint, texts)
+        most_kl = max(most_kl, _MOST_KL["int8"])  # Integer kernels round their inputs to 8 bits.
+    log.info("Comparing with the reference, which takes the longest")
+    yield Finding("Reference", reference)
+    found = agreement(exact, map(stepper.logits, texts))
     text = (
         f"mean KL divergence from fp32 {found.mean_kl:.2g} (at most {most_kl}); "
         f"top-1 agreement {found.top_1:.1%}; {texts.size:,} tokens"
     )
     yield Finding("Accuracy", text, found.mean_kl <= most_kl)
+
+
+def _dequantized_logits(
+    settings: EngineSettings, checkpoint: Checkpoint, texts: Tokens
+) -> Iterator[Floats]:
+    exact = EngineSettings(
+        model=settings.model,
+        device="cpu",
+        backend="torch",
+        dtype="float32",
+        threads=settings.threads,
+        max_model_len=PASSAGE_TOKENS,
+    )
+    return map(Stepper(RunnerLoader(exact, find_device(exact), checkpoint).load(1)).logits, texts)
 
 
 def _speed(

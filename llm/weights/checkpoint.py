@@ -1,27 +1,32 @@
-"""Finds a model's files, on disk or on the hub, and opens them."""
+"""Opens a model by its name, whatever kind of files it has and wherever they are."""
 
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llm.errors import LoadError
-from llm.weights.hub import Snapshot
+from llm.weights.location import locate
 from llm.weights.quantized import Weight
-from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE, SMALL_FILES, SafetensorsSource
+from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE
+from llm.weights.source import Source
 
 
 class Checkpoint:
-    """Fetches the small files at once, and the weights only on request: they may be refused."""
+    """Fetches the small files at once, and the weights only on request: they may be refused.
 
-    def __init__(self, model: str) -> None:
-        self.folder = Path(model).expanduser()
-        self._snapshot: Snapshot | None = None
-        if not self.folder.is_dir():
-            if self.folder.exists():
-                raise LoadError(f"{model} is a file; give the folder that holds config.json")
-            self._snapshot = Snapshot(model)
-            self.folder = self._snapshot.download([*SMALL_FILES])
-        self._source = SafetensorsSource(self.folder, model)
+    A GGUF file holds the config too, so it is fetched as soon as anything is read.
+    """
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self._location = location = locate(model, revision)
+        self.name = location.name
+        self.folder = location.folder
+        self.commit = location.snapshot.commit if location.snapshot else None
+        self.gguf_file = location.gguf[0] if location.gguf else None  # Within the folder.
+        if self.gguf_file:
+            return
+        self._safetensors = location.safetensors()
         if any(self.folder.glob("openvino*_model.xml")) and not any(
             map(self.has_file, (SINGLE_FILE, SHARD_INDEX))
         ):
@@ -30,10 +35,17 @@ class Checkpoint:
                 "safetensors, which hotslot export fetches"
             )
 
+    @cached_property
+    def _source(self) -> Source:
+        if not self.gguf_file:
+            return self._safetensors
+        self._location.fetch_weights()
+        raise LoadError(f"{self.gguf_file} is a GGUF file; only safetensors weights load")
+
     def fetch_weights(self) -> None:
-        if self._snapshot:
-            self._snapshot.download([*SMALL_FILES, *self._source.weight_files()])
-        self._source.open_weights()
+        self._location.fetch_weights()
+        if not self.gguf_file:
+            self._safetensors.open_weights()
 
     def config(self) -> dict[str, Any]:
         return self._source.config()
@@ -54,10 +66,11 @@ class Checkpoint:
         return self._source.files()
 
     def is_float32(self) -> bool:
-        return self._source.is_float32()
+        """Whether all the tensors of a safetensors checkpoint are."""
+        return self._safetensors.is_float32()
 
     def read_json(self, name: str) -> dict[str, Any]:
-        return self._source.read_json(name)
+        return self._safetensors.read_json(name)
 
     def has_file(self, name: str) -> bool:
-        return self._source.has_file(name)
+        return not self.gguf_file and self._safetensors.has_file(name)

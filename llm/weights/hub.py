@@ -1,37 +1,103 @@
-"""Fetches a model's files from the Hugging Face hub."""
+"""Asks the Hugging Face hub for a repository's files, and words its refusals."""
 
+import glob
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import HfApi, constants, get_session, is_offline_mode, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from llm.errors import LoadError, first_line
+from llm.weights.hub_cache import RepoCache
 
 
-class Snapshot:
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._commit: str | None = None
+class Snapshot(NamedTuple):
+    """One commit of a repository. `folder` holds those of its files that have been fetched."""
 
-    def download(self, patterns: list[str]) -> Path:
-        model = self._model
-        try:
-            # Every file comes from the commit that config.json came from.
-            self._commit = self._commit or Path(hf_hub_download(model, "config.json")).parent.name
-            chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
-            return Path(snapshot_download(model, revision=self._commit, **chosen))
-        except GatedRepoError:
-            raise LoadError(
-                f"{model} is gated: accept its terms at huggingface.co/{model} and set HF_TOKEN"
-            ) from None
-        except (RepositoryNotFoundError, HFValidationError):
-            raise LoadError(
-                f"{model} is neither a folder nor a model on huggingface.co "
-                "(a private one needs HF_TOKEN)"
-            ) from None
-        except Exception as error:
-            cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else first_line(error)
-            raise LoadError(
-                f"{model} is not a folder, and downloading it failed: {cause}"
-            ) from error
+    repo: str
+    commit: str
+    folder: Path
+    names: Collection[str]
+
+    def fetch(self, names: Collection[str]) -> None:
+        """Skips the names that the commit lacks, and asks nothing if the others are here."""
+        missing = [n for n in names if n in self.names and not (self.folder / n).is_file()]
+        if missing:
+            with _asking(self.repo, self.commit):
+                patterns = list(map(glob.escape, missing))
+                snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns)
+
+
+def current_snapshot(repo: str, revision: str) -> Snapshot:
+    with _asking(repo, revision):
+        info = HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    commit, names = str(info.sha), {file.rfilename for file in info.siblings or ()}
+    return Snapshot(repo, commit, RepoCache(repo).snapshot_folder(commit), names)
+
+
+def cached_snapshots(repo: str, revision: str) -> list[Snapshot]:
+    with _asking(repo, revision):
+        cache = RepoCache(repo)
+        cache.remove_partial_files()
+        return [
+            Snapshot(repo, commit, cache.snapshot_folder(commit), set(cache.listing(commit)))
+            for commit in cache.commits(revision)
+        ]
+
+
+@contextmanager
+def _asking(repo: str, revision: str) -> Iterator[None]:
+    try:
+        get_session().event_hooks["response"] = [_raise_if_rate_limited]
+        yield
+    except Exception as error:
+        raise LoadError(_explain(error, repo, revision)) from error
+
+
+def _raise_if_rate_limited(response: Any) -> None:
+    """Otherwise the client sleeps until the limit is reset, five times over."""
+    if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        hf_raise_for_status(response)
+
+
+def _explain(error: BaseException, repo: str, revision: str) -> str:
+    # The client wraps what really happened in advice to check the connection.
+    while error.__cause__ and not isinstance(error, HfHubHTTPError | HFValidationError):
+        error = error.__cause__
+    kind = "a file" if repo.lower().endswith(".gguf") else "a folder"
+    if isinstance(error, GatedRepoError):
+        return f"{repo} is gated: accept its terms at huggingface.co/{repo} and set HF_TOKEN"
+    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        return (
+            f"{repo} is neither {kind} nor a model on huggingface.co (a private one needs HF_TOKEN)"
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return f"{repo} has no branch, tag or commit {revision!r}"
+    if isinstance(error, HfHubHTTPError):
+        return f"cannot download {repo}: {_describe_answer(error)}"
+    cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else first_line(error)
+    return f"{repo} is not {kind}, and downloading it failed: {cause}"
+
+
+def _describe_answer(error: HfHubHTTPError) -> str:
+    response, said = error.response, " ".join((error.server_message or "").split())[:300]
+    text = f"the hub answered {response.status_code} {response.reason_phrase}"
+    text += f" ({said})" if said else ""
+    if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"{text}; check that HF_TOKEN may read it"
+    if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+        seconds = reset[1] if reset else response.headers.get("Retry-After", "")
+        return f"{text}; try again " + (f"in {seconds} seconds" if seconds.isdigit() else "later")
+    return text

@@ -19,6 +19,7 @@ from ray._private.state import available_resources_per_node, total_resources_per
 from llm.errors import LoadError, first_line
 from llm.hardware import usable_threads
 from llm.runner.capacity import slot_ceiling
+from llm.weights.model_name import ModelName
 from pool.cluster.ray_logs import adopt_ray_logs
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
@@ -113,7 +114,12 @@ class Connection:
         return any(_fits(placed, free) for free in available_resources_per_node().values())
 
     def could_hold(self, placed: ModelSettings) -> bool:
-        return any(_fits(placed, whole) for whole in total_resources_per_node().values())
+        return self.node_for(placed) is not None
+
+    def node_for(self, placed: ModelSettings) -> str | None:
+        """The id of a node that is large enough for a replica."""
+        nodes = total_resources_per_node().items()
+        return next((node for node, whole in nodes if _fits(placed, whole)), None)
 
     def _share_of_cores(self, most_replicas: int) -> int:
         """Returns the most cores that each replica can have while all of them fit on the nodes."""
@@ -135,10 +141,11 @@ def needs_of(placed: ModelSettings) -> str:
 
 def _portable(settings: ModelSettings) -> ModelSettings:
     """Resolves paths and variables, since a replica has its own folder and environment."""
-    named = {name: getattr(settings, name) for name in ("model", "draft_model", "chat_template")}
+    models = {name: getattr(settings, name) for name in ("model", "draft_model")}
+    places = {name: ModelName.parse(model).place for name, model in models.items() if model}
     changes: dict[str, object] = {
-        name: str(Path(path).absolute())
-        for name, path in named.items()
+        name: str(Path(getattr(settings, name)).absolute())
+        for name, path in (places | {"chat_template": settings.chat_template}).items()
         if path and os.path.exists(path)  # noqa: PTH110 - Path would raise on a template's text.
     }
     # This folder need not exist yet. Each replica expands a ~ to its own user's home.

@@ -12,6 +12,7 @@ from llm.errors import LoadError
 from pool.cluster.connection import QUIET_SERVE, Connection, needs_of, resources_of
 from pool.cluster.plan import Plan, forget, origin_of, record, recorded, version_of
 from pool.cluster.replica import Replica
+from pool.cluster.revision import pinned
 from pool.cluster.router import PrefixRouter
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
@@ -42,6 +43,7 @@ class Deployer:
         if served and not self._connection.could_hold(placed):
             # The old replicas would be stopped for new ones that can never start.
             raise LoadError(f"no node can hold a replica ({needs_of(placed)})")
+        placed = pinned(placed, self._connection.node_for(placed))
         return Plan(origin, version_of(placed), placed)
 
     def deploy(self, plan: Plan) -> DeploymentHandle[Any]:

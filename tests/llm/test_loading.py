@@ -1,11 +1,8 @@
 import json
 import re
 import shutil
-from types import SimpleNamespace
 
-import httpx2
 import pytest
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from llm.backends.device import Device
 from llm.errors import LoadError
@@ -13,6 +10,7 @@ from llm.frontend.request import Chat, Message, Request, Sampling
 from llm.loading import load_model
 from llm.settings import EngineSettings
 from tests.support.families import VARIANTS
+from tests.support.hub import serving_hub
 from tests.support.models import SMOL_VOCAB, edit_json, make_small
 
 
@@ -27,23 +25,9 @@ def sharded(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(sharded, tmp_path, monkeypatch):
-    """Serves `folder` in place of the hub, and shows which weights were asked for."""
-    folder, snapshot = shutil.copytree(sharded, tmp_path / "hub"), tmp_path / "commit"
-    snapshot.mkdir()
-
-    def download(model, allow_patterns, **_):
-        for pattern in allow_patterns:
-            for path in folder.glob(pattern):
-                shutil.copy(path, snapshot)
-        return snapshot
-
-    monkeypatch.setattr("llm.weights.hub.hf_hub_download", lambda _, name: snapshot / name)
-    monkeypatch.setattr("llm.weights.hub.snapshot_download", download)
-    return SimpleNamespace(
-        folder=folder,
-        fetched_weights=lambda: {path.name for path in snapshot.glob("*.safetensors")},
-    )
+def hub(sharded, tmp_path):
+    with serving_hub(shutil.copytree(sharded, tmp_path / "hub"), tmp_path / "cache") as hub:
+        yield hub
 
 
 def load(model, **settings):
@@ -157,17 +141,6 @@ def test_a_cut_or_missing_file_is_named(folder, name):
     assert name.split(".")[0] in refusal(folder)
     (folder / name).unlink()
     assert name.split(".")[0] in refusal(folder)
-
-
-@pytest.mark.parametrize(
-    ("kind", "cause"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "neither a folder")]
-)
-def test_the_hubs_refusals(kind, cause, monkeypatch):
-    def refuse(*_, **__):
-        raise kind("no", response=httpx2.Response(401, request=httpx2.Request("GET", "/")))
-
-    monkeypatch.setattr("llm.weights.hub.hf_hub_download", refuse)
-    assert cause in refusal("someone/model")
 
 
 @pytest.mark.parametrize(

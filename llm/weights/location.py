@@ -1,0 +1,111 @@
+"""Decides which files a model's name stands for, on disk or in which commit on the hub."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import constants, is_offline_mode
+
+from llm.errors import LoadError
+from llm.weights.gguf_names import gguf_models, listed_quants
+from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
+from llm.weights.hub_cache import RepoCache
+from llm.weights.model_name import ModelName
+from llm.weights.safetensors_source import SMALL_FILES, SafetensorsSource
+
+log = logging.getLogger(__name__)
+
+# A cache that transformers filled has these, where the repository has them, and few of the others.
+_FILES_THAT_MATTER = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    name: ModelName
+    folder: Path
+    gguf: list[str]  # The model's GGUF files within the folder. Empty for safetensors.
+    snapshot: Snapshot | None = None
+
+    def safetensors(self) -> SafetensorsSource:
+        on_hub = self.snapshot.names if self.snapshot else ()
+        return SafetensorsSource(self.folder, str(self.name), on_hub)
+
+    def fetch_small_files(self) -> None:
+        if self.snapshot and not self.gguf:
+            self.snapshot.fetch(list(filter(_is_small, self.snapshot.names)))
+
+    def fetch_weights(self) -> None:
+        if self.snapshot:
+            self.snapshot.fetch(self._weight_files())
+
+    def is_fetched(self) -> bool:
+        assert self.snapshot
+        small = [] if self.gguf else [n for n in _FILES_THAT_MATTER if n in self.snapshot.names]
+        return all((self.folder / name).is_file() for name in small + self._weight_files())
+
+    def _weight_files(self) -> list[str]:
+        return self.gguf or self.safetensors().weight_files()
+
+
+def locate(model: str, revision: str | None) -> Location:
+    name = ModelName.parse(model)
+    if not name.path:
+        return _locate_on_hub(name, revision or constants.DEFAULT_REVISION)
+    if revision:
+        raise LoadError(f"revision applies to a model on the hub, but {name.place} is a local path")
+    gguf = name.local_gguf()
+    return Location(name, gguf[0].parent if gguf else name.path, [path.name for path in gguf])
+
+
+def _locate_on_hub(name: ModelName, revision: str) -> Location:
+    """The revision's current commit, or a cached one if that cannot be had."""
+    snapshots = cached_snapshots(name.place, revision)
+    cached = _first_fetched(name, snapshots)
+    try:
+        snapshot = current_snapshot(name.place, revision)
+        location = _within(name, snapshot)
+        location.fetch_small_files()
+        # A failure later would be too late to go back, since the config would have been read.
+        if cached:
+            location.fetch_weights()
+    except LoadError as error:
+        if not cached:
+            raise LoadError(f"{error}{_cached_quants(snapshots)}") from error
+        if not is_offline_mode():
+            log.warning("Using the cached commit %s: %s", cached.folder.name, error)
+        location = cached
+    else:
+        RepoCache(name.place).set_ref(revision, snapshot.commit)
+    log.info("%s is at commit %s", name.place, location.folder.name)
+    return location
+
+
+def _within(name: ModelName, snapshot: Snapshot) -> Location:
+    return Location(name, snapshot.folder, name.gguf_among(snapshot.names), snapshot)
+
+
+def _first_fetched(name: ModelName, snapshots: list[Snapshot]) -> Location | None:
+    for snapshot in snapshots:
+        with suppress(LoadError):  # This commit may lack the quant.
+            if (location := _within(name, snapshot)).is_fetched():
+                return location
+    return None
+
+
+def _cached_quants(snapshots: list[Snapshot]) -> str:
+    """Tells a user who is offline what could be served instead."""
+    models = gguf_models(n for x in snapshots for n in x.names if (x.folder / n).is_file())
+    return f"; the cache has {listed_quants(models)}" if models and is_offline_mode() else ""
+
+
+def _is_small(name: str) -> bool:
+    depth = name.count("/")
+    return any(fnmatchcase(name, each) and each.count("/") == depth for each in SMALL_FILES)
