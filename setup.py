@@ -13,7 +13,7 @@ KERNELS = Path("llm/backends/cpu/kernels")
 
 # Results stay bit-identical across code paths only if the compiler fuses no arithmetic itself.
 COMMON_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
 BUILDS: dict[str, list[str]] = {"portable": []}

@@ -4,11 +4,13 @@
 //   [superblock][header_words]: the scales and offsets, where the Coding's fields say
 //   [unit][bits]:               the codes
 // A unit's codes lie in one or two planes, so that 5 bits are 4 and then 1. Each byte of a plane's
-// word belongs to one input of a quad, and holds the bits of as many quads as fit.
+// word belongs to one input of a quad, and holds the bits of as many quads as fit. Codes that
+// are floats lie as [input][PANEL] instead.
 #pragma once
 
 #include "code_dots.h"
 #include "matrix.h"
+#include "small_floats.h"
 
 enum { CODED_ROWS = VECTOR_ROWS, SHORT_GROUP = UNIT / 2, UNIT_QUADS = UNIT / QUAD };
 
@@ -29,17 +31,16 @@ INLINE size_t coded_operands_index(unsigned row, int at, int depth) {
 // One slice of one panel, with its scales and offsets as floats.
 typedef struct {
     Vec scales[SLICE_DEPTH / SHORT_GROUP][2], offsets[SLICE_DEPTH / SHORT_GROUP][2];
-    // Integer codes become bytes. Floats become a panel of bf16, and one of what that leaves out.
-    Vec unpacked[SLICE_DEPTH], remainders[SLICE_DEPTH];
+    Vec unpacked[SLICE_DEPTH / QUAD * 2];
     const Coding *coding;
     const uint8_t *codes;
     int depth;
 } CodedSlice;
 
 void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth);
-// Points `codes` at a byte or a bf16 for each weight.
+// Points `codes` at a byte for each integer code.
 void unpack_slice(CodedSlice *slice, Prefetch prefetch);
-// One output's weights, from a slice that is unpacked.
+// One output's weights, from a slice whose integers are unpacked.
 void read_slice_output(const CodedSlice *slice, int output, float *to);
 
 // Each writes [row][PANEL] sums. The first takes a slice that is not unpacked.

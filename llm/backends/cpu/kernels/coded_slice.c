@@ -1,15 +1,6 @@
 // Decodes a slice of a coded panel: its scales and offsets, and its codes.
 #include "coded.h"
 
-// Widens the small float in the highest bits of each lane, whose other bits are zero.
-// No step meets a subnormal float32, which some processors take long over.
-INLINE Vec widen_float(Bits top, const int exponent_bits) {
-    const int bias = (1 << (exponent_bits - 1)) - 1;
-    const Vec normal = (Vec)(((top & 0x7fffffff) >> (8 - exponent_bits)) + ((127 - bias) << 23));
-    const Vec subnormal = vec_fma(normal, vec_splat(2), vec_splat(-2.0f / (1 << bias)));
-    return (Vec)((Bits)vec_min(normal, subnormal) | (top & 0x80000000));
-}
-
 INLINE Vec read_number(const Field *field, const uint8_t *header, int start, int half,
                        const int kind) {
     const Bits words = load_words(header, (unsigned)start / 32, half);
@@ -87,36 +78,9 @@ INLINE void unpack_integers(CodedSlice *slice, Prefetch prefetch, const int bits
     }
 }
 
-INLINE Vec as_bf16_pair(Vec first, Vec second) {
-    return (Vec)((Bits)first >> 16 | ((Bits)second & 0xffff0000));
-}
-
-INLINE Vec past_bf16(Vec values) { return values - (Vec)((Bits)values & 0xffff0000); }
-
-// bf16 holds an 8-bit float exactly, and two of them hold a 16-bit one.
-INLINE void unpack_floats(CodedSlice *slice, Prefetch prefetch, const int bits) {
-    const int rows = slice->depth * bits / 32, step = ceil_div(prefetch.bytes, rows);
-    const int pairs = 16 / bits, exponent_bits = bits == 16 ? 5 : 4;
-    const uint32_t top = ~0u << (32 - bits);
-    const uint8_t *codes = slice->codes;
-    for (int row = 0; row < rows; row++, prefetch.from += step) {
-        prefetch_two_vectors(prefetch.from);
-        UNROLLED for (int at = 0; at < 2 * pairs; at++) {
-            const Bits pair = load_words(codes, row, at % 2) >> (at / 2 * 16);
-            const Vec first = widen_float(pair << (32 - bits), exponent_bits);
-            const Vec second = widen_float(pair << (32 - 2 * bits) & top, exponent_bits);
-            slice->unpacked[2 * pairs * row + at] = as_bf16_pair(first, second);
-            if (bits == 16)
-                slice->remainders[2 * row + at] = as_bf16_pair(past_bf16(first), past_bf16(second));
-        }
-    }
-}
-
 void unpack_slice(CodedSlice *slice, Prefetch prefetch) {
     const Coding *coding = slice->coding;
-    if (has_float_codes(coding)) {
-        coding->bits == 16 ? unpack_floats(slice, prefetch, 16) : unpack_floats(slice, prefetch, 8);
-    } else if (coding->kind == TABLE) {
+    if (coding->kind == TABLE) {
         uint8_t levels[16];
         memcpy(levels, coding->levels, sizeof levels);
         unpack_integers(slice, prefetch, 4, levels);
@@ -133,11 +97,9 @@ static float read_code(const CodedSlice *slice, int output, int at) {
         const uint8_t byte = slice->codes[(at / QUAD * PANEL + output) * QUAD + at % QUAD];
         return (WIDE_CODES_ARE_SIGNED ? (int8_t)byte : byte) + coding->base;
     }
-    const size_t offset = panel_index(output, at, 0) * sizeof(Bf16);
-    Bf16 code, remainder = 0;
-    memcpy(&code, slice->codes + offset, sizeof code);
-    if (coding->bits == 16) memcpy(&remainder, (char *)slice->remainders + offset, sizeof code);
-    return bf16_to_float(code) + bf16_to_float(remainder);
+    const int bits = coding->bits, first = at * PANEL + output / LANES * LANES;
+    const Vec codes = load_small_floats(slice->codes + first * bits / 8, bits);
+    return codes[output % LANES] * float_shortfall(bits);
 }
 
 void read_slice_output(const CodedSlice *slice, int output, float *to) {

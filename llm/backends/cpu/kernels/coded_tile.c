@@ -1,4 +1,4 @@
-// Multiplies rows of operands by a slice of a coded panel.
+// Multiplies rows of operands by a slice of integer codes.
 //
 // A group's integer dots are exact, and every way to multiply ends a group with `end_group`.
 // So a row has the same bits alone and in a tile.
@@ -120,26 +120,4 @@ void multiply_coded_tile(const CodedSlice *slice, const CodedOperands *operands,
     : range == PLAIN_CODES ? MULTIPLY_IN(count, PLAIN_CODES)  \
                            : MULTIPLY_IN(count, WIDE_CODES)
     WITH_CONSTANT_ROWS(rows, CODED_ROWS, MULTIPLY)
-}
-
-void multiply_float_tile(const CodedSlice *slice, const Operand *operands, int rows, float *sums,
-                         Prefetch prefetch) {
-    const int group = slice->coding->group, terms = slice->coding->bits / 8;
-    _Alignas(64) float products[TILE_ROWS * PANEL];
-    Tile tile = {.sums = products, .sums_stride = PANEL};
-    tile.prefetch_bytes = ceil_div(prefetch.bytes, terms * slice->depth / 2);
-    memset(sums, 0, rows * PANEL * sizeof(float));
-    for (int first = 0; first < slice->depth; first += group)
-        for (int term = 0; term < terms; term++) {
-            tile.operands = operands + first * TILE_ROWS;
-            tile.panel = (const Bf16 *)(term ? slice->remainders : slice->unpacked) + first * PANEL;
-            tile.depth = min_int(group, slice->depth - first);
-            tile.prefetch = prefetch.from;
-            multiply_tile(&tile, rows);
-            prefetch.from += tile.prefetch_bytes * tile.depth / 2;
-            const Vec *scales = slice->scales[first / group];
-            for (int at = 0; at < rows * PANEL; at += LANES)
-                vec_store(sums + at, vec_fma(vec_load(products + at), scales[at / LANES % 2],
-                                             vec_load(sums + at)));
-        }
 }

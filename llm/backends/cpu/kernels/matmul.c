@@ -114,15 +114,15 @@ static __attribute__((noinline)) void multiply_coded_slice(const Matmul *matmul,
                                                            bool is_first, Finish finish) {
     const Coding *coding = matmul->matrix->coding;
     const bool has_floats = has_float_codes(coding), is_one_row = block.end - block.first == 1;
-    const bool unpacks = has_floats || (!is_one_row && coding->bits < 8);
-    const int tile_rows = has_floats ? TILE_ROWS : CODED_ROWS, width = matmul->input.width;
-    const int passes = ceil_div(block.end - block.first, tile_rows) + unpacks;
+    const bool unpacks = !is_one_row && coding->bits < 8;
+    const int width = matmul->input.width;
+    const int passes = ceil_div(block.end - block.first, CODED_ROWS) + unpacks;
     slice.next.bytes = ceil_div(bytes_for_depth(matmul->matrix, slice.depth), passes);
     CodedSlice coded;
     open_slice(&coded, coding, slice.weights, slice.depth);
     if (unpacks) unpack_slice(&coded, slice.next), slice.next.from += slice.next.bytes;
-    for (int row = block.first; row < block.end; row += tile_rows, totals += tile_rows * PANEL) {
-        const int rows = min_int(tile_rows, block.end - row);
+    for (int row = block.first; row < block.end; row += CODED_ROWS, totals += CODED_ROWS * PANEL) {
+        const int rows = min_int(CODED_ROWS, block.end - row);
         _Alignas(64) float sums[TILE_ROWS * PANEL];
         float *out = is_first && !finish ? totals : sums;
         if (has_floats) {

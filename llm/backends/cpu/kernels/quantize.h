@@ -8,8 +8,6 @@
 
 enum { GROUP_VECS = MAX_GROUP / LANES, SEGMENT_VECS = SEGMENT / LANES };
 
-typedef int8_t Bytes __attribute__((vector_size(LANES)));
-
 // Multiplies by a Hadamard matrix.
 INLINE void rotate_segment(Vec *from_and_to) {
     Vec segment[SEGMENT_VECS];

@@ -36,9 +36,19 @@ INLINE void transpose(const Repack *repack, int panel, int half, int superblock,
     }
 }
 
+// Stores the floats of one row of words input by input.
+INLINE void store_floats(uint8_t *row, int half, Bits words, int bits) {
+    for (int input = 0; input < 32 / bits; input++, words >>= bits) {
+        uint8_t *to = row + (2 * input + half) * LANES * bits / 8;
+        const Halves halves = __builtin_convertvector(words, Halves);
+        const Bytes bytes = __builtin_convertvector(words, Bytes);
+        bits == 16 ? memcpy(to, &halves, sizeof halves) : memcpy(to, &bytes, sizeof bytes);
+    }
+}
+
 // Writes a superblock's header and the codes of its first `depth` inputs.
-INLINE void move_bits(const Repack *repack, uint32_t words[][LANES], int depth, uint8_t *header,
-                      uint8_t *codes) {
+INLINE void move_bits(const Repack *repack, uint32_t words[][LANES], int half, int depth,
+                      uint8_t *header, uint8_t *codes) {
     const Coding *coding = repack->matrix.coding;
     const int header_words = coding->header_words;
     const BitMove *move = repack->moves, *end = move + repack->move_count;  // Sorted by target.
@@ -50,8 +60,11 @@ INLINE void move_bits(const Repack *repack, uint32_t words[][LANES], int depth, 
             moved ^= (source << left | source >> (-left & 31)) & (uint32_t)move->mask;
         }
         const int in_codes = target - header_words;
-        vec_store(in_codes < 0 ? header + target * PAIR_BYTES : codes + in_codes * PAIR_BYTES,
-                  (Vec)moved);
+        uint8_t *row = in_codes < 0 ? header + target * PAIR_BYTES : codes + in_codes * PAIR_BYTES;
+        if (in_codes >= 0 && has_float_codes(coding))
+            store_floats(row, half, moved, coding->bits);
+        else
+            vec_store(row + half * sizeof(Vec), (Vec)moved);
     }
 }
 
@@ -67,8 +80,7 @@ static void run_repack(const Repack *repack, int panel, int thread) {
         for (int at = start; at < end; at += SUPERBLOCK) {
             for (int half = 0; half < 2; half++) {
                 transpose(repack, panel, half, at / SUPERBLOCK, word_count, words);
-                move_bits(repack, words, min_int(SUPERBLOCK, end - at), header + half * sizeof(Vec),
-                          codes + half * sizeof(Vec));
+                move_bits(repack, words, half, min_int(SUPERBLOCK, end - at), header, codes);
             }
             header += header_bytes, codes += SUPERBLOCK / UNIT * matrix->coding->bits * PAIR_BYTES;
         }

@@ -25,6 +25,7 @@
 #endif
 
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }

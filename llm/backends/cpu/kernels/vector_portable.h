@@ -16,8 +16,8 @@ INLINE Vec vec_max(Vec a, Vec b) { return vec_choose(a > b, a, b); }
 INLINE Vec vec_min(Vec a, Vec b) { return vec_choose(a < b, a, b); }
 
 INLINE Ints look_up_bytes(const uint8_t table[16], Ints indexes) {
-    typedef uint8_t Bytes __attribute__((vector_size(sizeof(Vec))));
-    Bytes bytes = (Bytes)indexes;
+    typedef uint8_t Indexes __attribute__((vector_size(sizeof(Vec))));
+    Indexes bytes = (Indexes)indexes;
     for (int at = 0; at < (int)sizeof bytes; at++) bytes[at] = table[bytes[at]];
     return (Ints)bytes;
 }
