@@ -51,6 +51,11 @@ def rows_by_head(heads: int, *widths: int) -> tuple[Tensor, ...]:
     return torch.split(torch.arange(heads * sum(widths)).view(heads, -1), list(widths), dim=1)
 
 
+def either(usual: Matrix, other: Matrix) -> Matrix:
+    """A matrix that may be stored in the layouts of both."""
+    return replace(usual, layouts=usual.layouts + other.layouts)
+
+
 @dataclass
 class Builder:
     """A `name` is a module's path in the checkpoint, such as `layers.3.mlp`."""
@@ -144,36 +149,35 @@ class Builder:
         return Mlp(up=joined(*up, is_gated=True), down=joined(down), activation=self.activation)
 
     def experts(
-        self, name: str, count: int, active: int, width: int, names: tuple[str, ...] = MLP_NAMES
-    ) -> ExpertsSpec:
-        """Gated experts, stored one by one under `names`, or all in two tensors."""
-        hidden = self.hidden
-        up, down = _mlp_parts(f"{name}.{{}}", names, width, hidden)
-        stacked = partial(Part, may_be_transposed=True)  # Qwen3-VL's were published that way.
-        stacked_up = stacked(name=f"{name}.gate_up_proj", shape=(count, 2 * width, hidden))
-        stacked_down = stacked(name=f"{name}.down_proj", shape=(count, hidden, width))
-        return self.stacked_experts(count, active, width, (up, (stacked_up,)), (down, stacked_down))
-
-    def stacked_experts(
         self,
+        name: str,
         count: int,
         active: int,
         width: int,
-        up_layouts: tuple[tuple[Part, ...], ...],
-        down_layouts: tuple[Part, ...],
+        names: tuple[str, ...] = MLP_NAMES,
+        stacked: tuple[Part, Part] | None = None,
     ) -> ExpertsSpec:
-        """Gated experts in any layouts."""
-        up = Matrix(
-            inputs=self.hidden,
-            outputs=2 * width,
-            layouts=up_layouts,
-            count=count,
-            active=active,
-            is_gated=True,
+        """Gated experts, stored one by one under `names`, or all in two tensors.
+
+        `stacked` gives those two, for a family that is published in a layout of its own.
+        """
+        hidden = self.hidden
+        up_parts, down_part = _mlp_parts(f"{name}.{{}}", names, width, hidden)
+        layouts = [(up_parts, (down_part,))]
+        if stacked:
+            layouts.insert(0, ((stacked[0],), (stacked[1],)))
+        else:
+            part = partial(Part, may_be_transposed=True)  # Qwen3-VL's were published that way.
+            ups = part(name=f"{name}.gate_up_proj", shape=(count, 2 * width, hidden))
+            downs = part(name=f"{name}.down_proj", shape=(count, hidden, width))
+            layouts.append(((ups,), (downs,)))
+        up_layouts, down_layouts = zip(*layouts, strict=True)
+        stack = partial(Matrix, count=count, active=active)
+        return ExpertsSpec(
+            up=stack(inputs=hidden, outputs=2 * width, layouts=up_layouts, is_gated=True),
+            down=stack(inputs=width, outputs=hidden, layouts=down_layouts),
+            activation=self.activation,
         )
-        layouts = tuple((part,) for part in down_layouts)
-        down = replace(up, inputs=width, outputs=self.hidden, layouts=layouts, is_gated=False)
-        return ExpertsSpec(up=up, down=down, activation=self.activation)
 
     def router(self, name: str, count: int) -> Matrix:
         """An error in it would change which expert wins, so it is never quantized."""
@@ -205,7 +209,7 @@ class Builder:
         table = self.table(embedding, vocab_size, self.hidden)
         head = linear_matrix(OUTPUT_MATRIX, vocab_size, self.hidden, role="vocabulary")
         if is_tied:  # Some tools keep a tied matrix under the head's name.
-            table.layouts += head.layouts
+            table = either(table, head)
         return Decoder(
             embedding=table,
             layers=tuple(layers),

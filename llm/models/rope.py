@@ -30,6 +30,8 @@ def read_rope(config: Options, head_dim: int, layer_type: str | None = None) -> 
             long, _ = compute(config.unwrapped, seq_len=short_limit + 1, layer_type=layer_type)
     else:
         raise UnsupportedError(f"RoPE scaling '{kind}'")
+    if divisors := getattr(config, "rope_divisors", None):  # GGUF's form of Llama 3's scaling.
+        short, long = short / torch.tensor(divisors), long / torch.tensor(divisors)
     if 2 * len(short) > head_dim:
         raise LoadError(f"config.json is not valid: RoPE is wider than a head of {head_dim}")
     # Proportional RoPE gives its last pairs a frequency of zero, so they need no work.

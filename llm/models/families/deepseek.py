@@ -59,8 +59,10 @@ def latent_attention(build: Builder, name: str) -> LatentAttention:
         rows = torch.cat([turned, others], dim=1).flatten()
         return linear_part(f"{name}.{module}", len(rows), inputs, rows)
 
-    def by_head(inputs: int, outputs: int, pick: Callable[[Tensor], Tensor]) -> Matrix:
-        part = Part(
+    def by_head(half: str, inputs: int, outputs: int, pick: Callable[[Tensor], Tensor]) -> Matrix:
+        """GGUF stores each `half` of the matrix apart, in the shape that is needed here."""
+        apart = Part(name=f"{name}.{half}.weight", shape=(heads, outputs, inputs))
+        whole = Part(
             name=f"{name}.kv_b_proj.weight",
             shape=(heads * (plain_dim + value_dim), rank),
             view=lambda w: pick(w.view(heads, plain_dim + value_dim, rank)),
@@ -68,7 +70,7 @@ def latent_attention(build: Builder, name: str) -> LatentAttention:
         return Matrix(
             inputs=inputs,
             outputs=outputs,
-            layouts=((part,),),
+            layouts=((whole,), (apart,)),
             count=heads,
             active=heads,
             role="precise",
@@ -93,8 +95,8 @@ def latent_attention(build: Builder, name: str) -> LatentAttention:
         input=joined(queries, rope_first(1, rank, "kv_a_proj_with_mqa", hidden)),
         query_norm=query_norm,
         query_up=query_up,
-        key_up=by_head(plain_dim, rank, lambda w: w[:, :plain_dim].mT),
-        value_up=by_head(rank, value_dim, lambda w: w[:, plain_dim:]),
+        key_up=by_head("k_b_proj", plain_dim, rank, lambda w: w[:, :plain_dim].mT),
+        value_up=by_head("v_b_proj", rank, value_dim, lambda w: w[:, plain_dim:]),
         output=linear_matrix(f"{name}.o_proj", hidden, heads * value_dim),
     )
 

@@ -46,5 +46,5 @@ def _moe(build: Builder, name: str) -> Moe:
     return Moe(
         router=build.router(f"{name}.router", count),
         routing=RouterSpec(experts=count, active=active),
-        experts=build.stacked_experts(count, active, width, ((up,),), (down,)),
+        experts=build.experts(f"{name}.experts", count, active, width, stacked=(up, down)),
     )

@@ -1,12 +1,14 @@
 """Granite 3 and 4: dense or with experts, and with or without Mamba-2 layers."""
 
+from dataclasses import replace
+
 from llm.layers.attention import Attention
 from llm.layers.block import Layer
 from llm.layers.decoder import Decoder
 from llm.layers.mamba2 import Mamba2
 from llm.layers.mlp import Mlp
 from llm.layers.moe import Moe
-from llm.models.builder import Builder
+from llm.models.builder import Builder, either
 from llm.models.options import Options
 from llm.models.recurrent import mamba2_block
 from llm.models.registry import family
@@ -39,8 +41,7 @@ def granite_4(config: Options) -> Decoder:
             mixer: Attention | Mamba2 = _attention(build, name, has_rope)
         else:
             mixer = _mamba(build, f"{name}.mamba")
-        names = ("input_linear", "output_linear")
-        shared = build.mlp(f"{name}.shared_mlp", config.shared_intermediate_size, names)
+        shared = _shared_mlp(build, f"{name}.shared_mlp")
         feed_forward = _moe(build, name, shared) if config.num_local_experts else shared
         layers.append(build.layer(name, mixer, feed_forward, config.residual_multiplier))
     return _decoder(build, layers)
@@ -67,6 +68,12 @@ def _mamba(build: Builder, name: str) -> Mamba2:
     )
 
 
+def _shared_mlp(build: Builder, name: str) -> Mlp:
+    width = build.config.shared_intermediate_size
+    mlp = build.mlp(name, width, ("input_linear", "output_linear"))
+    return replace(mlp, up=either(mlp.up, build.mlp(name, width).up))  # GGUF splits it.
+
+
 def _moe(build: Builder, layer: str, shared: Mlp | None) -> Moe:
     config, name = build.config, f"{layer}.block_sparse_moe"
     count, active = config.num_local_experts, config.num_experts_per_tok
@@ -76,7 +83,7 @@ def _moe(build: Builder, layer: str, shared: Mlp | None) -> Moe:
     return Moe(
         router=build.router(f"{name}.router.layer", count),
         routing=RouterSpec(experts=count, active=active),
-        experts=build.stacked_experts(count, active, width, ((up,),), (down,)),
+        experts=build.experts(f"{name}.experts", count, active, width, stacked=(up, down)),
         shared=shared,
     )
 

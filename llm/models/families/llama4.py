@@ -68,7 +68,7 @@ def _feed_forward(build: Builder, name: str, index: int) -> Mlp | Moe:
         name=f"{name}.experts.gate_up_proj", shape=(count, 2 * width, hidden), is_transposed=True
     )
     down = Part(name=f"{name}.experts.down_proj", shape=(count, hidden, width), is_transposed=True)
-    experts = build.stacked_experts(count, active, width, ((up,),), (down,))
+    experts = build.experts(f"{name}.experts", count, active, width, stacked=(up, down))
     return Moe(
         router=build.router(f"{name}.router", count),
         routing=RouterSpec(experts=count, active=active, scoring="sigmoid", is_normalized=False),

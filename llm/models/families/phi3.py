@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llm.layers.decoder import Decoder
-from llm.models.builder import Builder
+from llm.models.builder import Builder, either
 from llm.models.families.llama import windowed_attentions
 from llm.models.options import Options
 from llm.models.registry import family
@@ -17,5 +17,6 @@ def phi3(config: Options) -> Decoder:
     for name, attention in windowed_attentions(build).items():
         qkv = linear_matrix(f"{name}.self_attn.qkv_proj", attention.input.outputs, build.hidden)
         mlp = build.mlp(f"{name}.mlp", names=("gate_up_proj", "down_proj"))
-        layers.append(build.layer(name, replace(attention, input=qkv), mlp))
+        fused = replace(attention, input=either(qkv, attention.input))
+        layers.append(build.layer(name, fused, mlp))
     return build.decoder(layers)

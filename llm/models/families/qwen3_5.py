@@ -7,7 +7,7 @@ import torch
 from llm.layers.attention import Attention
 from llm.layers.decoder import Decoder
 from llm.layers.deltanet import GatedDeltaNet
-from llm.models.builder import Builder, rows_by_head
+from llm.models.builder import Builder, either, rows_by_head
 from llm.models.families.qwen3 import feed_forward
 from llm.models.options import Options
 from llm.models.recurrent import conv_spec, scan_spec
@@ -58,16 +58,14 @@ def _deltanet(build: Builder, name: str) -> GatedDeltaNet:
     )
     width = scan.heads * scan.value_dim
     channels = 2 * scan.key_heads * scan.key_dim + width
+    inputs = joined(
+        linear_part(f"{name}.in_proj_qkv", channels, build.hidden),
+        linear_part(f"{name}.in_proj_z", width, build.hidden),
+    )
+    controls = [linear_part(f"{name}.in_proj_{each}", scan.heads, build.hidden) for each in "ba"]
     if config.model_type == "qwen3_next":
-        inputs, controls = _parts_by_key_head(build, name, scan)
-    else:
-        inputs = [
-            linear_part(f"{name}.in_proj_qkv", channels, build.hidden),
-            linear_part(f"{name}.in_proj_z", width, build.hidden),
-        ]
-        controls = [
-            linear_part(f"{name}.in_proj_{each}", scan.heads, build.hidden) for each in "ba"
-        ]
+        by_key_head, controls = _parts_by_key_head(build, name, scan)
+        inputs = either(joined(*by_key_head), inputs)  # GGUF has them as Qwen3.5 does.
     # All heads share these weights, and unlike the other norms' they have no offset.
     norm_weight = Vector(
         name=f"{name}.norm.weight",
@@ -75,7 +73,7 @@ def _deltanet(build: Builder, name: str) -> GatedDeltaNet:
         transform=lambda w: w.repeat(scan.heads),
     )
     return GatedDeltaNet(
-        input=joined(*inputs),
+        input=inputs,
         controls=joined(*controls, role="precise"),
         conv=conv_spec(f"{name}.conv1d", channels, config.linear_conv_kernel_dim, build.activation),
         scan=scan,
