@@ -5,10 +5,12 @@ transformers can read these too, but it splits text like GPT-2 for any name that
 
 import logging
 from collections.abc import Mapping
+from itertools import repeat
 from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct, field
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
@@ -33,8 +35,7 @@ _END_NAMES = frozenset(
 )
 # Some files of Gemma call these ordinary text.
 _ALWAYS_CONTROL = ("<start_of_turn>", "<end_of_turn>")
-# Phi-3's other added tokens swallow the whitespace after them, which no file records.
-_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_PHI_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -136,6 +137,10 @@ def _read_vocabulary(metadata: Mapping[str, Any]) -> _Vocabulary:
         )
     if model == "llama":
         given = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | given
+    # Granite 3 has StarCoder's vocabulary and name, but does not split off digits first.
+    is_granite = metadata.get("general.architecture") in ("granite", "granitemoe")
+    if is_granite and given.get("pre") == "refact":
+        given["pre"] = "gpt-2"
     # A missing token is sometimes written as -1, in an unsigned number.
     given = {key: value for key, value in given.items() if value not in (-1, 2**32 - 1)}
     try:
@@ -200,8 +205,8 @@ def _byte_level(vocabulary: _Vocabulary) -> Tokenizer:
 def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
     ids, unknown = _token_ids(vocabulary), vocabulary.unknown_token_id
     # The converter writes Gemma's runs of spaces as they are typed.
-    for text in [text for text in ids if text[:2] == "  " and not text.strip(" ")]:
-        if (spelled := _SPACE * len(text)) not in ids:
+    for length in range(2, _LONGEST_PIECE):
+        if (text := " " * length) in ids and (spelled := _SPACE * length) not in ids:
             ids[spelled] = ids.pop(text)
             vocabulary.tokens[ids[spelled]] = spelled
     find_merges = _stored_merges if vocabulary.is_gemma4 else _implied_merges
@@ -244,45 +249,57 @@ def _set_normalizer(
 def _stored_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     if not vocabulary.merges:
         raise _corrupt("it has no merges")
-    # tokenizers panics on some of these, and reports the other faults of merges well.
-    for merge in vocabulary.merges:
-        if merge.replace(" ", "", 1) not in ids:
-            raise _corrupt(f"the merge {merge!r:.40} makes no token")
+    # tokenizers reports a merge that makes no token, but panics if it is longer than any token.
+    longest = max(vocabulary.merges, key=lambda merge: len(merge.encode()))
+    if longest.replace(" ", "", 1) not in ids:
+        raise _corrupt(f"the merge {longest!r:.40} makes no token")
     return [merge.partition(" ")[::2] for merge in vocabulary.merges]
 
 
 def _implied_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the piece with the highest score."""
-    kinds, scores = vocabulary.token_type, vocabulary.scores
-    if max(map(len, ids)) > _LONGEST_PIECE:
+    texts, kinds = np.array(vocabulary.tokens, dtype=object), np.array(vocabulary.token_type)
+    lengths, scores = np.array(list(map(len, vocabulary.tokens))), np.array(vocabulary.scores)
+    if lengths.max() > _LONGEST_PIECE:
         raise _corrupt(f"it has a token of more than {_LONGEST_PIECE} characters")
+    is_joined = kinds == _NORMAL
     # Without a tokenizer.model, the converter gives all pieces one score.
-    if len({score for score, kind in zip(scores, kinds, strict=True) if kind == _NORMAL}) == 1:
-        scores = [-token for token in range(len(scores))]
-    ranked = []
-    for text, token in ids.items():
-        if kinds[token] == _NORMAL:
-            score = scores[token]
-        elif kinds[token] == _USER_DEFINED and not text.strip(_SPACE + "\t\n"):
-            score = float("inf")  # SentencePiece finds these before it joins anything.
-        else:
-            continue
-        for cut in range(1, len(text)):
-            if (right := text[cut:]) in ids and (left := text[:cut]) in ids:
-                ranked.append((score, cut, len(right), (left, right)))
+    if len(np.unique(scores[is_joined])) == 1:
+        scores = -np.arange(len(scores), dtype=float)
+    # SentencePiece finds Gemma's runs of whitespace before it joins anything.
+    for token in np.flatnonzero(kinds == _USER_DEFINED):
+        if not texts[token].strip(_SPACE + "\t\n"):
+            is_joined[token], scores[token] = True, np.inf
+
+    def ids_of(part: slice, pieces: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(ids.get, map(itemgetter(part), texts[pieces]), repeat(-1)), int)
+
+    # Gemma has 1.5 million places to cut a piece, too many for a loop in Python.
+    pieces, found = np.flatnonzero(is_joined), []
+    for cut in range(1, lengths.max() + 2):
+        pieces = pieces[lengths[pieces] > cut]
+        lefts = ids_of(slice(cut), pieces)
+        some, lefts = pieces[lefts >= 0], lefts[lefts >= 0]
+        rights = ids_of(slice(cut, None), some)
+        found.append(np.stack([some, lefts, rights])[:, rights >= 0])
+    joined, lefts, rights = np.concatenate(found, axis=1)
     # Among equal scores the leftmost pair wins, so a run keeps growing from its start.
-    ranked.sort(key=itemgetter(0, 1, 2), reverse=True)
-    return [each[-1] for each in ranked]
+    order = np.lexsort((-lengths[rights], -lengths[lefts], -scores[joined]))
+    return list(zip(texts[lefts[order]], texts[rights[order]], strict=True))
 
 
 def _added_tokens(vocabulary: _Vocabulary) -> list[AddedToken]:
-    is_phi3 = vocabulary.is_phi3
+    # Most of Phi's added tokens swallow the whitespace beside them, which no file records.
+    is_phi4 = vocabulary.pre == "dbrx" and "<|im_sep|>" in vocabulary.tokens
+    is_phi4_mini = vocabulary.pre == "gpt-4o" and "<|tag|>" in vocabulary.tokens
+    strips_after = is_phi4_mini or vocabulary.is_phi3
     return [
         AddedToken(
             text,
             special=kind != _USER_DEFINED,
             normalized=False,
-            rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE,
+            lstrip=is_phi4,
+            rstrip=is_phi4 or (strips_after and text not in _PHI_KEEPS_SPACE),
         )
         for text, kind in zip(vocabulary.tokens, vocabulary.token_type, strict=True)
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
