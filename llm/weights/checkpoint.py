@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.errors import LoadError
+from llm.weights.gguf.source import GgufSource
 from llm.weights.location import locate
 from llm.weights.quantized import Weight
 from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE
@@ -40,7 +41,7 @@ class Checkpoint:
         if not self.gguf_file:
             return self._safetensors
         self._location.fetch_weights()
-        raise LoadError(f"{self.gguf_file} is a GGUF file; only safetensors weights load")
+        return GgufSource(self.folder / self.gguf_file)
 
     def fetch_weights(self) -> None:
         self._location.fetch_weights()
