@@ -10,7 +10,6 @@ from llm.errors import LoadError
 from llm.models.rope import refuse_unusable_rope, stretched_context
 from llm.weights.checkpoint import Checkpoint
 
-_QUANTIZED = "quantized checkpoints are not supported; use the original weights"
 _MOST_LAYERS = 4096
 _SIZES = {
     "num_hidden_layers": _MOST_LAYERS,
@@ -59,8 +58,6 @@ class ModelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
-    if checkpoint.has_file("hf_quant_config.json"):  # ModelOpt may leave config.json as it was.
-        raise LoadError(_QUANTIZED)
     return parse_config(checkpoint.config())
 
 
@@ -101,8 +98,6 @@ def invalid_config(error: Exception) -> LoadError:
 
 
 def _check_section(section: dict[str, Any]) -> None:
-    if section.get("quantization_config") or section.get("quantization"):  # The second is MLX's.
-        raise LoadError(_QUANTIZED)
     for name, most in _SIZES.items():
         if isinstance(value := section.get(name), int) and not 1 <= value <= most:
             raise LoadError(f"config.json is not valid: {name} is {value}, not from 1 to {most}")

@@ -10,6 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from llm.errors import LoadError, first_line
+from llm.weights.formats.decoder import WeightDecoder
+from llm.weights.formats.detect import find_section, pick_format
 from llm.weights.quantized import Weight
 from llm.weights.tokenizer import load_tokenizer
 
@@ -43,9 +45,15 @@ class SafetensorsSource:
         has_single_file = self.has_file(SINGLE_FILE) or SINGLE_FILE in on_hub
         self._is_sharded = self.has_file(SHARD_INDEX) and not has_single_file
         self._file_of: dict[str, Path] = {}
+        self._decoder: WeightDecoder | None = None  # Made once the weights are open.
 
     def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+        """Refuses an unknown format. A known one is under `quantization_config`, at the top."""
+        config = self.read_json("config.json")
+        if not (section := find_section(config, self.has_file, self.read_json)):
+            return config
+        pick_format(section)
+        return config | {"quantization_config": section}
 
     def generation_config(self) -> dict[str, Any] | None:
         name = "generation_config.json"
@@ -55,17 +63,13 @@ class SafetensorsSource:
         return load_tokenizer(self._folder)
 
     def tensor_names(self) -> Collection[str] | None:
-        if self._file_of:
-            return self._file_of.keys()
-        return self._weight_map().keys() if self._is_sharded else None
+        if self._decoder:
+            return self._decoder.names
+        return self._decoder_for(self._weight_map()).names if self._is_sharded else None
 
     def read(self, name: str) -> Weight:
-        """Maps the file anew each time, so that its pages are released with the tensor."""
-        with safe_open(self._file_of[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise LoadError(f"{name} is {tensor.dtype}; quantized checkpoints are not supported")
-        return tensor
+        assert self._decoder, "the weights are not open"
+        return self._decoder.read(name)
 
     def files(self) -> set[Path]:
         small = (path for pattern in SMALL_FILES for path in self._folder.glob(pattern))
@@ -86,6 +90,7 @@ class SafetensorsSource:
                     self._file_of |= dict.fromkeys(file.keys(), self._folder / name)
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"cannot read {name} of {self._model}: {error}") from error
+        self._decoder = self._decoder_for(self._file_of)
 
     def is_float32(self) -> bool:
         """Whether all its tensors are."""
@@ -106,6 +111,21 @@ class SafetensorsSource:
 
     def has_file(self, name: str) -> bool:
         return (self._folder / name).is_file()
+
+    def _decoder_for(self, stored_names: Collection[str]) -> WeightDecoder:
+        config = self.config()
+        section = config.get("quantization_config")
+        stored_format = pick_format(section) if section else None
+        return WeightDecoder(stored_format, stored_names, self._read_tensor, config)
+
+    def _read_tensor(self, name: str) -> torch.Tensor:
+        """Maps the file anew each time, so that its pages are released with the tensor."""
+        try:
+            with safe_open(self._file_of[name], "pt") as file:
+                tensor: torch.Tensor = file.get_tensor(name)
+        except SafetensorError as error:
+            raise LoadError(f"cannot read {name} of {self._model}: {first_line(error)}") from error
+        return tensor
 
     def _weight_map(self) -> dict[str, str]:
         try:

@@ -73,9 +73,9 @@ def test_fewer_layers_than_the_weights_hold(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "settings", "cause"),
     [
-        ({"quantization_config": {"bits": 4}}, {}, "quantized"),
-        ({"quantization": {"bits": 4}}, {}, "quantized"),
-        ({"text_config": {"quantization_config": {"bits": 4}}}, {}, "quantized"),
+        ({"quantization_config": {"bits": 4}}, {}, "has no quant_method"),
+        ({"quantization": {"bits": 4}}, {}, "MLX"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, {}, "'hqq'"),
         ({"model_type": "made_up"}, {}, "does not know the architecture 'made_up'"),
         ({"model_type": "t5"}, {}, "encoder-decoder"),
         ({"model_type": "deepseek_v32", "index_topk": 2048}, {}, "attention with an indexer"),
@@ -105,9 +105,9 @@ def test_what_cannot_run_is_refused_before_any_weights_are_fetched(hub, changes,
     assert not hub.fetched_weights()
 
 
-def test_a_model_that_modelopt_quantized_is_refused_before_it_is_fetched(hub):
-    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert "quantized" in refusal("someone/model")
+def test_an_unknown_algorithm_of_modelopt_is_refused_before_it_is_fetched(hub):
+    (hub.folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT8_SQ"}}')
+    assert "'INT8_SQ'" in refusal("someone/model")
     assert not hub.fetched_weights()
 
 

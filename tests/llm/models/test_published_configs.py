@@ -44,7 +44,9 @@ def outcome(config, folder):
 
 def expected(config):
     """The kind of outcome, and a pattern for every reason that is true."""
-    reasons = ["quantized"] if config != without_quantization(config) else []
+    reasons = ["MLX"] if "quantization" in config else []
+    if config["model_type"] in FALLBACK and config != without_quantization(config):
+        reasons.append("quantized")
     if config["model_type"] in REFUSED:
         reasons.append(REFUSED[config["model_type"]])
     if reasons:

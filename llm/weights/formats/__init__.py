@@ -1,0 +1,1 @@
+"""Reads quantized safetensors checkpoints. `detect` picks a format, and `decoder` applies it."""
