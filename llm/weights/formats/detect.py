@@ -13,7 +13,7 @@ _METHODS: dict[str, Callable[[Section], Format]] = {
     "auto-round": auto_round.from_config,
     "compressed-tensors": compressed_tensors.from_config,
     "fp8": fp8.from_config,
-    "fbgemm_fp8": fp8.from_config,
+    "fbgemm_fp8": fp8.fbgemm_from_config,
     "mxfp4": fp4.mxfp4_from_config,
     "modelopt": modelopt.from_config,
 }

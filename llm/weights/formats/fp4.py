@@ -3,6 +3,8 @@
 Twice an E2M1 number is an integer. So the codes index a table of integers, and a scale is halved.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,6 @@ from llm.weights.quantized import Codes, Factor, Quantized, assemble
 MXFP4_TILE = Tile(1, 32)
 NVFP4_TILE = Tile(1, 16)
 _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_MAGNITUDES = 0x77  # The bits of a byte that are not its two signs.
-_E8M0 = torch.float8_e8m0fnu
 
 
 def mxfp4_from_config(section: Section) -> Format:
@@ -31,16 +31,10 @@ def _decode_blocks(stored: StoredWeight) -> Quantized:
 def mxfp4_weight(stored: StoredWeight, data: Tensor, suffix: str) -> Quantized:
     """`suffix` is that of the scales, which are powers of two."""
     codes = Codes(data, 4, "table", levels=_DOUBLED)
-    scale = _take_scale(stored, data, suffix, (torch.uint8, _E8M0), MXFP4_TILE)
-    exponents = scale.values.view(torch.uint8)
-    # The lowest exponent has none below it. Writers give it to blocks of zeros, where it is moot.
-    if exponents.min() == 0:
-        lowest = data.unflatten(-1, (-1, 16))[exponents == 0]
-        if (lowest & _MAGNITUDES).any():
-            half = Factor(torch.full((1, 1), 0.5, dtype=torch.bfloat16), 2 * data.shape[-1])
-            return assemble("MXFP4", codes, [scale, half])
-    halved = exponents.clamp(min=1).sub_(1).view(_E8M0)
-    return assemble("MXFP4", codes, [Factor(halved, scale.span)])
+    scale = _take_scale(stored, data, suffix, (torch.uint8, torch.float8_e8m0fnu), MXFP4_TILE)
+    weight = assemble("MXFP4", codes, [scale])
+    halved = replace(weight.format.scales[0], zero=1)
+    return replace(weight, format=replace(weight.format, scales=(halved,)))
 
 
 def nvfp4_weight(

@@ -36,8 +36,16 @@ def from_config(section: Section) -> Format:
         raise unsupported("FP8's fmt", settings.fmt, ["e4m3"])
     if settings.expert_dtype and settings.expert_dtype.lower() != "fp8":
         raise unsupported("FP8's expert_dtype", settings.expert_dtype, ["fp8"])
-    block = settings.weight_block_size
-    tiles = [block_tile("FP8", block, BLOCK_SIZES[-1])] if block else [PER_TENSOR, PER_CHANNEL]
+    if block := settings.weight_block_size:
+        return _with_tiles(block_tile("FP8", block, BLOCK_SIZES[-1]))
+    return _with_tiles(PER_TENSOR, PER_CHANNEL)
+
+
+def fbgemm_from_config(section: Section) -> Format:
+    return _with_tiles(PER_CHANNEL)
+
+
+def _with_tiles(*tiles: Tile) -> Format:
     decode = partial(_decode, tiles=tiles)
     return Format(codes=("",), companions=("_scale", "_scale_inv"), decode=decode)
 

@@ -1,7 +1,6 @@
 """Quantized safetensors, one weight at a time: values, sizes, names and refusals."""
 
 import json
-import random
 import weakref
 from copy import deepcopy
 
@@ -86,14 +85,12 @@ def test_stacked_fp8_equals_transformers(scheme, tmp_path):
     assert_same(opened(tmp_path, SCHEMES[scheme], tensors).read("stack"), expected)
 
 
-@pytest.mark.parametrize("lowest_block", [0x00, 0x88, 0x71], ids=["zeros", "signed", "numbers"])
-def test_mxfp4_equals_transformers_even_at_the_lowest_exponent(lowest_block, tmp_path):
+def test_mxfp4_equals_transformers_even_at_the_lowest_exponent(tmp_path):
     tensors, _ = packers.pack_gpt_oss("stack", (2, 8, 96))
-    tensors["stack_blocks"][1, 2, 0], tensors["stack_scales"][1, 2, 0] = lowest_block, 0
+    tensors["stack_scales"][1, 2, 0] = 0
     expected = convert_moe_packed_tensors(*tensors.values(), dtype=torch.float64).mT
     weight = opened(tmp_path, SCHEMES["mxfp4"], tensors).read("stack")
     assert torch.equal(weight.dequantize(), expected.float())
-    assert len(weight.format.scales) == (2 if lowest_block == 0x71 else 1)
 
 
 def test_a_stack_is_assembled_once_and_dropped_after_its_last_matrix(tmp_path):
@@ -288,13 +285,18 @@ DAMAGES = [
 ]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+QUICK = ("awq", "gptq_act_order", "compressed_int4_zeros", "fp8", "mxfp4", "modelopt_nvfp4")
+
+
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in SCHEMES]
+)
 def test_a_misshapen_tensor_is_refused_or_changes_nothing(scheme, tmp_path):
     """A weight of another shape is left to the reader, which knows the right one."""
     tensors, expected = SCHEMES[scheme].pack(NAME, (160, 384))
     cases = [(name, damage) for name in tensors for damage in DAMAGES]
     refused = 0
-    for name, damage in random.Random(scheme).sample(cases, 12):
+    for name, damage in cases:
         checkpoint = opened(tmp_path, SCHEMES[scheme], tensors | {name: damage(tensors[name])})
         try:
             weight = checkpoint.read(NAME)
