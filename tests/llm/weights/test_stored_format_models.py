@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from llm.errors import LoadError
 from tests.support.families import VARIANTS, draw_like_trained
+from tests.support.kernels import BUILDS
 from tests.support.logits import our_logits, rms, transformers_logits
 from tests.support.models import make_small
 from tests.support.packers import SCHEMES, is_projection, quantize_model
@@ -47,8 +48,10 @@ def is_stack(name):
 
 
 def assert_same_logits(quantized, expected):
-    actual = our_logits(quantized, torch.float32, TOKENS, ENDS)
-    assert rms(actual - expected) < 1e-4 * rms(expected)
+    """The cpu back end rounds the activations, which the torch back end in float32 does not."""
+    for build, tolerance in ((torch.float32, 1e-4), (BUILDS[0], 0.06)):
+        actual = our_logits(quantized, build, TOKENS, ENDS)
+        assert rms(actual - expected) < tolerance * rms(expected), build
 
 
 def check(quantized, reference):

@@ -25,15 +25,16 @@ from tests.support.packers import SCHEMES, gptq, is_projection, quantize_model
 pytestmark = pytest.mark.slow
 
 TOKENS, ENDS = list(range(5, 290, 15)), [12, 19]
+# With `g_idx`, auto-round fails on a matrix that has more outputs than inputs.
 SHAPE = {
     "hidden_size": 256,
-    "intermediate_size": 128,
-    "num_attention_heads": 4,
+    "intermediate_size": 256,
+    "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 32,
     "edit": draw_like_trained,
 }
-MODELS = {"dense": SHAPE, "experts": VARIANTS["qwen3_moe"] | SHAPE | {"moe_intermediate_size": 128}}
+MODELS = {"dense": SHAPE, "experts": VARIANTS["qwen3_moe"] | SHAPE | {"moe_intermediate_size": 256}}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,8 @@ def check(original, folder, marker, dequantize):
         ours = checkpoint.read(name := f"{module}weight")
         assert isinstance(ours, Quantized)
         plain[name] = dequantize(own)
-        assert_close(ours.dequantize(), plain[name], rtol=5e-7, atol=0)
+        # With float32 scales, a code and its zero point each round before they are subtracted.
+        assert_close(ours.dequantize(), plain[name], rtol=2e-6, atol=0)
     reference = shutil.copytree(original, folder.with_name("reference"))
     floats = {name: tensor.float().contiguous() for name, tensor in plain.items()}
     save_file(floats, reference / "model.safetensors", {"format": "pt"})
