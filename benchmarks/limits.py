@@ -51,7 +51,7 @@ class Client:
 
     def seconds_for(self, prompt_tokens: int, reply_tokens: int) -> float:
         body = {
-            "prompt": random.choices(range(100, 40000), k=prompt_tokens),
+            "prompt": random.choices(range(100, 16000), k=prompt_tokens),
             "max_tokens": reply_tokens,
             "ignore_eos": True,
             "temperature": self.temperature,

@@ -1,10 +1,9 @@
 """Mean KL divergence from fp32, beside llama.cpp's on the same text."""
 
 import argparse
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from benchmarks.harness import SMOL, WIDTHS, markdown
 from benchmarks.peers.environment import FOLDER, PeerEnvironment
@@ -13,9 +12,15 @@ from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.stepper import Stepper
 from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
+from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint
 
 PASSAGE_TOKENS = 512
+
+
+def our_logits(model: str, texts: Tokens, **options: Any) -> Iterator[Floats]:
+    settings = EngineSettings(model=model, max_model_len=PASSAGE_TOKENS, **options)
+    return map(Stepper(RunnerLoader(settings, Device()).load(slot_count=1)).logits, texts)
 
 
 def main() -> None:
@@ -27,29 +32,19 @@ def main() -> None:
     checkpoint.fetch_weights()
     texts = passages(checkpoint.tokenizer(), PASSAGE_TOKENS)
     exact, results = list(exact_logits(checkpoint.folder, texts)), {}
-    with tempfile.TemporaryDirectory() as folder:
-        tokens, logits = f"{folder}/tokens.npy", f"{folder}/logits.npy"
-        np.save(tokens, texts)
-        for width, quantization in WIDTHS.items():
-            ours = {}
-            for cache in ("auto", "int8"):
-                settings = EngineSettings(
-                    model=flags.model,
-                    quantization=quantization,
-                    kv_cache_dtype=cache,
-                    max_model_len=PASSAGE_TOKENS,
-                )
-                stepper = Stepper(RunnerLoader(settings, Device()).load(slot_count=1))
-                ours[cache] = agreement(exact, map(stepper.logits, texts))
-            peers.script("llama_tools.py", "logits", peers.gguf(flags.model, width), tokens, logits)
-            theirs = agreement(exact, np.load(logits))
-            results[width] = {
-                "hotslot, KL": ours["auto"].mean_kl,
-                "With the int8 cache": ours["int8"].mean_kl,
-                "llama.cpp, KL": theirs.mean_kl,
-                "hotslot, top-1 %": 100 * ours["auto"].top_1,
-                "llama.cpp, top-1 %": 100 * theirs.top_1,
-            }
+    for width, quantization in WIDTHS.items():
+        ours = {}
+        for cache in ("auto", "int8"):
+            found = our_logits(flags.model, texts, quantization=quantization, kv_cache_dtype=cache)
+            ours[cache] = agreement(exact, found)
+        theirs = agreement(exact, peers.logits(peers.gguf(flags.model, width), texts))
+        results[width] = {
+            "hotslot, KL": ours["auto"].mean_kl,
+            "With the int8 cache": ours["int8"].mean_kl,
+            "llama.cpp, KL": theirs.mean_kl,
+            "hotslot, top-1 %": 100 * ours["auto"].top_1,
+            "llama.cpp, top-1 %": 100 * theirs.top_1,
+        }
     print(markdown(results, {name: name for name in results["bf16"]}))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +54,17 @@ SHAPES: dict[str, dict[str, Any]] = {
     # Four of its 24 layers. All else is transformers' default for the architecture.
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},
 }
+# A seventh of its layers and of its vocabulary, so that the output matrix keeps its share.
+SHAPES["llama-3.2-3b-short"] = SHAPES["llama-3.2-3b"] | {
+    "num_hidden_layers": 4,
+    "vocab_size": 18336,
+}
 
 
 def write_random_model(folder: Path, shape: dict[str, Any]) -> None:
     smol = Checkpoint(SMOL)
     shutil.copytree(smol.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    _shorten_vocabulary(folder / "tokenizer.json", shape.get("vocab_size", sys.maxsize))
     config = AutoConfig.for_model(**shape, bos_token_id=1, eos_token_id=2, dtype="bfloat16")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
@@ -66,6 +73,14 @@ def write_random_model(folder: Path, shape: dict[str, Any]) -> None:
     torch.manual_seed(0)
     weights = {name: _draw(name, each.shape) for name, each in model.named_parameters()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def _shorten_vocabulary(path: Path, size: int) -> None:
+    tokenizer = json.loads(path.read_text())
+    bpe = tokenizer["model"]
+    bpe["vocab"] = {text: token for text, token in bpe["vocab"].items() if token < size}
+    bpe["merges"] = [pair for pair in bpe["merges"] if pair.replace(" ", "") in bpe["vocab"]]
+    path.write_text(json.dumps(tokenizer))
 
 
 def _draw(name: str, shape: torch.Size) -> torch.Tensor:

@@ -72,7 +72,7 @@ def main() -> None:
     rng = np.random.default_rng(0)
 
     def seconds(sequences: int, length: int, out: int) -> float:
-        prompts = rng.integers(100, 40000, (sequences, length)).tolist()
+        prompts = rng.integers(100, 16000, (sequences, length)).tolist()
         start = time.perf_counter()
         generate(prompts, out)
         return time.perf_counter() - start

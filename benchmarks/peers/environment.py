@@ -3,13 +3,18 @@
 import json
 import os
 import subprocess
+import tempfile
 import venv
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.harness import Figures, output_of
+from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint
 
 FOLDER = Path("build/peers")
+MIXES = ["Q8_0", "Q4_0", "Q4_K_M"]
 _HERE = Path(__file__).parent
 _CONSTRAINTS = _HERE.parents[1] / "constraints.txt"
 _PACKAGES = ["llama-cpp-python", "gguf", "openvino-genai", "optimum-intel[openvino]", "matplotlib"]
@@ -34,16 +39,27 @@ class PeerEnvironment:
             installed.touch()
 
     def gguf(self, model: str, width: str) -> Path:
+        """`model` may be a bf16 GGUF file, and `width` the name of one of llama.cpp's mixes."""
+        if width == "bf16" and model.endswith(".gguf"):
+            return Path(model)
         target = self._folder / f"{Path(model).name}-{width}.gguf"
         if target.exists():
             return target
         if width == "bf16":
             self.script("to_gguf.py", _folder_of(model), target)
         else:
-            self.script(
-                "llama_tools.py", "quantize", self.gguf(model, "bf16"), _GGUF_TYPES[width], target
-            )
+            mix = _GGUF_TYPES.get(width, width)
+            self.script("llama_tools.py", "quantize", self.gguf(model, "bf16"), mix, target)
         return target
+
+    def logits(self, weights: Path, texts: Tokens) -> Floats:
+        """llama.cpp's, after each token of each text."""
+        with tempfile.TemporaryDirectory() as folder:
+            tokens, target = f"{folder}/tokens.npy", f"{folder}/logits.npy"
+            np.save(tokens, texts)
+            self.script("llama_tools.py", "logits", weights, tokens, target)
+            logits: Floats = np.load(target)
+        return logits
 
     def openvino(self, model: str, width: str) -> Path:
         target = self._folder / f"{Path(model).name}-{width}"

@@ -34,6 +34,12 @@ def bits_of(role: Role, asked: int) -> int:
     return max(asked, _FEWEST_BITS.get(role, 0))
 
 
+def kept_format(weight: Weight, role: Role, asked: int) -> BlockFormat | None:
+    """The format that a stored weight stays in. Floats give way if fewer bits were asked for."""
+    found = _format_of(weight)
+    return None if role == "precise" or (found and found.has_floats and asked < 16) else found
+
+
 class PackedMatrix:
     """The `data` of a matrix: its C struct, and the memory that the struct points into."""
 
@@ -138,7 +144,7 @@ class PanelStore:
     def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> PackedMatrix | Pieces:
         rest = iter(stack)
         first = next(rest)
-        if spec.role == "precise" or not any(self._kept_format(part.weight) for part in first):
+        if not any(kept_format(part.weight, spec.role, self._bits) for part in first):
             return self._packed(spec, bits_of(spec.role, self._bits), chain([first], rest))
         matrices = [first, *rest]
         cuts = [
@@ -158,13 +164,8 @@ class PanelStore:
     def vector(self, values: torch.Tensor) -> Floats:
         return values.to(torch.float32, copy=True).numpy()
 
-    def _kept_format(self, weight: Weight) -> BlockFormat | None:
-        """Floats give way when fewer bits were asked for. Integers are never rounded again."""
-        found = _format_of(weight)
-        return None if found and found.has_floats and self._bits < 16 else found
-
     def _piece(self, spec: Matrix, stack: list[Sequence[StoredPart]]) -> PackedMatrix:
-        block_format, *others = {self._kept_format(parts[0].weight) for parts in stack}
+        block_format, *others = {kept_format(x[0].weight, spec.role, self._bits) for x in stack}
         if others:
             name = spec.layouts[0][0].name.format("N")
             log.warning("the experts of %s differ in format, so they are dequantized", name)
