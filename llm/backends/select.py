@@ -72,6 +72,8 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
         from llm.backends.cuda.backend import CudaBackend as kind
 
         arguments["max_step_tokens"] = settings.max_num_batched_tokens
+        is_asked = settings.quantization != "none"
+        arguments["bits"] = WEIGHT_BITS[settings.quantization] if is_asked else None
     elif name == "hpu":
         from llm.backends.hpu.backend import StaticBackend as kind
     else:
@@ -124,7 +126,7 @@ def _refuse_settings(
 ) -> None:
     graphs = "separate" if name == "cpu" else device.graphs if name == device.kind else "none"
     for setting, applies, holder in (
-        ("quantization", name == "cpu", "the cpu back end"),
+        ("quantization", name in ("cpu", "cuda"), "the cpu and cuda back ends"),
         ("kv_cache_dtype", name == "cpu", "the cpu back end"),
         ("instruction_set", name == "cpu", "the cpu back end"),
         ("prompt_cache_dir", name == "cpu", "the cpu back end"),

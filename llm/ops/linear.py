@@ -17,6 +17,11 @@ def activate(products: Tensor, matrix: Matrix, activation: Activation) -> Tensor
     return activation.apply(products)
 
 
+def as_logits(products: Tensor, scale: float, soft_cap: float | None) -> Tensor:
+    result = scaled(products.float(), scale)
+    return (result / soft_cap).tanh() * soft_cap if soft_cap else result
+
+
 @op
 def linear(
     context: TensorContext,
@@ -50,5 +55,4 @@ def logits(
     context: TensorContext, x: Tensor, matrix: Matrix, scale: float, soft_cap: float | None
 ) -> Tensor:
     """The model's output, in float32."""
-    result = scaled(functional.linear(x, *matrix.data).float(), scale)
-    return (result / soft_cap).tanh() * soft_cap if soft_cap else result
+    return as_logits(functional.linear(x, *matrix.data), scale, soft_cap)

@@ -7,6 +7,7 @@ import torch
 from llm.backends.cuda.inputs import CudaContext, InputBuffer
 from llm.backends.cuda.kernels.attention import tile_tokens_for
 from llm.backends.cuda.ops import KERNELS
+from llm.backends.cuda.weights import PackingStore
 from llm.backends.device import Device
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import StepLogits
@@ -31,8 +32,9 @@ class CudaBackend(DecoderBackend):
         device: Device,
         dtype: torch.dtype,
         max_step_tokens: int,
+        bits: int | None,
     ) -> None:
-        super().__init__(checkpoint, decoder, device, dtype)
+        super().__init__(checkpoint, decoder, device, dtype, PackingStore(device, dtype, bits))
         self.graphs = GraphSupport(
             kind=device.graphs,
             policy=partial(RaggedPolicy, has_half_steps=True),

@@ -1,25 +1,39 @@
 """The `cuda` back end's op table. A static op that is not here runs its torch definition."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from llm.backends.cuda.inputs import CudaContext
 from llm.backends.cuda.kernels.attention import attend
-from llm.backends.cuda.kernels.experts import multiply_assignments, sum_assignments
+from llm.backends.cuda.kernels.experts import (
+    Assignments,
+    multiply_assignments,
+    sort_assignments,
+    sum_assignments,
+)
 from llm.backends.cuda.kernels.heads import prepare_and_cache
+from llm.backends.cuda.kernels.quantized import look_up, multiply, multiply_by_experts
 from llm.backends.cuda.kernels.recurrent import convolve, scan
 from llm.backends.cuda.kernels.rowwise import activate, normalize
+from llm.backends.cuda.panels import PackedLinear
 from llm.ops.activation import Activation, gate
 from llm.ops.attention import AttentionSpec, attention
 from llm.ops.conv import ConvSpec, causal_conv
-from llm.ops.linear import activated_linear, linear
+from llm.ops.linear import activated_linear, as_logits, linear, logits
 from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.ops.norm import Norm, rms_norm
+from llm.ops.rows import embed, scaled
 from llm.ops.scan import ScanSpec, gated_delta_rule, mamba2_scan
 from llm.ops.table import OpTable
 from llm.weights.specs import Matrix, Vector
 
 KERNELS = OpTable(definitions="static")
+
+
+@KERNELS.implements(embed)
+def _embed(context: CudaContext, table: Matrix, scale: float) -> Tensor:
+    if isinstance(table.data, PackedLinear):
+        return scaled(look_up(table, context.inputs.tokens), scale)
+    return embed.definition(context, table, scale)
 
 
 @KERNELS.implements(rms_norm)
@@ -32,6 +46,8 @@ def _linear(
     context: CudaContext, x: Tensor, matrix: Matrix, onto: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     """cuBLAS adds to the residual stream as it multiplies."""
+    if isinstance(matrix.data, PackedLinear):
+        return multiply(x, matrix, onto, scale)
     if onto is None:
         return linear.definition(context, x, matrix, None, scale)
     weight, bias = matrix.data
@@ -44,7 +60,14 @@ def _linear(
 def _activated_linear(
     context: CudaContext, x: Tensor, matrix: Matrix, activation: Activation
 ) -> Tensor:
-    return _activate_products(functional.linear(x, *matrix.data), matrix, activation)
+    return _activate_products(_linear(context, x, matrix), matrix, activation)
+
+
+@KERNELS.implements(logits)
+def _logits(
+    context: CudaContext, x: Tensor, matrix: Matrix, scale: float, soft_cap: float | None
+) -> Tensor:
+    return as_logits(_linear(context, x, matrix), scale, soft_cap)
 
 
 @KERNELS.implements(gate)
@@ -74,18 +97,12 @@ def _experts(
     onto: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    assignments, weights = routing.experts.flatten(), routing.weights.contiguous()
-    # `bincount` would wait for the host, to learn its own length.
-    counts = assignments.new_zeros(spec.up.count).scatter_add_(
-        0, assignments, assignments.new_ones(len(assignments))
-    )
-    order = assignments.argsort()
-    products = multiply_assignments(
-        x, spec.up, order, counts, weights if spec.weighs_inputs else None
-    )
+    assignments = sort_assignments(routing.experts.flatten(), spec.up.count)
+    weights = routing.weights.contiguous()
+    products = _multiply_stack(x, spec.up, assignments, weights if spec.weighs_inputs else None)
     hidden = _activate_products(products, spec.up, spec.activation)
-    outputs = multiply_assignments(hidden, spec.down, order, counts).view(*weights.shape, -1)
-    return sum_assignments(outputs, None if spec.weighs_inputs else weights, onto, scale)
+    outputs = _multiply_stack(hidden, spec.down, assignments).view(*weights.shape, -1)
+    return sum_assignments(outputs, None if spec.weighs_inputs else weights, onto, scale, x.dtype)
 
 
 @KERNELS.implements(causal_conv)
@@ -117,6 +134,13 @@ def _mamba2_scan(
     skip: Vector,
 ) -> Tensor:
     return scan(context.batch, spec, queries, keys, values, steps, skip=skip.data)
+
+
+def _multiply_stack(
+    inputs: Tensor, stack: Matrix, assignments: Assignments, factors: Tensor | None = None
+) -> Tensor:
+    kernel = multiply_by_experts if isinstance(stack.data, PackedLinear) else multiply_assignments
+    return kernel(inputs, stack, assignments, factors)
 
 
 def _activate_products(products: Tensor, matrix: Matrix, activation: Activation) -> Tensor:

@@ -1,5 +1,6 @@
 """The base of the back ends written in torch: the cache and sampling, on any device."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from llm.runner.graphs.policy import GraphSupport
 from llm.step import PAGE_TOKENS, Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.reader import read_weights
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -121,13 +124,31 @@ class DecoderBackend(TensorBackend):
     """A back end that runs hotslot's own blocks."""
 
     def __init__(
-        self, checkpoint: Checkpoint, decoder: Decoder, device: Device, dtype: torch.dtype
+        self,
+        checkpoint: Checkpoint,
+        decoder: Decoder,
+        device: Device,
+        dtype: torch.dtype,
+        store: TensorStore | None = None,
     ) -> None:
         super().__init__(device, decoder.states, dtype)
         self.attention_break_even = decoder.attention_break_even
         self.short_limit = decoder.short_limit
         self._decoder = decoder
-        read_weights(decoder.weights, checkpoint, TensorStore(device, dtype))
+        store = store or TensorStore(device, dtype)
+        read_weights(decoder.weights, checkpoint, store)
+        if store.kept:
+            self.description += f", {' and '.join(sorted(store.kept))} weights"
+        if store.dequantized:
+            formats = " and ".join(sorted(store.dequantized))
+            self.description += f", weights dequantized from {formats}"
+            log.warning(
+                "The %s back end cannot keep these %s weights quantized: dequantized, they take "
+                "%.1f MiB",
+                self.name,
+                formats,
+                store.dequantized_bytes / 2**20,
+            )
 
 
 def _kv_pages(cache: Tensor, state: KvState, placement: Placement) -> KvPages:

@@ -1,12 +1,18 @@
 """Weights as tensors on a device."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llm.backends.device import Device
-from llm.weights.specs import Linear, Matrix, StoredPart, dense_linear
+from llm.device_lock import DEVICE_LOCKS
+from llm.weights.quantized import Quantized, Weight, dense
+from llm.weights.specs import Linear, Matrix, StoredPart, joined_bias
+
+# A load converts this many at a time, which bounds its memory on the host and on the device.
+WEIGHTS_AT_ONCE = 1 << 24
 
 
 class TensorStore:
@@ -15,20 +21,42 @@ class TensorStore:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
+        # The names of formats. A `precise` matrix is dense on every back end, and is not counted.
+        self.kept: set[str] = set()
+        self.dequantized: set[str] = set()
+        self.dequantized_bytes = 0
 
-    def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> Linear:
-        weights, biases = zip(*(dense_linear(each, self._dtype) for each in stack), strict=True)
-        if all(bias is None for bias in biases):
-            return Linear(self._joined(weights))
-        zeros = torch.zeros(spec.outputs)
-        return Linear(
-            self._joined(weights), self._joined([zeros if b is None else b for b in biases])
-        )
+    def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> Any:
+        return self._dense(spec, stack)
 
     def vector(self, values: Tensor) -> Tensor:
         return self._device.copy(values, torch.float32)
 
-    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
-        return self._device.copy(
-            torch.cat(list(parts)) if len(parts) > 1 else parts[0], self._dtype
-        )
+    def _dense(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> Linear:
+        with DEVICE_LOCKS[self._device.kind]:
+            joined = self._device.empty([spec.count * spec.outputs, spec.inputs], self._dtype)
+        biases, first = [], 0
+        for parts in stack:
+            biases.append(joined_bias(parts))
+            for weight, _ in parts:
+                self._copy(weight, joined, first)
+                first += weight.shape[0]
+                if isinstance(weight, Quantized) and spec.role != "precise":
+                    self.dequantized.add(weight.format.name)
+                    self.dequantized_bytes += weight.shape[0] * spec.inputs * self._dtype.itemsize
+        return Linear(joined, self._bias(spec, biases))
+
+    def _copy(self, weight: Weight, joined: Tensor, first: int) -> None:
+        step = max(1, WEIGHTS_AT_ONCE // joined.shape[1])
+        for start in range(0, weight.shape[0], step):
+            piece = dense(weight[start : start + step], self._dtype).to(self._dtype)
+            with DEVICE_LOCKS[self._device.kind]:
+                joined.narrow(0, first + start, len(piece)).copy_(piece)
+                self._device.wait()  # A Gaudi would otherwise keep every piece until it launches.
+
+    def _bias(self, spec: Matrix, biases: list[Tensor | None]) -> Tensor | None:
+        if all(bias is None for bias in biases):
+            return None
+        zeros = torch.zeros(spec.outputs)
+        joined = torch.cat([zeros if bias is None else bias for bias in biases])
+        return self._device.copy(joined, self._dtype)

@@ -21,6 +21,7 @@ KERNELS = {
     "_convolve",
     "_scan",
 }
+QUANTIZED_KERNELS = {"_multiply_quantized", "_dequantize"}
 DEADLINE = 1800
 
 
@@ -39,13 +40,13 @@ def shared_memory(cache, capability, dtype, tokens, *shapes):
 @pytest.mark.parametrize(
     ("capability", "tokens", "shapes"),
     [
-        ("80", "1", ["qwen3_5", "gpt_oss"]),
+        ("80", "1", ["qwen3_5", "gpt_oss", "q4_k"]),
         ("90", "32,128", ["gemma_4", "deepseek_v3", "nemotron"]),
     ],
 )
 def test_every_kernel_compiles_within_the_least_shared_memory(capability, tokens, shapes, tmp_path):
     shared = shared_memory(tmp_path, capability, "bfloat16", tokens, *shapes)
-    assert set(shared) == KERNELS
+    assert set(shared) == KERNELS | (QUANTIZED_KERNELS if "q4_k" in shapes else set())
     assert max(shared.values()) <= LEAST_SHARED_MEMORY
 
 
@@ -53,12 +54,12 @@ def test_every_kernel_compiles_within_the_least_shared_memory(capability, tokens
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, tmp_path):
     shared = shared_memory(tmp_path, capability, "bfloat16", "1,32,2048")
-    assert set(shared) == KERNELS
+    assert set(shared) == KERNELS | QUANTIZED_KERNELS
     assert max(shared.values()) <= LEAST_SHARED_MEMORY
 
 
 @pytest.mark.slow
-def test_the_widest_heads_fit_in_float32_too(tmp_path):
-    shapes = ["llama_8b", "gemma_2", "gemma_4", "deepseek_v3", "gpt_oss"]
+def test_the_widest_heads_and_codes_fit_in_float32_too(tmp_path):
+    shapes = ["llama_8b", "gemma_2", "gemma_4", "deepseek_v3", "gpt_oss", "other_forms"]
     shared = shared_memory(tmp_path, "90", "float32", "128", *shapes)
     assert max(shared.values()) <= LEAST_SHARED_MEMORY

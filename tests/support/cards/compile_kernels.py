@@ -6,19 +6,25 @@ kernel needs. Triton's interpreter must be off.
 
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from llm.backends.cuda.kernels.quantized import _dequantized, look_up
+from llm.backends.cuda.weights import PackingStore
+from llm.backends.device import Device
 from llm.cache.specs import KvState, RecurrentState, Window
 from llm.ops.activation import IDENTITY, SIGMOID, SILU, Activation, gate
 from llm.ops.attention import AttentionSpec, QueryScaling, attention
 from llm.ops.conv import ConvSpec, causal_conv
+from llm.ops.linear import linear
 from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.ops.norm import Norm, rms_norm
 from llm.ops.scan import ScanSpec, gated_delta_rule, mamba2_scan
+from tests.support.cards.forms import random_weight, stored_matrix
 from tests.support.cards.ops import OpRig, matrix, rope, vector
 
 
@@ -48,8 +54,29 @@ def attend(tokens, heads, kv_heads, dim, window=None, latent=None, reads_only=Fa
     attention(context, spec, rows(tokens, heads * dim), keys, None if latent else keys)
 
 
-def mix(tokens, count, active, hidden, width, activation, has_bias=False, weighs_inputs=False):
+def packed(form, outputs, inputs, count=1, **options):
+    """No kernel runs, so one row stands for all the weights. Without a form, it is dense."""
+    weight = random_weight(form, 1, inputs) if form else rows(1, inputs)
+    parts = [weight] if form else [weight, random_weight("Q8_0", 1, inputs)]
+    spec = stored_matrix([parts], PackingStore(Device(), DTYPE, None), **options)
+    sections = [spec.data.sections[0]._replace(outputs=slice(0, outputs))]
+    return replace(spec, outputs=outputs, count=count, data=spec.data._replace(sections=sections))
+
+
+def multiply_quantized(tokens, form, outputs=4096, inputs=4096):
+    spec = packed(form, outputs, inputs)
+    # A longer step would multiply here, on the CPU.
+    linear(plain_context(tokens), rows(min(tokens, 256), inputs), spec)
+    look_up(spec, torch.zeros(tokens, dtype=torch.int32))
+    _dequantized(spec.data.sections[0], 0, 64, DTYPE)
+
+
+def mix(
+    tokens, count, active, hidden, width, activation, has_bias=False, weighs_inputs=False, form=None
+):
     def stack(outputs, inputs, is_gated=False):
+        if form:
+            return packed(form, outputs, inputs, count, has_bias=has_bias, is_gated=is_gated)
         # No kernel runs, so one row stands for all the weights.
         weight = rows(1, inputs).expand(count * outputs, -1)
         return matrix(weight, rows(1, outputs)[0] if has_bias else None, count, is_gated)
@@ -181,6 +208,23 @@ SHAPES = {
         partial(scan, op=mamba2_scan, heads=64, key_heads=8, key_dim=128, value_dim=64),
         partial(mix, count=512, active=22, hidden=1024, width=2688, activation=Activation("relu2")),
     ],
+    "q4_k": [partial(multiply_quantized, form="Q4_K")],
+    "mxfp4_experts": [
+        partial(
+            mix,
+            count=32,
+            active=4,
+            hidden=2880,
+            width=2880,
+            activation=SILU,
+            has_bias=True,
+            form="MXFP4",
+        )
+    ],
+    "other_forms": [
+        partial(multiply_quantized, form=form)
+        for form in ("Q3_K", "Q6_K", "IQ4_XS", "F16", "zero_points", "fp8", "nvfp4", None)
+    ],
 }
 
 
@@ -202,6 +246,8 @@ def main():
         kernel = launch(self, *args, warmup=True, **kwargs)
         assert f".target sm_{sys.argv[1]}" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]
+        if "quantize" in kernel.name:
+            assert ".ftz" not in kernel.asm["ptx"], "codes are multiplied as subnormal floats"
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     triton.runtime.driver.set_active(AbsentCard())

@@ -1,5 +1,8 @@
 """Multiplies each token by the experts that it is assigned to, reading only those in use."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,32 +14,48 @@ _COLUMNS = 64
 _DEPTH = 64
 
 
+class Assignments(NamedTuple):
+    experts: Tensor  # Of each assignment.
+    order: Tensor  # Lists the assignments by expert.
+    counts: Tensor  # How many each expert has.
+
+    @property
+    def tile_rows(self) -> int:
+        return 16 if len(self.order) <= 16 * len(self.counts) else 64
+
+    def tiles(self, rows: int) -> int:
+        """The most that there can be, since each expert's assignments start a new tile."""
+        assignments = len(self.order)
+        return min(assignments // rows + len(self.counts), assignments)
+
+
+def sort_assignments(experts: Tensor, count: int) -> Assignments:
+    # `bincount` would wait for the host, to learn its own length.
+    counts = experts.new_zeros(count).scatter_add_(0, experts, experts.new_ones(len(experts)))
+    return Assignments(experts=experts, order=experts.argsort(), counts=counts)
+
+
 def multiply_assignments(
-    inputs: Tensor, stack: Matrix, order: Tensor, counts: Tensor, factors: Tensor | None = None
+    inputs: Tensor, stack: Matrix, assignments: Assignments, factors: Tensor | None = None
 ) -> Tensor:
     """Gives a row for each assignment. `inputs` has one for each assignment, or for each token.
 
-    `order` lists the assignments by expert, and `counts` says how many each expert has. An
-    assignment's input is multiplied by its number in `factors`.
+    An assignment's input is multiplied by its number in `factors`.
     """
-    assignments, experts = len(order), stack.count
-    rows = 16 if assignments <= 16 * experts else 64
-    output = inputs.new_empty(assignments, stack.outputs)
-    # Each expert's assignments start a new tile.
-    _multiply_assignments[
-        assignments // rows + min(assignments, experts), triton.cdiv(stack.outputs, _COLUMNS)
-    ](
+    count, experts, rows = len(assignments.order), stack.count, assignments.tile_rows
+    output = inputs.new_empty(count, stack.outputs)
+    _multiply_assignments[assignments.tiles(rows), triton.cdiv(stack.outputs, _COLUMNS)](
         inputs,
         stack.data.weight,
         stack.data.bias,
         factors,
-        order,
-        counts,
+        assignments.order,
+        assignments.counts,
         output,
         INPUT_STRIDE=row_stride(inputs),
         INPUTS=stack.inputs,
         OUTPUTS=stack.outputs,
-        ASSIGNMENTS_PER_INPUT=assignments // len(inputs),
+        ASSIGNMENTS_PER_INPUT=count // len(inputs),
         EXPERTS=experts,
         EXPERT_LANES=triton.next_power_of_2(experts),
         ROWS=rows,
@@ -47,11 +66,15 @@ def multiply_assignments(
 
 
 def sum_assignments(
-    assignments: Tensor, weights: Tensor | None, onto: Tensor | None, scale: float
+    assignments: Tensor,
+    weights: Tensor | None,
+    onto: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Adds up each token's assignments, which are [token, rank, column]."""
     tokens, ranks, width = assignments.shape
-    output = assignments.new_empty(tokens, width)
+    output = assignments.new_empty(tokens, width, dtype=dtype)
     _sum_assignments[tokens, triton.cdiv(width, RUN)](
         assignments,
         weights,
@@ -64,6 +87,26 @@ def sum_assignments(
         RUN=RUN,
     )
     return output
+
+
+@triton.jit
+def find_tile(
+    order: tl.tensor,
+    counts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, its assignments, and which are real. A spare one gets no expert."""
+    tile, experts = tl.program_id(0), tl.arange(0, EXPERT_LANES)
+    assignment_counts = tl.load(counts + experts, experts < EXPERTS, 0)
+    tile_counts = tl.cdiv(assignment_counts, ROWS)
+    is_earlier = tl.cumsum(tile_counts, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int64), 0)
+    in_expert = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    is_assignment = in_expert < tl.load(counts + expert, expert < EXPERTS, 0)
+    first_assignment = tl.sum(tl.where(is_earlier, assignment_counts, 0), 0)
+    return expert, tl.load(order + first_assignment + in_expert, is_assignment, 0), is_assignment
 
 
 @triton.jit
@@ -85,17 +128,10 @@ def _multiply_assignments(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    tile, experts = tl.program_id(0), tl.arange(0, EXPERT_LANES)
-    assignment_counts = tl.load(counts + experts, experts < EXPERTS, 0)
-    tile_counts = tl.cdiv(assignment_counts, ROWS)
-    is_earlier = tl.cumsum(tile_counts, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int64), 0)
+    expert, assignments, is_assignment = find_tile(order, counts, EXPERTS, EXPERT_LANES, ROWS)
     if expert >= EXPERTS:
         return
-    in_expert = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)) * ROWS + tl.arange(0, ROWS)
-    is_assignment = in_expert < tl.load(counts + expert)
-    first_assignment = tl.sum(tl.where(is_earlier, assignment_counts, 0), 0)
-    assignments = tl.load(order + first_assignment + in_expert, is_assignment, 0)[:, None]
+    assignments = assignments[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
 
     input_rows = inputs + assignments // ASSIGNMENTS_PER_INPUT * INPUT_STRIDE
