@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -152,6 +153,10 @@ def main() -> None:
         for family, changes in FAMILIES.items():
             write_model(Path(scratch, family), Device(), family, **SMALL | changes)
             verdicts.append(check(replace(settings, model=f"{scratch}/{family}")))
+        if device.kind != "hpu":  # On cuda, these run the kernels of every quantized file.
+            for family, width in product(("llama", "qwen3_moe"), ("int8", "int4")):
+                changed = replace(settings, model=f"{scratch}/{family}", quantization=width)
+                verdicts.append(check(changed))
         measure_8b(Path(scratch, "8b"), settings, device, flags)
     sys.exit(0 if all(verdicts) else "A check failed.")
 

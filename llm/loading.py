@@ -196,12 +196,13 @@ def load_model(
     if draft:
         # A long match is as good a guess as the draft model's, and it is free.
         proposers[:0] = [NgramProposer(MATCH_LENGTHS[:1]), DraftModelProposer(draft)]
+    kinds = ["draft model"] * bool(draft) + ["ngram"] * speculates
     graphs = runner.dispatcher.store
     with backend.lock:
         left = device.free_memory()
     facts = describe_files(loader.checkpoint) | {
         "Device": device.name,
-        "Back end": f"{backend.description}; speculation {'ngram' if speculates else 'off'}",
+        "Back end": f"{backend.description}; speculation {' and '.join(kinds) or 'off'}",
         "Context": f"{context:,} tokens",
         "KV cache": _describe_cache(runner, settings),
         "Graphs": f"{len(graphs.graphs)} in {_size(graphs.nbytes)}",

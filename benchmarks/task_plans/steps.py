@@ -14,8 +14,8 @@ from benchmarks.task_plans.probe import longest_work, tasks_of
 from llm.backends.cpu.context import KernelContext
 from llm.backends.cpu.library import Call, KernelLibrary, load_kernels
 from llm.backends.cpu.ops import KERNELS
-from llm.backends.cpu.packing import bits_of
 from llm.backends.cpu.state import SharedState, kv_bytes
+from llm.backends.rounding import bits_of
 from llm.cache.layout import CacheLayout
 from llm.layers.attention import Attention
 from llm.layers.block import Layer, declared

@@ -72,8 +72,7 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
         from llm.backends.cuda.backend import CudaBackend as kind
 
         arguments["max_step_tokens"] = settings.max_num_batched_tokens
-        is_asked = settings.quantization != "none"
-        arguments["bits"] = WEIGHT_BITS[settings.quantization] if is_asked else None
+        arguments["bits"] = WEIGHT_BITS[settings.quantization]
     elif name == "hpu":
         from llm.backends.hpu.backend import StaticBackend as kind
     else:

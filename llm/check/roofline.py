@@ -4,62 +4,26 @@ A step takes at least the larger of its bytes over the read speed and its operat
 Only matmuls and attention count as operations, so all else counts against the engine.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
 from ctypes import byref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from llm.backends.cpu.library import load_kernels
 from llm.backends.cpu.limits import Limits
-from llm.backends.cpu.packing import bits_of, kept_format
 from llm.backends.cpu.state import kv_bytes
+from llm.backends.rounding import bits_of
 from llm.cache.specs import RecurrentState
 from llm.layers.block import declared
 from llm.layers.decoder import Decoder, KeepLogitRows
 from llm.ops.attention import AttentionSpec
 from llm.step import PAGE_TOKENS
-from llm.weights.checkpoint import Checkpoint
-from llm.weights.reader import read_weights
-from llm.weights.specs import Matrix, StoredPart
+from llm.weights.specs import Matrix
 
 # The machine's best. Sizes differ among the builds by 3% at most, in padding and scales.
 _BUILD_FOR_SIZES = None
-
-
-class MatrixSize(NamedTuple):
-    """For one matrix of a stack."""
-
-    nbytes: int
-    has_integers: bool
-
-
-def sizes_in_file(decoder: Decoder, checkpoint: Checkpoint, bits: int) -> dict[Matrix, MatrixSize]:
-    """The sizes of a quantized file's matrices. It takes a decoder that holds no weights."""
-    read_weights(decoder.weights, checkpoint, _SizeStore(bits))
-    return {matrix: matrix.data for matrix in decoder.weights.matrices}
-
-
-@dataclass(frozen=True)
-class _SizeStore:
-    bits: int
-
-    def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> MatrixSize:
-        sizes = []
-        for weight, _ in next(iter(stack)):
-            outputs, bits = weight.shape[0], bits_of(spec.role, self.bits)
-            if kept := kept_format(weight, spec.role, self.bits):
-                nbytes = outputs * spec.inputs // kept.block_size * kept.block_bytes
-                sizes.append(MatrixSize(nbytes, not kept.has_floats))
-            else:
-                sizes.append(_packed_size(outputs, spec.inputs, bits))
-        return MatrixSize(sum(each.nbytes for each in sizes), sizes[0].has_integers)
-
-    def vector(self, values: Tensor) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -68,7 +32,6 @@ class Roofline:
     limits: Limits
     weight_bits: int
     kv_bits: int = 16
-    file_sizes: Mapping[Matrix, MatrixSize] = field(default_factory=dict)
 
     def stream_rate(self) -> float:
         """Tokens a second for one short stream, which reads the weights in use once a token."""
@@ -91,7 +54,7 @@ class Roofline:
         total = 0.0
         for matrix in declared(Matrix, self.decoder):
             in_use = matrix.count * (1 - (1 - matrix.active / matrix.count) ** rows)
-            total += in_use * self._size(matrix).nbytes
+            total += in_use * _packed_bytes(matrix, bits_of(matrix.role, self.weight_bits))
         return total
 
     def state_bytes(self, positions: range) -> float:
@@ -107,28 +70,24 @@ class Roofline:
     def _arithmetic_seconds(self, blocks: Any, positions: range) -> float:
         """For one token, as a mean over its positions. Values are always multiplied in bf16."""
         seconds = sum(
-            self._multiplying(matrix.active_weights, self._size(matrix).has_integers)
+            self._multiplying(matrix.active_weights, bits_of(matrix.role, self.weight_bits))
             for matrix in declared(Matrix, blocks)
         )
         for spec in declared(AttentionSpec, blocks):
             scores = spec.heads * _mean_keys(spec, positions)
-            seconds += self._multiplying(scores * spec.state.key_dim, self.kv_bits < 16)
-            seconds += self._multiplying(scores * spec.state.value_dim, in_integers=False)
+            seconds += self._multiplying(scores * spec.state.key_dim, self.kv_bits)
+            seconds += self._multiplying(scores * spec.state.value_dim, 16)
         return seconds
 
-    def _multiplying(self, multiplications: float, in_integers: bool) -> float:
-        peak = self.limits.int8_operations if in_integers else self.limits.bf16_operations
+    def _multiplying(self, multiplications: float, bits: int) -> float:
+        peak = self.limits.int8_operations if bits < 16 else self.limits.bf16_operations
         return 2 * multiplications / peak
 
-    def _size(self, matrix: Matrix) -> MatrixSize:
-        bits = bits_of(matrix.role, self.weight_bits)
-        return self.file_sizes.get(matrix) or _packed_size(matrix.outputs, matrix.inputs, bits)
 
-
-def _packed_size(outputs: int, inputs: int, bits: int) -> MatrixSize:
+def _packed_bytes(matrix: Matrix, bits: int) -> int:
     library = load_kernels(_BUILD_FOR_SIZES)
-    shape = library.structs.Matrix(inputs=inputs, outputs=outputs, bits=bits)
-    return MatrixSize(library.functions.packed_bytes(byref(shape)), bits < 16)
+    shape = library.structs.Matrix(inputs=matrix.inputs, outputs=matrix.outputs, bits=bits)
+    return int(library.functions.packed_bytes(byref(shape)))
 
 
 def _mean_keys(spec: AttentionSpec, positions: range) -> float:

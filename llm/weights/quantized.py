@@ -18,6 +18,8 @@ Kind = Literal["unsigned", "signed", "table", "float32", "bfloat16", "float16", 
 # Kernels take blocks of these sizes, with numbers that each cover a multiple of `SHORTEST_SPAN`.
 BLOCK_SIZES = (256, 128, 64, 32)
 SHORTEST_SPAN = 16
+# The table of MXFP4 and NVFP4: twice the values of E2M1, so that they are integers.
+E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 _DTYPES: dict[Kind, torch.dtype] = {
     "unsigned": torch.uint8,
@@ -164,6 +166,10 @@ Weight = Tensor | Quantized
 def dense(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     """`dtype` applies to a quantized weight only."""
     return weight.dequantize(dtype) if isinstance(weight, Quantized) else weight
+
+
+def format_of(weight: Weight) -> BlockFormat | None:
+    return weight.format if isinstance(weight, Quantized) else None
 
 
 class Codes(NamedTuple):

@@ -6,13 +6,16 @@ The tensors' names come from the `gguf` package. `run_converter.py` runs the con
 import json
 import re
 from collections import defaultdict
+from functools import cache
+from itertools import cycle
 
 import gguf
+import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.families import draw_like_trained
-from tests.support.models import make_checkpoint
+from tests.support.models import make_checkpoint, make_small
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -74,6 +77,52 @@ def make_gguf(path, model_type="llama", tensor_type="Q8_0", **config):
     return write_model(path, *convert(folder), tensor_type)
 
 
+def make_random_gguf(folder, tensor_types):
+    """A small Qwen3 of random blocks, whose matrices take the types in turn.
+
+    Returns its file. `folder` is left with what the `gguf` package dequantizes from it, in float32.
+    """
+    widths = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    make_small(folder, "qwen3", **BLOCK_SHAPE | widths, edit=draw_like_trained)
+    (metadata, _), plain = convert(folder), load_file(folder / "model.safetensors")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, metadata["qwen3.block_count"])
+    writer = _writer(path := folder.with_suffix(".gguf"), metadata)
+    kinds, rng = cycle(tensor_types), np.random.default_rng(0)
+    for name, tensor in sorted(plain.items()):
+        kind = gguf.GGMLQuantizationType[next(kinds) if tensor.ndim == 2 else "F32"]
+        if gguf.GGML_QUANT_SIZES[kind][0] == 1:  # The noise is more than bfloat16 holds.
+            noise = rng.normal(0, 1e-3, tensor.shape).astype(np.float32)
+            stored = gguf.quantize(tensor.float().numpy() + noise, kind)
+        else:
+            count = tensor.shape[1] // gguf.GGML_QUANT_SIZES[kind][0]
+            stored = rng.choice(_moderate_blocks(kind), (len(tensor), count)).reshape(
+                len(tensor), -1
+            )
+        writer.add_tensor(names.get_name(name, (".weight",)), stored, raw_dtype=kind)
+        plain[name] = torch.tensor(gguf.dequantize(stored, kind))
+    _finish(writer)
+    save_file(plain, folder / "model.safetensors", {"format": "pt"})
+    return path
+
+
+@cache
+def _moderate_blocks(kind):
+    """Random bytes are a block of any type. These are the ones with weights of a usual size."""
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (10_000, block_bytes), np.uint8)
+    if kind.name == "NVFP4":  # Its scales have no sign bit.
+        blocks[:, :4] &= 31
+    if kind.name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"):  # Two random halves are seldom small.
+        start = 80 if kind.name == "Q2_K" else 0
+        blocks[:, start + 1 : start + 4 : 2] &= 0b1010_1111
+    with np.errstate(all="ignore"):
+        weights = gguf.dequantize(blocks, kind).reshape(-1, size)
+        spread = np.sqrt(np.square(weights).mean(axis=1))
+    chosen = blocks[(spread > 0.02) & (spread < 0.12)]
+    assert len(chosen) > 50
+    return chosen
+
+
 def exact_in_q8_0(model):
     """An `edit` after which Q8_0 rounds nothing, even if a matrix is transposed first."""
     draw_like_trained(model)
@@ -102,23 +151,32 @@ def convert(folder):
 
 def write_model(path, metadata, tensors, tensor_type="F32", **writer_options):
     """As in llama.cpp, small tensors, routers and convolutions stay in float32."""
-    writer = gguf.GGUFWriter(path, "unset", **writer_options)
-    del writer.kv_data[0]["general.architecture"]
-    for key, value in metadata.items():
-        kind = gguf.GGUFValueType.get_type(value)
-        is_long = type(value) is int and abs(value) >= 2**31
-        writer.add_key_value(key, value, gguf.GGUFValueType.INT64 if is_long else kind)
+    writer = _writer(path, metadata, **writer_options)
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType[tensor_type]
         is_small = tensor.ndim == 1 or re.search(r"norm|conv1d|gate_inp|bias|ssm_[ad]$", name)
         if is_small or tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), kind), raw_dtype=kind)
+    _finish(writer)
+    return path
+
+
+def _writer(path, metadata, **options):
+    writer = gguf.GGUFWriter(path, "unset", **options)
+    del writer.kv_data[0]["general.architecture"]
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        is_long = type(value) is int and abs(value) >= 2**31
+        writer.add_key_value(key, value, gguf.GGUFValueType.INT64 if is_long else kind)
+    return writer
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def _hyperparameters(config):

@@ -12,6 +12,7 @@ from llm.backends.cpu.sampler import Sampler, score_rows
 from llm.backends.cpu.state import SharedState, kv_bytes
 from llm.backends.cpu.thread_pool import ThreadPool, shared_pool
 from llm.backends.cpu.workspace import Workspace
+from llm.backends.rounding import warn_if_wider
 from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState
 from llm.device_lock import DEVICE_LOCKS
@@ -97,10 +98,11 @@ class CpuBackend:
         self._pool = shared_pool(library, threads)
         store = PanelStore(library, self._pool, bits)
         read_weights(decoder.weights, checkpoint, store)
-        codings = [coding for coding, _ in store.coded_bytes.most_common()]
-        names = ", ".join(dict.fromkeys(each.format.name for each in codings)) or f"{bits}-bit"
+        kept = [coding.format for coding, _ in store.coded_bytes.most_common()]
+        warn_if_wider(kept, bits)
+        names = ", ".join(dict.fromkeys(each.name for each in kept)) or f"{bits}-bit"
         self.description = f"cpu, {library.name} kernels, {names} weights, threads: {threads}"
-        has_integers = not codings[0].format.has_floats if codings else bits < 16
+        has_integers = not kept[0].has_floats if kept else bits < 16
         cost = _INT8_COST if has_integers else 1
         self.attention_break_even = decoder.attention_break_even * cost
 

@@ -19,25 +19,15 @@ from llm.backends.cpu.coding import Coding, coding_for
 from llm.backends.cpu.library import Call, CallList, KernelLibrary
 from llm.backends.cpu.memory import Arena, round_up
 from llm.backends.cpu.thread_pool import ThreadPool
+from llm.backends.rounding import bits_of, kept_format
 from llm.device_lock import DEVICE_LOCKS
 from llm.step import Floats
-from llm.weights.quantized import BlockFormat, Quantized, Weight
-from llm.weights.specs import Matrix, Role, StoredPart, dense_linear, joined_bias
+from llm.weights.quantized import Quantized, Weight, format_of
+from llm.weights.specs import Matrix, StoredPart, dense_linear, joined_bias
 
 log = logging.getLogger(__name__)
 
-_FEWEST_BITS: dict[Role, int] = {"precise": 16, "vocabulary": 8}
 _SAMPLED_ROWS = 512
-
-
-def bits_of(role: Role, asked: int) -> int:
-    return max(asked, _FEWEST_BITS.get(role, 0))
-
-
-def kept_format(weight: Weight, role: Role, asked: int) -> BlockFormat | None:
-    """The format that a stored weight stays in. Floats give way if fewer bits were asked for."""
-    found = _format_of(weight)
-    return None if role == "precise" or (found and found.has_floats and asked < 16) else found
 
 
 class PackedMatrix:
@@ -189,13 +179,9 @@ def _run(pool: ThreadPool, call: Call) -> None:
         pool.run(CallList([call]))
 
 
-def _format_of(weight: Weight) -> BlockFormat | None:
-    return weight.format if isinstance(weight, Quantized) else None
-
-
 def _can_join(first: Weight, second: Weight) -> bool:
     if not (isinstance(first, Quantized) and isinstance(second, Quantized)):
-        return _format_of(first) is _format_of(second)
+        return format_of(first) is format_of(second)
     if first.input_order is None or second.input_order is None:
         return first.format == second.format and first.input_order is second.input_order
     return first.format == second.format and torch.equal(first.input_order, second.input_order)

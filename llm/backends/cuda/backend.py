@@ -9,6 +9,7 @@ from llm.backends.cuda.kernels.attention import tile_tokens_for
 from llm.backends.cuda.ops import KERNELS
 from llm.backends.cuda.weights import PackingStore
 from llm.backends.device import Device
+from llm.backends.rounding import warn_if_wider
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import StepLogits
 from llm.layers.block import declared
@@ -32,9 +33,11 @@ class CudaBackend(DecoderBackend):
         device: Device,
         dtype: torch.dtype,
         max_step_tokens: int,
-        bits: int | None,
+        bits: int,
     ) -> None:
-        super().__init__(checkpoint, decoder, device, dtype, PackingStore(device, dtype, bits))
+        store = PackingStore(device, dtype, bits)
+        super().__init__(checkpoint, decoder, device, dtype, store)
+        warn_if_wider(store.stored_formats, bits)
         self.graphs = GraphSupport(
             kind=device.graphs,
             policy=partial(RaggedPolicy, has_half_steps=True),

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm.weights.gguf.types import E2M1_LEVELS
-from llm.weights.quantized import BlockFormat, Field
+from llm.weights.quantized import E2M1_LEVELS, BlockFormat, Field
 
 PANEL = 64
 RUN = 32  # The inputs that one thread decodes together. Every block is a multiple of it.

@@ -11,9 +11,9 @@ _OVERSHOOTS = (0.0, -1.0, -0.5, 0.5, 1.0)
 _KINDS: dict[torch.dtype, Kind] = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 
-def dense_format(bits: int | None, dtype: torch.dtype) -> BlockFormat:
-    """Integers with a float16 scale for each 32, or `dtype` itself if there are no `bits`."""
-    if bits is None:
+def dense_format(bits: int, dtype: torch.dtype) -> BlockFormat:
+    """Integers with a float16 scale for each 32, or for 16 `bits` just `dtype` itself."""
+    if bits == 16:
         codes = Field((back_to_back(0, RUN, 8 * dtype.itemsize),), _KINDS[dtype])
         return BlockFormat(name=codes.kind, block_bytes=RUN * dtype.itemsize, codes=codes)
     code_bytes = RUN * bits // 8
@@ -25,10 +25,10 @@ def dense_format(bits: int | None, dtype: torch.dtype) -> BlockFormat:
     )
 
 
-def to_blocks(weights: Tensor, bits: int | None, dtype: torch.dtype) -> Tensor:
+def to_blocks(weights: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """[..., input] to [..., block, byte] of `dense_format`, on the weights' device."""
     blocks = weights.unflatten(-1, (-1, RUN))
-    if bits is None:
+    if bits == 16:
         return blocks.to(dtype).contiguous().view(torch.uint8)
     blocks, zero = blocks.float(), 1 << bits - 1
     # The codes reach one further below zero than above it, so the scale takes the largest's sign.

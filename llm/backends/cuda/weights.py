@@ -9,44 +9,47 @@ from torch import Tensor
 from llm.backends.cuda.panels import PANEL, RUN, PackedLinear, Section, layout_of, pack
 from llm.backends.cuda.quantize import dense_format, to_blocks
 from llm.backends.device import Device
+from llm.backends.rounding import bits_of, kept_format
 from llm.backends.tensors.weights import WEIGHTS_AT_ONCE, TensorStore
 from llm.device_lock import DEVICE_LOCKS
-from llm.weights.quantized import BlockFormat, Quantized, Weight
-from llm.weights.specs import Linear, Matrix, StoredPart, joined_bias
+from llm.weights.quantized import BlockFormat, Quantized, Weight, format_of
+from llm.weights.specs import Linear, Matrix, Role, StoredPart, joined_bias
 
 # One part of a matrix, as each matrix of the stack has it.
 PartStack = Sequence[Weight]
 
 
 class PackingStore(TensorStore):
-    """`bits` is the width that dense matrices are quantized to, if any."""
+    """Floats are quantized to `bits`, unless that is 16."""
 
-    def __init__(self, device: Device, dtype: torch.dtype, bits: int | None) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype, bits: int = 16) -> None:
         super().__init__(device, dtype)
         self._bits = bits
+        self.stored_formats: set[BlockFormat] = set()  # Those of the file that were kept.
 
     def matrix(self, spec: Matrix, stack: Iterable[Sequence[StoredPart]]) -> Linear | PackedLinear:
         if spec.role == "precise" or spec.inputs % RUN:
             return self._dense(spec, stack)
         matrices = list(stack)
         parts = list(zip(*([part.weight for part in each] for each in matrices), strict=True))
-        bits = 8 if self._bits and spec.role == "vocabulary" else self._bits
         # One launch serves all the experts, so they must share a format.
-        is_uneven = any(_format_of(each) != _format_of(part[0]) for part in parts for each in part)
-        if is_uneven or not (bits or any(_format_of(part[0]) for part in parts)):
+        is_uneven = any(format_of(each) != format_of(part[0]) for part in parts for each in part)
+        if is_uneven or not (self._bits < 16 or any(format_of(part[0]) for part in parts)):
             return self._dense(spec, matrices)
         sections, first = [], 0
         for _, alike in groupby(parts, key=_section_key):
-            sections.append(self._section(list(alike), first, bits))
+            sections.append(self._section(list(alike), first, spec.role))
             first = sections[-1].outputs.stop
         bias = self._bias(spec, [joined_bias(each) for each in matrices])
         return PackedLinear(sections=sections, bias=bias, dtype=self._dtype)
 
-    def _section(self, parts: list[PartStack], first: int, bits: int | None) -> Section:
-        stored, inputs = _format_of(parts[0][0]), parts[0][0].shape[-1]
-        # A file's plain float16 counts as dense.
-        is_float16 = stored and stored.codes.kind == "float16" and not stored.scales
-        target = dense_format(bits, self._dtype) if not stored or (bits and is_float16) else stored
+    def _section(self, parts: list[PartStack], first: int, role: Role) -> Section:
+        sample, bits = parts[0][0], bits_of(role, self._bits)
+        stored, inputs = format_of(sample), sample.shape[-1]
+        if target := kept_format(sample, role, self._bits):
+            self.stored_formats.add(target)
+        else:
+            target = dense_format(bits, self._dtype)
         layout, width = layout_of(target, inputs), sum(part[0].shape[0] for part in parts)
         with DEVICE_LOCKS[self._device.kind]:
             shape = [len(parts[0]), -(-width // PANEL), layout.words, PANEL]
@@ -83,10 +86,6 @@ def _pieces(part: PartStack) -> Iterator[tuple[slice, int, Tensor]]:
         yield matrices, start, torch.stack([x[start : start + step] for x in stored[matrices]])
 
 
-def _format_of(weight: Weight) -> BlockFormat | None:
-    return weight.format if isinstance(weight, Quantized) else None
-
-
 def _input_orders(part: PartStack) -> Tensor | None:
     orders = [each.input_order if isinstance(each, Quantized) else None for each in part]
     if all(order is None for order in orders):
@@ -97,4 +96,4 @@ def _input_orders(part: PartStack) -> Tensor | None:
 
 def _section_key(part: PartStack) -> tuple[BlockFormat | None, bytes | None]:
     orders = _input_orders(part)
-    return _format_of(part[0]), None if orders is None else orders.numpy().tobytes()
+    return format_of(part[0]), None if orders is None else orders.numpy().tobytes()

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from llm.weights.formats.base import Format, Section, StoredWeight, Tile
-from llm.weights.quantized import Codes, Factor, Quantized, assemble
+from llm.weights.quantized import E2M1_LEVELS, Codes, Factor, Quantized, assemble
 
 MXFP4_TILE = Tile(1, 32)
 NVFP4_TILE = Tile(1, 16)
-_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def mxfp4_from_config(section: Section) -> Format:
@@ -30,7 +29,7 @@ def _decode_blocks(stored: StoredWeight) -> Quantized:
 
 def mxfp4_weight(stored: StoredWeight, data: Tensor, suffix: str) -> Quantized:
     """`suffix` is that of the scales, which are powers of two."""
-    codes = Codes(data, 4, "table", levels=_DOUBLED)
+    codes = Codes(data, 4, "table", levels=E2M1_LEVELS)
     scale = _take_scale(stored, data, suffix, (torch.uint8, torch.float8_e8m0fnu), MXFP4_TILE)
     weight = assemble("MXFP4", codes, [scale])
     halved = replace(weight.format.scales[0], zero=1)
@@ -49,7 +48,7 @@ def nvfp4_weight(
     if not halved.isfinite():
         raise stored.error(global_suffix, "is zero, though the weights are divided by it")
     factors = [scale, Factor(halved.reshape(1, 1), 2 * data.shape[-1])]
-    return assemble("NVFP4", Codes(data, 4, "table", levels=_DOUBLED), factors)
+    return assemble("NVFP4", Codes(data, 4, "table", levels=E2M1_LEVELS), factors)
 
 
 def _take_scale(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from llm.weights.quantized import BlockFormat, Field, Plane, back_to_back, plane
+from llm.weights.quantized import E2M1_LEVELS, BlockFormat, Field, Plane, back_to_back, plane
 
 
 class TensorType(NamedTuple):
@@ -34,8 +34,6 @@ def _six_bits(byte: int, nibble: int) -> Field:
     return Field((plane(4, low), plane(2, high)))
 
 
-# Twice the values of E2M1, so that they are integers.
-E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 # The types whose bytes reach a back end as they are, by their numbers in the file.

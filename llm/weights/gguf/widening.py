@@ -9,8 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm.weights.gguf.types import E2M1_LEVELS, TensorType, half
-from llm.weights.quantized import Codes, Factor, Field, Quantized, assemble, back_to_back, plane
+from llm.weights.gguf.types import TensorType, half
+from llm.weights.quantized import (
+    E2M1_LEVELS,
+    Codes,
+    Factor,
+    Field,
+    Quantized,
+    assemble,
+    back_to_back,
+    plane,
+)
 
 _WEIGHTS_AT_ONCE = 1 << 18
 

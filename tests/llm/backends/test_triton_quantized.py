@@ -158,12 +158,13 @@ def test_precise_matrices_and_experts_of_different_formats_are_dequantized():
         (None, "plain", "int4"),
         (None, "vocabulary", "int8"),
         ("F16", "plain", "int4"),
+        ("fp8", "plain", "int4"),
         ("Q8_0", "plain", "Q8_0"),
     ],
 )
-def test_only_dense_matrices_are_quantized_at_load(form, role, kept):
+def test_only_floats_are_quantized_at_load(form, role, kept):
     store = PackingStore(Device(), torch.float32, 4)
-    weight = random_weight(form or "F16", 3, 64)
+    weight = random_weight(form or "F16", 3, 256)
     table = stored_matrix([[weight if form else weight.dequantize()]], store, role=role)
     assert store.kept == {kept}
     expected = weight if kept == form else quantized(weight.dequantize(), int(kept[-1]))

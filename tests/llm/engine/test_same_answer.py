@@ -8,8 +8,10 @@ import pytest
 
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.families import VARIANTS
+from tests.support.gguf_models import BLOCK_SHAPE, make_random_gguf
 from tests.support.kernels import BUILDS
 from tests.support.models import SMOL, folder_of, make_small
+from tests.support.packers import SCHEMES, quantize_model
 
 # The lengths straddle pages and attention's spans. Two jobs draw random numbers.
 JOBS = [
@@ -31,7 +33,15 @@ STATEFUL = (
     "gemma4_shared_kv",
     "llama4_scout",
 )
+# Between them, these have every canonical form: scales, offsets, tables, floats and input orders.
+GGUF_TYPES = {
+    **{name: [name] for name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS", "MXFP4", "F16")},
+    "mixed": ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "F16", "Q5_1", "Q4_0"],
+}
+CHECKPOINT_SCHEMES = ("awq", "gptq_act_order", "fp8", "modelopt_nvfp4")
 QUICK = [
+    ("mixed", BUILDS[0], "bf16"),
+    ("gptq_act_order", BUILDS[0], "bf16"),
     *(("biases", build, width) for build, width in zip(BUILDS, cycle(WIDTHS))),
     *product(STATEFUL, BUILDS[:1], ["bf16"]),
     ("qwen3_5_moe", BUILDS[0], "int4"),
@@ -42,6 +52,7 @@ QUICK = [
 EVERY = [
     *product(["smol"], BUILDS[:1], ["bf16", "int4"]),
     *product(["biases", *STATEFUL], BUILDS, [*WIDTHS, BYTE_CACHE]),
+    *product([*GGUF_TYPES, *CHECKPOINT_SCHEMES], BUILDS, ["bf16"]),
 ]
 
 pytestmark = pytest.mark.parametrize(
@@ -54,9 +65,14 @@ pytestmark = pytest.mark.parametrize(
 
 @cache
 def checkpoint(name, parent):
-    return (
-        folder_of(SMOL) if name == "smol" else make_small(parent / f"same_{name}", **VARIANTS[name])
-    )
+    folder = parent / f"same_{name}"
+    if name in GGUF_TYPES:
+        return make_random_gguf(folder, GGUF_TYPES[name])
+    if name in CHECKPOINT_SCHEMES:
+        shape = BLOCK_SHAPE | {"hidden_size": 160, "moe_intermediate_size": 128}
+        original = make_small(folder / "original", **VARIANTS["qwen3_moe"] | shape)
+        return quantize_model(original, folder, SCHEMES[name])[0]
+    return folder_of(SMOL) if name == "smol" else make_small(folder, **VARIANTS[name])
 
 
 @pytest.fixture

@@ -44,6 +44,12 @@ def test_what_the_kernels_lack_is_not_passed_on_to_the_fallback(file, monkeypatc
         load(file)
 
 
+@pytest.mark.parametrize(("quantization", "warns"), [("int4", True), ("int8", False)])
+def test_quantization_says_which_integers_it_leaves_wider(file, caplog, quantization, warns):
+    assert "Q8_0 weights" in load(file, quantization=quantization).facts["Back end"]
+    assert ("Q8_0 weights stay as they are" in caplog.text) == warns
+
+
 def test_the_check_compares_with_the_torch_back_end(file, monkeypatch):
     findings = check(file, monkeypatch)
     assert "the torch back end" in findings["Reference"].text

@@ -11,6 +11,10 @@ import torch
 from llm.weights.gguf.file import GgufFile
 from llm.weights.gguf.types import FLOATS, FORMATS, TYPES
 from llm.weights.quantized import Quantized, dense
+from tests.support.engine import random_prompt
+from tests.support.gguf_models import make_random_gguf
+from tests.support.kernels import BUILDS
+from tests.support.logits import our_logits, rms, transformers_logits
 
 QUANTIZED = [each.name for each in TYPES.values() if each.name not in FLOATS]
 
@@ -58,6 +62,22 @@ def test_random_blocks_give_the_same_values(tmp_path, kind):
     if kind in FORMATS:  # Even the signs of zeros agree.
         assert found[finite].tobytes() == expected[finite].tobytes()
     assert torch.equal(file.read("x", 2).blocks, weight[2].blocks)
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ["Q4_K", "Q6_K", "Q2_K", "IQ4_XS", "IQ2_XS", "F16", "Q5_1"],
+        *(pytest.param([each.name], marks=pytest.mark.slow) for each in TYPES.values()),
+    ],
+    ids="-".join,
+)
+def test_logits_are_those_of_transformers_on_the_dequantized_file(tmp_path, kinds):
+    path, tokens, ends = make_random_gguf(tmp_path / "model", kinds), random_prompt(40), [1, 39, 40]
+    exact = transformers_logits(tmp_path / "model", torch.float32, tokens, ends)
+    # The C kernels round their operands to 8 bits, which the torch back end does not.
+    for build, tolerance in ((torch.float32, 1e-4), (BUILDS[0], 0.04), (BUILDS[-1], 0.04)):
+        assert rms(our_logits(path, build, tokens, ends) - exact) < tolerance * exact.std(), build
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "TQ1_0"])

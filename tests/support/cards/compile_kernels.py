@@ -58,7 +58,7 @@ def packed(form, outputs, inputs, count=1, **options):
     """No kernel runs, so one row stands for all the weights. Without a form, it is dense."""
     weight = random_weight(form, 1, inputs) if form else rows(1, inputs)
     parts = [weight] if form else [weight, random_weight("Q8_0", 1, inputs)]
-    spec = stored_matrix([parts], PackingStore(Device(), DTYPE, None), **options)
+    spec = stored_matrix([parts], PackingStore(Device(), DTYPE), **options)
     sections = [spec.data.sections[0]._replace(outputs=slice(0, outputs))]
     return replace(spec, outputs=outputs, count=count, data=spec.data._replace(sections=sections))
 

@@ -4,8 +4,8 @@ import torch
 
 from llm.backends.cuda.weights import PackingStore
 from llm.backends.device import Device
-from llm.weights.gguf.types import E2M1_LEVELS, FLOAT16, FORMATS
-from llm.weights.quantized import Codes, Factor, Quantized, assemble
+from llm.weights.gguf.types import FLOAT16, FORMATS
+from llm.weights.quantized import E2M1_LEVELS, Codes, Factor, Quantized, assemble
 from llm.weights.specs import Matrix, StoredPart
 
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -66,5 +66,5 @@ def stored_matrix(stack, store=None, has_bias=False, **options):
     ]
     outputs, inputs = sum(part.weight.shape[0] for part in stack[0]), stack[0][0].weight.shape[1]
     spec = Matrix(inputs=inputs, outputs=outputs, layouts=(), count=len(stack), **options)
-    spec.data = (store or PackingStore(Device(), torch.float32, None)).matrix(spec, stack)
+    spec.data = (store or PackingStore(Device(), torch.float32)).matrix(spec, stack)
     return spec
