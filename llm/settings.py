@@ -75,8 +75,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         Quantization,
         about(
-            "Quantizes the weights as they load, on the `cpu` back end. With `int4` the output "
-            "matrix has 8 bits."
+            "Quantizes floats as they load, on the `cpu` and `cuda` back ends. With `int4` the "
+            "output matrix has 8 bits. A quantized file needs no flag."
         ),
     ] = "none"
     speculation: Annotated[
