@@ -101,9 +101,8 @@ def pack(block_format: BlockFormat, blocks: Tensor) -> Tensor:
             plane = numbers if bits == field.bits else numbers >> lowest & (1 << bits) - 1
             shifts = torch.arange(0, _WORD_BITS, bits, dtype=torch.int32, device=blocks.device)
             padded = functional.pad(plane, (0, -plane.shape[-1] % len(shifts)))
-            words.append(
-                (padded.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.int32)
-            )
+            shifted = torch.unflatten(padded, -1, (-1, len(shifts))) << shifts
+            words.append(shifted.sum(-1, dtype=torch.int32))
     return torch.cat(words, dim=-1)
 
 

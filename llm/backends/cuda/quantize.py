@@ -27,7 +27,7 @@ def dense_format(bits: int, dtype: torch.dtype) -> BlockFormat:
 
 def to_blocks(weights: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """[..., input] to [..., block, byte] of `dense_format`, on the weights' device."""
-    blocks = weights.unflatten(-1, (-1, RUN))
+    blocks = torch.unflatten(weights, -1, (-1, RUN))
     if bits == 16:
         return blocks.to(dtype).contiguous().view(torch.uint8)
     blocks, zero = blocks.float(), 1 << bits - 1
@@ -36,7 +36,7 @@ def to_blocks(weights: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     candidates = torch.cat([largest / -(zero + each) for each in _OVERSHOOTS], dim=-1).half()
     errors = [
         (_codes(blocks, scales, zero) * scales - blocks).square().sum(-1)
-        for scales in candidates.split(1, dim=-1)
+        for scales in torch.split(candidates, 1, dim=-1)
     ]
     scales = candidates.gather(-1, torch.stack(errors, dim=-1).argmin(-1, keepdim=True))
     codes = (_codes(blocks, scales, zero) + zero).to(torch.uint8)

@@ -31,7 +31,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     width = math.gcd(bits, 8)  # A piece of this many bits never straddles two bytes.
     shifts = torch.arange(0, 8, width, dtype=torch.uint8)
     pieces = (as_bytes(words)[..., None] >> shifts & (1 << width) - 1).flatten(1)
-    pieces = pieces[:, : count * bits // width].unflatten(1, (count, -1))
+    pieces = torch.unflatten(pieces[:, : count * bits // width], 1, (count, -1))
     numbers = pieces[..., 0].clone()
     for index in range(1, bits // width):
         numbers |= pieces[..., index] << index * width

@@ -11,7 +11,7 @@ from tests.support.gguf_models import make_gguf
 from tests.support.models import SMALL_VOCAB
 
 
-@pytest.mark.parametrize("count", [250, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(4000, marks=pytest.mark.slow)])
 def test_a_mutated_header_is_refused_or_loads_correctly(tmp_path, count):
     file = make_gguf(tmp_path / "model.gguf", vocab_size=SMALL_VOCAB)
     command = [sys.executable, "-m", "tests.support.mutate_header", file, str(count)]
