@@ -43,18 +43,43 @@ INLINE void quantize_rows(const Quantize *quantize, RowBlock block, int first, i
                     out + segment_index(row, first, width), row % QUANTIZED_ROWS);
 }
 
+// The code for a unit's largest value. Each lane tries one, from 127 down, and the one whose
+// scale happens to round the whole unit best wins.
+INLINE float best_largest_code(const Vec *values, float largest) {
+    enum { TRIED = LANES < 8 ? 8 : LANES, RANK_MASK = 15 };
+    float unit[UNIT];
+    memcpy(unit, values, sizeof unit);
+    Vec least = vec_splat(1);
+    UNROLLED for (int first = 0; first < TRIED; first += LANES) {
+        const Bits ranks = lane_numbers() + first;
+        const Vec codes = 127 - __builtin_convertvector((Ints)ranks, Vec);
+        const Vec factors = codes * (1 / largest);
+        Vec squares[4] = {vec_splat(1e-3f)};  // So that the sum is never a subnormal.
+        UNROLLED for (int at = 0; at < UNIT; at++) {
+            const Vec exact = factors * unit[at], error = exact - vec_round(exact);
+            squares[at % 4] = vec_fma(error, error, squares[at % 4]);
+        }
+        const Vec total = (squares[0] + squares[1]) + (squares[2] + squares[3]);
+        const Vec errors = total / (codes * codes);
+        // An error's lowest bits carry its rank through the search for the least.
+        least = vec_min(least, (Vec)(((Bits)errors & ~RANK_MASK) | ranks));
+    }
+    return 127 - (((Bits)vec_splat(vec_largest(-least)))[0] & RANK_MASK);
+}
+
 // A file's weights are not rotated, so their operands need a scale for each unit.
 INLINE void quantize_unit(const Vec *values, const Coding *coding, CodedOperands *out) {
     enum { VECS = UNIT / LANES };
     const float largest = largest_magnitude(values, UNIT, false);
+    const float largest_code = best_largest_code(values, largest);
     Vec sums[2] = {0};
     UNROLLED for (int v = 0; v < VECS; v++) {
-        const Vec rounded = vec_round(values[v] * (127 / largest));
+        const Vec rounded = vec_round(values[v] * (largest_code / largest));
         const Bytes bytes = __builtin_convertvector(__builtin_convertvector(rounded, Ints), Bytes);
         memcpy(out->values + v * LANES, &bytes, sizeof bytes);
         sums[2 * v / VECS] += rounded;
     }
-    out->scale = largest * (1.0f / 127);
+    out->scale = largest / largest_code;
     if (coding->group == UNIT) sums[0] += sums[1];
     for (int part = 0; part * coding->group < UNIT; part++) {
         const float sum = vec_sum(sums[part]);
