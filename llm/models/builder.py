@@ -20,8 +20,15 @@ from llm.ops.attention import AttentionSpec
 from llm.ops.moe import ExpertsSpec
 from llm.ops.norm import Norm
 from llm.ops.rope import Rope
-from llm.weights.reader import OUTPUT_MATRIX
-from llm.weights.specs import Matrix, Part, Vector, joined, linear_matrix, linear_part
+from llm.weights.specs import (
+    OUTPUT_MATRIX,
+    Matrix,
+    Part,
+    Vector,
+    joined,
+    linear_matrix,
+    linear_part,
+)
 
 _ACTIVATIONS: dict[str, ActivationKind] = {
     "silu": "silu",

@@ -44,9 +44,12 @@ class RepoCache:
         except CachedRepoTreeNotFoundError:
             return list(_files_in(self.snapshot_folder(commit)))
 
+    def is_at(self, revision: str, commit: str) -> bool:
+        return commit in (revision, self._refs().get(revision))
+
     def set_ref(self, revision: str, commit: str) -> None:
         """Lets a start without the hub find the commit. A read-only cache stays as it is."""
-        if commit in (revision, self._refs().get(revision)):
+        if self.is_at(revision, commit):
             return
         ref, scratch = self._folder / "refs" / revision, self._folder / secrets.token_hex()
         with suppress(OSError):

@@ -79,7 +79,7 @@ def _locate_on_hub(name: ModelName, revision: str) -> Location:
     except LoadError as error:
         if not cached:
             raise LoadError(f"{error}{_cached_quants(snapshots)}") from error
-        if not is_offline_mode():
+        if not (is_offline_mode() and RepoCache(name.place).is_at(revision, cached.folder.name)):
             log.warning("Using the cached commit %s: %s", cached.folder.name, error)
         location = cached
     else:

@@ -12,7 +12,7 @@ from llm.errors import LoadError
 from llm.progress import with_progress
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.quantized import Quantized, Weight, dense
-from llm.weights.specs import Matrix, Part, StoredPart, Vector
+from llm.weights.specs import OUTPUT_MATRIX, Matrix, Part, StoredPart, Vector
 
 # Where a checkpoint may keep its text model, and the output matrix that goes with it.
 _ROOTS = {
@@ -22,7 +22,6 @@ _ROOTS = {
     "model.text_model.": "",
     "backbone.": "",
 }
-OUTPUT_MATRIX = "lm_head"
 # Older checkpoints store RoPE's frequencies, which follow from the config.
 _DERIVED = r".*rotary_emb\.inv_freq"
 _NAMES_IN_A_MESSAGE = 3
@@ -129,21 +128,38 @@ class _Reader:
         return (vector.transform(values) if vector.transform else values).flatten()
 
     def _stack(self, checkpoint: Checkpoint, matrix: Matrix) -> Iterator[list[StoredPart]]:
-        for index in range(matrix.count):
-            yield [self._part(checkpoint, part, index) for part in self._layout(matrix)]
+        parts = (self._part(checkpoint, part, matrix.count) for part in self._layout(matrix))
+        return map(list, zip(*parts, strict=True))
 
-    def _part(self, checkpoint: Checkpoint, part: Part, index: int) -> StoredPart:
+    def _part(self, checkpoint: Checkpoint, part: Part, count: int) -> Iterator[StoredPart]:
+        """For each matrix of a stack. A tensor that holds them all is read once."""
+        if "{}" in part.name:
+            stored: Iterator[StoredPart] = (
+                self._stored(checkpoint, part, index) for index in range(count)
+            )
+        else:
+            stored = _unstacked(self._stored(checkpoint, part, 0))
+        for weight, bias in stored:
+            if part.rows is not None:
+                # Picking rows straight from a transposed view is three times as slow.
+                weight = (weight.contiguous() if isinstance(weight, Tensor) else weight)[part.rows]
+                bias = None if bias is None else bias[part.rows]
+            yield StoredPart(weight, bias)
+
+    def _stored(self, checkpoint: Checkpoint, part: Part, index: int) -> StoredPart:
         weight = _read_matrix(checkpoint, self._full_name(part.name, index), part)
-        bias = None
         if part.bias and (name := self._full_name(part.bias, index)) in self._names:
-            bias = _read_dense(checkpoint, name, tuple(weight.shape[:-1]))
-        if len(weight.shape) == 3:
-            weight, bias = weight[index], None if bias is None else bias[index]
-        if part.rows is None:
-            return StoredPart(weight, bias)
-        # Picking rows straight from a transposed view is three times as slow.
-        weight = weight.contiguous() if isinstance(weight, Tensor) else weight
-        return StoredPart(weight[part.rows], None if bias is None else bias[part.rows])
+            return StoredPart(weight, _read_dense(checkpoint, name, tuple(weight.shape[:-1])))
+        return StoredPart(weight)
+
+
+def _unstacked(whole: StoredPart) -> Iterator[StoredPart]:
+    weight, bias = whole
+    if len(weight.shape) == 2:
+        yield whole
+    else:
+        for index in range(weight.shape[0]):
+            yield StoredPart(weight[index], None if bias is None else bias[index])
 
 
 def _read_matrix(checkpoint: Checkpoint, name: str, part: Part) -> Weight:

@@ -25,6 +25,7 @@ SMALL_FILES = (
 )
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+_BYTES_OF_ONE_MAPPING = 32 << 20
 
 
 def _special_float(value: dict[str, Any]) -> Any:
@@ -46,6 +47,8 @@ class SafetensorsSource:
         self._is_sharded = self.has_file(SHARD_INDEX) and not has_single_file
         self._file_of: dict[str, Path] = {}
         self._decoder: WeightDecoder | None = None  # Made once the weights are open.
+        self._mapped: dict[Path, Any] = {}  # At most one file.
+        self._mapped_bytes = 0
 
     def config(self) -> dict[str, Any]:
         """Refuses an unknown format. A known one is under `quantization_config`, at the top."""
@@ -119,12 +122,17 @@ class SafetensorsSource:
         return WeightDecoder(stored_format, stored_names, self._read_tensor, config)
 
     def _read_tensor(self, name: str) -> torch.Tensor:
-        """Maps the file anew each time, so that its pages are released with the tensor."""
+        """A mapping keeps the pages that were read, but each new one parses the whole header."""
+        path = self._file_of[name]
         try:
-            with safe_open(self._file_of[name], "pt") as file:
-                tensor: torch.Tensor = file.get_tensor(name)
+            if path not in self._mapped:
+                self._mapped, self._mapped_bytes = {path: safe_open(path, "pt")}, 0
+            tensor: torch.Tensor = self._mapped[path].get_tensor(name)
         except SafetensorError as error:
             raise LoadError(f"cannot read {name} of {self._model}: {first_line(error)}") from error
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _BYTES_OF_ONE_MAPPING:
+            self._mapped = {}
         return tensor
 
     def _weight_map(self) -> dict[str, str]:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from llm.weights.quantized import Weight, dense
 
+OUTPUT_MATRIX = "lm_head"  # The one name that lies outside the root.
+
 # A `precise` matrix is never quantized, and a `vocabulary` one keeps at least 8 bits.
 Role = Literal["plain", "precise", "vocabulary"]
 

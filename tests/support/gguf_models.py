@@ -110,8 +110,6 @@ def _moderate_blocks(kind):
     """Random bytes are a block of any type. These are the ones with weights of a usual size."""
     size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(0, 256, (10_000, block_bytes), np.uint8)
-    if kind.name == "NVFP4":  # Its scales have no sign bit.
-        blocks[:, :4] &= 31
     if kind.name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"):  # Two random halves are seldom small.
         start = 80 if kind.name == "Q2_K" else 0
         blocks[:, start + 1 : start + 4 : 2] &= 0b1010_1111

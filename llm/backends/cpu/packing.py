@@ -159,7 +159,8 @@ class PanelStore:
         if others:
             name = spec.layouts[0][0].name.format("N")
             log.warning("the experts of %s differ in format, so they are dequantized", name)
-        if others or not block_format:
+            return self._packed(spec, 16, stack)
+        if not block_format:
             return self._packed(spec, bits_of(spec.role, self._bits), stack)
         return self._packed(spec, coding_for(block_format, self._library), stack)
 

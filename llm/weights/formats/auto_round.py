@@ -3,7 +3,14 @@
 import msgspec
 
 from llm.weights.formats import awq, gptq
-from llm.weights.formats.base import Format, Section, few, parse, refuse_features, unsupported
+from llm.weights.formats.base import (
+    Format,
+    Section,
+    distinct_schemes,
+    parse,
+    refuse_features,
+    unsupported,
+)
 
 _UNQUANTIZED_BITS = 16
 _AWQ_PACKINGS = ("auto_round:auto_awq", "auto_round:awq")
@@ -41,8 +48,10 @@ def from_config(section: Section) -> Format:
     for scheme in schemes:
         if scheme.data_type and not scheme.data_type.lower().startswith("int"):
             raise unsupported("AutoRound's data_type", scheme.data_type, ["int"])
-    widths = few(each.bits for each in schemes if each.bits)
-    group_sizes = few(each.group_size for each in schemes if each.group_size is not None)
+    widths = distinct_schemes(each.bits for each in schemes if each.bits)
+    group_sizes = distinct_schemes(
+        each.group_size for each in schemes if each.group_size is not None
+    )
     packing = (settings.packing_format or settings.backend or "auto").lower()
     if packing in _AWQ_PACKINGS:
         return awq.with_sizes(widths, group_sizes)

@@ -14,7 +14,6 @@ from llm.weights.quantized import BLOCK_SIZES, SHORTEST_SPAN, Factor, Quantized
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # A config's list of sizes is searched for every weight. Real ones have two or three.
 MOST_SCHEMES = 64
-_LONGEST_QUOTE = 60
 
 Section = dict[str, Any]  # A `quantization_config`.
 _Settings = TypeVar("_Settings")
@@ -178,12 +177,9 @@ def parse(section: Any, kind: type[_Settings]) -> _Settings:
 
 def unsupported(subject: str, value: object, supported: Iterable[object] = ()) -> LoadError:
     """`value` comes from the file, so it is quoted and cut short."""
-    quoted = repr(value)
-    if len(quoted) > _LONGEST_QUOTE:
-        quoted = quoted[:_LONGEST_QUOTE] + "..."
     others = ", ".join(map(str, supported))
     return LoadError(
-        f"weights quantized with {subject} {quoted} are not supported"
+        f"weights quantized with {subject} {value!r:.60} are not supported"
         + (f" (supported: {others})" if others else "")
     )
 
@@ -204,7 +200,7 @@ def group_tile(method: str, size: int, multiple: int = SHORTEST_SPAN) -> Tile:
     return Tile(1, size)
 
 
-def few(schemes: Iterable[_Settings]) -> frozenset[_Settings]:
+def distinct_schemes(schemes: Iterable[_Settings]) -> frozenset[_Settings]:
     if len(distinct := frozenset(schemes)) > MOST_SCHEMES:
         raise LoadError(f"the quantization config has more than {MOST_SCHEMES} different schemes")
     return distinct

@@ -19,7 +19,7 @@ from llm.weights.formats.base import (
     Section,
     StoredWeight,
     Tile,
-    few,
+    distinct_schemes,
     group_tile,
     parse,
     refuse_features,
@@ -94,7 +94,7 @@ def from_config(section: Section) -> Format:
             if layout and layout.lower() not in _LAYOUTS:
                 raise unsupported(f"{_METHOD} in the format", layout)
             schemes.append(_scheme(group.weights))
-    decode = partial(_decode, schemes=few(schemes))
+    decode = partial(_decode, schemes=distinct_schemes(schemes))
     return Format(codes=("", "_packed"), companions=_COMPANIONS, decode=decode)
 
 

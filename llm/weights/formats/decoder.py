@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -21,13 +20,6 @@ _is_for_activations = re.compile(
 _ALWAYS_TRANSPOSED = ("llama4", "llama4_text", "gpt_oss")
 
 
-@dataclass
-class _Stack:
-    name: str
-    weight: Quantized
-    reads_left: int
-
-
 class WeightDecoder:
     """`read_tensor` is not called before `read` is, so the names may come from an index.
 
@@ -44,27 +36,15 @@ class WeightDecoder:
         self._format = stored_format
         self._read_tensor = read_tensor
         self._config = config
-        self._stack: _Stack | None = None
         self._suffixes: dict[str, list[str]] = {}  # For each quantized weight.
         self.names: Collection[str] = stored_names
         if stored_format:
             self.names = self._group(stored_format, stored_names)
 
     def read(self, name: str) -> Weight:
-        """A stack is read once for each of its matrices, and is kept until the last of them."""
         if not self._format or name not in self._suffixes:
             return self._read_plain(name)
-        if not self._stack or self._stack.name != name:
-            self._stack = None  # Its memory is free before the next is assembled.
-            weight = self._decode(self._format, name)
-            if len(weight.shape) == 2:
-                return weight
-            self._stack = _Stack(name=name, weight=weight, reads_left=weight.shape[0])
-        stack = self._stack
-        stack.reads_left -= 1
-        if not stack.reads_left:
-            self._stack = None
-        return stack.weight
+        return self._decode(self._format, name)
 
     def _group(self, stored_format: Format, stored_names: Collection[str]) -> Collection[str]:
         """Notes the suffixes of each quantized weight, and returns the names of all weights."""

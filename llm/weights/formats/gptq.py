@@ -11,7 +11,7 @@ from llm.weights.formats.base import (
     Section,
     StoredWeight,
     Tile,
-    few,
+    distinct_schemes,
     group_tile,
     parse,
     refuse_features,
@@ -59,8 +59,10 @@ def from_config(section: Section) -> Format:
     refuse_features("GPTQ", section, ("is_marlin_format", "rotation", "adapter"))
     overrides = [each for each in (settings.dynamic or {}).values() if isinstance(each, _Override)]
     return with_sizes(
-        few([settings.bits, *(each.bits for each in overrides if each.bits)]),
-        few([settings.group_size, *(each.group_size for each in overrides if each.group_size)]),
+        distinct_schemes([settings.bits, *(each.bits for each in overrides if each.bits)]),
+        distinct_schemes(
+            [settings.group_size, *(each.group_size for each in overrides if each.group_size)]
+        ),
         version=_VERSIONS[layout],
         is_symmetric=settings.sym,
         needs_order=settings.desc_act and not settings.static_groups,

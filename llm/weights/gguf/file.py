@@ -2,11 +2,10 @@
 
 import logging
 import mmap
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -15,11 +14,11 @@ from llm.errors import LoadError, first_line
 from llm.weights.gguf.header import Header, StoredTensor, read_header
 from llm.weights.gguf.types import FLOAT16, FLOATS, FORMATS
 from llm.weights.gguf.widening import is_widened, widen, widened_block_bytes
+from llm.weights.gguf_names import splits_of
 from llm.weights.quantized import Quantized, Weight
 
 log = logging.getLogger(__name__)
 
-_SPLIT_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE)
 _CHECKED_AT_ONCE = 1 << 18
 
 
@@ -39,32 +38,42 @@ class GgufFile:
         }
         self._fits_bfloat16: dict[str, bool] = {}
         self._has_widened = False
+        # A stack's experts share one, since each mapping holds a file descriptor.
+        self._mappings: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
 
     def read(self, name: str, index: int | None = None) -> Weight:
-        """Maps the tensor anew each time, so that its pages are released with the result.
+        """The tensor is mapped for as long as a result lives, and then its pages are released.
 
         `index` picks one matrix of a stack. Some types are converted as they are read, so
         `read(name, index)` can be far cheaper than `read(name)[index]`.
         """
-        stored = self._tensors[name] if index is None else _one_of(self._tensors[name], index)
-        kind, rows = stored.type, _map(stored).view(*stored.shape[:-1], -1)
-        if kind.name == "F16" and len(stored.shape) > 1:
+        kind, shape, rows = self._tensors[name].type, self.shapes[name], self._rows(name)
+        if index is not None:
+            shape, rows = shape[1:], rows[index]
+        if kind.name == "F16" and len(shape) > 1:
             if self._is_exact_in_bfloat16(name):
                 return rows.view(torch.float16).bfloat16()
-            if stored.shape[-1] % FLOAT16.block_size == 0:
+            if shape[-1] % FLOAT16.block_size == 0:
                 return Quantized(FLOAT16, rows.view(*rows.shape[:-1], -1, FLOAT16.block_bytes))
         if kind.name in FLOATS:
             return rows.view(FLOATS[kind.name])
-        blocks = rows.view(*stored.shape[:-1] or (1,), -1, kind.block_bytes)
+        blocks = rows.view(*shape[:-1] or (1,), -1, kind.block_bytes)
         if is_widened(kind):
             self._log_widening()
         weight = widen(kind, blocks) if is_widened(kind) else Quantized(FORMATS[kind.name], blocks)
-        return weight if len(stored.shape) > 1 else weight.dequantize()[0]
+        return weight if len(shape) > 1 else weight.dequantize()[0]
+
+    def _rows(self, name: str) -> Tensor:
+        """The tensor's bytes, as [..., byte]."""
+        stored = self._tensors[name]
+        mapping = self._mappings[name] = self._mappings.get(name) or _map(stored)
+        data = torch.frombuffer(mapping, dtype=torch.uint8, offset=len(mapping) - stored.size)
+        return data.view(*stored.shape[:-1], -1)
 
     def _is_exact_in_bfloat16(self, name: str) -> bool:
         """It is, if the file was converted from a bfloat16 model."""
         if name not in self._fits_bfloat16:
-            pieces = torch.split(_map(self._tensors[name]).view(torch.float16), _CHECKED_AT_ONCE)
+            pieces = torch.split(self._rows(name).view(-1).view(torch.float16), _CHECKED_AT_ONCE)
             self._fits_bfloat16[name] = all(
                 torch.equal(each.bfloat16().half().view(torch.int16), each.view(torch.int16))
                 for each in pieces
@@ -91,15 +100,14 @@ def _read_splits(path: Path) -> dict[Path, Header]:
     # Merging splits leaves a count of zero.
     if (count := given.metadata.get("split.count", 0)) in (0, 1):
         return {path: given}
-    match = _SPLIT_NAME.fullmatch(path.name)
-    if not match or int(match[4]) != count or not 1 <= int(match[2]) <= count:
+    names = splits_of(path.name)
+    if len(names) != count or path.name not in names:
         raise LoadError(
             f"{path} is one of {count!r:.20} splits, but its name does not say so; "
             "splits must keep their names, like model-00001-of-00003.gguf"
         )
     headers = {}
-    for number in range(int(count)):
-        split = path.with_name(f"{match[1]}{number + 1:05}{match[3]}")
+    for number, split in enumerate(map(path.with_name, names)):
         if not split.exists():
             raise LoadError(f"{split} is missing; all {count} splits must be in one folder")
         headers[split] = given if split == path else read_header(split)
@@ -128,18 +136,12 @@ def _joined_tensors(headers: dict[Path, Header]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _one_of(stack: StoredTensor, index: int) -> StoredTensor:
-    count, *shape = stack.shape
-    start = stack.start + range(count)[index] * (stack.size // count)
-    return replace(stack, shape=tuple(shape), start=start)
-
-
-def _map(stored: StoredTensor) -> Tensor:
+def _map(stored: StoredTensor) -> mmap.mmap:
     skipped = stored.start % mmap.ALLOCATIONGRANULARITY
     try:
         with stored.path.open("rb") as file:
             # torch has no read-only tensors. A private mapping keeps writes from the file.
-            mapping = mmap.mmap(
+            return mmap.mmap(
                 file.fileno(),
                 skipped + stored.size,
                 access=mmap.ACCESS_COPY,
@@ -147,4 +149,3 @@ def _map(stored: StoredTensor) -> Tensor:
             )
     except (OSError, ValueError) as error:
         raise LoadError(f"cannot read {stored.path}: {first_line(error)}") from error
-    return torch.frombuffer(mapping, dtype=torch.uint8, offset=skipped)

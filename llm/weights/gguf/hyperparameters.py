@@ -13,7 +13,6 @@ from llm.weights.quantized import dense
 MOST_LAYERS = 1024
 MOST_WIDTH = 1 << 17
 LONGEST_CONTEXT = (1 << 31) - 1
-_LONGEST_QUOTE = 80
 _LAYER_TENSOR = re.compile(r"blk\.(0|[1-9][0-9]{0,8})\.(.+)")
 _Number = Annotated[float, msgspec.Meta(ge=0, le=3.4e38)]
 
@@ -25,16 +24,10 @@ _HARMLESS = re.compile(
     r"|interleave_moe_layer_step|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)"
     # These are for images and embeddings, or only say how the model was trained.
     r"|rope\.(dimension_sections|section_order)|n_deepstack_layers|deepstack_mapping|pooling_type"
-    r"|rope\.scaling\.(finetuned|original_context_length)"
+    r"|rope\.scaling\.(finetuned|original_context_length)|(vision|audio|mm)\..*"
 )
 # These lie outside the architecture's keys, and say that the weights were rotated.
 _ROTATED_WEIGHTS = "prism.hadamard."
-
-
-def quoted(value: object) -> str:
-    """Text from a file, made to fit in a one-line message."""
-    text = repr(value)
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def split_name(tensor: str) -> tuple[int | None, str]:
@@ -122,13 +115,13 @@ class Hyperparameters:
 
     def refusal(self, key: str, reason: str) -> LoadError:
         name = f"{self.architecture}.{key}"
-        return LoadError(f"{name} = {quoted(self._file.metadata.get(name))} {reason}")
+        return LoadError(f"{name} = {self._file.metadata.get(name)!r:.80} {reason}")
 
     def refuse_unread(self) -> None:
         for name in sorted(self._unread):
             is_harmless = _HARMLESS.fullmatch(name.removeprefix(f"{self.architecture}."))
             if not is_harmless and (value := self._file.metadata[name]):
-                raise LoadError(f"{name} = {quoted(value)} is not supported")
+                raise LoadError(f"{name} = {value!r:.80} is not supported")
 
     def layers_with(self, name: str) -> list[bool]:
         """For each layer, whether it has this tensor."""

@@ -8,9 +8,10 @@ from typing import Any
 from llm.errors import LoadError
 from llm.weights.gguf.architectures import ARCHITECTURES
 from llm.weights.gguf.file import GgufFile
-from llm.weights.gguf.hyperparameters import Hyperparameters, quoted
+from llm.weights.gguf.generation import generation_config
+from llm.weights.gguf.hyperparameters import Hyperparameters
 from llm.weights.gguf.tensors import find_origins
-from llm.weights.gguf.tokenizer import build_tokenizer, generation_config
+from llm.weights.gguf.tokenizer import build_tokenizer
 from llm.weights.quantized import Weight
 
 _NOT_MODELS = {
@@ -63,5 +64,5 @@ def _architecture(metadata: Mapping[str, Any]) -> str:
     if name is None:
         raise LoadError("its metadata lacks general.architecture")
     if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise LoadError(f"the architecture {quoted(name)} is not supported in GGUF files")
+        raise LoadError(f"the architecture {name!r:.80} is not supported in GGUF files")
     return name

@@ -11,12 +11,14 @@ from llm.errors import LoadError
 from llm.weights.gguf.file import GgufFile
 from llm.weights.gguf.hyperparameters import Hyperparameters, split_name
 from llm.weights.quantized import Quantized, Weight, dense
+from llm.weights.specs import OUTPUT_MATRIX
 
 Undo = Callable[[Weight], Weight]
 
 # Each expert gets names of its own. Kimi K2 has 70,000.
 _MOST_NAMES = 1 << 19
-_OUTPUT_MATRIX = "lm_head"
+# Some files hold the towers for images and sound too.
+_TOWERS = ("v.", "a.", "mm.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,8 @@ def find_origins(given: Hyperparameters, conversion: Conversion) -> dict[str, Or
     origins: dict[str, Origin] = {}
     for tensor in given.shapes:
         layer, stored_name = split_name(tensor)
-        if tensor in given.tensors_read or layer in range(given.layers, given.blocks):
+        is_unused = tensor.startswith(_TOWERS) or layer in range(given.layers, given.blocks)
+        if is_unused or tensor in given.tensors_read:
             continue
         for name, rows in _unfused(given, conversion, layer, stored_name):
             key, suffix = (name, "") if name in conversion.names else _split_suffix(name)
@@ -67,7 +70,7 @@ def find_origins(given: Hyperparameters, conversion: Conversion) -> dict[str, Or
             if (target := conversion.names[key]) is None:
                 continue
             root = "model." if layer is None else f"model.layers.{layer}."
-            target = ("" if target == _OUTPUT_MATRIX and layer is None else root) + target + suffix
+            target = ("" if target == OUTPUT_MATRIX and layer is None else root) + target + suffix
             undo = conversion.undo.get(name) or conversion.undo.get(key)
             room = _MOST_NAMES - len(origins)
             for expert in _experts(given, tensor, room) if "{}" in target else [None]:

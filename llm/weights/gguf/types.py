@@ -151,5 +151,4 @@ TYPES: dict[int, TensorType] = {
     22: TensorType("IQ2_S", 256, 82),
     29: TensorType("IQ1_M", 256, 56),
     34: TensorType("TQ1_0", 256, 54),
-    40: TensorType("NVFP4", 64, 36),
 } | {number: TensorType(x.name, x.block_size, x.block_bytes) for number, x in _FORMATS.items()}

@@ -10,16 +10,7 @@ import torch
 from torch import Tensor
 
 from llm.weights.gguf.types import TensorType, half
-from llm.weights.quantized import (
-    E2M1_LEVELS,
-    Codes,
-    Factor,
-    Field,
-    Quantized,
-    assemble,
-    back_to_back,
-    plane,
-)
+from llm.weights.quantized import Codes, Factor, Field, Quantized, assemble, plane
 
 _WEIGHTS_AT_ONCE = 1 << 18
 
@@ -60,7 +51,6 @@ _CODEBOOKS = {
     ),
     "IQ3_S": _Codebook(_signed(*range(1, 16, 2)), 1, _bits(4, range(8 * 106, 8 * 110, 4))),
     "TQ1_0": _Codebook((-1, 0, 1), 1, scale=half(52)),
-    "NVFP4": _Codebook(E2M1_LEVELS, 2, scale=Field((back_to_back(0, 4, 8),), "e4m3")),
 }
 
 
@@ -90,8 +80,6 @@ def _widen_rows(kind: TensorType, rows: Tensor) -> Quantized:
     decoded = gguf.dequantize(rows.flatten(1).numpy(), gguf.GGMLQuantizationType[kind.name])
     weights = torch.from_numpy(decoded)
     scales = book.scale.read(rows).flatten(1) / book.divisor
-    if book.scale.kind == "e4m3":  # ggml reads its NaN as zero, and ignores its sign.
-        scales = scales.nan_to_num().abs().bfloat16()
     factors = [Factor(scales, kind.block_size // book.scale.count)]
     if book.step:
         steps = (2 * book.step.read_bits(rows) + 1).flatten(1).to(torch.uint8)

@@ -151,6 +151,12 @@ def test_multi_token_prediction_layers_are_left_unread(originals, changed):
     assert_same(path, originals("deepseek2")[2])
 
 
+def test_towers_in_the_same_file_are_left_unread(originals, changed):
+    keys = {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 1}
+    towers = dict.fromkeys(("v.blk.0.attn_q.weight", "mm.mm_soft_emb_norm.weight"), torch.ones(8))
+    assert_same(changed("gemma3", keys, towers), originals("gemma3")[2])
+
+
 def test_keys_that_older_files_lack_have_defaults(originals, changed):
     keys = ("rope.freq_base", "rope.dimension_count", "attention.key_length")
     assert_same(changed("llama", {f"llama.{key}": None for key in keys}), originals("llama")[2])
@@ -167,7 +173,7 @@ def test_rope_freqs_divides_the_frequencies(originals, changed):
     ("keys", "tensors", "cause"),
     [
         ({"general.architecture": "rwkv7"}, {}, "the architecture 'rwkv7' is not supported"),
-        ({"general.architecture": "a\n" * 999}, {}, r"the architecture 'a\\na.*\.\.\. is not"),
+        ({"general.architecture": "a\n" * 999}, {}, r"the architecture 'a\\na.{60,80} is not"),
         ({"general.architecture": [1]}, {}, r"the architecture \[1\]"),
         ({"general.architecture": None}, {}, "lacks general.architecture"),
         ({"general.architecture": "clip"}, {}, r"multimodal projector \(mmproj\)"),

@@ -103,6 +103,7 @@ FAULTS = {
     "the tensor a twice": file(tensor(b"a"), tensor(b"a", 32), data=64),
     "a has 5 dimensions": file(tensor(b"a", shape=(1,) * 5)),
     "stores a as the unknown tensor type 99": file(tensor(b"a", kind=99)),
+    "stores a as NVFP4": file(tensor(b"a", kind=40)),
     "stores a as Q8_K": file(tensor(b"a", kind=15)),
     "shape [8], which Q4_0 cannot hold": file(tensor(b"a", kind=2)),
     "shape [0, 8]": file(tensor(b"a", shape=(8, 0))),

@@ -19,8 +19,9 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from llm.errors import LoadError
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.weights.gguf.file import GgufFile
+from llm.weights.gguf.generation import generation_config
 from llm.weights.gguf.pre_tokenizers import PRE_TOKENIZERS
-from llm.weights.gguf.tokenizer import build_tokenizer, generation_config
+from llm.weights.gguf.tokenizer import build_tokenizer
 from tests.support.models import GRANITE, GRANITE_MOE, SMOL
 
 FOLDER = os.environ.get("GGUF_VOCABULARIES")

@@ -33,8 +33,6 @@ def written(path, array, kind=None):
 def random_rows(kind, *outer, blocks=2):
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     rows = np.random.default_rng(0).integers(0, 256, (*outer, blocks * block_bytes), np.uint8)
-    if kind == "NVFP4":  # Its scales have no sign bit.
-        rows.reshape(-1, block_bytes)[:, :4] &= 127
     if kind == "MXFP4":  # This scale is NaN in the standard, and a number in ggml.
         rows[..., ::block_bytes] %= 255
     return rows
@@ -116,6 +114,14 @@ def test_f16_is_never_rounded(tmp_path, shape, last, form):
     assert torch.equal(dense(weight).float(), values.float())
     if len(shape) == 3:  # A stack's matrices all get one form.
         assert type(file.read("x", 0)) is type(weight)
+
+
+def test_a_stacks_experts_share_one_file_descriptor(tmp_path):
+    file = written(tmp_path / "x.gguf", random_rows("Q4_0", 50, 2), "Q4_0")
+    before = len(list(Path("/proc/self/fd").iterdir()))
+    experts = [file.read("x", index) for index in range(50)]
+    assert len(list(Path("/proc/self/fd").iterdir())) <= before + 1
+    assert torch.equal(experts[49].blocks, file.read("x").blocks[49])
 
 
 def test_a_mapping_lasts_as_long_as_its_tensor(tmp_path):

@@ -112,6 +112,13 @@ def test_another_branch_never_stands_in_for_main(hub):
     assert "HF_HUB_OFFLINE is set" in refusal()
 
 
+def test_offline_a_commit_that_main_does_not_name_gets_a_warning(hub, caplog):
+    commit = fetch(hub.commit()).commit
+    go_offline()
+    assert fetch().commit == commit
+    assert f"Using the cached commit {commit}" in caplog.text
+
+
 @pytest.mark.parametrize("status", [401, 429, 503])
 def test_a_cached_model_starts_whatever_the_hub_answers(hub, status):
     commit = fetch().commit

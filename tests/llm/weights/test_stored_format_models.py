@@ -1,13 +1,17 @@
 """Whole models in quantized safetensors, against transformers on the same weights in float32."""
 
+from collections import Counter
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from llm.errors import LoadError
+from llm.weights.checkpoint import Checkpoint
 from tests.support.families import VARIANTS, draw_like_trained
 from tests.support.kernels import BUILDS
 from tests.support.logits import our_logits, rms, transformers_logits
@@ -117,6 +121,18 @@ def test_a_quantized_embedding_and_output_matrix(original, tmp_path):
         return name.endswith(("embed_tokens.weight", "lm_head.weight"))
 
     check(*quantize_model(original("dense"), tmp_path, SCHEMES["compressed_int4"], is_chosen))
+
+
+@pytest.mark.parametrize("model", ["gpt_oss", "latent"])
+def test_a_load_reads_no_stack_and_no_header_again_for_each_matrix(original, model, monkeypatch):
+    folder = original(model)
+    opened = mock.Mock(wraps=safe_open)
+    monkeypatch.setattr("llm.weights.safetensors_source.safe_open", opened)
+    with mock.patch.object(Checkpoint, "read", autospec=True, side_effect=Checkpoint.read) as read:
+        our_logits(folder, torch.float32, TOKENS, ENDS)
+    # Latent attention reads one matrix for its keys, and again for its values.
+    assert max(Counter(call.args[1] for call in read.call_args_list).values()) <= 2
+    assert opened.call_count == 2
 
 
 def test_a_scale_that_changes_the_inputs_is_not_skipped(original, tmp_path):

@@ -1,7 +1,6 @@
 """Quantized safetensors, one weight at a time: values, sizes, names and refusals."""
 
 import json
-import weakref
 from copy import deepcopy
 
 import pytest
@@ -91,16 +90,6 @@ def test_mxfp4_equals_transformers_even_at_the_lowest_exponent(tmp_path):
     expected = convert_moe_packed_tensors(*tensors.values(), dtype=torch.float64).mT
     weight = opened(tmp_path, SCHEMES["mxfp4"], tensors).read("stack")
     assert torch.equal(weight.dequantize(), expected.float())
-
-
-def test_a_stack_is_assembled_once_and_dropped_after_its_last_matrix(tmp_path):
-    tensors, _ = packers.pack_gpt_oss("stack", (3, 8, 64))
-    checkpoint = opened(tmp_path, SCHEMES["mxfp4"], tensors | {"stack_bias": torch.ones(3, 8)})
-    stack = weakref.ref(checkpoint.read("stack"))
-    for _ in range(2):
-        checkpoint.read("stack_bias")
-        assert stack() is checkpoint.read("stack")
-    assert stack() is None
 
 
 def test_fbgemm_has_the_scales_of_a_stack_along_either_axis(tmp_path):

@@ -71,6 +71,8 @@ def qwen3_5(given: Hyperparameters) -> Conversion:
     conversion = _deltanet(given, "qwen3_5_text" if is_dense else "qwen3_5_moe_text")
     config = conversion.config
     heads, key_heads = config["linear_num_value_heads"], config["linear_num_key_heads"]
+    if heads == key_heads:
+        return conversion
 
     def order(width: int) -> Tensor:
         return torch.arange(heads * width).view(key_heads, -1, width).transpose(0, 1).flatten()
