@@ -22,6 +22,7 @@ from llm.loading import Model, load_model
 from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.answer_validation import validated
+from pool.event_throttle import EventThrottle
 from pool.graph_queue import GraphQueue
 from pool.request_runner import RequestRunner
 from pool.service import Stats
@@ -78,7 +79,7 @@ class LocalModel:
         self.settings = settings
 
     async def __aenter__(self) -> Self:
-        self._model.engine.start(asyncio.get_running_loop().call_soon_threadsafe)
+        self._model.engine.start(EventThrottle().post)
         self._model.jobs.grammars.warm_up()
         self._watchdog = asyncio.create_task(self._watch_engine())
         return self

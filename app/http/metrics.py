@@ -40,16 +40,17 @@ class Metrics:
         async with aclosing(batches):
             async for events in batches:
                 now = time.perf_counter()
+                arrived: dict[int, int] = {}  # Tokens, by choice.
                 for event in events:
                     if isinstance(event, Token):
                         counts["completion_tokens"] += 1
-                        if event.choice in latest:
-                            between_tokens.observe(now - latest[event.choice])
-                        else:
-                            self._first_token.labels(record.model).observe(now - record.arrived)
                         if not latest:
                             record.mark("first_token")
-                        latest[event.choice] = now
+                        if event.choice in latest:
+                            arrived[event.choice] = arrived.get(event.choice, 0) + 1
+                        else:
+                            self._first_token.labels(record.model).observe(now - record.arrived)
+                            latest[event.choice] = now
                     elif isinstance(event, Started):
                         counts["prompt_tokens"] = event.prompt_tokens
                         counts["cached_tokens"] = counts["completion_tokens"] = 0
@@ -57,6 +58,10 @@ class Metrics:
                     elif isinstance(event, Finished):
                         counts["cached_tokens"] += event.usage.cached_tokens
                         self._whole_request.labels(record.model).observe(now - record.arrived)
+                for choice, count in arrived.items():  # Tokens that come together share the wait.
+                    for _ in range(count):
+                        between_tokens.observe((now - latest[choice]) / count)
+                    latest[choice] = now
                 yield events
 
     def count(self, record: Record) -> None:

@@ -56,6 +56,7 @@ class EngineCore:
         self.scheduler = Scheduler(self.cache, token_budget, pacer, proposers)
         self.members: dict[int, _Member] = {}
         self.outbox: Deliveries = []
+        self.is_outbox_urgent = False  # It holds a choice's first token, or its end.
         self.newly_paused: list[ExecutionContext] = []
         self.prompt_tokens = self.generation_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
@@ -206,6 +207,9 @@ class EngineCore:
         return context.accept(token)
 
     def _emit(self, slot: int, events: list[Event]) -> None:
-        self.outbox.append((self.members[slot].observer, events))
-        if ends_choice(events):
+        context, observer = self.members[slot]
+        self.outbox.append((observer, events))
+        has_ended = ends_choice(events)
+        self.is_outbox_urgent |= has_ended or context.sequence.generated <= 1
+        if has_ended:
             self.end(slot)

@@ -24,8 +24,8 @@ from llm.frontend.job import Job
 
 log = logging.getLogger(__name__)
 
-# Runs a function on the observers' thread.
-Post = Callable[[Callable[[], None]], object]
+# Runs a function on the observers' thread. Unless it is urgent, that may take a moment.
+Post = Callable[[Callable[[], None], bool], object]
 
 # Stopping waits this long for a step to end, and then goes on without it.
 _STOP_SECONDS = 3
@@ -163,6 +163,7 @@ class Engine:
             self.has_failed = True
         self._refuse_new_work()
         self.core.outbox += self._failures()
+        self.core.is_outbox_urgent = True
         self._flush(post)
 
     def _step(self) -> bool:
@@ -223,8 +224,8 @@ class Engine:
 
     def _flush(self, post: Post) -> None:
         if deliveries := self.core.outbox:
-            self.core.outbox = []
-            post(partial(_deliver, deliveries))
+            post(partial(_deliver, deliveries), self.core.is_outbox_urgent)
+            self.core.outbox, self.core.is_outbox_urgent = [], False
 
 
 def _deliver(deliveries: Deliveries) -> None:

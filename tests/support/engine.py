@@ -61,7 +61,7 @@ class Harness:
         self._sample, self.backend.sample = self.backend.sample, self._record
 
     def __enter__(self):
-        self.engine.start(lambda deliver: deliver())
+        self.engine.start(lambda deliver, is_urgent: deliver())
         return self
 
     def __exit__(self, *_):
