@@ -26,6 +26,6 @@ def warn_if_wider(kept: Iterable[BlockFormat], asked: int) -> None:
         log.warning(
             "The file's %s weights stay as they are, not in %d bits: integers are not rounded "
             "a second time",
-            " and ".join(wider),
+            ", ".join(wider),
             asked,
         )

@@ -63,6 +63,11 @@ def exact_logits(folder: Path, texts: Tokens) -> Iterator[Floats]:
         yield logits[0].numpy()
 
 
+def perplexity(logits: Floats, tokens: Tokens) -> float:
+    sequels = torch.from_numpy(tokens[1:]).long()
+    return float(torch.nn.functional.cross_entropy(torch.from_numpy(logits[:-1]), sequels).exp())
+
+
 def agreement(exact: Iterable[Floats], found: Iterable[Floats]) -> Agreement:
     divergences, agreements = [], []
     for pair in zip(exact, found, strict=True):

@@ -12,7 +12,7 @@ from llm.backends.cpu.topology import default_threads
 from llm.backends.device import Device
 from llm.backends.find_device import find_device
 from llm.backends.select import KV_BITS, WEIGHT_BITS
-from llm.check.accuracy import agreement, exact_logits, passages
+from llm.check.accuracy import agreement, exact_logits, passages, perplexity
 from llm.check.card_limits import measure_card
 from llm.check.generation import token_shortfall
 from llm.check.invariance import batch_drift
@@ -35,6 +35,8 @@ SLOTS = 4
 _MOST_KL = {"none": 0.01, "int8": 0.02, "int4": 0.6}
 # Off the cpu back end, rounding depends on the batch. In bf16 that reaches a few hundredths.
 _MOST_DRIFT = 0.1
+# SmolLM2-135M scores about 20. It only informs, since some chat models predict plain text badly.
+_SUSPECT_PERPLEXITY = 1000
 
 
 class Finding(NamedTuple):
@@ -86,7 +88,15 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     # The machine's limit follows from the weights' bits, which such a file chooses for each tensor.
     decoder = loader.decoder if is_plain(checkpoint, config) else None
     yield from _speed(measure_speed(stepper, texts[0]), settings, device, decoder)
+    yield _perplexity(stepper, texts[0])
     yield from _accuracy(settings, loader, stepper, texts)
+
+
+def _perplexity(stepper: Stepper, tokens: Tokens) -> Finding:
+    """The reference reads the same file, so only this can show that its weights are wrong."""
+    found = perplexity(stepper.logits(tokens), tokens)
+    warning = "" if found < _SUSPECT_PERPLEXITY else ": the weights may be damaged or untrained"
+    return Finding("Perplexity", f"{found:,.1f} on {len(tokens)} tokens of English{warning}")
 
 
 def _accuracy(

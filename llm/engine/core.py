@@ -198,7 +198,7 @@ class EngineCore:
 
     def _accept(self, context: ExecutionContext, token: int) -> list[Event]:
         if token == NO_TOKEN:
-            log.error("The model produced logits that are not finite")
+            log.error("The model produced logits that are not finite; its weights may be damaged")
             raise GenerationError("The model produced logits that are not finite.")
         if not (context.sequence.generated or context.job.sibling):
             self.prompt_tokens += context.sequence.prompt_length

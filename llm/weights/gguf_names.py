@@ -1,13 +1,14 @@
 """Picks one GGUF model from the files of a folder or a repository, by their names alone."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from llm.errors import LoadError
 
-DEFAULT_QUANT = "Q4_K_M"
+_DEFAULT_QUANT = "Q4_K_M"
 _ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # The guards on both sides keep F16 out of BF16, and Q4_K out of Q4_K_M.
 _QUANT = re.compile(
@@ -35,7 +36,7 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     return list({stem_of(name): name for name in sorted(filter(_is_model, names))}.values())
 
 
-def with_quant(models: list[str], quant: str) -> list[str]:
+def _with_quant(models: list[str], quant: str) -> list[str]:
     """Matches a file's name, else its quant, else the end of its name, as Q4_K_XL in UD-Q4_K_XL."""
     wanted = stem_of(quant).lower()
     stems = {name: stem_of(name).lower() for name in models}
@@ -47,18 +48,30 @@ def with_quant(models: list[str], quant: str) -> list[str]:
     )
 
 
+def default_gguf(models: list[str]) -> str:
+    """Q4_K_M, else the narrowest model of at least 4 bits, else the widest."""
+
+    def distance(name: str) -> tuple[bool, int]:
+        number = re.search(r"\d+", _quant_of(name))
+        bits = int(number[0]) if number else 16
+        return bits < 4, abs(bits - 4)
+
+    return min(_with_quant(models, _DEFAULT_QUANT) or models, key=distance)
+
+
 def choose_gguf(models: list[str], place: str, quant: str | None) -> str:
     """The one model that `quant` names, or the only one."""
     if not models:
         raise LoadError(f"{place} has no GGUF files, so it has no {quant}")
-    found = with_quant(models, quant) if quant else models
+    found = _with_quant(models, quant) if quant else models
     if not found:
         raise LoadError(f"{place} has no {quant}; it has {listed_quants(models)}")
     if len(found) > 1:
         choices = _choices(models)
+        example = shlex.quote(f"{place}:{choices[found[0]]}")
         raise LoadError(
             f"{place} has several GGUF models: {', '.join(map(choices.__getitem__, found))}; "
-            f"choose one, as in {place}:{choices[found[0]]}"
+            f"choose one, as in {example}"
         )
     return found[0]
 

@@ -78,7 +78,9 @@ def _explain(error: BaseException, repo: str, revision: str) -> str:
     kind = "a file" if repo.lower().endswith(".gguf") else "a folder"
     if isinstance(error, GatedRepoError):
         return f"{repo} is gated: accept its terms at huggingface.co/{repo} and set HF_TOKEN"
-    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+    if isinstance(error, HFValidationError):
+        return f"{repo} is neither {kind} nor a model's id, such as OWNER/REPO or OWNER/REPO:QUANT"
+    if isinstance(error, RepositoryNotFoundError):
         return (
             f"{repo} is neither {kind} nor a model on huggingface.co (a private one needs HF_TOKEN)"
         )

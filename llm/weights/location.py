@@ -85,6 +85,8 @@ def _locate_on_hub(name: ModelName, revision: str) -> Location:
     else:
         RepoCache(name.place).set_ref(revision, snapshot.commit)
     log.info("%s is at commit %s", name.place, location.folder.name)
+    if location.gguf and not name.quant:
+        log.info("Chose %s; %s:QUANT names another file", location.gguf[0], name.place)
     return location
 
 

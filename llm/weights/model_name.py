@@ -1,14 +1,21 @@
 """Reads a model's name: a GGUF file, or a folder or a repository with an optional `:QUANT`."""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Self
+from urllib.parse import unquote
 
 from llm.errors import LoadError
-from llm.weights.gguf_names import DEFAULT_QUANT, choose_gguf, gguf_models, splits_of, with_quant
+from llm.weights.gguf_names import choose_gguf, default_gguf, gguf_models, splits_of
 
 _GGUF_MAGIC = b"GGUF"
+# A repository's page, one of its files, or Ollama's name for it.
+_LINK = re.compile(
+    r"(?:https?://)?(?:hf|huggingface)\.co/(?P<repo>[^/]+/[^/:?]+)"
+    r"(?:(?::|/resolve/main/|/blob/main/)(?P<quant>[^?]+)|/tree/main|/?)(?:\?.*)?"
+)
 
 
 class ModelName(NamedTuple):
@@ -19,9 +26,13 @@ class ModelName(NamedTuple):
     @classmethod
     def parse(cls, model: str) -> Self:
         """A path that exists is taken whole, even with a colon in it."""
-        place, _, quant = model.rpartition(":")
-        if (path := _existing(model)) or not (place and quant):
+        if path := _existing(model):
             return cls(model, None, path)
+        if link := _LINK.fullmatch(model):
+            return cls(link["repo"], link["quant"] and unquote(link["quant"]), None)
+        place, _, quant = model.rpartition(":")
+        if not (place and quant) or quant.startswith("//"):
+            return cls(model, None, None)
         return cls(place, quant, _existing(place))
 
     def __str__(self) -> str:
@@ -35,7 +46,7 @@ class ModelName(NamedTuple):
             if not models or (has_safetensors and "config.json" in names):
                 return []
             if not self.path:
-                return splits_of((with_quant(models, DEFAULT_QUANT) or models)[0])
+                return splits_of(default_gguf(models))
         return splits_of(choose_gguf(models, self.place, self.quant))
 
     def local_gguf(self) -> list[Path]:
@@ -45,12 +56,18 @@ class ModelName(NamedTuple):
             if self.path.is_dir():
                 paths = (*self.path.glob("*"), *self.path.glob("*/*"))
                 names = {path.relative_to(self.path).as_posix() for path in paths}
-                return [self.path / name for name in self.gguf_among(names)]
+                if not ((gguf := self.gguf_among(names)) or "config.json" in names):
+                    raise LoadError(
+                        f"{self.place} has no config.json, and no GGUF file in it or one level down"
+                    )
+                return [self.path / name for name in gguf]
+            if not self.path.exists():
+                raise LoadError(f"{self.place} is a broken link to {self.path.readlink()}")
             if self.quant:
                 raise LoadError(f"{self.place} is one file, so leave out :{self.quant}")
             if not _is_gguf(self.path):
                 raise LoadError(
-                    f"{self.place} is a file, but not GGUF; give the folder that holds config.json"
+                    f"{self.place} is a file, but not GGUF; for safetensors, give their folder"
                 )
         except OSError as error:
             raise LoadError(f"cannot read {self.place}: {error.strerror}") from error
@@ -60,7 +77,7 @@ class ModelName(NamedTuple):
 def _existing(text: str) -> Path | None:
     # Path's own methods raise on an unknown user, or on a name that is too long.
     path = os.path.expanduser(text)  # noqa: PTH111
-    return Path(path) if os.path.exists(path) else None  # noqa: PTH110
+    return Path(path) if os.path.lexists(path) else None
 
 
 def _is_gguf(path: Path) -> bool:

@@ -1,12 +1,17 @@
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from app.cli.check import check
 from llm.backends.cpu.backend import CpuBackend, CpuGraph
+from llm.backends.device import Device
 from llm.check import report
+from llm.check.accuracy import passages, perplexity
 from llm.check.report import check_model
+from llm.check.stepper import Stepper
 from llm.errors import LoadError
+from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.models import SMOL
 from tests.support.server import DEADLINE, HOTSLOT
@@ -41,6 +46,17 @@ def test_a_model_passes_quantized(model, small):
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(" ok ") == 3
     assert result.stdout.count("of the machine's limit") == 2
+
+
+def test_perplexity_tells_trained_weights_from_noise():
+    settings = EngineSettings(model=SMOL, max_model_len=report.PASSAGE_TOKENS, device="cpu")
+    loader = RunnerLoader(settings, Device())
+    stepper = Stepper(loader.load(1))
+    text = passages(loader.checkpoint.tokenizer(), report.PASSAGE_TOKENS)[0]
+    assert 5 < perplexity(stepper.logits(text), text) < 100
+    noise = SimpleNamespace(logits=lambda tokens: stepper.logits(tokens[::-1].copy()))
+    assert "may be damaged" not in report._perplexity(stepper, text).text
+    assert "may be damaged" in report._perplexity(noise, text).text
 
 
 @pytest.mark.parametrize("backend", ["torch", "transformers", "hpu"])

@@ -129,14 +129,18 @@ def read_template(setting: str, renderer: Any) -> str:
     try:
         source = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise LoadError(f"cannot read the chat-template: {first_line(error)}") from error
+        raise LoadError(
+            f"cannot read the chat-template as a Jinja file: {first_line(error)}"
+        ) from error
     if re.match(r'\s*\{\s*"chat_template"\s*:', source):
         raise LoadError("the chat-template is JSON; give the Jinja that is inside it")
     try:
         probe = [{"role": "user", "content": _PROBE}]
         text = renderer.apply_chat_template(probe, chat_template=source, tokenize=False)
     except TemplateSyntaxError as error:
-        raise LoadError(f"chat-template, line {error.lineno}: {error.message}") from error
+        raise LoadError(
+            f"chat-template, line {error.lineno}: {error.message} (it must be Jinja)"
+        ) from error
     except Exception:  # A valid template may refuse this particular chat.
         return source
     if _PROBE not in text:

@@ -77,8 +77,36 @@ def test_a_quant_that_is_absent_is_not_taken_for_a_longer_one(quant, name):
         chosen(quant, [f"{name}.gguf", *SPLITS, *EXTRAS])
 
 
-def test_a_repository_without_the_default_quant_gives_its_first_model():
-    assert chosen(None, ["config.json", "b-Q8_0.gguf", "a-Q5_0.gguf", *EXTRAS]) == ["a-Q5_0.gguf"]
+@pytest.mark.parametrize(
+    "best_first", [["Q4_0", "BF16", "IQ1_S", "Q8_0"], ["Q8_0", "F16", "Q3_K_M"], ["Q3_K", "IQ2_M"]]
+)
+def test_a_repository_without_the_default_quant_gives_the_nearest(best_first):
+    names = [f"M-{quant}.gguf" for quant in best_first]
+    assert chosen(None, ["config.json", *names, *EXTRAS]) == names[:1]
+
+
+@pytest.mark.parametrize(
+    ("link", "files"),
+    [
+        (f"https://huggingface.co/{REPO}", ["M-Q4_K_M.gguf"]),
+        (f"https://huggingface.co/{REPO}/tree/main", ["M-Q4_K_M.gguf"]),
+        (f"hf.co/{REPO}:Q4_0", ["M-Q4_0.gguf"]),
+        (f"https://huggingface.co/{REPO}/blob/main/M%5B1%5D-Q2_K.gguf", ["M[1]-Q2_K.gguf"]),
+        (f"https://huggingface.co/{REPO}/resolve/main/{SPLITS[1]}?download=true", SPLITS),
+    ],
+)
+def test_a_link_to_the_hub_names_its_model(hub, link, files):
+    Checkpoint(link).fetch_weights()
+    assert sorted(hub.downloads) == files
+
+
+def test_what_names_no_model_is_told_apart(hub, tmp_path):
+    link = f"https://huggingface.co/{REPO}/resolve/v1/M-Q4_0.gguf"
+    assert refusal(link).startswith(f"{link} is neither a file nor a model's id")
+    (tmp_path / "link.gguf").symlink_to("gone.gguf")
+    assert refusal(tmp_path / "link.gguf").endswith("is a broken link to gone.gguf")
+    folder = fill(tmp_path / "models", ["owner/repo/M-Q4_0.gguf"])
+    assert refusal(folder).endswith("no GGUF file in it or one level down")
 
 
 def test_models_that_share_a_quant_are_chosen_by_name():
