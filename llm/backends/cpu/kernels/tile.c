@@ -4,6 +4,14 @@
 
 _Static_assert(TILE_ROWS <= 12, "WITH_CONSTANT_ROWS lacks cases");
 
+enum { STRIPS_AHEAD = 4 };
+
+// A block's operands can outgrow the L2 cache. This covers as many as one pair of depth reads.
+INLINE void prefetch_operands(const Operand *from) {
+    UNROLLED for (size_t at = 0; at < 2 * TILE_ROWS * sizeof(Operand); at += CACHE_LINE)
+        __builtin_prefetch((const char *)from + at);
+}
+
 // `rows` is a constant in each copy, so that the sums stay in registers.
 INLINE void multiply(const Tile *tile, const int rows) {
     Vec sums[TILE_ROWS][2] = {0};
@@ -15,8 +23,11 @@ INLINE void multiply(const Tile *tile, const int rows) {
         if (tile->pages) prefetch = (const char *)(tile->prefetch_pages[strip] + tile->page_offset);
         const Operand *pair = tile->operands + strip * STRIP * TILE_ROWS;
         const Operand *end = pair + min_int(STRIP, tile->depth - strip * STRIP);
+        const Operand *later = pair + STRIPS_AHEAD * STRIP * TILE_ROWS;
         for (; pair < end; pair += 2, weights += 2 * PANEL, prefetch += prefetch_bytes) {
             prefetch_two_vectors(prefetch);
+            if (rows == TILE_ROWS) prefetch_operands(later);
+            later += 2 * TILE_ROWS;
             UNROLLED for (int part = 0; part < PARTS; part++) {
                 Vec low = load_weights(weights, part), high = load_weights(weights + PANEL, part);
                 UNROLLED for (int row = 0; row < rows; row++) {
