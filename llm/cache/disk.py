@@ -28,6 +28,8 @@ STALL_SECONDS = 10
 # Stopping waits this long for the saves that are queued.
 _FLUSH_SECONDS = 5
 _MOST_QUEUED_SAVES = 1024
+# One thread cannot copy and check as fast as a disk reads, least of all into untouched memory.
+_READERS = 4
 _PREFETCH_FILES = 8  # The disk works this far ahead of the copying and checking.
 
 
@@ -56,7 +58,12 @@ class _Restoration:
     hit: int  # How far the pool alone could take it.
     on_disk: set[Key]
     reads: list[_Read]
+    last_reads: list[Future[bool | None]]  # Of each reader.
     held: list[Entry]  # What it needs of the pool, which its own reads must not evict.
+
+    @property
+    def is_done(self) -> bool:
+        return all(each.done() for each in self.last_reads)
 
 
 class DiskCache:
@@ -71,7 +78,7 @@ class DiskCache:
         self._groups = groups
         # With a thread each, a long restore delays no lookup, and a save delays neither.
         self._finder = DiskWorker("prompt-cache-find")
-        self._reader = DiskWorker("prompt-cache-read")
+        self._readers = [DiskWorker("prompt-cache-read") for _ in range(_READERS)]
         self._writer = DiskWorker("prompt-cache-write")
         self._wake: Callable[[], None] = lambda: None
         self._is_stopped = False
@@ -80,19 +87,19 @@ class DiskCache:
         # One at a time, so that sequences with a common prefix read it once.
         self._restoration: _Restoration | None = None
         self._awaiting_reads: set[int] = set()  # Slots that cannot go on before it ends.
-        self._abandoned: list[_Read] = []  # Their pages are in use until the reader is done.
+        self._abandoned: list[_Read] = []  # Their pages are in use until their reader is done.
 
     def start(self, wake: Callable[[], None]) -> None:
         """A worker calls `wake` when it has results. The engine must then call `collect`."""
         self._wake = wake
-        for worker in (self._finder, self._reader, self._writer):
+        for worker in (self._finder, *self._readers, self._writer):
             worker.start()
         self._writer.submit(self.folder.trim)
 
     def stop(self) -> None:
         """Gives the queued saves a few seconds to finish. Any thread may call it."""
-        self._finder.stop(0)
-        self._reader.stop(0)
+        for worker in (self._finder, *self._readers):
+            worker.stop(0)
         self._writer.stop(_FLUSH_SECONDS)
         self._is_stopped = True
 
@@ -126,10 +133,10 @@ class DiskCache:
         return Restore.IN_FLIGHT
 
     def collect(self) -> None:
-        """Publishes what the reader has finished, and gives up on a restore that hangs."""
+        """Publishes what the readers have finished, and gives up on a restore that hangs."""
         while self._abandoned and self._abandoned[0].succeeded.done():
             self._finish(self._abandoned.pop(0))
-        if self._is_stalled or (self._restoration and self._restoration.reads[-1].succeeded.done()):
+        if self._is_stalled or (self._restoration and self._restoration.is_done):
             self.interrupt()
 
     def interrupt(self) -> None:
@@ -184,7 +191,7 @@ class DiskCache:
 
     @property
     def _is_stalled(self) -> bool:
-        return max(self._finder.busy_seconds, self._reader.busy_seconds) > STALL_SECONDS
+        return any(each.busy_seconds > STALL_SECONDS for each in (self._finder, *self._readers))
 
     def _hit(self, sequence: CachedSequence) -> int:
         return longest_hit(self._groups, sequence, self._pool.find)[0]
@@ -201,15 +208,24 @@ class DiskCache:
             return False
         held, reads = [self._pool.retain(key) for key in found], []
         missing = [(key, pages) for key, pages in needed if key not in found]
+        last_reads = {}
         for index, (key, pages) in enumerate(missing):
             entry, ahead = self._pool.allocate(pages), index + _PREFETCH_FILES
             upcoming = missing[ahead][0] if ahead < len(missing) else None
-            succeeded = self._reader.submit(partial(self._read, key, entry, upcoming))
-            reads.append(_Read(key=key, entry=entry, succeeded=succeeded))
+            # Each takes a run of neighbours, so that they do not wait for the same huge page.
+            reader = self._readers[index * _READERS // len(missing)]
+            last_reads[reader] = reader.submit(partial(self._read, key, entry, upcoming))
+            reads.append(_Read(key=key, entry=entry, succeeded=last_reads[reader]))
         self._restoration = _Restoration(
-            sequence=sequence, hit=hit, on_disk=on_disk, reads=reads, held=held
+            sequence=sequence,
+            hit=hit,
+            on_disk=on_disk,
+            reads=reads,
+            last_reads=list(last_reads.values()),
+            held=held,
         )
-        reads[-1].succeeded.add_done_callback(lambda _: self._wake())
+        for each in last_reads.values():
+            each.add_done_callback(lambda _: self._wake())
         return True
 
     def _finish(self, read: _Read) -> bool:

@@ -12,6 +12,7 @@ import shutil
 import stat
 import struct
 import tempfile
+import threading
 import time
 import zlib
 from collections.abc import Callable, Container, Sequence
@@ -53,6 +54,7 @@ class CacheFolder:
         self.budget = budget
         self.read_bytes = self.written_bytes = 0
         self.evictions = self.failed_reads = self.failed_writes = 0
+        self._counting_reads = threading.Lock()
         self._allowance = 0  # How many bytes may be written before the next scan.
         self._quiet_until = 0.0
         self._owner = os.geteuid()
@@ -95,9 +97,11 @@ class CacheFolder:
                 return False
             fault = str(error.strerror)
         if not fault:
-            self.read_bytes += _file_bytes(buffers)
+            with self._counting_reads:
+                self.read_bytes += _file_bytes(buffers)
             return True
-        self.failed_reads += 1
+        with self._counting_reads:
+            self.failed_reads += 1
         self._warn(f"The prompt cache ignores {path}: {fault}")
         with suppress(OSError):
             if self._is_ours(os.lstat(path)):

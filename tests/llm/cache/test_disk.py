@@ -255,15 +255,17 @@ def test_others_run_during_a_restore_and_one_prefix_is_read_once(model, folder, 
     assert read // entry_files(folder)[0].stat().st_size == 9
 
 
-def test_a_client_may_leave_during_a_restore(model, folder, computed):
+@pytest.mark.parametrize(("readers", "done"), [(1, 3), (4, 0)])
+def test_a_client_may_leave_during_a_restore(model, folder, computed, readers, done, monkeypatch):
+    monkeypatch.setattr(disk, "_READERS", readers)
     with serve(model, folder) as harness:
         stats, entry_pages = harness.engine.stats, harness.backend.cache_layout.tables
-        with held_up("read", after=3) as reached:
+        with held_up("read", after=done) as reached:
             submit(harness, 0, JOB)
             assert reached()
             harness.engine.withdraw(harness.contexts[0])
-            wait_until(lambda: stats().pages_used == entry_pages)  # The one being read.
-            assert submit(harness, 0, job(PROMPT[:200]))().usage.cached_tokens == 96
+            wait_until(lambda: 0 < stats().pages_used <= readers * entry_pages)  # Being read.
+            assert submit(harness, 0, job(PROMPT[:200]))().usage.cached_tokens == 32 * done
         wait_until(lambda: stats().pages_used == 0)
         assert harness.run(JOB)[0].same_as(computed)
 
