@@ -33,18 +33,24 @@ typedef struct {
     Vec scales[SLICE_DEPTH / SHORT_GROUP][2], offsets[SLICE_DEPTH / SHORT_GROUP][2];
     Vec unpacked[SLICE_DEPTH / QUAD * 2];
     const Coding *coding;
-    const uint8_t *codes;
+    const uint8_t *headers, *codes;
     int depth;
 } CodedSlice;
 
-void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth);
+INLINE void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth) {
+    slice->coding = coding, slice->depth = depth;
+    slice->headers = weights, slice->codes = weights + headers_bytes(coding, depth);
+}
+
+// Fills in the scales and offsets for a range of the depth, which starts with a superblock.
+void read_headers(CodedSlice *slice, int start, int end);
 // Points `codes` at a byte for each integer code.
 void unpack_slice(CodedSlice *slice, Prefetch prefetch);
 // One output's weights, from a slice whose integers are unpacked.
 void read_slice_output(const CodedSlice *slice, int output, float *to);
 
-// Each writes [row][PANEL] sums. The first takes a slice that is not unpacked.
-void multiply_coded_row(const CodedSlice *slice, const CodedOperands *operands, float *sums,
+// Each writes [row][PANEL] sums. The first takes a slice that has only been opened.
+void multiply_coded_row(CodedSlice *slice, const CodedOperands *operands, float *sums,
                         Prefetch prefetch);
 void multiply_coded_tile(const CodedSlice *slice, const CodedOperands *operands, int rows,
                          float *sums, Prefetch prefetch);

@@ -10,59 +10,59 @@ INLINE Vec read_number(const Field *field, const uint8_t *header, int start, int
             return __builtin_convertvector((Ints)(top >> (32 - field->bits)) - field->zero, Vec);
         case FLOAT32: return (Vec)top;
         case BFLOAT16: return (Vec)(top & 0xffff0000);
-        case FLOAT16: return widen_float(top & 0xffff0000, 5);
+        case FLOAT16: return widen_halves(__builtin_convertvector(top >> 16, Halves));
         case E4M3: return widen_float(top & 0xff000000, 4);
         default: return (Vec)(top >> 1 & 0x7f800000) * (1.0f / (1 << field->zero));
     }
 }
 
 // Writes a number for each group. `kind` is the fine field's, and a constant in each copy.
-INLINE void read_product_of(const CodedSlice *slice, const Product *product, const uint8_t *header,
+INLINE void read_product_of(const Product *product, const uint8_t *header, int depth, int group,
                             Vec (*to)[2], const int kind) {
     // Copies, which stores cannot alias.
     const Field fine = product->fine, coarse = product->coarse;
-    const int group = slice->coding->group, header_bytes = slice->coding->header_words * PAIR_BYTES;
     const float sign = product->sign;
-    for (int left = slice->depth; left > 0; left -= SUPERBLOCK, header += header_bytes) {
-        const int depth = min_int(left, SUPERBLOCK);
-        for (int at = 0, fine_at = fine.start, coarse_at = coarse.start; at < depth;) {
-            Vec factors[2] = {vec_splat(sign), vec_splat(sign)};
-            UNROLLED for (int half = 0; half < 2; half++)
-                if (coarse.bits)
-                    factors[half] *= read_number(&coarse, header, coarse_at, half, coarse.kind);
-            coarse_at += coarse.bits;
-            for (const int end = min_int(at + coarse.span, depth); at < end; fine_at += fine.bits) {
-                const Vec low = read_number(&fine, header, fine_at, 0, kind) * factors[0];
-                const Vec high = read_number(&fine, header, fine_at, 1, kind) * factors[1];
-                const int next = at + fine.span;
-                do {
-                    (*to)[0] = low, (*to)[1] = high, to++;
-                } while ((at += group) < next);
-            }
+    for (int at = 0, fine_at = fine.start, coarse_at = coarse.start; at < depth;) {
+        Vec factors[2] = {vec_splat(sign), vec_splat(sign)};
+        UNROLLED for (int half = 0; half < 2; half++)
+            if (coarse.bits)
+                factors[half] *= read_number(&coarse, header, coarse_at, half, coarse.kind);
+        coarse_at += coarse.bits;
+        for (const int end = min_int(at + coarse.span, depth); at < end; fine_at += fine.bits) {
+            const Vec low = read_number(&fine, header, fine_at, 0, kind) * factors[0];
+            const Vec high = read_number(&fine, header, fine_at, 1, kind) * factors[1];
+            const int next = at + fine.span;
+            do {
+                (*to)[0] = low, (*to)[1] = high, to++;
+            } while ((at += group) < next);
         }
     }
 }
 
-static void read_product(const CodedSlice *slice, const Product *product, const uint8_t *header,
+static void read_product(const Product *product, const uint8_t *header, int depth, int group,
                          Vec (*to)[2]) {
     const int kind = product->fine.kind;
     if (kind == UNSIGNED)
-        read_product_of(slice, product, header, to, UNSIGNED);
+        read_product_of(product, header, depth, group, to, UNSIGNED);
     else if (kind == FLOAT16)
-        read_product_of(slice, product, header, to, FLOAT16);
+        read_product_of(product, header, depth, group, to, FLOAT16);
     else
-        read_product_of(slice, product, header, to, kind);
+        read_product_of(product, header, depth, group, to, kind);
 }
 
-void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth) {
-    slice->coding = coding, slice->depth = depth;
-    slice->codes = weights + ceil_div(depth, SUPERBLOCK) * coding->header_words * PAIR_BYTES;
-    if (coding->scales.fine.bits)
-        read_product(slice, &coding->scales, weights, slice->scales);
-    else
-        for (int group = 0; group * coding->group < depth; group++)
-            slice->scales[group][0] = slice->scales[group][1] = vec_splat(1);
-    if (coding->offsets.fine.bits) read_product(slice, &coding->offsets, weights, slice->offsets);
+void read_headers(CodedSlice *slice, int start, int end) {
+    const Coding *coding = slice->coding;
+    for (const int group = coding->group; start < min_int(end, slice->depth); start += SUPERBLOCK) {
+        const uint8_t *header = slice->headers + headers_bytes(coding, start);
+        const int depth = min_int(slice->depth - start, SUPERBLOCK);
+        Vec(*scales)[2] = slice->scales + start / group;
+        if (coding->scales.fine.bits)
+            read_product(&coding->scales, header, depth, group, scales);
+        else
+            for (int at = 0; at * group < depth; at++) scales[at][0] = scales[at][1] = vec_splat(1);
+        if (coding->offsets.fine.bits)
+            read_product(&coding->offsets, header, depth, group, slice->offsets + start / group);
+    }
 }
 
 INLINE void unpack_integers(CodedSlice *slice, Prefetch prefetch, const int bits,

@@ -25,23 +25,21 @@ INLINE void end_group(Vec sums[2], const Ints dots[2], const CodedOperands *oper
     }
 }
 
-// Memory is what one row waits for, so it decodes the codes as they arrive.
-INLINE void multiply_row(const CodedSlice *slice, const CodedOperands *operands, float *out,
+// Memory is what one row waits for, so it decodes the slice as it arrives.
+INLINE void multiply_row(CodedSlice *slice, const CodedOperands *operands, float *out,
                          Prefetch prefetch, const int bits, const uint8_t *levels,
                          const CodeRange range) {
-    const int units = slice->depth / UNIT, header_rows = slice->coding->header_words;
+    const int units = slice->depth / UNIT, prefetch_step = ceil_div(prefetch.bytes, units);
     const bool has_short_groups = slice->coding->group < UNIT;
     const bool has_offsets = slice->coding->offsets.fine.bits;
-    // The slice's headers are read already, so as much is prefetched at once.
-    prefetch_range(prefetch.from, ceil_div(slice->depth, SUPERBLOCK) * header_rows * PAIR_BYTES);
-    prefetch.from += prefetch.bytes - units * bits * PAIR_BYTES;
     const uint8_t *codes = slice->codes;
     Vec sums[2] = {0};
     for (int unit = 0, group = 0; unit < units; unit++, operands += CODED_ROWS) {
+        if (unit * UNIT % SUPERBLOCK == 0) read_headers(slice, unit * UNIT, (unit + 1) * UNIT);
+        prefetch_range(prefetch.from, prefetch_step);
         Ints dots[2];
         start_group(dots, operands, 0, range);
         UNROLLED for (int quad = 0; quad < UNIT_QUADS; quad++) {
-            if (quad < bits) prefetch_two_vectors(prefetch.from + quad * PAIR_BYTES);
             if (quad == UNIT_QUADS / 2 && has_short_groups) {
                 const Vec *offsets = has_offsets ? slice->offsets[group] : NULL;
                 end_group(sums, dots, operands, 0, slice->scales[group++], offsets, range);
@@ -54,14 +52,16 @@ INLINE void multiply_row(const CodedSlice *slice, const CodedOperands *operands,
         }
         const Vec *offsets = has_offsets ? slice->offsets[group] : NULL;
         end_group(sums, dots, operands, has_short_groups, slice->scales[group++], offsets, range);
-        codes += bits * PAIR_BYTES, prefetch.from += bits * PAIR_BYTES;
+        codes += bits * PAIR_BYTES, prefetch.from += prefetch_step;
     }
     vec_store(out, sums[0]);
     vec_store(out + LANES, sums[1]);
 }
 
-void multiply_coded_row(const CodedSlice *slice, const CodedOperands *operands, float *sums,
+void multiply_coded_row(CodedSlice *slice, const CodedOperands *operands, float *sums,
                         Prefetch prefetch) {
+    // A processor stops prefetching a stream that has a gap, so the headers are touched in order.
+    for (const volatile uint8_t *at = slice->headers; at < slice->codes; at += CACHE_LINE) *at;
     const Coding *coding = slice->coding;
     if (coding->kind == TABLE) {
         uint8_t levels[16];

@@ -36,6 +36,7 @@ static void read_coded(const Matrix *table, int id, float scale, float *out) {
         const int start = slice_start(table, at), depth = slice_start(table, at + 1) - start;
         const uint8_t *weights = panel_at(table, id / PANEL) + bytes_for_depth(table, start);
         open_slice(&slice, table->coding, weights, depth);
+        read_headers(&slice, 0, depth);
         const Prefetch nothing = {.from = (const char *)weights};
         if (!has_float_codes(table->coding)) unpack_slice(&slice, nothing);
         read_slice_output(&slice, id % PANEL, out + start);

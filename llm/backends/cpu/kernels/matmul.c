@@ -6,7 +6,7 @@
 #include "coded.h"
 #include "matmul_plan.h"
 
-enum { NEAR_PREFETCH_BYTES = 4096 };
+enum { NEAR_BYTES = 3072 };  // How far ahead one row prefetches.
 enum { UNPACKED_BYTES = SLICE_DEPTH / SEGMENT * (SCALE_BYTES + PANEL * SEGMENT) };
 
 // Takes the sums of one row and one panel, and writes them to the output.
@@ -34,17 +34,29 @@ typedef struct {
     Prefetch next;  // The part of later weights that one tile prefetches.
 } Slice;
 
+// On AMD's processors, one row reads narrow weights up to a third faster with no help at all.
+INLINE bool streams_best_alone(const Matrix *matrix) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd") && (matrix->coding ? matrix->coding->bits : matrix->bits) < 8;
+#else
+    return false;
+#endif
+}
+
 // What to prefetch during a slice. `after` is what follows the task, if this is its last slice.
-INLINE const uint8_t *later_weights(const Matrix *matrix, const Task *task, int panel,
-                                    const Slice *slice, const uint8_t *after) {
-    if (panel + 1 < task->end_panel) return slice_at(matrix, task, panel + 1, slice->start);
-    const int end = slice->start + slice->depth;
+INLINE Prefetch later_weights(const Matrix *matrix, const Task *task, int panel, const Slice *slice,
+                              const uint8_t *after) {
+    const char *own = (const char *)slice->weights;
+    const int bytes = bytes_for_depth(matrix, slice->depth), end = slice->start + slice->depth;
+    if (panel + 1 < task->end_panel)
+        return (Prefetch){(const char *)slice_at(matrix, task, panel + 1, slice->start), bytes};
     const uint8_t *next = after ? after : slice_at(matrix, task, task->first_panel, end);
-    if (next != slice->weights + bytes_for_depth(matrix, slice->depth)) return next;
-    // One row needs so little arithmetic that memory is faster read as one stream than two.
-    if (task->rows.end - task->rows.first == 1) return slice->weights + NEAR_PREFETCH_BYTES;
+    if (next != slice->weights + bytes) return (Prefetch){(const char *)next, bytes};
     // Slices differ in size, so only a fixed distance leaves no gap between their prefetches.
-    return slice->weights + bytes_for_depth(matrix, min_int(matrix->inputs, SLICE_DEPTH));
+    const size_t far = bytes_for_depth(matrix, min_int(matrix->inputs, SLICE_DEPTH));
+    if (task->rows.end - task->rows.first > 1) return (Prefetch){own + far, bytes};
+    // One row needs so little arithmetic that memory is faster read as one stream than two.
+    return streams_best_alone(matrix) ? (Prefetch){own, 0} : (Prefetch){own + NEAR_BYTES, bytes};
 }
 
 INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, int row, int rows,
@@ -117,9 +129,10 @@ static __attribute__((noinline)) void multiply_coded_slice(const Matmul *matmul,
     const bool unpacks = !is_one_row && coding->bits < 8;
     const int width = matmul->input.width;
     const int passes = ceil_div(block.end - block.first, CODED_ROWS) + unpacks;
-    slice.next.bytes = ceil_div(bytes_for_depth(matmul->matrix, slice.depth), passes);
+    slice.next.bytes = ceil_div(slice.next.bytes, passes);
     CodedSlice coded;
     open_slice(&coded, coding, slice.weights, slice.depth);
+    if (has_floats || !is_one_row) read_headers(&coded, 0, slice.depth);
     if (unpacks) unpack_slice(&coded, slice.next), slice.next.from += slice.next.bytes;
     for (int row = block.first; row < block.end; row += CODED_ROWS, totals += CODED_ROWS * PANEL) {
         const int rows = min_int(CODED_ROWS, block.end - row);
@@ -149,7 +162,7 @@ INLINE void multiply_slice(const Matmul *matmul, RowBlock block, int panel, Slic
     // With more rows, 4-bit weights are looked up once for all the tiles.
     const bool unpacks = slice.bits == 4 && block.end - block.first > PACKED_ROWS;
     const int passes = ceil_div(block.end - block.first, tile_rows) + unpacks;
-    slice.next.bytes = ceil_div(panel_bytes(slice.depth, slice.bits), passes);
+    slice.next.bytes = ceil_div(slice.next.bytes, passes);
     _Alignas(64) uint8_t unpacked[UNPACKED_BYTES];
     if (unpacks) {
         unpack_groups(slice.weights, round_up(slice.depth, SEGMENT), unpacked, slice.next);
@@ -191,8 +204,7 @@ INLINE void run_task(const Matmul *given, int index, int thread, Finish finish) 
         const bool is_first = at == task.first_slice, is_last = at + 1 == task.end_slice;
         for (int panel = task.first_panel; panel < task.end_panel; panel++) {
             Slice slice = {slice_at(matrix, &task, panel, start), start, depth, matrix->bits};
-            slice.next.from =
-                (const char *)later_weights(matrix, &task, panel, &slice, is_last ? after : NULL);
+            slice.next = later_weights(matrix, &task, panel, &slice, is_last ? after : NULL);
             float *own_totals = totals + (panel - task.first_panel) * floats;
             if (is_last && !plan.is_split)
                 multiply_slice(matmul, task.rows, panel, slice, own_totals, is_first, finish);

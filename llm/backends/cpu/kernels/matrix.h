@@ -19,12 +19,15 @@ INLINE int row_of_output(const Matrix *matrix, int panel, int output) {
     return in_section < matrix->outputs ? output / run * matrix->outputs + in_section : -1;
 }
 
+INLINE int headers_bytes(const Coding *coding, int depth) {
+    return ceil_div(depth, SUPERBLOCK) * coding->header_words * PAIR_BYTES;
+}
+
 // The size of some whole slices of a panel.
 INLINE size_t bytes_for_depth(const Matrix *matrix, int depth) {
     const Coding *coding = matrix->coding;
     if (!coding) return panel_bytes(depth, matrix->bits);
-    const int headers = ceil_div(depth, SUPERBLOCK) * coding->header_words;
-    return (size_t)(headers + depth / UNIT * coding->bits) * PAIR_BYTES;
+    return headers_bytes(coding, depth) + (size_t)depth / UNIT * coding->bits * PAIR_BYTES;
 }
 
 // The matrices of a stack follow each other.
