@@ -58,19 +58,3 @@ INLINE Ints add_code_dots(Ints sums, Ints codes, Ints operands, const CodeRange 
 
 INLINE Ints end_dots(Ints sums, int32_t bias, const CodeRange range) { return sums; }
 #endif
-
-// Multiplies a quad of each row, `stride` bytes apart, by both halves of a panel's bytes.
-INLINE void add_quad_to_rows(Ints dots[][2], const uint8_t *codes, const int8_t *quad, int stride,
-                             const int rows, const CodeRange range) {
-    // Wide codes take registers for their magnitudes too, so only one half fits at a time.
-    const int halves = range == WIDE_CODES ? 1 : 2;
-    UNROLLED for (int first = 0; first < 2; first += halves) {
-        const Ints loaded[2] = {(Ints)vec_load(codes), (Ints)vec_load(codes + sizeof(Vec))};
-        __asm__("" : "+r"(quad));  // Or the compiler would keep the first half's operands.
-        UNROLLED for (int row = 0; row < rows; row++) {
-            const Ints values = broadcast_quad(quad + row * stride);
-            UNROLLED for (int half = first; half < first + halves; half++)
-                dots[row][half] = add_code_dots(dots[row][half], loaded[half], values, range);
-        }
-    }
-}

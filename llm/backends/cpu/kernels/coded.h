@@ -34,11 +34,11 @@ typedef struct {
     Vec unpacked[SLICE_DEPTH / QUAD * 2];
     const Coding *coding;
     const uint8_t *headers, *codes;
-    int depth;
+    int depth, bits;  // The bits of each code at `codes`.
 } CodedSlice;
 
 INLINE void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth) {
-    slice->coding = coding, slice->depth = depth;
+    slice->coding = coding, slice->depth = depth, slice->bits = coding->bits;
     slice->headers = weights, slice->codes = weights + headers_bytes(coding, depth);
 }
 
@@ -50,6 +50,7 @@ void unpack_slice(CodedSlice *slice, Prefetch prefetch);
 void read_slice_output(const CodedSlice *slice, int output, float *to);
 
 // Each writes [row][PANEL] sums. The first takes a slice that has only been opened.
+// The second takes bytes, or codes of 4 bits that have no table.
 void multiply_coded_row(CodedSlice *slice, const CodedOperands *operands, float *sums,
                         Prefetch prefetch);
 void multiply_coded_tile(const CodedSlice *slice, const CodedOperands *operands, int rows,

@@ -88,7 +88,7 @@ void unpack_slice(CodedSlice *slice, Prefetch prefetch) {
 #define UNPACK(bits) unpack_integers(slice, prefetch, bits, NULL)
         WITH_CONSTANT_BITS(coding->bits, UNPACK)
     }
-    slice->codes = (const uint8_t *)slice->unpacked;
+    slice->codes = (const uint8_t *)slice->unpacked, slice->bits = 8;
 }
 
 static float read_code(const CodedSlice *slice, int output, int at) {

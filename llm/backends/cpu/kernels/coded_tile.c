@@ -76,9 +76,27 @@ void multiply_coded_row(CodedSlice *slice, const CodedOperands *operands, float 
     WITH_CONSTANT_BITS(coding->bits, MULTIPLY_ROW)
 }
 
-// `rows` and `range` are constants in each copy, so that the dots stay in registers.
-INLINE void multiply_bytes(const CodedSlice *slice, const CodedOperands *operands, float *out,
-                           Prefetch prefetch, const int rows, const CodeRange range) {
+// Multiplies one quad of each row by both halves of a panel. `at` numbers the quad in `codes`.
+INLINE void add_quad_to_rows(Ints dots[][2], const uint8_t *codes, int at, const int8_t *quad,
+                             const int rows, const int bits, const CodeRange range) {
+    // Wide codes take registers for their magnitudes too, so only one half fits at a time.
+    const int halves = range == WIDE_CODES ? 1 : 2;
+    UNROLLED for (int first = 0; first < 2; first += halves) {
+        const Ints loaded[2] = {load_codes(codes, at, 0, bits, NULL),
+                                load_codes(codes, at, 1, bits, NULL)};
+        __asm__("" : "+r"(quad));  // Or the compiler would keep the first half's operands.
+        UNROLLED for (int row = 0; row < rows; row++) {
+            const Ints values = broadcast_quad(quad + row * sizeof(CodedOperands));
+            UNROLLED for (int half = first; half < first + halves; half++)
+                dots[row][half] = add_code_dots(dots[row][half], loaded[half], values, range);
+        }
+    }
+}
+
+// The last three arguments are constants in each copy, so that the dots stay in registers.
+INLINE void multiply_tile_of(const CodedSlice *slice, const CodedOperands *operands, float *out,
+                             Prefetch prefetch, const int rows, const int bits,
+                             const CodeRange range) {
     const int group_depth = slice->coding->group, groups = slice->depth / group_depth;
     const int prefetch_step = ceil_div(prefetch.bytes, slice->depth / (2 * QUAD));
     const bool has_offsets = slice->coding->offsets.fine.bits;
@@ -92,8 +110,9 @@ INLINE void multiply_bytes(const CodedSlice *slice, const CodedOperands *operand
         ROLLED do {
             prefetch_two_vectors(prefetch.from);
             prefetch.from += prefetch_step;
-            UNROLLED for (int at = 0; at < 2; at++, quad += QUAD, codes += PAIR_BYTES)
-                add_quad_to_rows(dots, codes, quad, sizeof *operands, rows, range);
+            UNROLLED for (int at = 0; at < 2; at++, quad += QUAD)
+                add_quad_to_rows(dots, codes, at, quad, rows, bits, range);
+            codes += bits / 4 * PAIR_BYTES;
         } while (quad < end);
         if (has_offsets)
             UNROLLED for (int row = 0; row < rows; row++)
@@ -114,10 +133,11 @@ void multiply_coded_tile(const CodedSlice *slice, const CodedOperands *operands,
                          float *sums, Prefetch prefetch) {
     // Only instructions that saturate tell the ranges apart.
     const CodeRange range = PAIRS_SATURATE ? range_of(slice->coding) : PLAIN_CODES;
-#define MULTIPLY_IN(count, range) multiply_bytes(slice, operands, sums, prefetch, count, range)
-#define MULTIPLY(count)                                        \
-    range == NARROW_CODES  ? MULTIPLY_IN(count, NARROW_CODES) \
-    : range == PLAIN_CODES ? MULTIPLY_IN(count, PLAIN_CODES)  \
-                           : MULTIPLY_IN(count, WIDE_CODES)
+#define MULTIPLY_IN(...) multiply_tile_of(slice, operands, sums, prefetch, __VA_ARGS__)
+#define MULTIPLY(count)                                           \
+    slice->bits == 4        ? MULTIPLY_IN(count, 4, NARROW_CODES) \
+    : range == NARROW_CODES ? MULTIPLY_IN(count, 8, NARROW_CODES) \
+    : range == PLAIN_CODES  ? MULTIPLY_IN(count, 8, PLAIN_CODES)  \
+                            : MULTIPLY_IN(count, 8, WIDE_CODES)
     WITH_CONSTANT_ROWS(rows, CODED_ROWS, MULTIPLY)
 }

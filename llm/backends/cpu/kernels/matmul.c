@@ -126,7 +126,9 @@ static __attribute__((noinline)) void multiply_coded_slice(const Matmul *matmul,
                                                            bool is_first, Finish finish) {
     const Coding *coding = matmul->matrix->coding;
     const bool has_floats = has_float_codes(coding), is_one_row = block.end - block.first == 1;
-    const bool unpacks = !is_one_row && coding->bits < 8;
+    const bool stays_packed =
+        coding->bits == 4 && coding->kind != TABLE && block.end - block.first <= PACKED_ROWS;
+    const bool unpacks = !is_one_row && coding->bits < 8 && !stays_packed;
     const int width = matmul->input.width;
     const int passes = ceil_div(block.end - block.first, CODED_ROWS) + unpacks;
     slice.next.bytes = ceil_div(slice.next.bytes, passes);
