@@ -83,7 +83,7 @@ INLINE void quantize_unit(const Vec *values, const Coding *coding, CodedOperands
     if (coding->group == UNIT) sums[0] += sums[1];
     for (int part = 0; part * coding->group < UNIT; part++) {
         const float sum = vec_sum(sums[part]);
-        out->biases[part] = sum * coding->base;
+        out->biases[part] = __builtin_isnan(sum) ? 0 : sum * coding->base;
         out->scale += sum * 0;  // A NaN among the operands must not pass for a number.
         out->totals[part] = sum * out->scale;
     }

@@ -59,15 +59,16 @@ INLINE float largest_magnitude(const Vec *group, int depth, bool of_pairs) {
 INLINE void quantize_group(Vec *values, int depth, QuantizedSegment *out, int row) {
     rotate_group(values, depth);
     const float largest = largest_magnitude(values, depth, PAIRS_SATURATE);
-    Ints total = {0};
+    Bits total = {0};  // Unsigned, since the codes of NaN would overflow it.
     for (int v = 0; v < depth / LANES; v++) {
         const Ints codes = __builtin_convertvector(vec_round(values[v] * (127 / largest)), Ints);
         const Bytes bytes = __builtin_convertvector(codes, Bytes);
         memcpy(out[v / SEGMENT_VECS].values[row] + v % SEGMENT_VECS * LANES, &bytes, sizeof bytes);
-        total += codes;
+        total += (Bits)codes;
     }
     out->scales[row] = largest * (1.0f / 127);
-    out->biases[row] = DOT_OFFSET ? -DOT_OFFSET * vec_sum(__builtin_convertvector(total, Vec)) : 0;
+    const float sum = vec_sum(__builtin_convertvector((Ints)total, Vec));
+    out->biases[row] = DOT_OFFSET ? -DOT_OFFSET * sum : 0;
 }
 
 // Writes rotated weights, and their scale, as one output of a panel's group.
