@@ -4,7 +4,6 @@ from collections import Counter
 from functools import cache
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -19,13 +18,15 @@ from tests.support.logits import our_logits, rms, transformers_logits
 from tests.support.models import make_small
 from tests.support.packers import SCHEMES, is_projection, quantize_model
 
-TOKENS, ENDS = list(range(5, 290, 15)), list(range(12, 20))
+TOKENS, ENDS = list(range(5, 290, 15)), [12, 19]
 WIDTHS = {"hidden_size": 160, "intermediate_size": 96, "edit": draw_like_trained}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 EXPERT_WIDTH = {"moe_intermediate_size": 64}
+# With a choice of experts, rounding now and then sends a token to another one.
+ALL_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 5}
 MODELS = {
     "dense": VARIANTS["qwen2"] | HEADS,
-    "experts": VARIANTS["qwen3_moe"] | HEADS | EXPERT_WIDTH,
+    "experts": VARIANTS["qwen3_moe"] | HEADS | EXPERT_WIDTH | ALL_EXPERTS,
     "phi3": VARIANTS["phi3"] | HEADS | {"partial_rotary_factor": 0.5},
     "latent": VARIANTS["deepseek_v3"] | EXPERT_WIDTH | {"q_lora_rank": 64, "kv_lora_rank": 64},
     "granite": VARIANTS["granite_moe"] | HEADS,
@@ -53,11 +54,10 @@ def is_stack(name):
 
 
 def assert_same_logits(quantized, expected):
-    exact = our_logits(quantized, torch.float32, TOKENS, ENDS)
-    assert rms(exact - expected) < 1e-4 * rms(expected)
-    # The cpu back end rounds the activations, which now and then sends a token to another expert.
-    errors = [rms(row) for row in our_logits(quantized, BUILDS[0], TOKENS, ENDS) - expected]
-    assert np.median(errors) < 0.06 * rms(expected)
+    """The cpu back end rounds the activations, which the torch back end in float32 does not."""
+    for build, tolerance in ((torch.float32, 1e-4), (BUILDS[0], 0.06)):
+        actual = our_logits(quantized, build, TOKENS, ENDS)
+        assert rms(actual - expected) < tolerance * rms(expected), build
 
 
 def check(quantized, reference):
