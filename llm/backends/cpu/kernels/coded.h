@@ -34,7 +34,7 @@ typedef struct {
     Vec unpacked[SLICE_DEPTH / QUAD * 2];
     const Coding *coding;
     const uint8_t *headers, *codes;
-    int depth, bits;  // The bits of each code at `codes`.
+    int depth, bits;  // `bits` is the width of a code, so 8 once the slice is unpacked.
 } CodedSlice;
 
 INLINE void open_slice(CodedSlice *slice, const Coding *coding, const uint8_t *weights, int depth) {

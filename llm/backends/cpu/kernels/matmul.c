@@ -34,8 +34,8 @@ typedef struct {
     Prefetch next;  // The part of later weights that one tile prefetches.
 } Slice;
 
-// On AMD's processors, one row reads narrow weights up to a third faster with no help at all.
-INLINE bool streams_best_alone(const Matrix *matrix) {
+// On AMD, software prefetching slows one row of narrow weights: the hardware's own does better.
+INLINE bool skips_prefetch(const Matrix *matrix) {
 #if defined(__x86_64__)
     return __builtin_cpu_is("amd") && (matrix->coding ? matrix->coding->bits : matrix->bits) < 8;
 #else
@@ -56,7 +56,7 @@ INLINE Prefetch later_weights(const Matrix *matrix, const Task *task, int panel,
     const size_t far = bytes_for_depth(matrix, min_int(matrix->inputs, SLICE_DEPTH));
     if (task->rows.end - task->rows.first > 1) return (Prefetch){own + far, bytes};
     // One row needs so little arithmetic that memory is faster read as one stream than two.
-    return streams_best_alone(matrix) ? (Prefetch){own, 0} : (Prefetch){own + NEAR_BYTES, bytes};
+    return skips_prefetch(matrix) ? (Prefetch){own, 0} : (Prefetch){own + NEAR_BYTES, bytes};
 }
 
 INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, int row, int rows,

@@ -6,7 +6,7 @@ _Static_assert(TILE_ROWS <= 12, "WITH_CONSTANT_ROWS lacks cases");
 
 enum { STRIPS_AHEAD = 4 };
 
-// A block's operands can outgrow the L2 cache. This covers as many as one pair of depth reads.
+// A block's operands can outgrow the L2 cache. Each call fetches what one step of the loop reads.
 INLINE void prefetch_operands(const Operand *from) {
     UNROLLED for (size_t at = 0; at < 2 * TILE_ROWS * sizeof(Operand); at += CACHE_LINE)
         __builtin_prefetch((const char *)from + at);
