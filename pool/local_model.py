@@ -2,20 +2,15 @@
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import replace
 from itertools import chain
 from typing import Self
 
 from llm.backends.find_device import find_device
 from llm.errors import LoadError, RequestError
 from llm.frontend.events import Event, Started
-from llm.frontend.job import Job
-from llm.frontend.job_factory import PendingJob
 from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
 from llm.loading import Model, load_model
@@ -24,13 +19,11 @@ from llm.runner.sampling.logits_processor import Factory, is_reusable, load_fact
 from pool.answer_validation import validated
 from pool.event_throttle import EventThrottle
 from pool.graph_queue import GraphQueue
+from pool.preparation import Preparation
 from pool.request_runner import RequestRunner
 from pool.service import Stats
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
-
-# With several threads a huge prompt delays no other, and with few the kernels keep their cores.
-TOKENIZER_THREADS = 4
 
 
 class LocalModel:
@@ -42,9 +35,7 @@ class LocalModel:
         self.device = model.device
         self.open_requests = 0
         self._model = model
-        self._tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
-        # Requests wait here, not in the executor, whose backlog would starve the loop of the GIL.
-        self._free_tokenizers = asyncio.Semaphore(TOKENIZER_THREADS)
+        self._preparation = Preparation(model.jobs)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -80,7 +71,7 @@ class LocalModel:
 
     async def __aenter__(self) -> Self:
         self._model.engine.start(EventThrottle().post)
-        self._model.jobs.grammars.warm_up()
+        self._preparation.start()
         self._watchdog = asyncio.create_task(self._watch_engine())
         return self
 
@@ -88,7 +79,7 @@ class LocalModel:
         self._watchdog.cancel()
         await asyncio.to_thread(self._model.engine.stop)
         self._model.engine.fail_open_requests()
-        self._model.jobs.grammars.close()
+        self._preparation.close()
 
     async def generate(
         self, request: Request, waiting_since: float | None = None
@@ -99,7 +90,7 @@ class LocalModel:
         self.open_requests += 1
         try:
             with self.queue.enter(has_moved=waiting_since is not None) as ticket:
-                jobs = await self._prepare(request)
+                jobs = await self._preparation.jobs_of(request)
                 groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
                 if not jobs[0].needs_model:
                     echoes = (job.events_without_model() for group in groups for job in group)
@@ -130,16 +121,6 @@ class LocalModel:
             await asyncio.sleep(1)
             self._model.engine.give_up_if_hung(self.settings.max_step_seconds)
 
-    async def _prepare(self, request: Request) -> list[Job]:
-        run = asyncio.get_running_loop().run_in_executor
-        abandoned = threading.Event()
-        try:
-            async with self._free_tokenizers:
-                pending = await run(self._tokenizers, self._model.jobs.prepare, request, abandoned)
-        finally:
-            abandoned.set()  # Cancelling this task does not stop the thread.
-        return [await _with_grammar(each) for each in pending]
-
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
         if request.n > (slots := self.queue.size.slots):
             raise RequestError(f"n can be at most {slots}, the number of this model's slots.", "n")
@@ -158,14 +139,3 @@ def _pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) -
     if size.pooled and settings.trust_request_chat_template:
         raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
     return size
-
-
-async def _with_grammar(pending: PendingJob) -> Job:
-    if pending.grammar is None:
-        return pending.job
-    if not pending.grammar.done():
-        await asyncio.shield(asyncio.wrap_future(pending.grammar))
-    grammar = pending.grammar.result()
-    if isinstance(grammar, RequestError):
-        raise RequestError(str(grammar), grammar.param)
-    return replace(pending.job, grammar=grammar)

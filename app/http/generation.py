@@ -1,6 +1,5 @@
 """The routes that run a model or its tokenizer."""
 
-import json
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -10,6 +9,7 @@ from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
 from app.http import sse
+from app.http.admission import KeysModel
 from app.http.bodies import Bodies
 from app.http.errors import json_response
 from app.http.metrics import Metrics
@@ -104,14 +104,12 @@ class Generation:
         refuse_unless_ready(self._state)
         name, model = find_model(self._state, asked)
         http[RECORD].model = name
-        return ReplyName(http[RECORD].id, name), model
+        return ReplyName(http[RECORD].id, name), KeysModel(model, http)
 
     async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
-        # A request's own salt can only narrow the scope of its key.
-        scope = json.dumps([http[RECORD].scope, request.cache_scope])
-        request = replace(request, cache_scope=scope, is_streamed=streams)
+        request = replace(request, is_streamed=streams)
         async with aclosing(
             self._metrics.observed(model.generate(request), http[RECORD])
         ) as events:

@@ -50,6 +50,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     cache_salt: str | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     # llama.cpp's
     n_predict: TokenLimit | None = None
     repeat_penalty: _RepetitionPenalty | None = None
@@ -79,6 +80,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
             shows_special_tokens=self.skip_special_tokens is False,
             constraint=self.constraint(),
             cache_scope=self.cache_salt or "",
+            priority=self.priority or 0,
             **own_fields,
         )
 

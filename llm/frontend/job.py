@@ -16,6 +16,8 @@ class Job:
     sibling: int = 0  # Its index among the choices for its prompt.
     min_tokens: int = 0
     cache_scope: str = ""
+    tenant: str = ""
+    priority: int = 0
 
     temperature: float = 0  # 0 is greedy.
     top_p: float = 1

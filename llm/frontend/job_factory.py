@@ -138,6 +138,8 @@ class JobFactory:
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             min_tokens=request.min_tokens,
             cache_scope=request.cache_scope,
+            tenant=request.tenant,
+            priority=request.priority,
             stop=request.stop,
             shows_special_tokens=request.shows_special_tokens,
             continues_text=not isinstance(prompt, Chat) or prompt.ending == "continue",

@@ -116,6 +116,9 @@ class Request(Struct, frozen=True, kw_only=True):
     reasoning_budget: int | None = None  # In tokens; 0 turns thinking off.
     echo: bool = False
     cache_scope: str = ""  # Only requests of one scope share cached prefixes.
+    tenant: str = ""  # Whose it is. Tenants get equal shares of a busy server.
+    priority: int = 0  # Among its tenant's requests, a lower number goes first.
+    nbytes: int = 0  # About how large it is, so that small requests can pass large ones.
     is_streamed: bool = False  # A request that is not streamed may be retried from its start.
     fallback_seed: int | None = None  # Used if there is no seed, so that a retry samples the same.
     # How many of the likeliest tokens to list beside each token's own logprob.

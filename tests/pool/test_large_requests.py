@@ -70,7 +70,7 @@ async def test_tokenizing_stops_when_the_client_leaves(model, monkeypatch):
     client.cancel()
     await asyncio.wait([client])
     left.set()
-    await asyncio.to_thread(model._tokenizers.shutdown)
+    await asyncio.to_thread(model._preparation._tokenizers._small._threads.shutdown)
     assert encoded == ["a"]
 
 
