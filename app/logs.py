@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 from datetime import UTC, datetime
 
@@ -10,6 +11,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.web import RequestPayloadError
 
 _CLIENTS_FAULTS = (HttpProcessingError, RequestPayloadError)
+_PLAIN_VALUE = re.compile(r"[\w.,:/@+{}\[\]-]+", re.ASCII)
 
 
 class _Json(logging.Formatter):
@@ -24,7 +26,13 @@ class _Json(logging.Formatter):
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {}).items()
-        return " ".join([super().formatMessage(record), *(f"{k}={v}" for k, v in fields)])
+        pairs = (f"{name}={_quoted(value)}" for name, value in fields)
+        return " ".join([super().formatMessage(record), *pairs])
+
+
+def _quoted(value: object) -> str:
+    """Keeps a value from passing for another field or line, or for a terminal's command."""
+    return str(value) if _PLAIN_VALUE.fullmatch(str(value)) else json.dumps(value)
 
 
 def _without_the_request(record: logging.LogRecord) -> bool:
@@ -42,7 +50,7 @@ def set_up_logs(log_format: str) -> None:
         os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         logging.captureWarnings(True)
     else:
-        handler.setFormatter(_Text("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+        handler.setFormatter(_Text("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("aiohttp.server").addFilter(_without_the_request)
     for package in ("app", "pool", "llm"):

@@ -9,7 +9,8 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from app.http.record import CLIENT_LEFT, RECORD
+from app.http.record import CLIENT_LEFT, RECORD, Failure
+from app.http.redaction import redacted
 from llm.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,19 @@ def json_response(body: Any, status: int = 200) -> web.Response:
 
 
 def as_api_error(error: Exception, request: web.Request) -> ApiError:
+    """Returns what the client is told, and notes the cause in the request's record."""
+    told = _converted(error, request)
+    if isinstance(error, ApiError | RequestError):  # Only these quote the request's body.
+        reason = redacted(str(told), told.param)
+    elif isinstance(error, web.HTTPException) and not told.code:  # Its message has the path.
+        reason = error.reason
+    else:
+        reason = str(told)
+    request[RECORD].failure = Failure(reason=reason, code=told.code, param=told.param)
+    return told
+
+
+def _converted(error: Exception, request: web.Request) -> ApiError:
     match error:
         case ApiError():
             return error

@@ -54,9 +54,11 @@ class Metrics:
                     elif isinstance(event, Started):
                         counts["prompt_tokens"] = event.prompt_tokens
                         counts["cached_tokens"] = counts["completion_tokens"] = 0
+                        record.finish_reasons.clear()
                         self._slot_wait.labels(record.model).observe(record.mark("slot"))
                     elif isinstance(event, Finished):
                         counts["cached_tokens"] += event.usage.cached_tokens
+                        record.finish_reasons.append(event.reason)
                         self._whole_request.labels(record.model).observe(now - record.arrived)
                 for choice, count in arrived.items():  # Tokens that come together share the wait.
                     for _ in range(count):

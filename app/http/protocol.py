@@ -4,7 +4,13 @@ import asyncio
 import logging
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp.http_exceptions import (
+    BadHttpMethod,
+    BadStatusLine,
+    HttpProcessingError,
+    InvalidURLError,
+    LineTooLong,
+)
 
 from app.http.errors import json_response
 
@@ -12,6 +18,12 @@ log = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 64 << 10
 _MAX_URL_BYTES = 8190
+_REASONS = {
+    BadHttpMethod: "It starts with no HTTP method. The client may be speaking TLS.",
+    BadStatusLine: "Its first line is malformed.",
+    InvalidURLError: "Its URL is malformed.",
+    HttpProcessingError: "Its headers or its body's framing are malformed.",
+}
 
 
 class HttpProtocol(web.RequestHandler):
@@ -35,7 +47,8 @@ class HttpProtocol(web.RequestHandler):
         if not isinstance(exc, HttpProcessingError):
             return super().handle_error(request, status, exc, message)
         # aiohttp's message quotes the request, which may hold a key, so it is never logged.
-        log.debug("Refused invalid HTTP: %s", type(exc).__name__)
+        fields = {"status": status, "reason": _reason(exc), "code": "invalid_http"}
+        log.info("Refused invalid HTTP", extra={"fields": fields})
         error = {
             "message": _explanation(exc),
             "type": "invalid_request_error",
@@ -45,6 +58,13 @@ class HttpProtocol(web.RequestHandler):
         response = json_response({"error": error}, status)
         response.force_close()
         return response
+
+
+def _reason(error: HttpProcessingError) -> str:
+    """Says what is wrong without a byte of the request."""
+    if isinstance(error, LineTooLong):
+        return _explanation(error)
+    return next(reason for kind, reason in _REASONS.items() if isinstance(error, kind))
 
 
 def _explanation(error: HttpProcessingError) -> str:

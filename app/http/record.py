@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,6 +16,15 @@ from app.config.keys import ApiKey
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
+_MAX_CLIENT_ID_CHARACTERS = 128
+
+
+class Failure(NamedTuple):
+    """Why a request was refused or failed."""
+
+    reason: str
+    code: str | None
+    param: str | None
 
 
 @dataclass
@@ -25,6 +35,9 @@ class Record:
     key: ApiKey | None = None
     model: str | None = None
     status: int | None = None  # Set early by a failure that a stream's 200 would hide.
+    client_id: str | None = None  # The client's own X-Request-Id.
+    failure: Failure | None = None
+    finish_reasons: list[str] = field(default_factory=list)  # One for each finished choice.
     counts: dict[str, int] = field(default_factory=dict)
     milliseconds: dict[str, int] = field(default_factory=dict)
 
@@ -43,7 +56,7 @@ RECORD = web.RequestKey("record", Record)
 
 
 class Journal:
-    """Logs and counts each request once. `quiet_routes` are polled, so they are only counted."""
+    """Logs and counts each request once. `quiet_routes` are polled, so they log at debug."""
 
     def __init__(self, quiet_routes: set[str], count: Callable[[Record], None]) -> None:
         self._quiet_routes = quiet_routes
@@ -54,6 +67,7 @@ class Journal:
         # The route's pattern: the path itself is the client's text.
         resource = request.match_info.route.resource
         record = request[RECORD] = Record(resource.canonical if resource else "unknown")
+        record.client_id = request.headers.get("X-Request-Id", "")[:_MAX_CLIENT_ID_CHARACTERS]
         try:
             response = await handler(request)
             record.status = record.status or response.status
@@ -64,15 +78,17 @@ class Journal:
         finally:
             record.mark("total")
             self._count(record)
-            if record.route not in self._quiet_routes:
-                _log(record)
+            _log(record, logging.DEBUG if record.route in self._quiet_routes else logging.INFO)
 
 
-def _log(record: Record) -> None:
+def _log(record: Record, level: int) -> None:
     fields = {"id": record.id, "route": record.route, "status": record.status}
     fields |= {"key": record.key and record.key.name, "model": record.model}
+    fields["client_request_id"] = record.client_id or None
+    fields["finish_reason"] = ",".join(sorted(set(record.finish_reasons))) or None
+    fields |= record.failure._asdict() if record.failure else {}
     known = {name: value for name, value in fields.items() if value is not None}
-    log.info("Request", extra={"fields": known | record.counts | record.milliseconds})
+    log.log(level, "Request", extra={"fields": known | record.counts | record.milliseconds})
 
 
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
