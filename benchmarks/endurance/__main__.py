@@ -1,10 +1,12 @@
-"""Runs a server through a burst of connections, rounds of reloads, or a soak."""
+"""Runs a server through the largest bodies, a burst, rounds of reloads, or a soak."""
 
 import argparse
 import asyncio
+import re
 import tempfile
 from pathlib import Path
 
+from benchmarks.endurance import bodies, body_cases
 from benchmarks.endurance.burst import burst
 from benchmarks.endurance.reloads import reloads, write_config
 from benchmarks.endurance.soak import soak
@@ -18,11 +20,18 @@ def _growth(resident_mb: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trial", choices=["burst", "reloads", "soak"])
+    parser.add_argument("trial", choices=["bodies", "burst", "reloads", "soak"])
     parser.add_argument("--rounds", type=int, default=50, help="Of reloads.")
     parser.add_argument("--minutes", type=float, default=20, help="Of the soak.")
+    parser.add_argument("--only", default="", help="A regex for the names of the bodies to send.")
     flags = parser.parse_args()
-    if flags.trial == "burst":
+    if flags.trial == "bodies":
+        chosen = (case for case in body_cases.cases() if re.search(flags.only, case.name))
+        with serving(bodies.MODEL, *bodies.FLAGS) as server:
+            print(bodies.HEADING)
+            for result in bodies.bodies(server, chosen):
+                print(result.row(), flush=True)
+    elif flags.trial == "burst":
         with serving(SMOL) as server:
             verdicts, slowest = asyncio.run(burst(server, 2000))
         print(f"{dict(verdicts)}\nSlowest /health: {slowest:.2f} s")
