@@ -34,6 +34,11 @@ class UnavailableError(Exception):
     """The engine has stopped."""
 
 
+def is_panic(error: BaseException) -> bool:
+    """A panic in a Rust library is no `Exception`, and its class cannot be imported."""
+    return type(error).__name__ == "PanicException"
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in a one-line message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

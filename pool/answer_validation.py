@@ -1,6 +1,5 @@
 """Validates each finished answer whose grammar only approximated its schema."""
 
-import asyncio
 import json
 import os
 import signal
@@ -8,35 +7,35 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import Empty, LifoQueue
 from typing import Any
 
 from llm.errors import GenerationError
 from llm.frontend.events import CallStart, Event, Failed, Finished, Text, Token
 from llm.frontend.grammar.compiler import Grammar
-from llm.frontend.request import Constraint
+from llm.frontend.request import Constraint, Request
+from pool.fair_threads import FairThreads
 
 MAX_SECONDS = 5.0  # Of processor time, for one answer.
-_MAX_PROCESSES = 4
 
 # Each thread waits for one validator's process. A process starts when none is idle, and exits
 # with the server, when its input closes.
-_threads = ThreadPoolExecutor(_MAX_PROCESSES, "validator")
+_threads = FairThreads("validator", most_a_lane=4)
 _idle: LifoQueue["subprocess.Popen[bytes]"] = LifoQueue()
 
 
 def validated(
-    batches: AsyncIterator[list[Event]], constraint: Constraint | None, grammar: Grammar | None
+    batches: AsyncIterator[list[Event]], request: Request, grammar: Grammar | None
 ) -> AsyncIterator[list[Event]]:
     """Passes the events on, but fails the request where an invalid answer would have finished."""
-    if constraint and grammar and grammar.is_approximate:
-        return _until_invalid(batches, constraint)
+    if request.constraint and grammar and grammar.is_approximate:
+        return _until_invalid(batches, request.constraint, request.tenant)
     return batches
 
 
 async def _until_invalid(
-    batches: AsyncIterator[list[Event]], constraint: Constraint
+    batches: AsyncIterator[list[Event]], constraint: Constraint, tenant: str
 ) -> AsyncIterator[list[Event]]:
     texts: defaultdict[int, list[str]] = defaultdict(list)
     calling = set()
@@ -51,15 +50,15 @@ async def _until_invalid(
                 is_cut = event.reason == "length" or event.stop is not None
                 if is_cut or event.choice in calling:
                     continue
-                if failed := await _failure(constraint, answer):
+                if failed := await _failure(constraint, answer, tenant):
                     yield [*events[:index], failed]
                     return
         yield events
 
 
-async def _failure(constraint: Constraint, answer: str) -> Failed | None:
-    loop = asyncio.get_running_loop()
-    if fault := await loop.run_in_executor(_threads, _find_fault, constraint.value, answer):
+async def _failure(constraint: Constraint, answer: str, tenant: str) -> Failed | None:
+    find = partial(_find_fault, constraint.value, answer)
+    if fault := await _threads.run(tenant, len(answer), find):
         message = f"The model's answer did not pass its schema: {fault}"
         return Failed(message, code="invalid_answer", param=constraint.param)
     return None

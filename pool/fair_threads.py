@@ -1,37 +1,42 @@
 """Runs slow work on threads, which tenants share and on which small work passes large work."""
 
 import asyncio
+import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from llm.frontend.abandonment import run_until
+
 Result = TypeVar("Result")
 
 # With few threads the kernels keep their cores, and the event loop its share of the GIL.
 THREADS_A_LANE = 2
-# A tenant that has no thread gets one beyond those, up to this many in all.
-_MOST_THREADS_A_LANE = 8
 # Work on more input than this is large.
 LARGE_BYTES = 64 << 10
 
 
 class FairThreads:
-    """Lives on the event loop."""
+    """Lives on the event loop.
 
-    def __init__(self, name: str) -> None:
-        self._small, self._large = _Lane(name), _Lane(f"large {name}")
+    A tenant that has no thread in a lane gets one beyond the usual few, up to `most_a_lane`.
+    """
+
+    def __init__(self, name: str, most_a_lane: int = 8) -> None:
+        self._small, self._large = _Lane(name, most_a_lane), _Lane(f"large {name}", most_a_lane)
 
     async def run(self, tenant: str, nbytes: int, work: Callable[[], Result]) -> Result:
-        """Cancelling drops work that has not begun. Work that has keeps its thread to its end."""
+        """Cancelling drops work that has not begun. Other work ends at `stop_if_abandoned`."""
         return await (self._large if nbytes > LARGE_BYTES else self._small).run(tenant, work)
 
 
 class _Lane:
     """Work waits here, not in the executor, whose backlog would starve the loop of the GIL."""
 
-    def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(_MOST_THREADS_A_LANE, name)
+    def __init__(self, name: str, most_threads: int) -> None:
+        self._most_threads = most_threads
+        self._threads = ThreadPoolExecutor(most_threads, name)
         self._running: Counter[str] = Counter()
         # The tenant that was served longest ago comes first.
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
@@ -46,9 +51,13 @@ class _Lane:
             if not turn.cancelled():
                 self._release(tenant)
             raise
-        running = loop.run_in_executor(self._threads, work)
+        abandoned = threading.Event()
+        running = loop.run_in_executor(self._threads, run_until, abandoned, work)
         running.add_done_callback(lambda done: self._end(tenant, done))
-        return await asyncio.shield(running)
+        try:
+            return await asyncio.shield(running)
+        finally:
+            abandoned.set()
 
     def _end(self, tenant: str, done: asyncio.Future[Result]) -> None:
         done.exception()  # Or asyncio would log the failure of work that nobody waits for.
@@ -61,7 +70,7 @@ class _Lane:
     def _grant(self) -> None:
         while self._waiting:
             tenant = min(self._waiting, key=self._running.__getitem__)
-            limit = THREADS_A_LANE if self._running[tenant] else _MOST_THREADS_A_LANE
+            limit = THREADS_A_LANE if self._running[tenant] else self._most_threads
             if self._running.total() >= limit:
                 return
             turns = self._waiting.pop(tenant)

@@ -71,7 +71,6 @@ class LocalModel:
 
     async def __aenter__(self) -> Self:
         self._model.engine.start(EventThrottle().post)
-        self._preparation.start()
         self._watchdog = asyncio.create_task(self._watch_engine())
         return self
 
@@ -79,7 +78,6 @@ class LocalModel:
         self._watchdog.cancel()
         await asyncio.to_thread(self._model.engine.stop)
         self._model.engine.fail_open_requests()
-        self._preparation.close()
 
     async def generate(
         self, request: Request, waiting_since: float | None = None
@@ -98,7 +96,7 @@ class LocalModel:
                     return
                 runner = RequestRunner(self.queue, ticket, self._model.engine)
                 async with aclosing(runner.run(groups, since + limit if limit else None)) as run:
-                    async for events in validated(run, request.constraint, jobs[0].grammar):
+                    async for events in validated(run, request, jobs[0].grammar):
                         yield events
         finally:
             self.open_requests -= 1

@@ -94,7 +94,7 @@ class Generation:
         name, request = decode_tokenize(data)
         _, model = self.model(http, name)
         tokens, limit = (await echo_of(model, request)).tokens, model.stats().max_model_len
-        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": list(tokens)})
 
     async def detokenize(self, http: web.Request, data: bytes) -> web.Response:
         name, request = decode_detokenize(data)

@@ -5,7 +5,7 @@ import numpy as np
 from llm.check.stepper import Stepper
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
-from llm.frontend.job import Job
+from llm.frontend.job import Job, LogitBias
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.runner.model_runner import ModelRunner
 from llm.step import Floats, Tokens
@@ -29,7 +29,7 @@ def token_shortfall(runner: ModelRunner, vocabulary: Vocabulary, texts: Tokens) 
         Job(
             prompt=prompts[2],
             max_tokens=_REPLY_TOKENS,
-            logit_bias=dict.fromkeys(favoured.tolist(), _BIAS),
+            logit_bias=LogitBias(dict.fromkeys(favoured.tolist(), _BIAS)),
         ),
         Job(prompt=prompts[3], max_tokens=_REPLY_TOKENS),
     ]

@@ -182,10 +182,10 @@ class ExecutionContext:
         return self._writer.release_logprobs(to_logprobs(request, scores, self._vocabulary, is_end))
 
     def _echo(self, text: str) -> Event:
-        tokens = tuple(self.job.prompt.tolist())
+        tokens, token = self.job.prompt.tobytes(), int(self.job.prompt[0])
         if self.job.prompt_logprobs is None:
             return Echo(self.job.choice, text, tokens)
-        first = Logprobs(Candidate(tokens[0], self._vocabulary.token_bytes(tokens[0]), 0, 1), ())
+        first = Logprobs(Candidate(token, self._vocabulary.token_bytes(token), 0, 1), ())
         return Echo(self.job.choice, text, tokens, (first, *self._prompt_logprobs))
 
     def _finished(self, reason: FinishReason) -> Finished:

@@ -64,8 +64,13 @@ class Echo(Struct, frozen=True, tag=True):
 
     choice: int
     text: str
-    tokens: tuple[int, ...]
+    packed_tokens: bytes  # As 32-bit integers. A Python integer takes ten times the memory.
     logprobs: tuple[Logprobs, ...] = ()
+
+    @property
+    def tokens(self) -> memoryview:
+        """Returns a view of the ids, which can be counted and sliced without a copy."""
+        return memoryview(self.packed_tokens).cast("i")
 
 
 class Token(Struct, frozen=True, tag=True):

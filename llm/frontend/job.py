@@ -1,11 +1,28 @@
 """One choice of a request, ready for the engine: tokenized, checked, with every default filled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from llm.frontend.events import Echo, Event, Finished, Usage
 from llm.frontend.grammar.compiler import Grammar
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.step import Tokens
+
+
+class LogitBias:
+    """Holds a bias as arrays, which the engine's thread copies quickly even for every token."""
+
+    def __init__(self, offsets: Mapping[int, float]) -> None:
+        self.tokens = np.fromiter(offsets, np.int32)
+        self.offsets = np.fromiter(offsets.values(), np.float32)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+_NO_BIAS = LogitBias({})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,7 +41,7 @@ class Job:
     top_k: int = 2**31 - 1
     min_p: float = 0
     seed: int = 0
-    logit_bias: dict[int, float] = field(default_factory=dict)
+    logit_bias: LogitBias = _NO_BIAS
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float = 1
@@ -59,5 +76,5 @@ class Job:
         )
 
     def events_without_model(self) -> list[Event]:
-        echo = Echo(choice=self.choice, text=self.echo or "", tokens=tuple(self.prompt.tolist()))
+        echo = Echo(choice=self.choice, text=self.echo or "", packed_tokens=self.prompt.tobytes())
         return [echo, Finished(choice=self.choice, reason="length", usage=self.usage())]

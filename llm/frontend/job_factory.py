@@ -1,8 +1,6 @@
 """Turns a request into jobs, or refuses it before it takes a slot."""
 
 import random
-import threading
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +8,11 @@ import msgspec
 import numpy as np
 
 from llm.errors import RequestError
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.generation_config import GenerationDefaults
 from llm.frontend.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
 from llm.frontend.infill import InfillEncoder
-from llm.frontend.job import Job
+from llm.frontend.job import Job, LogitBias
 from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.template_variables import with_template_variables
@@ -33,7 +32,7 @@ MAX_REPEATED_CHARACTERS = 8 << 20
 
 @dataclass(frozen=True)
 class PendingJob:
-    """One prompt's job, whose grammar may still be compiling."""
+    """One prompt's job, whose grammar may not be compiled yet."""
 
     job: Job
     grammar: Compilation | None
@@ -61,13 +60,8 @@ class JobFactory:
         self.grammars = GrammarCompiler(vocabulary)
         self._longest_token = max(map(len, vocabulary.tokenizer.get_vocab()))
 
-    def prepare(
-        self, request: Request, abandoned: threading.Event | None = None
-    ) -> list[PendingJob]:
-        """Makes a job for each prompt. It is slow, so call it on a worker thread.
-
-        Once `abandoned` is set, it raises `CancelledError` before the next prompt.
-        """
+    def prepare(self, request: Request) -> list[PendingJob]:
+        """Makes a job for each prompt. It is slow, so call it on a worker thread."""
         self.vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self.vocabulary.check(request.stop_tokens, "stop_token_ids")
         if request.logprobs is not None or request.prompt_logprobs is not None:
@@ -77,8 +71,7 @@ class JobFactory:
         seeds = random.Random(request.fallback_seed)
         pending, last_source, grammar = [], None, None
         for prompt in request.prompts:
-            if abandoned and abandoned.is_set():
-                raise CancelledError
+            stop_if_abandoned()
             job, source = self._job(request, prompt, {"seed": seeds.getrandbits(64)} | shared)
             if source != last_source:
                 last_source, grammar = source, self.grammars.compile(source) if source else None
@@ -99,6 +92,7 @@ class JobFactory:
         if request.ignore_eos and _has_grammar(request):  # A grammar stops at an end token.
             banned = dict.fromkeys(self.vocabulary.end_tokens, BANNED_LOGIT)
             fields["logit_bias"] = fields["logit_bias"] | banned
+        fields["logit_bias"] = LogitBias(fields["logit_bias"])
         model_ends = frozenset() if request.ignore_eos else self._end_tokens(request)
         # Special tokens decode to no text, so a stop string that names one becomes a stop token.
         special = self.vocabulary.special_tokens

@@ -3,24 +3,27 @@
 import asyncio
 import json
 import socket
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from llm.frontend.events import CallStart, Failed, Finished, Text, Token, Usage
-from llm.frontend.request import Constraint
+from llm.frontend.request import Constraint, Request
 from pool import answer_validation
+from tests.support.engine import DEADLINE
 
 APPROXIMATE = SimpleNamespace(is_approximate=True)
 STOPPED = Finished(0, "stop", Usage())
 NOTHING = {"not": {}}
 
 
-async def passed_on(schema, *events, grammar=APPROXIMATE):
+async def passed_on(schema, *events, grammar=APPROXIMATE, tenant=""):
     async def batches():
         yield list(events)
 
-    checked = answer_validation.validated(batches(), Constraint("json", schema, "p"), grammar)
+    request = Request(prompts=(), constraint=Constraint("json", schema, "p"), tenant=tenant)
+    checked = answer_validation.validated(batches(), request, grammar)
     return [event async for batch in checked for event in batch]
 
 
@@ -97,6 +100,24 @@ async def test_an_endless_validation_is_ended_while_others_go_on(monkeypatch):
     assert "took over 0.3 seconds" in backtracking.message
     assert "took over 0.3 seconds" in multiplying.message
     assert plain == await ending({}, 1) == STOPPED
+
+
+async def test_one_keys_slow_validations_delay_no_other_key(monkeypatch):
+    release, find_fault = threading.Event(), answer_validation._find_fault
+
+    def held(schema, answer):
+        assert answer != "1" or release.wait(DEADLINE)
+        return find_fault(schema, answer)
+
+    def validation(answer, tenant):
+        return asyncio.create_task(passed_on({}, Token(0, [Text(answer)]), STOPPED, tenant=tenant))
+
+    monkeypatch.setattr(answer_validation, "_find_fault", held)
+    slow = [validation("1", "heavy") for _ in range(10)]
+    assert (await validation("2", "light"))[-1] == STOPPED
+    assert not any(task.done() for task in slow)
+    release.set()
+    assert all(events[-1] == STOPPED for events in await asyncio.gather(*slow))
 
 
 async def test_a_remote_reference_is_not_fetched():

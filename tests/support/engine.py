@@ -11,7 +11,7 @@ import numpy as np
 from llm import loading
 from llm.backends.find_device import find_device
 from llm.frontend.events import ends_choice
-from llm.frontend.job import Job
+from llm.frontend.job import Job, LogitBias
 from llm.settings import EngineSettings
 from llm.weights import safetensors_source
 from tests.support.kernels import using_build
@@ -24,6 +24,8 @@ _load_tokenizer = cache(safetensors_source.load_tokenizer)
 
 
 def job(prompt, max_tokens=8, **changes):
+    if isinstance(bias := changes.get("logit_bias"), dict):
+        changes["logit_bias"] = LogitBias(bias)
     return Job(prompt=np.array(prompt, np.int32), max_tokens=max_tokens, **changes)
 
 

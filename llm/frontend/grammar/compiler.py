@@ -1,14 +1,16 @@
 """Compiles a request's constraint and tools into one matcher, within limits, and caches it."""
 
 import json
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits
 
-from llm.errors import RequestError
+from llm.errors import RequestError, is_panic
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar import schemas
 from llm.frontend.grammar.answers import answer_grammar, precisions
 from llm.frontend.grammar.branch import Branch
@@ -25,7 +27,6 @@ from llm.frontend.syntax.markup import split_at_token
 from llm.frontend.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 1 << 20
-GRAMMAR_THREADS = 4
 CACHED_GRAMMARS = 32
 # These are above llguidance's defaults, since agents bring hundreds of tools and wide schemas.
 _LIMITS = LLParserLimits(
@@ -55,26 +56,34 @@ class Grammar:
     is_approximate: bool  # It admits answers that break their schema.
 
 
-# An error is returned, not raised: raising a cached exception again would grow its traceback.
-Compilation = Future[Grammar | RequestError]
+class Compilation:
+    """A grammar that is compiled once, on the first thread that asks for it."""
+
+    def __init__(self, attempt: Callable[[bytes], Grammar | RequestError], source: bytes) -> None:
+        self.nbytes = len(source)
+        self._attempt = partial(attempt, source)
+        self._lock = threading.Lock()
+        self._result: Grammar | RequestError | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self._result is not None
+
+    def result(self) -> Grammar | RequestError:
+        """Returns a refusal too, since raising a cached one again would grow its traceback."""
+        with self._lock:
+            if self._result is None:
+                self._result = self._attempt()
+            return self._result
 
 
 class GrammarCompiler:
-    """Compiles on its own threads, so a slow grammar delays only other uncached grammars."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._workers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
-        self._cached = lru_cache(CACHED_GRAMMARS)(self._start)
-
-    def warm_up(self) -> None:
-        self._workers.submit(self._vocabulary.trie)
-
-    def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._cached = lru_cache(CACHED_GRAMMARS)(partial(Compilation, self._attempt))
 
     def compile(self, source: GrammarSource) -> Compilation:
-        """Starts compiling, unless cached. Requests share the future, so none may cancel it."""
+        """Checks the limits. Requests with equal sources share one compilation."""
         param = source.param
         if source.constraint:
             json_keys(source.constraint.value, param)  # Checks the nesting.
@@ -82,9 +91,6 @@ class GrammarCompiler:
         if len(encoded) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"Schemas and grammars may total {MAX_GRAMMAR_BYTES} bytes.", param)
         return self._cached(encoded)
-
-    def _start(self, encoded: bytes) -> Compilation:
-        return self._workers.submit(self._attempt, encoded)
 
     def _attempt(self, encoded: bytes) -> Grammar | RequestError:
         """Returns the most precise grammar that compiles, or else the last refusal."""
@@ -95,8 +101,7 @@ class GrammarCompiler:
             except RequestError as error:
                 refusal = error
             except BaseException as error:
-                # A panic in llguidance is no Exception, and its class cannot be imported.
-                if type(error).__name__ != "PanicException":
+                if not is_panic(error):
                     raise
                 refusal = _refusal("The grammar", str(error), source.param)
             if refusal.param == "tools" or str(refusal).endswith(TOO_LARGE):
@@ -170,6 +175,7 @@ class GrammarCompiler:
         return alone.get_error()
 
     def _matcher(self, grammars: list[Json]) -> LLMatcher:
+        stop_if_abandoned()
         text = json.dumps({"grammars": grammars})
         return LLMatcher(self._vocabulary.trie(), text, log_level=0, limits=_LIMITS)
 
@@ -186,6 +192,7 @@ class _Part:
 
 
 def _tool_part(index: int, tool: Tool, arguments: ArgumentGrammars) -> _Part:
+    stop_if_abandoned()
     subject = f"The tool {tool.name}"
     try:
         grammar, kinds = arguments.grammar(schemas.of_arguments(tool.parameters), tool.strict)

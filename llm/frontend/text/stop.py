@@ -1,5 +1,7 @@
 """Finds stop strings in text that arrives in pieces."""
 
+from bisect import bisect_left
+
 
 class StopMatcher:
     """Holds back text that may begin a stop string, however the text is cut into pieces."""
@@ -8,9 +10,8 @@ class StopMatcher:
         self.reset(())
 
     def reset(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._held = ""
-        self._matched = [0] * len(stops)  # How much of each stop string the text ends with.
         self.stopped: str | None = None  # The string that was found.
 
     @property
@@ -22,31 +23,28 @@ class StopMatcher:
         if not self._stops:
             return piece
         text = self._held + piece
-        found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
-        if found:
+        for end in range(len(self._held) + 1, len(text) + 1):
             # The stop string that ends first wins, as if the text came a character at a time.
-            end, start = min(found)
-            self.stopped, self._held = text[start:end], ""
-            return text[:start]
-        held = len(self._held)
-        starts = [
-            start_of_partial(text, stop, held - matched)
-            for stop, matched in zip(self._stops, self._matched, strict=True)
-        ]
-        self._matched = [len(text) - start for start in starts]
-        safe = min(starts)
+            if text.endswith(self._stops, 0, end):
+                found = max((s for s in self._stops if text.endswith(s, 0, end)), key=len)
+                self.stopped, self._held = found, ""
+                return text[: end - len(found)]
+        safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        self._matched = [0] * len(self._stops)
         return held
 
+    def _begins_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
-def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
+
+def start_of_partial(text: str, stop: str) -> int:
     """Returns the start of the longest suffix of `text` that is a prefix of `stop`."""
-    at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

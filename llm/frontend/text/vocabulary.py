@@ -1,14 +1,30 @@
 """A model's tokenizer, and the exact bytes of each of its tokens."""
 
+import hashlib
 import re
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
-from llm.errors import RequestError, first_line
+from llm.errors import RequestError, first_line, is_panic
+
+
+@dataclass(frozen=True)
+class _SharedTrie:
+    """Wraps llguidance's table, to which there can be no weak reference."""
+
+    table: LLTokenizer
+
+
+# Building a trie holds the GIL for up to a second. So a model that is loaded while others serve,
+# as in a reload, takes theirs if it has the same tokens.
+_tries: WeakValueDictionary[object, _SharedTrie] = WeakValueDictionary()
 
 
 class Vocabulary:
@@ -25,7 +41,7 @@ class Vocabulary:
         self.control_tokens = self.special_tokens | {
             text: token for text, token in self.added_tokens.items() if text[0] + text[-1] == "<>"
         }
-        self._trie: LLTokenizer | None = None
+        self._trie: _SharedTrie | str | None = None
         self._trie_lock = threading.Lock()
 
     @cached_property
@@ -38,21 +54,33 @@ class Vocabulary:
         tokens: list[int] = encoding.ids
         return tokens
 
+    def warm_up(self) -> None:
+        """Builds the trie before the model serves, where that stalls none of its streams."""
+        with suppress(RequestError):  # Only the requests that need the trie are refused.
+            self.trie()
+
     def trie(self) -> LLTokenizer:
-        """Returns llguidance's table of token bytes. The first call takes up to a second."""
+        """Returns llguidance's table of token bytes."""
         with self._trie_lock:
-            if self._trie is None:
-                size = max(self.size, self.tokenizer.get_vocab_size())
-                try:
-                    ends = sorted(self.end_tokens) or None
-                    self._trie = LLTokenizer(self.tokenizer.to_str(), size, ends)
-                except ValueError as error:
-                    raise RequestError(
-                        "This model's tokenizer supports no tools, structured output or logprobs: "
-                        + first_line(error),
-                        "model",
-                    ) from error
-            return self._trie
+            self._trie = self._trie or self._find_or_build_trie()
+        if isinstance(self._trie, str):
+            message = "This model's tokenizer supports no tools, structured output or logprobs"
+            raise RequestError(f"{message}: {self._trie}", "model")
+        return self._trie.table
+
+    def _find_or_build_trie(self) -> _SharedTrie | str:
+        """Returns the trie, or the reason why there can be none."""
+        source, size = self.tokenizer.to_str(), max(self.size, self.tokenizer.get_vocab_size())
+        key = hashlib.sha256(source.encode()).digest(), size, self.end_tokens
+        if not (trie := _tries.get(key)):
+            try:
+                trie = _SharedTrie(LLTokenizer(source, size, sorted(self.end_tokens) or None))
+            except BaseException as error:
+                if not (isinstance(error, ValueError) or is_panic(error)):
+                    raise
+                return first_line(error)
+            _tries[key] = trie
+        return trie
 
     def token_bytes(self, token: int) -> bytes:
         return self.trie().decode_bytes([token])

@@ -10,8 +10,7 @@ class Penalties:
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._job = job
         self._offsets = np.zeros(vocab_size, np.float32)
-        bias = job.logit_bias
-        self._offsets[np.fromiter(bias, np.intp)] = np.fromiter(bias.values(), np.float32)
+        self._offsets[job.logit_bias.tokens] = job.logit_bias.offsets
         self._generated: set[int] = set()
         self._seen: Tokens = np.unique(
             job.prompt if job.repetition_penalty != 1 else job.prompt[:0]

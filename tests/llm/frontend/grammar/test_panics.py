@@ -49,9 +49,7 @@ def raise_on_bad_grammars(monkeypatch, module, error):
 
 @pytest.fixture
 def compiler():
-    compiler = GrammarCompiler(VOCABULARY)
-    yield compiler
-    compiler.close()
+    return GrammarCompiler(VOCABULARY)
 
 
 @pytest.mark.parametrize("module", ["schema_support", "compiler"])
@@ -67,4 +65,5 @@ def test_a_panic_is_a_refusal_and_others_compile(compiler, monkeypatch, module, 
 
 def test_a_fault_of_the_server_is_not_blamed_on_the_request(compiler, monkeypatch):
     raise_on_bad_grammars(monkeypatch, "compiler", MemoryError())
-    assert isinstance(compiler.compile(answer("bad")).exception(), MemoryError)
+    with pytest.raises(MemoryError):
+        compiler.compile(answer("bad")).result()
