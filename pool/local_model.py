@@ -112,6 +112,7 @@ class LocalModel:
             slots_busy=queue.busy,
             slots_built=queue.slots_built,
             waiting_for_slot=queue.waiting,
+            reads_images=self._model.engine.images is not None,
         )
 
     async def _watch_engine(self) -> None:

@@ -7,7 +7,7 @@ from llm.errors import RequestError
 from llm.frontend.job import Job
 from llm.frontend.job_factory import JobFactory, PendingJob
 from llm.frontend.request import Request
-from pool.fair_threads import FairThreads
+from pool.fair_threads import LARGE_BYTES, FairThreads
 
 
 class Preparation:
@@ -22,7 +22,9 @@ class Preparation:
     async def jobs_of(self, request: Request) -> list[Job]:
         """Returns a job for each prompt."""
         prepare = partial(self._jobs.prepare, request)
-        pending = await self._tokenizers.run(request.tenant, request.nbytes, prepare)
+        # However small its file is, an image is large work.
+        nbytes = request.nbytes + (LARGE_BYTES + 1 if request.images else 0)
+        pending = await self._tokenizers.run(request.tenant, nbytes, prepare)
         return [await self._with_grammar(each, request.tenant) for each in pending]
 
     async def _with_grammar(self, pending: PendingJob, tenant: str) -> Job:

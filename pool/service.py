@@ -23,6 +23,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     waiting_for_slot: int
     replicas: int | None = None  # How many serve now. None for a local model.
     min_replicas: int = 0
+    reads_images: bool = False
 
 
 class ModelService(Protocol):

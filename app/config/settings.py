@@ -42,6 +42,10 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         tuple[Name, ...],
         about("Web pages' origins that may call the API, separated by commas, or `*`."),
     ] = ()
+    allowed_media_domains: Annotated[
+        tuple[Name, ...],
+        about("Hosts from which images' URLs may be fetched, each as `HOST` or `HOST:PORT`."),
+    ] = ()
     ssl_certfile: Annotated[Name | None, about("A PEM certificate chain, to serve HTTPS.")] = None
     ssl_keyfile: Annotated[
         Name | None, about("Its PEM private key. Default: the one in `ssl-certfile`.")

@@ -52,6 +52,7 @@ def _of_model(labels: dict[str, str], stats: Stats) -> Iterator[Sample]:
         (counter, "num_preemptions", "Requests set aside for lack of cache.", engine.preemptions),
         (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", engine.draft_tokens),
         (counter, "spec_decode_num_accepted_tokens", "Guessed right.", accepted),
+        (counter, "encoded_images", "Images that the tower has read.", engine.encoded_images),
         (counter, "slots_built", "Execution contexts built.", stats.slots_built),
         (counter, "prompt_cache_restored_tokens", "Tokens restored from disk.", restored),
         (counter, "prompt_cache_read_bytes", "Bytes restored.", engine.prompt_cache_read_bytes),

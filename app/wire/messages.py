@@ -1,16 +1,19 @@
 """The parts of a message's content that all formats have."""
 
 import re
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from llm.errors import RequestError
+from llm.frontend.request import UNREAD_NOTE, Image
 
 Value = TypeVar("Value")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _MEDIA = ("image", "audio", "video", "file", "document")
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *+[\w-]++=[^;\s]*+;?)*+\s*")
 
@@ -22,16 +25,43 @@ def needed(value: Value | None, param: str) -> Value:
     return value
 
 
+_Detail = Literal["auto", "low", "high", "original"]
+
+
+class _ImageUrl(Struct):
+    url: str | None = None
+    detail: _Detail | None = None
+
+
 class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | _ImageUrl | None = None  # An object in chat completions.
+    detail: _Detail | None = None
 
     @property
     def is_text(self) -> bool:
         return self.type in (*_TEXT_PARTS, "refusal")
 
+    def image(self, param: str) -> Image | None:
+        """None for any other part, and for an image that is named by a file's id."""
+        if self.type not in _IMAGE_PARTS or (url := self._url()) is None:
+            return None
+        detail = self.image_url.detail if isinstance(self.image_url, _ImageUrl) else None
+        is_low_detail = (detail or self.detail) == "low"
+        return Image(url=url, is_low_detail=is_low_detail, param=param, part_type=self.type)
+
+    def _url(self) -> str | None:
+        return self.image_url.url if isinstance(self.image_url, _ImageUrl) else self.image_url
+
     def read(self, param: str) -> str:
+        if self.type in _IMAGE_PARTS:
+            raise RequestError(
+                f"Here the model reads text only, not this {self.type!r} part. An image needs a "
+                "URL or base64 data, and stands directly in a user's message or a tool's result.",
+                param,
+            )
         if not self.is_text:
             raise RequestError(f"This model reads text only, not {self.type[:40]!r} parts.", param)
         field = "refusal" if self.type == "refusal" else "text"
@@ -47,7 +77,42 @@ class Part(Struct):
         if self.is_text:
             return self.read(param)
         kind = next((kind for kind in _MEDIA if kind in self.type), "other")
-        return f"[The tool returned {kind} content here, which this model cannot read.]"
+        return UNREAD_NOTE.format(kind=kind)
+
+
+class Joined(NamedTuple):
+    """A message's text, and the images that stand in it."""
+
+    text: str
+    images: tuple[Image, ...] = ()
+
+    def after(self, prefix: str) -> "Joined":
+        moved = (replace(image, offset=len(prefix) + image.offset) for image in self.images)
+        return Joined(prefix + self.text, tuple(moved))
+
+
+def join_pieces(pieces: Iterable[str | Image]) -> Joined:
+    """A line break goes between two texts, but not beside an image."""
+    texts, images, length, follows_text = [], [], 0, False
+    for piece in pieces:
+        if isinstance(piece, Image):
+            images.append(replace(piece, offset=length))
+        else:
+            texts += ["\n", piece] if follows_text else [piece]
+            length += len(piece) + (1 if follows_text else 0)
+        follows_text = isinstance(piece, str)
+    return Joined("".join(texts), tuple(images))
+
+
+def join_with_images(content: str | Sequence[Part], param: str, is_result: bool = False) -> Joined:
+    """Joins the parts of a user's message, or those of a tool's result."""
+    if isinstance(content, str):
+        return Joined(content)
+    placed = ((part, f"{param}[{i}]") for i, part in enumerate(content))
+    return join_pieces(
+        part.image(at) or (part.read_in_result(at) if is_result else part.read(at))
+        for part, at in placed
+    )
 
 
 def join_parts(content: str | Sequence[Part], param: str) -> str:
@@ -57,7 +122,7 @@ def join_parts(content: str | Sequence[Part], param: str) -> str:
 
 
 def join_result(content: str | Sequence[Part], param: str) -> str:
-    """Joins the parts of a tool's result, with a note in place of each that is not text."""
+    """Joins parts within a tool's result, with a note in place of each that is not text."""
     if isinstance(content, str):
         return content
     return "\n".join(part.read_in_result(f"{param}[{i}]") for i, part in enumerate(content))

@@ -20,6 +20,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     graph_captures: int
     graph_evictions: int
     steps: dict[str, dict[str, int]]  # by phase, then by path
+    encoded_images: int = 0
     prompt_cache_restored_tokens: int = 0
     prompt_cache_read_bytes: int = 0
     prompt_cache_written_bytes: int = 0

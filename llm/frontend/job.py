@@ -8,6 +8,7 @@ import numpy as np
 from llm.frontend.events import Echo, Event, Finished, Usage
 from llm.frontend.grammar.compiler import Grammar
 from llm.frontend.syntax.formats import ReplySyntax
+from llm.media import Media
 from llm.step import Tokens
 
 
@@ -29,6 +30,7 @@ _NO_BIAS = LogitBias({})
 class Job:
     prompt: Tokens
     max_tokens: int
+    media: Media | None = None
     choice: int = 0  # Its index among all the request's choices.
     sibling: int = 0  # Its index among the choices for its prompt.
     min_tokens: int = 0

@@ -11,6 +11,9 @@ from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.generation_config import GenerationDefaults
 from llm.frontend.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
+from llm.frontend.images.messages import with_marks, with_notes
+from llm.frontend.images.prompt import PromptImages
+from llm.frontend.images.reader import ImageReader
 from llm.frontend.infill import InfillEncoder
 from llm.frontend.job import Job, LogitBias
 from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request
@@ -21,6 +24,7 @@ from llm.frontend.text.reply_syntax import reply_syntax
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.frontend.truncation import encode_truncated, prompt_limit
+from llm.media import Media
 from llm.step import BANNED_LOGIT
 
 # Below this, dividing by the temperature loses the logits' precision.
@@ -47,7 +51,10 @@ class JobFactory:
         max_model_len: int,
         max_reply_tokens: int | None = None,
         template_defaults: dict[str, Any] | None = None,
+        images: ImageReader | str = "",
     ) -> None:
+        """For a model that reads no images, `images` is what its refusals add, if anything."""
+        self.images = images
         self.encoder = encoder
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
@@ -108,10 +115,10 @@ class JobFactory:
         self, request: Request, prompt: Prompt, shared: dict[str, Any]
     ) -> tuple[Job, GrammarSource | None]:
         needs_model = request.max_tokens != 0 or request.prompt_logprobs is not None
-        syntax, source = ReplySyntax(), None
+        syntax, source, media = ReplySyntax(), None, None
         if isinstance(prompt, Chat):
             template = self.encoder.template_for(prompt)
-            tokens = self._chat_tokens(prompt, template, request, needs_model)
+            tokens, media = self._chat_tokens(prompt, template, request, needs_model)
             syntax = reply_syntax(request, prompt, template, tokens, self.vocabulary)
             if prompt.tools:
                 forbidden = None if syntax.calls else template.calls
@@ -130,6 +137,7 @@ class JobFactory:
         job = Job(
             prompt=np.array(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            media=media,
             min_tokens=request.min_tokens,
             cache_scope=request.cache_scope,
             tenant=request.tenant,
@@ -148,14 +156,27 @@ class JobFactory:
 
     def _chat_tokens(
         self, chat: Chat, template: ChatTemplate, request: Request, needs_model: bool
-    ) -> list[int]:
+    ) -> tuple[list[int], Media | None]:
+        def check_image_tokens(count: int) -> None:
+            if count >= self.max_model_len and (needs_model or chat.truncates):
+                raise self._too_long(f"at least {count}", chat.param)
+
+        images = None
+        if chat.images and isinstance(self.images, ImageReader):
+            images = PromptImages(self.images, chat, request, check_image_tokens)
+            chat = with_marks(chat)
+        elif chat.images:
+            chat = with_notes(chat, str(self.images))
+
         def encode(kept: Chat) -> list[int]:
             self._refuse_huge(kept, needs_model or chat.truncates)
-            return self.encoder.encode(kept, template)
+            return self.encoder.encode(kept, template, images)
 
-        if not chat.truncates:
-            return encode(chat)
-        return encode_truncated(chat, encode, self._prompt_limit(request))
+        if chat.truncates:
+            tokens = encode_truncated(chat, encode, self._prompt_limit(request))
+        else:
+            tokens = encode(chat)
+        return tokens, images.media(tokens) if images else None
 
     def _prompt_limit(self, request: Request) -> int:
         reply_tokens = min(request.max_tokens or self.max_model_len, self._max_reply_tokens)

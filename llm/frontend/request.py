@@ -1,5 +1,6 @@
 """The one request that every wire format decodes into."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -7,12 +8,23 @@ from msgspec import Struct
 MAX_CHARACTERS = 8 << 20  # In one prompt.
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME = "[A-Za-z0-9_.:/-]{1,256}"
+UNREAD_NOTE = "[The tool returned {kind} content here, which this model cannot read.]"
 
 
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str
+
+
+class Image(Struct, frozen=True, kw_only=True):
+    url: str  # A data URL, or one that the server fetches.
+    fetched: bytes | None = None
+    is_low_detail: bool = False
+    offset: int = 0  # Where it stands in its message's content.
+    # Its place and its type in the request's body, for error messages.
+    param: str = "messages"
+    part_type: str = "image"
 
 
 class Message(Struct, frozen=True):
@@ -22,6 +34,15 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str | None = None
+    images: tuple[Image, ...] = ()  # Only in a user's message or a tool's result.
+
+    def pieces(self) -> Iterator[str | Image]:
+        """Its images, and the texts around them that are not empty."""
+        start = 0
+        for image in self.images:
+            yield from filter(None, (self.content[start : image.offset], image))
+            start = image.offset
+        yield from filter(None, [self.content[start:]])
 
 
 class Tool(Struct, frozen=True):
@@ -41,6 +62,10 @@ class Chat(Struct, frozen=True, tag=True):
     template: str | None = None
     param: str = "messages"
     truncates: bool = False  # The oldest turns are dropped if the chat does not fit.
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
 
 class RawPrompt(Struct, frozen=True, tag=True):
@@ -124,3 +149,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # How many of the likeliest tokens to list beside each token's own logprob.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for each in self.prompts if isinstance(each, Chat) for image in each.images]

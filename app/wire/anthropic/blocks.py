@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from app.wire.anthropic.tools import ToolChange, WireTool
-from app.wire.messages import Part, join_parts, join_result, needed
+from app.wire.messages import Joined, Part, join_parts, join_result, join_with_images, needed
 from llm.errors import RequestError
 
 _Join = Callable[[str | Sequence[Part], str], str]
@@ -15,6 +15,7 @@ _Join = Callable[[str | Sequence[Part], str], str]
 class _Source(Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: str | list[Part] | None = None
 
 
@@ -33,6 +34,14 @@ class Content(Part):
         if self.type == "document" and isinstance(self.source, _Source):
             return self.source.type in ("text", "content")
         return self.type in ("document", "search_result") or super().is_text
+
+    def _url(self) -> str | None:
+        match self.source:
+            case _Source("base64", str(data)):
+                return f"data:;base64,{data}"  # A file's own first bytes tell its type.
+            case _Source("url", url=url):
+                return url
+        return super()._url()
 
     def read(self, param: str) -> str:
         if self.type == "document":
@@ -92,12 +101,12 @@ class Block(Content):
         unseen = ("tool_addition", "tool_removal", "mcp_tool_listing", "fallback")
         return self.type not in unseen and not self.type.endswith(("_tool_use", "_tool_result"))
 
-    def result(self, param: str) -> str:
+    def result(self, param: str) -> Joined:
         if isinstance(self.content, dict):
             raise RequestError("A tool's result is text, or a list of blocks.", f"{param}.content")
-        text = join_result(self.content or "", f"{param}.content")
+        joined = join_with_images(self.content or "", f"{param}.content", is_result=True)
         # Templates have no field for a failure.
-        return f"Error: {text}" if self.is_error or self.status == "failed" else text
+        return joined.after("Error: ") if self.is_error or self.status == "failed" else joined
 
     def tool_changes(self, param: str) -> Iterator[ToolChange]:
         if self.type == "tool_result" and isinstance(self.content, list):

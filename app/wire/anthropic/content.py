@@ -10,7 +10,7 @@ from msgspec import Struct
 from app.wire.anthropic.blocks import Block
 from app.wire.anthropic.tools import ToolChange
 from app.wire.conversation_body import Effort
-from app.wire.messages import needed
+from app.wire.messages import join_pieces, needed
 from llm.errors import RequestError
 from llm.frontend.request import Message, ToolCall
 
@@ -93,8 +93,13 @@ def _reply(blocks: list[_Placed]) -> Message:
 def _results_and_text(role: str, blocks: list[_Placed]) -> Iterator[Message]:
     for is_result, run in groupby(blocks, lambda placed: placed.block.type == "tool_result"):
         if not is_result:
-            yield Message(role, "\n".join(block.read(param) for block, param in run))
+            text, images = join_pieces(
+                (block.image(param) if role == "user" else None) or block.read(param)
+                for block, param in run
+            )
+            yield Message(role, text, images=images)
             continue
         for block, param in run:
             call_id = needed(block.tool_use_id, f"{param}.tool_use_id")
-            yield Message("tool", block.result(param), tool_call_id=call_id)
+            text, images = block.result(param)
+            yield Message("tool", text, tool_call_id=call_id, images=images)

@@ -104,7 +104,7 @@ class _ClearToolUses(Struct, tag="clear_tool_uses_20250919"):
         edited, inputs = list(messages), self.clear_tool_inputs
         calls = [list(message.tool_calls) for message in messages]
         for use in uses:
-            edited[use.result] = replace(messages[use.result], content=CLEARED_RESULT)
+            edited[use.result] = replace(messages[use.result], content=CLEARED_RESULT, images=())
             if use.name in inputs if isinstance(inputs, frozenset) else inputs:
                 calls[use.reply][use.call] = replace(calls[use.reply][use.call], arguments="{}")
         pairs = zip(edited, calls, strict=True)

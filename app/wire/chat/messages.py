@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from app.wire.messages import Part, join_parts, join_result, without_billing_header
+from app.wire.messages import Joined, Part, join_parts, join_with_images, without_billing_header
 from llm.errors import RequestError
 from llm.frontend.request import Message, ToolCall
 
@@ -48,7 +48,7 @@ class WireMessage(Struct):
     reasoning_content: str | None = None
 
     def to_message(self, param: str) -> Message:
-        text, thought = self._text_and_thought(f"{param}.content")
+        (text, images), thought = self._content_and_thought(f"{param}.content")
         calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
         return Message(
             role="tool" if self.role == "function" else self.role,
@@ -57,17 +57,20 @@ class WireMessage(Struct):
             tool_calls=tuple(call.function.to_call(call.id) for call in calls),
             tool_call_id=self.tool_call_id,
             reasoning=self.reasoning or self.reasoning_content or thought or None,
+            images=images,
         )
 
-    def _text_and_thought(self, param: str) -> tuple[str, str]:
+    def _content_and_thought(self, param: str) -> tuple[Joined, str]:
         if self.role in ("tool", "function"):
-            return join_result(self.content or "", param), ""
+            return join_with_images(self.content or "", param, is_result=True), ""
         if self.role == "assistant":
-            return _split_reply(self.content or "", param)
+            text, thought = _split_reply(self.content or "", param)
+            return Joined(text), thought
         if self.content is None:
             raise RequestError(f"A {self.role} message needs content.", param)
-        text = join_parts(self.content, param)
-        return text if self.role == "user" else without_billing_header(text), ""
+        if self.role == "user":
+            return join_with_images(self.content, param), ""
+        return Joined(without_billing_header(join_parts(self.content, param))), ""
 
 
 def read_messages(given: list[WireMessage]) -> tuple[Message, ...]:

@@ -11,6 +11,7 @@ from app.wire.reply import Json
 from app.wire.responses.items import Item
 from app.wire.responses.tools import echo_tools
 from llm.errors import RequestError
+from llm.frontend.request import Image, Message
 
 MAX_PAGE_SIZE = 100
 
@@ -43,7 +44,13 @@ def page_of(items: list[Item], given: Mapping[str, str]) -> Json:
 def _listed(item: Item) -> Json:
     """Writes a checked item in full: the API lets a client leave out more than it may return."""
     listed: Json = msgspec.to_builtins(item) | {"status": "completed"}
+    if listed.pop("checked_images", None):
+        field = "content" if item.type == "message" else "output"
+        pieces = Message("user", listed[field], images=item.checked_images).pieces()
+        listed[field] = list(map(_listed_part, pieces))
     match item.type:
+        case "message" if item.checked_images:
+            return listed
         case "message" if item.role == "assistant":
             part = {"type": "output_text", "text": item.content, "annotations": []}
             return listed | {"content": [part]}
@@ -60,3 +67,10 @@ def _listed(item: Item) -> Json:
         case "tool_search_output":
             return {"execution": "client"} | listed | {"tools": echo_tools(item.tools or [])}
     return {"call_id": ""} | listed
+
+
+def _listed_part(piece: str | Image) -> Json:
+    if isinstance(piece, str):
+        return {"type": "input_text", "text": piece}
+    detail = "low" if piece.is_low_detail else "auto"
+    return {"type": "input_image", "image_url": piece.url, "detail": detail}

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from app.wire.messages import Part, join_parts, join_result, needed
+from app.wire.messages import Part, join_parts, join_with_images, needed
 from app.wire.responses.custom_input import as_arguments
 from app.wire.responses.tools import Callee, Toolbox, WireTools
 from llm.errors import RequestError
 from llm.frontend.nesting import json_keys
-from llm.frontend.request import MAX_CHARACTERS, Message, ToolCall
+from llm.frontend.request import MAX_CHARACTERS, Image, Message, ToolCall
 
 # What hosted tools did in earlier turns. The model never had those tools, so it is not shown these.
 _HOSTED_ITEMS = frozenset(
@@ -50,6 +50,7 @@ class Item(Struct, omit_defaults=True):
     tools: WireTools | None = None
     author: str | None = None
     tool_calls: list[Any] | None = None  # Of chat completions, and refused.
+    checked_images: tuple[Image, ...] = ()  # Set by `checked`: those of its content or output.
 
     @property
     def kind(self) -> str:
@@ -64,6 +65,10 @@ class Item(Struct, omit_defaults=True):
         bare = Item(self.kind, self.id)
         call = replace(bare, call_id=self.call_id, namespace=self.namespace or None)
         match self.kind:
+            case "message" if self.role == "user" and isinstance(self.content, list):
+                parts = [part.in_the_clear() for part in self.content]
+                text, images = join_with_images(parts, f"{param}.content")
+                return replace(bare, role="user", content=text, checked_images=images)
             case "message":
                 role = needed(self.role, f"{param}.role")
                 return replace(bare, role=role, content=self._text(param))
@@ -83,8 +88,8 @@ class Item(Struct, omit_defaults=True):
             case "function_call_output" | "custom_tool_call_output":
                 if isinstance(self.output, dict):
                     raise RequestError("A call's output is text.", f"{param}.output")
-                text = join_result(self.output or "", f"{param}.output")
-                return replace(bare, call_id=self.call_id, output=text)
+                text, images = join_with_images(self.output or "", f"{param}.output", True)
+                return replace(bare, call_id=self.call_id, output=text, checked_images=images)
             case "tool_search_call":
                 return replace(call, execution=self.execution, arguments=self.arguments)
             case "tool_search_output" | "additional_tools":
@@ -95,13 +100,14 @@ class Item(Struct, omit_defaults=True):
 
     def to_message(self, toolbox: Toolbox) -> Message | None:
         """Returns a checked item's message. Those that only bring tools have none."""
+        images = self.checked_images
         match self.type:
             case "message":
-                return Message(self.role or "user", str(self.content))
+                return Message(self.role or "user", str(self.content), images=images)
             case "reasoning":
                 return Message("assistant", "", reasoning=str(self.content))
             case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", str(self.output), tool_call_id=self.call_id)
+                return Message("tool", str(self.output), tool_call_id=self.call_id, images=images)
             case "tool_search_call" | "tool_search_output" if self.execution == "server":
                 return None
             case "function_call" | "custom_tool_call" | "tool_search_call":

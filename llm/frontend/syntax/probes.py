@@ -54,9 +54,12 @@ class Prober:
     tools: tuple[Tool, ...] = TOOLS
 
     def render(self, *messages: Message, is_prompt: bool = False) -> str:
+        return self.render_given(template_messages(messages, self.style), is_prompt)
+
+    def render_given(self, conversation: list[dict[str, Any]], is_prompt: bool = False) -> str:
         try:
             text: str = self.renderer.apply_chat_template(
-                template_messages(messages, self.style),
+                conversation,
                 tools=[tool_definition(tool) for tool in self.tools] or None,
                 chat_template=self.source,
                 add_generation_prompt=is_prompt,

@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from llm.errors import LoadError, RequestError, first_line
 from llm.frontend.grammar.schema_tree import Json
+from llm.frontend.images.prompt import PromptImages
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import Chat
 from llm.frontend.text.conversation import fitted, with_tools_as_text
@@ -62,7 +63,9 @@ class ChatEncoder:
             )
         return template
 
-    def encode(self, chat: Chat, template: ChatTemplate) -> list[int]:
+    def encode(
+        self, chat: Chat, template: ChatTemplate, images: PromptImages | None = None
+    ) -> list[int]:
         if reserved := sorted(self._reserved & chat.template_variables.keys()):
             raise RequestError(
                 f"'{reserved[0]}' is not a template variable: it belongs to the renderer.",
@@ -75,14 +78,21 @@ class ChatEncoder:
         conversation = template_messages(fitted(messages, template.abilities), template.style)
         self._check_keys(conversation, chat.param)
         self._check_keys(chat.template_variables, "chat_template_kwargs")
-        render = partial(self._render, chat, template, conversation)
+        if images:
+            conversation = images.shape(conversation, template)
+        render = partial(self._render, chat, template, images, conversation)
         with suppress(RequestError):
             return render([tool_definition(tool) for tool in tools] or None)
         # Some templates fail on a schema that leaves a keyword out, or without a list of tools.
         return render([plain_definition(tool) for tool in tools])
 
     def _render(
-        self, chat: Chat, template: ChatTemplate, conversation: list[Json], tools: list[Json] | None
+        self,
+        chat: Chat,
+        template: ChatTemplate,
+        images: PromptImages | None,
+        conversation: list[Json],
+        tools: list[Json] | None,
     ) -> list[int]:
         renderer, variables = self._renderer, template.variables(chat.template_variables)
         try:
@@ -100,6 +110,7 @@ class ChatEncoder:
                 **variables,
             )
             text = _ESCAPED_MARKS.sub(self._remarked, text)
+            text = images.expand(text) if images else text
             encoded = renderer(text, add_special_tokens=False, sanitize_control_tokens=True)
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(

@@ -29,6 +29,7 @@ from llm.frontend.text.template_messages import CallStyle
 _ARGUMENTS = {NUMBER_KEY: 1}
 _CALL = calling(_ARGUMENTS)
 _RESULTS = tuple(Message("tool", RESULT, tool_call_id=each) for each in IDS)
+_WITH_IMAGE = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
 _STYLES = [
     CallStyle(ids=ids, arguments=arguments, names_results=names_results)
     for ids in ("given", "short", "named")
@@ -65,6 +66,7 @@ class ChatTemplate:
             self.style = replace(self.style, arguments="object")
         self.shows_tools = lists_tools and calls is not None
         self.abilities = _abilities(prober, calls is not None)
+        self.with_image = prober.render_given([_WITH_IMAGE])  # How it shows a list of parts.
         self.text_tokens = self._added_tokens(renderer, self.reasoning, self.answer)
         self.call_tokens = self._added_tokens(renderer, self.reasoning, self.answer, self.calls)
 

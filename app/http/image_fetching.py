@@ -1,0 +1,129 @@
+"""Fetches a request's remote images, from the hosts that the server's settings allow."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+
+import aiohttp
+from msgspec.structs import replace
+from yarl import URL
+
+from app.config.settings import Settings
+from llm.errors import OverloadedError, RequestError
+from llm.frontend.request import Chat, Image, Message, Request
+
+FETCH_SECONDS = 20  # For all of a request's images.
+MAX_REDIRECTS = 3
+# All open requests together may hold this many times what one may fetch.
+_REQUESTS_AT_ONCE = 16
+_REDIRECTS = (301, 302, 303, 307, 308)
+_SCHEMES = ("http", "https")
+
+
+def is_allowed(url: URL, domains: Collection[str]) -> bool:
+    """A domain is a whole host name or address. With a port, it allows only that port."""
+    allowed = (URL(f"//{domain}") for domain in domains)
+    return url.scheme in _SCHEMES and any(
+        each.host == url.host and each.explicit_port in (None, url.port) for each in allowed
+    )
+
+
+def has_remote_images(request: Request) -> bool:
+    return any(_is_remote(image) for image in request.images)
+
+
+def _is_remote(image: Image) -> bool:
+    return image.url[:16].lstrip().lower().startswith(("http:", "https:"))
+
+
+class ImageFetcher:
+    """Fetched bytes count as held until their request ends."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+
+    @asynccontextmanager
+    async def fetched(self, request: Request, settings: Settings) -> AsyncIterator[Request]:
+        fetch = _Fetch(self, settings)
+        try:
+            yield await fetch.request(request)
+        finally:
+            self.held_bytes -= fetch.nbytes
+
+
+class _Fetch:
+    """One request's downloads, which together may be as large as a body."""
+
+    def __init__(self, fetcher: ImageFetcher, settings: Settings) -> None:
+        self.nbytes = 0
+        self._fetcher = fetcher
+        self._domains = settings.allowed_media_domains
+        self._most_bytes = settings.max_body_bytes
+        self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
+        self._files: dict[str, bytes] = {}
+
+    async def request(self, request: Request) -> Request:
+        remote = [image for image in request.images if _is_remote(image)]
+        # No cookie is kept, and nothing is decompressed: the limit is on the bytes as they come.
+        async with aiohttp.ClientSession(
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            headers={"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "hotslot"},
+        ) as session:
+            for image in remote:
+                if image.url not in self._files:
+                    self._files[image.url] = await self._file(session, image)
+        prompts = tuple(
+            replace(each, messages=tuple(map(self._message, each.messages)))
+            if isinstance(each, Chat)
+            else each
+            for each in request.prompts
+        )
+        return replace(request, prompts=prompts, nbytes=request.nbytes + self.nbytes)
+
+    def _message(self, message: Message) -> Message:
+        images = (replace(each, fetched=self._files.get(each.url)) for each in message.images)
+        return replace(message, images=tuple(images))
+
+    async def _file(self, session: aiohttp.ClientSession, image: Image) -> bytes:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                return await self._follow(session, URL(image.url.strip()))
+        except TimeoutError:
+            reason = f"a request's images must all arrive within {FETCH_SECONDS} seconds"
+        except aiohttp.ClientError as error:
+            reason = f"the connection failed ({type(error).__name__})"
+        except ValueError as error:
+            reason = str(error)[:300]
+        raise RequestError(f"The image cannot be fetched: {reason}.", image.param)
+
+    async def _follow(self, session: aiohttp.ClientSession, url: URL) -> bytes:
+        for _ in range(MAX_REDIRECTS + 1):
+            if not is_allowed(url, self._domains):
+                raise ValueError(
+                    f"{(url.host_port_subcomponent or url.scheme)[:100]!r} is not among the "
+                    "server's allowed-media-domains; send the image as a data URL"
+                )
+            async with session.get(url, allow_redirects=False) as response:
+                if response.status == 200:
+                    return await self._body(response)
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    raise ValueError(f"its server answered with status {response.status}")
+                url = url.join(URL(response.headers["Location"]))
+        raise ValueError(f"it is redirected more than {MAX_REDIRECTS} times")
+
+    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
+        pieces = []
+        self._check_size(self.nbytes + (response.content_length or 0))
+        async for piece in response.content.iter_any():
+            pieces.append(piece)
+            self.nbytes += len(piece)
+            self._fetcher.held_bytes += len(piece)
+            self._check_size(self.nbytes)
+            if self._fetcher.held_bytes > _REQUESTS_AT_ONCE * self._most_bytes:
+                raise OverloadedError("The server holds too many fetched images.")
+        return b"".join(pieces)
+
+    def _check_size(self, nbytes: int) -> None:
+        if nbytes > self._most_bytes:
+            raise ValueError(f"a request's images may total {self._most_bytes} bytes")

@@ -1,0 +1,1 @@
+"""From the images in a chat to the spans of a prompt."""

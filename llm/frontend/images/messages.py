@@ -1,0 +1,66 @@
+"""Puts a chat's images into its messages' text: as marks for the template, or as notes."""
+
+import re
+import secrets
+from collections.abc import Callable
+from itertools import count
+
+from msgspec.structs import replace
+
+from llm.errors import RequestError
+from llm.frontend.grammar.schema_tree import Json
+from llm.frontend.request import UNREAD_NOTE, Chat, Message
+
+# An image's mark survives whatever rearranges the messages. Users cannot type one: it is secret.
+_SECRET = secrets.token_hex(8)
+MARK = re.compile(rf"\[{_SECRET} (\d+)\]")
+
+
+def with_notes(chat: Chat, reason: str) -> Chat:
+    """For a model that reads no images. `reason` says why, if it has a tower."""
+
+    def noted(message: Message) -> str:
+        if message.role != "tool":
+            image = message.images[0]
+            refusal = f"This model reads text only, not {image.part_type!r} parts."
+            raise RequestError(f"{refusal} {reason}".strip(), image.param)
+        note = UNREAD_NOTE.format(kind="image")
+        return "\n".join(each if isinstance(each, str) else note for each in message.pieces())
+
+    return _rewritten(chat, noted)
+
+
+def with_marks(chat: Chat) -> Chat:
+    """Each image becomes a mark with its number among the chat's images."""
+    numbers = count()
+
+    def marked(message: Message) -> str:
+        return "".join(
+            each if isinstance(each, str) else f"[{_SECRET} {next(numbers)}]"
+            for each in message.pieces()
+        )
+
+    return _rewritten(chat, marked)
+
+
+def with_image_parts(message: Json) -> Json:
+    """Turns a user's text with marks into the list of parts that a template expects.
+
+    Few templates take parts in any other role, so the marks stay there.
+    """
+    if message["role"] != "user" or len(pieces := MARK.split(message["content"])) == 1:
+        return message
+    parts = [
+        {"type": "image"} if index % 2 else {"type": "text", "text": piece}
+        for index, piece in enumerate(pieces)
+        if piece
+    ]
+    return message | {"content": parts}
+
+
+def _rewritten(chat: Chat, text_of: Callable[[Message], str]) -> Chat:
+    messages = (
+        replace(each, content=text_of(each), images=()) if each.images else each
+        for each in chat.messages
+    )
+    return replace(chat, messages=tuple(messages))
