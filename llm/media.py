@@ -11,6 +11,8 @@ Tile = NDArray[np.uint8]  # [channel, row, column]. The tower reads each tile on
 Positions = NDArray[np.int32]
 Embeddings = NDArray[np.float32]  # A row for each of an image's tokens.
 
+TIME, ROW, COLUMN = range(3)  # The axes of multimodal RoPE.
+
 
 class Tiling(NamedTuple):
     """One image, as a model's processor has resized and cut it."""
@@ -28,7 +30,8 @@ class ImageFormat:
     token: str  # Each of these in a `Tiling`'s text stands for one embedding.
     token_id: int
     tile: Callable[[Any, bool], Tiling]  # Takes Pillow's image, and whether low detail will do.
-    is_bidirectional: bool = False  # An image's tokens attend to each other in both directions.
+    # If an image's tokens attend to each other in both directions, the most that one has.
+    bidirectional_tokens: int = 0
     filler_id: int | None = None  # What the decoder's other tables see in place of that token.
 
 
@@ -97,7 +100,7 @@ class SlotMedia:
 
         Returns `start` if the chunk would begin with an image of more than `budget` tokens.
         """
-        cut = self.spans_within(end, end) if self.media.format.is_bidirectional else []
+        cut = self.spans_within(end, end) if self.media.format.bidirectional_tokens else []
         if not cut:
             return end
         if cut[0].start > start:

@@ -32,7 +32,7 @@ def media_inputs(slots: dict[int, SlotMedia], chunks: list[Chunk]) -> MediaInput
                 embedding_rows = np.full(first, -1, np.int32)
             embedding_rows[rows][in_chunk] = before + np.arange(high - low)
             embeddings.append(slot.embeddings[span][low:high])
-            if slot.media.format.is_bidirectional:
+            if slot.media.format.bidirectional_tokens:
                 last_visible = _positions(chunks) if last_visible is None else last_visible
                 last_visible[rows][in_chunk] = span.end - 1
     return MediaInputs(

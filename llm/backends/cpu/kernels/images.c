@@ -66,3 +66,28 @@ static void run_merge_rows(const MergeRows *merge, int row, int thread) {
 }
 
 KERNEL(merge_rows, MergeRows, COUNT_ROWS, run_merge_rows);
+
+STRUCT(Clamp, Activation input, output; float lowest, highest;);
+
+static void run_clamp(const Clamp *clamp, int row, int thread) {
+    const Vec lowest = vec_splat(clamp->lowest), highest = vec_splat(clamp->highest);
+    for (int at = 0, left = clamp->input.width; left > 0; at += LANES, left -= LANES) {
+        const Vec values = load_columns(&clamp->input, row, at, left);
+        store_columns(&clamp->output, row, at, vec_max(lowest, vec_min(highest, values)), left);
+    }
+}
+
+KERNEL(clamp, Clamp, COUNT_ROWS, run_clamp);
+
+STRUCT(Standardize, Activation input, output; const float *means, *scales;);
+
+static void run_standardize(const Standardize *call, int row, int thread) {
+    for (int at = 0, left = call->input.width; left > 0; at += LANES, left -= LANES) {
+        Vec values = load_columns(&call->input, row, at, left);
+        values -= vec_load_some(call->means + at, left, 0);
+        values *= vec_load_some(call->scales + at, left, 0);
+        store_columns(&call->output, row, at, values, left);
+    }
+}
+
+KERNEL(standardize, Standardize, COUNT_ROWS, run_standardize);
