@@ -79,6 +79,8 @@ class SlotTable:
         self.tokens = np.zeros((count, max_model_len), np.int32)
         # [table, slot, position // PAGE_TOKENS]. The cache's layout gives each layer its table.
         self.page_tables = np.zeros((tables, count, pages_for(max_model_len)), np.int32)
+        # Where the second text of a pair starts, for a model that has token types.
+        self.second_starts = np.full(count, max_model_len, np.int32)
         self.sampling = np.zeros(count, SAMPLING)
         # A bit for each token that may be drawn, the lowest first, in whole 32-bit words.
         self.masks = np.zeros((count, 4 * -(-vocab_size // 32)), np.uint8)

@@ -11,7 +11,7 @@ from llm.ops.context import TensorContext
 from llm.ops.table import op
 from llm.weights.specs import Vector
 
-ActivationKind = Literal["identity", "sigmoid", "silu", "gelu_tanh", "relu2"]
+ActivationKind = Literal["identity", "sigmoid", "silu", "gelu_tanh", "relu2", "gelu", "tanh"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Activation:
                 return functional.gelu(x, approximate="tanh")
             case "relu2":
                 return x.relu().square()
+            case "gelu":
+                return functional.gelu(x)
+            case "tanh":
+                return x.tanh()
 
     def apply_gated(self, gates: Tensor, ups: Tensor) -> Tensor:
         if self.limit < math.inf:

@@ -71,10 +71,12 @@ class EagerContext(TensorContext):
         states: Sequence[ChunkStates],
         page_tables: Tokens,
         upload: Callable[[NDArray[Any]], Tensor],
+        second_starts: Sequence[int] | Tokens = (),
     ) -> None:
         super().__init__(kernels, inputs)
         self.chunks = chunks
         self.states = states
+        self.second_starts = second_starts  # As in `SlotTable`.
         self._page_tables = page_tables
         self._upload = upload
         self._slot_mappings: dict[tuple[int, Chunk, int], tuple[Tensor, Tensor]] = {}

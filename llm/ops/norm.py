@@ -1,4 +1,4 @@
-"""RMS normalization."""
+"""RMS and layer normalization."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,13 @@ class Norm:
     group: int | None = None  # Each run of this many columns is normalized alone.
 
 
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Vector
+    bias: Vector | None
+    epsilon: float
+
+
 def normalized(x: Tensor, epsilon: float) -> Tensor:
     """In float32, over the last dimension, without weights."""
     return functional.rms_norm(x.float(), [x.shape[-1]], None, epsilon)
@@ -28,3 +35,13 @@ def rms_norm(context: TensorContext, x: Tensor, norm: Norm, onto: Tensor | None 
     groups = x.reshape(len(x), x.shape[1] // (norm.group or x.shape[1]), norm.group or x.shape[1])
     result = normalized(groups, norm.epsilon).flatten(1) * norm.weight.data
     return added(onto, result.to(x.dtype))
+
+
+@op
+def layer_norm(
+    context: TensorContext, x: Tensor, norm: LayerNorm, in_place: bool = False
+) -> Tensor:
+    """With `in_place` it may overwrite `x`, and its result can be a residual stream."""
+    bias = norm.bias.data if norm.bias else None
+    result = functional.layer_norm(x.float(), x.shape[1:], norm.weight.data, bias, norm.epsilon)
+    return result.to(x.dtype)

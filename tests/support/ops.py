@@ -74,7 +74,7 @@ def whole_texts(lengths):
     return [Chunk(slot, 0, length, 0, True) for slot, length in enumerate(lengths)]
 
 
-def by_definition(op, *args, chunks=None, tokens=None):
+def by_definition(op, *args, chunks=None, tokens=None, second_starts=()):
     """In float32, except that keys and values are rounded to bf16, as the kernels cache them."""
     chunks = chunks or whole_texts([_rows_of(args)])
     pages = pages_for(max(chunk.start + chunk.length for chunk in chunks))
@@ -102,6 +102,7 @@ def by_definition(op, *args, chunks=None, tokens=None):
         states=[ChunkStates(None, {})] * len(chunks),
         page_tables=page_tables,
         upload=torch.from_numpy,
+        second_starts=second_starts,
     )
     with mock.patch.object(attention, "prepare_heads", _prepare_rounded_heads):
         return _call(context, op, args)

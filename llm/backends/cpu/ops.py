@@ -1,14 +1,17 @@
 """The `cpu` back end's table: each op as calls to the C kernels."""
 
+import math
 from typing import Any, NamedTuple, get_args
 
 from llm.backends.cpu.context import KernelContext
 from llm.backends.cpu.packing import PackedMatrix
 from llm.backends.cpu.workspace import Allocation, Buffer, RowSet
-from llm.ops import activation, attention, conv, linear, moe, norm, rope, rows, scan
+from llm.ops import activation, attention, conv, linear, moe, norm, pooling, rope, rows, scan
 from llm.ops.activation import Activation, ActivationKind
+from llm.ops.encoder_attention import EncoderAttentionSpec, encoder_attention
+from llm.ops.positions import PositionSpec, add_positions
 from llm.ops.table import OpTable
-from llm.step import Floats
+from llm.step import NO_TOKEN, Floats
 from llm.weights.specs import Matrix, Vector
 
 KERNELS = OpTable(definitions="none")
@@ -32,6 +35,35 @@ def _embed(context: KernelContext, table: Matrix, scale: float) -> Buffer:
     output = context.floats(table.inputs, context.token_rows)
     context.call("embed", step=context.step, table=table.data.address, output=output, scale=scale)
     return output
+
+
+@KERNELS.implements(add_positions)
+def _add_positions(context: KernelContext, x: Buffer, spec: PositionSpec) -> Buffer:
+    x = context.as_floats(x)
+    context.call(
+        "add_positions",
+        step=context.step,
+        rows=x,
+        table=_address(spec.table),
+        types=_address(spec.types),
+        second_starts=context.state.slots.second_starts.ctypes.data,
+        padding_token=NO_TOKEN if spec.padding_token is None else spec.padding_token,
+    )
+    return x
+
+
+@KERNELS.implements(pooling.pool)
+def _pool(context: KernelContext, x: Buffer, mode: pooling.PoolingMode) -> Buffer:
+    output = context.floats(x.width, context.logit_rows)
+    number = get_args(pooling.PoolingMode).index(mode)
+    context.call("pool", step=context.step, input=x, output=output, mode=number)
+    return output
+
+
+@KERNELS.implements(pooling.as_output)
+def _as_output(context: KernelContext, x: Buffer) -> Floats:
+    context.call("copy", input=x, output=context.view(context.state.logits, x.rows), scale=1)
+    return context.state.logits
 
 
 @KERNELS.implements(rows.logit_rows)
@@ -62,6 +94,23 @@ def _rms_norm(
         epsilon=spec.epsilon,
         group=spec.group or x.width,
         adds_to_output=onto is not None,
+    )
+    return output
+
+
+@KERNELS.implements(norm.layer_norm)
+def _layer_norm(
+    context: KernelContext, x: Buffer, spec: norm.LayerNorm, in_place: bool = False
+) -> Buffer:
+    x = context.as_floats(x)
+    output = x if in_place else context.operands(x.width, x.rows)
+    context.call(
+        "layer_norm",
+        input=x,
+        output=output,
+        weights=_address(spec.weight),
+        biases=_address(spec.bias),
+        epsilon=spec.epsilon,
     )
     return output
 
@@ -233,6 +282,36 @@ def _attention(
     }
     context.call("attention", **arguments)
     context.call("merge_attention", **arguments)
+    return output
+
+
+@KERNELS.implements(encoder_attention)
+def _encoder_attention(
+    context: KernelContext,
+    spec: EncoderAttentionSpec,
+    queries: Buffer,
+    keys: Buffer,
+    values: Buffer,
+) -> Buffer:
+    rotated = {}
+    if spec.rope:
+        rotation = context.rotations[spec.rope].struct
+        rotated = {"rotation": rotation, "rope_distance": spec.rope.distance}
+    output, bias = context.operands(queries.width, queries.rows), spec.distance_bias
+    context.call(
+        "encoder_attention",
+        step=context.step,
+        queries=context.structs.Heads(input=queries.struct, **rotated),
+        keys=context.structs.Heads(input=keys.struct, **rotated),
+        values=values,
+        output=output,
+        heads=spec.heads,
+        head_dim=spec.head_dim,
+        radius=min(queries.rows.capacity, math.inf if spec.radius is None else spec.radius),
+        scale=spec.scale,
+        distance_bias=_address(bias),
+        distances=len(bias.data) // spec.heads if bias else 0,
+    )
     return output
 
 

@@ -117,6 +117,7 @@ class TensorBackend:
             states=batch.states,
             page_tables=self._slots.page_tables,
             upload=upload,
+            second_starts=self._slots.second_starts,
         )
 
 

@@ -45,7 +45,7 @@ def test_gates(build, in_tiles):
             assert_close(actual, by_definition(*args), kernels.rounding)
 
 
-@pytest.mark.parametrize("kind", ["sigmoid", "silu", "gelu_tanh", "relu2"])
+@pytest.mark.parametrize("kind", ["sigmoid", "silu", "gelu_tanh", "relu2", "gelu", "tanh"])
 def test_activations_saturate_without_overflow(build, kind):
     sizes = torch.tensor([[0, 1e-3, 1, 5, 20, 87, 89, 200, 1e4, 1e15]])
     args = (gate, torch.ones(2, 10), torch.cat([sizes, -sizes]), Activation(kind))

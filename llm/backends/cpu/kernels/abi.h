@@ -6,7 +6,8 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { PAGE_TOKENS = 32, MAX_HEAD_DIM = 576, MAX_SCAN_DIM = 256, NO_TOKEN = -1, NO_STATE = -1 };
+enum { PAGE_TOKENS = 32, NO_TOKEN = -1, NO_STATE = -1 };
+enum { MAX_HEAD_DIM = 576, MAX_ENCODER_HEAD_DIM = 256, MAX_SCAN_DIM = 256 };
 
 // The task plans for up to this many threads are tuned by timing. Those for more also even out the
 // threads' work, as benchmarks/task_plans calculates it.
@@ -48,7 +49,7 @@ STRUCT(Call, const Kernel *kernel; const void *arguments;);
 // How this build wants its data laid out, and its limits; see tile.h, quantized.h and coded.h.
 STRUCT(Layout,
     int32_t panel, tile_rows, strip, depth_padding, operand_bytes, segment, segment_bytes;
-    int32_t max_head_dim, max_scan_dim, split_panels_for_each_thread;
+    int32_t max_head_dim, max_encoder_head_dim, max_scan_dim, split_panels_for_each_thread;
     int32_t superblock, unit, unit_bytes, wide_codes_are_signed;
 );
 

@@ -2,13 +2,8 @@
 //
 // The queries that share a KV head are the rows of the tile. A masked key adds an exact zero, so a
 // query's result does not depend on which others share its task.
-#include <float.h>
-
 #include "attention_partials.h"
 #include "quantize.h"
-
-// Rows of scores that lay a power of two apart would compete for the same sets of the L1 cache.
-enum { SCORES_STRIDE = SPAN + PANEL / 2 };
 
 _Static_assert(SCORES_STRIDE <= (int)MAX_HEAD_DIM, "scores share their memory with sums");
 
@@ -118,34 +113,6 @@ INLINE void cap_scores(float cap, int keys, float *scores) {
         vec_store(scores + key, vec_tanh(vec_load(scores + key) * (1 / cap)) * cap);
 }
 
-// Masks one query's scores, and returns the largest.
-INLINE float find_largest(const Scratch *scratch, int query, int start, int keys, float *scores) {
-    for (int key = max_int(0, scratch->end_key[query] - start); key < keys; key++)
-        scores[key] = -INFINITY;
-    for (int key = 0; key < min_int(keys, scratch->first_key[query] - start); key++)
-        scores[key] = -INFINITY;
-    Vec low = vec_splat(-FLT_MAX), high = low;
-    for (int key = 0; key < keys; key += PANEL) {
-        low = vec_max(low, vec_load(scores + key));
-        high = vec_max(high, vec_load(scores + key + LANES));
-    }
-    return vec_largest(vec_max(low, high));
-}
-
-// `scales` are those of the values, if they have any.
-INLINE Vec weigh_keys(float largest, int keys, const float *scores, const float *scales,
-                      Operand *weights) {
-    Vec total = vec_splat(0);
-    for (int key = 0; key < keys; key += PANEL) {
-        Vec low = vec_rough_exp2(vec_load(scores + key) - largest);
-        Vec high = vec_rough_exp2(vec_load(scores + key + LANES) - largest);
-        total += low + high;
-        if (scales) low *= vec_load(scales + key), high *= vec_load(scales + key + LANES);
-        vec_store_operand_pair(weights + operand_index(0, key, SPAN), low, high);
-    }
-    return total;
-}
-
 static void sum_values(const Scratch *scratch, int first, int rows, int start, int keys,
                        const Operand *weights, float *sums) {
     const KvCache *kv = &scratch->attention->kv;
@@ -206,7 +173,9 @@ static void attend_span(Scratch *scratch, int span, int first) {
         cap_scores(cap, scored, scores + row * SCORES_STRIDE);
     for (int row = 0; row < rows; row++)
         partials[row].largest =
-            find_largest(scratch, first + row, start, scored, scores + row * SCORES_STRIDE);
+            find_largest(scratch->first_key[first + row] - start,
+                         scratch->end_key[first + row] - start, scored,
+                         scores + row * SCORES_STRIDE);
     const float *scales = has_bytes ? scratch->value_scales + start % SPAN : NULL;
     for (int row = 0; row < rows; row++)
         partials[row].weights =

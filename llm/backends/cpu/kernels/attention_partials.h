@@ -1,25 +1,7 @@
-// Merges the partials of a query, and writes its result.
+// Writes a query's result, once its partials are merged.
 #pragma once
 
 #include "attention_plan.h"
-
-// Adds a span's partial to a query's totals, or starts them with it.
-INLINE void merge_partial(Softmax *total, float *restrict sums, const Softmax *partial,
-                          const float *restrict partial_sums, int dim, bool is_first) {
-    if (is_first) {
-        *total = *partial;
-        for (int at = 0; at < dim; at += LANES) vec_store(sums + at, vec_load(partial_sums + at));
-        return;
-    }
-    const Vec before = vec_splat(total->largest), own = vec_splat(partial->largest);
-    const Vec largest = vec_max(before, own);
-    const Vec kept = vec_rough_exp2(before - largest), added = vec_rough_exp2(own - largest);
-    for (int at = 0; at < dim; at += LANES)
-        vec_store(sums + at,
-                  vec_fma(vec_load(partial_sums + at), added, vec_load(sums + at) * kept));
-    total->weights = vec_fma(partial->weights, added, total->weights * kept);
-    total->largest = largest[0];
-}
 
 INLINE void store_result(const Attention *attention, const ChunkPlan *plan, int kv_head, int query,
                          const Softmax *softmax, const float *sums) {

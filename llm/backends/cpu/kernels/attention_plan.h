@@ -9,8 +9,8 @@
 
 #include "kv_cache.h"
 #include "nonlinear.h"
+#include "softmax.h"
 
-enum { SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE_TOKENS };
 enum { TASK_QUERIES = (TILE_ROWS > 12 ? 4 : 8) * TILE_ROWS };
 // With fewer tasks than this for each thread, the spans of short chunks get tasks of their own.
 // Many threads need more, since the last of all of them ends the call.
@@ -30,12 +30,6 @@ STRUCT(Attention,
     uint8_t *partials;  // [split chunk][KV head][query][span], between the two kernels.
     int64_t partials_bytes;
 );
-
-// Scores are logarithms to base 2, and a key's weight is 2^(score - largest).
-typedef struct {
-    Vec weights;  // Their sum is that of these lanes.
-    float largest;
-} Softmax;
 
 INLINE int padded_value_dim(const Attention *attention) {
     return round_up(attention->kv.value_dim, PANEL);

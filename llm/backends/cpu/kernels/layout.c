@@ -10,6 +10,7 @@ EXPORT const Layout layout = {
     .segment = SEGMENT,
     .segment_bytes = sizeof(QuantizedSegment) / QUANTIZED_ROWS,
     .max_head_dim = MAX_HEAD_DIM,
+    .max_encoder_head_dim = MAX_ENCODER_HEAD_DIM,
     .max_scan_dim = MAX_SCAN_DIM,
     .split_panels_for_each_thread = SPLIT_PANELS_FOR_EACH_THREAD,
     .superblock = SUPERBLOCK,

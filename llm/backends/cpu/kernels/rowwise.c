@@ -28,6 +28,34 @@ static void run_rms_norm(const RmsNorm *arguments, int row, int thread) {
 
 KERNEL(rms_norm, RmsNorm, COUNT_ROWS, run_rms_norm);
 
+STRUCT(LayerNorm,
+    Activation input, output;  // The input is floats.
+    const float *weights, *biases;  // The biases may be NULL.
+    float epsilon;
+);
+
+static void run_layer_norm(const LayerNorm *arguments, int row, int thread) {
+    const LayerNorm norm = *arguments;
+    const int width = norm.input.width;
+    const float *in = float_row(&norm.input, row);
+    Vec sums = vec_splat(0), squares = sums;
+    for (int at = 0; at < width; at += LANES) sums += vec_load_some(in + at, width - at, 0);
+    const float mean = vec_sum(sums) / width;
+    for (int at = 0; at < width; at += LANES) {
+        const Vec centered = vec_load_some(in + at, width - at, mean) - mean;
+        squares = vec_fma(centered, centered, squares);
+    }
+    const float factor = 1 / sqrtf(vec_sum(squares) / width + norm.epsilon);
+    for (int at = 0, left = width; left > 0; at += LANES, left -= LANES) {
+        Vec values = (vec_load_some(in + at, left, 0) - mean) * factor;
+        values *= vec_load_some(norm.weights + at, left, 0);
+        if (norm.biases) values += vec_load_some(norm.biases + at, left, 0);
+        store_columns(&norm.output, row, at, values, left);
+    }
+}
+
+KERNEL(layer_norm, LayerNorm, COUNT_ROWS, run_layer_norm);
+
 STRUCT(Gate, Activation input, gates, output; Nonlinearity function;);
 
 INLINE void gate_row(const Gate *gate, int row) {
