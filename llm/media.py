@@ -72,6 +72,9 @@ class MediaInputs(NamedTuple):
     last_visible: Positions | None = None
 
 
+TEXT_ALONE = MediaInputs()
+
+
 @dataclass(eq=False)
 class SlotMedia:
     """A running prompt's media, with the embeddings that the tower has made for it so far."""

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm.media import SlotMedia
+
 PAGE_TOKENS = 32
 # A step has logits for every slot, and this many more for prompt logprobs and drafts.
 SPARE_LOGITS = 96
@@ -81,6 +83,7 @@ class SlotTable:
         self.page_tables = np.zeros((tables, count, pages_for(max_model_len)), np.int32)
         # Where the second text of a pair starts, for a model that has token types.
         self.second_starts = np.full(count, max_model_len, np.int32)
+        self.media: dict[int, SlotMedia] = {}  # Of the slots whose prompts have images.
         self.sampling = np.zeros(count, SAMPLING)
         # A bit for each token that may be drawn, the lowest first, in whole 32-bit words.
         self.masks = np.zeros((count, 4 * -(-vocab_size // 32)), np.uint8)

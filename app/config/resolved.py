@@ -15,6 +15,7 @@ from app.config.toml_file import read_toml
 from llm.errors import LoadError
 from pool.settings import ModelSettings
 
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
 
 
@@ -63,6 +64,10 @@ def resolve_config(
     for origin in settings.allowed_origins:
         if not _ORIGIN.fullmatch(origin):
             raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")
+    for domain in settings.allowed_media_domains:
+        if not _HOST_AND_PORT.fullmatch(domain):
+            example = "example.com or example.com:8080"
+            raise LoadError(f"allowed-media-domains has {domain!r}; write one as {example}")
     ovms_slots = {own_name(n, listed[n]): size for n, size in config_file.ovms_slots.items()}
     return ResolvedConfig(
         settings=settings,

@@ -2,11 +2,19 @@
 
 from llm.backends.tensors.backend import DecoderBackend
 from llm.backends.tensors.sampler import StepLogits
+from llm.backends.tensors.tower import TensorTowerRunner
+from llm.layers.tower import Tower
 from llm.runner.graphs.buckets import ForwardBatch
+from llm.runner.media_inputs import media_inputs
 
 
 class TorchBackend(DecoderBackend):
     name = "torch"
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
-        return StepLogits(self._decoder.forward(self._eager_context(batch)))
+        context = self._eager_context(batch)
+        context.media = media_inputs(self._slots.media, batch.chunks)
+        return StepLogits(self._decoder.forward(context))
+
+    def tower_runner(self, tower: Tower) -> TensorTowerRunner:
+        return TensorTowerRunner(tower, self._device, self._dtype)

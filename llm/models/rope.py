@@ -6,11 +6,19 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from llm.errors import LoadError, UnsupportedError
+from llm.media import COLUMN, ROW, TIME
 from llm.models.options import Options
 from llm.ops.rope import Rope
 from llm.weights.specs import Vector
 
 _STATIC_SCALINGS = ("linear", "llama3", "yarn", "longrope", "proportional")
+# How many pairs each axis turns, where the config does not say.
+_MULTIMODAL_SECTIONS = {
+    "qwen3_vl_text": (24, 20, 20),
+    "qwen3_vl_moe_text": (24, 20, 20),
+    "qwen3_5_text": (11, 11, 10),
+    "qwen3_5_moe_text": (11, 11, 10),
+}
 
 
 def read_rope(config: Options, head_dim: int, layer_type: str | None = None) -> Rope:
@@ -43,7 +51,18 @@ def read_rope(config: Options, head_dim: int, layer_type: str | None = None) -> 
         frequencies=Vector(name=None, shape=(2, pairs), transform=frequencies.mul),
         amplitude=amplitude,
         short_limit=short_limit,
+        axes=_multimodal_axes(config.unwrapped.model_type, parameters, pairs),
     )
+
+
+def _multimodal_axes(model_type: str, parameters: dict[str, Any], pairs: int) -> Vector | None:
+    """Qwen's pairs take turns between time, row and column, until the last two have their share."""
+    if not (usual := _MULTIMODAL_SECTIONS.get(model_type)):
+        return None
+    sections, axes = parameters.get("mrope_section") or usual, torch.full([pairs], TIME)
+    for axis in (ROW, COLUMN):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return Vector(name=None, shape=(pairs,), transform=axes.mul)
 
 
 def rope_kinds(config: Any) -> set[str]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from llm.errors import LoadError, UnsupportedError
-from llm.layers.block import Block, Layer, Residual
-from llm.layers.encoder import EncoderAttention
+from llm.layers.block import Layer
+from llm.layers.encoder import EncoderAttention, PreNorm
 from llm.layers.mlp import Mlp
 from llm.layers.tower import Patches, Patching, PositionTable
 from llm.media import COLUMN, ROW, Positions
@@ -121,17 +121,13 @@ class TowerBuilder:
             attention = self.attention(inputs, f"{name}.self_attn.out_proj", heads)
             mlp = self.mlp(f"{name}.mlp.fc1", f"{name}.mlp.fc2")
             norms = [self.layer_norm(f"{name}.layer_norm{each}", epsilon) for each in (1, 2)]
-            layers.append(prenorm_layer(norms, attention, mlp))
+            layers.append(tuple(map(PreNorm, norms, (attention, mlp))))
         return tuple(layers)
 
 
 def viewed(part: Part, outputs: int, inputs: int) -> Matrix:
     """A matrix that a part's `view` gives."""
     return Matrix(inputs=inputs, outputs=outputs, layouts=((part,),))
-
-
-def prenorm_layer(norms: list[Norm] | list[LayerNorm], *blocks: Block) -> Layer:
-    return tuple(Residual(norm=norm, block=each) for norm, each in zip(norms, blocks, strict=True))
 
 
 def axial_rope(first: Tensor, second: Tensor, axes: tuple[int, int] = (ROW, COLUMN)) -> Rope:

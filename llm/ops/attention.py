@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm.cache.specs import KvState
+from llm.media import Positions
 from llm.ops.context import EagerContext, TensorContext
 from llm.ops.norm import normalized
 from llm.ops.rope import Rope, rotate
@@ -40,6 +41,7 @@ class AttentionSpec:
     query_scaling: QueryScaling | None = None
     soft_cap: float | None = None  # Scores become soft_cap * tanh(score / soft_cap).
     sinks: Vector | None = None  # For each head, a score that joins the softmax without a value.
+    sees_whole_images: bool = False  # An image's tokens see its later ones too.
 
     @property
     def multiplications_per_key(self) -> int:
@@ -61,7 +63,8 @@ def attention(
     queries, keys, values = prepare_heads(context, spec, queries, keys, values)
     sinks = spec.sinks.data if spec.sinks else None
     new = (queries, keys, values)
-    return attend(context, spec.state, new, spec.scale, spec.soft_cap, sinks).flatten(1)
+    ends = context.media.last_visible if spec.sees_whole_images else None
+    return attend(context, spec.state, new, spec.scale, spec.soft_cap, sinks, ends).flatten(1)
 
 
 def prepare_heads(
@@ -100,6 +103,7 @@ def attend(
     scale: float,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
+    last_visible: Positions | None = None,
 ) -> Tensor:
     """`new` is the step's queries, keys and values. They and the result are [token, head, dim]."""
     queries, cache, window = new[0], state.data, state.window
@@ -114,9 +118,11 @@ def attend(
         key_positions = first + torch.arange(len(keys), device=keys.device)
         at_once = max(1, _MOST_SCORES // (queries.shape[1] * len(keys)))
         pieces = torch.split(queries[rows], at_once)
-        positions = torch.split(key_positions[-chunk.length :, None], at_once)
-        for piece, position in zip(pieces, positions, strict=True):
-            is_visible = key_positions <= position
+        own = key_positions[-chunk.length :, None]
+        lasts = own if last_visible is None else own.new_tensor(last_visible[rows, None])
+        positions, ends = torch.split(own, at_once), torch.split(lasts, at_once)
+        for piece, position, last in zip(pieces, positions, ends, strict=True):
+            is_visible = key_positions <= last
             if window:
                 is_visible &= key_positions >= window.first_visible(position)
             results.append(_weigh_values(piece, keys, values, is_visible, scale, soft_cap, sinks))

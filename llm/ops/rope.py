@@ -19,6 +19,7 @@ class Rope:
     frequencies: Vector  # [2, pairs]: for short sequences, then for long ones.
     amplitude: float = 1.0
     short_limit: int | None = None  # With LongRoPE, the longest sequence that counts as short.
+    axes: Vector | None = None  # With multimodal RoPE, which position turns each pair.
 
 
 @op
@@ -26,7 +27,10 @@ def rotation(context: TensorContext, rope: Rope) -> Tensor:
     """Each token's cosines, then its sines, in float32. All layers with this RoPE share them."""
     short, long = rope.frequencies.data.view(2, 1, rope.pairs)
     frequencies = long.where(context.inputs.is_long[:, None] != 0, short)
-    angles = context.inputs.positions[:, None].float() * frequencies
+    positions = context.inputs.positions[:, None]
+    if rope.axes and (by_axis := context.media.rope_positions) is not None:
+        positions = torch.tensor(by_axis, device=positions.device)[:, rope.axes.data.long()]
+    angles = positions.float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
+from llm.media import TEXT_ALONE
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -10,6 +12,8 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 class ForwardContext:
     """What the ops of one forward pass share. Each back end adds its own inputs."""
+
+    media = TEXT_ALONE
 
     def __init__(self, kernels: "OpTable") -> None:
         self.kernels = kernels

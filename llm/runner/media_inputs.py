@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from llm.media import Embeddings, MediaInputs, Positions, SlotMedia
+from llm.media import TEXT_ALONE, Embeddings, MediaInputs, Positions, SlotMedia
 from llm.step import Chunk
-
-TEXT_ALONE = MediaInputs()
 
 
 def media_inputs(slots: dict[int, SlotMedia], chunks: list[Chunk]) -> MediaInputs:

@@ -229,6 +229,7 @@ def _rotation(context: KernelContext, spec: rope.Rope) -> Buffer:
         step=context.step,
         output=output,
         frequencies=_address(spec.frequencies),
+        axes=_address(spec.axes),
         amplitude=spec.amplitude,
     )
     return output
@@ -273,6 +274,7 @@ def _attention(
         "heads": spec.heads,
         "window": min(window.size, context.state.slots.max_model_len) if window else 0,
         "window_is_chunked": bool(window and window.is_chunked),
+        "sees_whole_images": spec.sees_whole_images,
         "scale": spec.scale,
         "soft_cap": spec.soft_cap or 0,
         "sinks": _address(spec.sinks),

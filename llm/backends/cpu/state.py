@@ -12,7 +12,9 @@ from llm.backends.cpu.library import KernelLibrary
 from llm.backends.cpu.memory import round_up
 from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState
+from llm.media import TEXT_ALONE, MediaInputs
 from llm.runner.graphs.buckets import ForwardBatch
+from llm.runner.media_inputs import media_inputs
 from llm.runner.state_indices import index_states
 from llm.step import Chunk, SlotTable, Tokens
 
@@ -53,6 +55,7 @@ class SharedState:
         kv_bits: int,
     ) -> None:
         self.slots = slots
+        self._media = TEXT_ALONE
         self.cache = memory.reserve(pages * layout.page_bytes)
         logits = memory.reserve(slots.max_logits * round_up(vocab_size, library.layout.panel) * 4)
         self.logits = logits.view(np.float32).reshape(slots.max_logits, -1)[:, :vocab_size]
@@ -97,6 +100,14 @@ class SharedState:
             step.state_pages = self._states.pages.ctypes.data
             step.state_sources = self._states.sources.ctypes.data
             step.state_targets = self._states.targets.ctypes.data
+        if (media := media_inputs(self.slots.media, batch.chunks)) is not self._media:
+            self.stage_media(media)
+
+    def stage_media(self, media: MediaInputs) -> None:
+        self._media = media  # Kept alive for the kernels.
+        for name, array in media._asdict().items():
+            setattr(self.step, name, None if array is None else array.ctypes.data)
+        self.step.embedding_width = 0 if media.embeddings is None else media.embeddings.shape[1]
 
 
 def write_records(array: Tokens, records: Sequence[tuple[int, ...]]) -> list[int]:

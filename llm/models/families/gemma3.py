@@ -23,7 +23,7 @@ def gemma3(config: Options) -> Decoder:
     head_norms = None if is_gemma_2 else ("q_norm", "k_norm")
     soft_cap = config.attn_logit_softcapping if is_gemma_2 else None
     for name, attention in windowed_attentions(build, head_norms).items():
-        spec = replace(attention.spec, scale=scale, soft_cap=soft_cap)
+        spec = replace(attention.spec, scale=scale, soft_cap=soft_cap, sees_whole_images=True)
         mlp = build.mlp(f"{name}.mlp")
         layers.append(sandwich_layer(build, name, replace(attention, spec=spec), mlp))
     return build.decoder(

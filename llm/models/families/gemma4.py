@@ -76,6 +76,7 @@ def _attention(build: Builder, name: str, kind: str, shared_state: KvState | Non
         head_norms=("q_norm", "k_norm"),
         value_norm=Vector(name=None, shape=(build.head_dim,)),
         scale=1.0,
+        sees_whole_images=kind == "sliding_attention",
     )
     queries, keys, _ = attention.input.layouts[0]
     keys_are_values = build.config.attention_k_eq_v and kind == "full_attention"

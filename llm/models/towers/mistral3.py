@@ -6,12 +6,12 @@ from typing import Any
 from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 
 from llm.errors import UnsupportedError
-from llm.layers.block import Layer
+from llm.layers.block import Layer, Residual
 from llm.layers.mlp import Mlp
 from llm.layers.tower import Merge, Normalize, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.builder import activation_named
-from llm.models.tower_builder import KEEP_BYTES, TowerBuilder, axial_rope, prenorm_layer, viewed
+from llm.models.tower_builder import KEEP_BYTES, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower
 from llm.weights.specs import joined, linear_matrix, linear_part
 
@@ -47,7 +47,8 @@ def mistral3(build: TowerBuilder) -> Vision:
 
 
 def _layers(build: TowerBuilder) -> list[Layer]:
-    config, hidden, layers = build.config, build.hidden, []
+    config, hidden = build.config, build.hidden
+    layers: list[Layer] = []
     heads, width = config.num_attention_heads, config.intermediate_size
     frequencies = build.rope_frequencies(hidden // heads // 2)
     rope = axial_rope(frequencies[0::2], frequencies[1::2])
@@ -61,8 +62,8 @@ def _layers(build: TowerBuilder) -> list[Layer]:
             down=linear_matrix(f"{name}.feed_forward.down_proj", hidden, width),
             activation=activation_named(config.hidden_act),
         )
-        norms = [build.rms_norm(f"{name}.{each}_norm", _EPSILON) for each in ("attention", "ffn")]
-        layers.append(prenorm_layer(norms, attention, mlp))
+        first, second = (build.rms_norm(f"{name}.{x}_norm", _EPSILON) for x in ("attention", "ffn"))
+        layers.append((Residual(norm=first, block=attention), Residual(norm=second, block=mlp)))
     return layers
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from llm.layers.block import Layer
+from llm.layers.encoder import PreNorm
 from llm.layers.mlp import Mlp
 from llm.layers.tower import Merge, Normalize, Patches, PositionTable, Project, Tower
 from llm.media import ImageFormat, Positions, Tiling
-from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, prenorm_layer, viewed
+from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower
 from llm.ops.activation import Activation
 from llm.step import Floats
@@ -75,7 +76,7 @@ def _layers(build: TowerBuilder) -> tuple[Layer, ...]:
         attention = build.attention([f"{name}.attn.qkv"], f"{name}.attn.proj", heads, rope)
         mlp = build.mlp(f"{name}.mlp.linear_fc1", f"{name}.mlp.linear_fc2")
         norms = [build.layer_norm(f"{name}.norm{each}", _EPSILON) for each in (1, 2)]
-        layers.append(prenorm_layer(norms, attention, mlp))
+        layers.append(tuple(map(PreNorm, norms, (attention, mlp))))
     return tuple(layers)
 
 

@@ -70,6 +70,10 @@ STRUCT(Step,
     int32_t pages_in_state;
     int64_t page_bytes;
     uint8_t *cache;
+    // What images change; see `MediaInputs` in media.py. Each is NULL where it is as in a text.
+    const float *embeddings;
+    const int32_t *embedding_rows, *rope_positions, *last_visible;
+    int32_t embedding_width;
 );
 
 // How a number's bits are read. Matches `KINDS` in coding.py.

@@ -203,7 +203,7 @@ static void load_query(Scratch *scratch, int query, int token, int head, int pos
     const Attention *attention = scratch->attention;
     const int dim = scratch->key_dim;
     scratch->first_key[query] = first_visible(attention, position);
-    scratch->end_key[query] = position + 1;
+    scratch->end_key[query] = last_visible(attention, token, position) + 1;
     float values[MAX_HEAD_DIM], scale = attention->scale * LOG2_E;
     if (attention->scaling_period) {
         const int periods = (position + attention->scaling_offset) / attention->scaling_period;

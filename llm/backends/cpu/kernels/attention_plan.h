@@ -22,7 +22,7 @@ STRUCT(Attention,
     KvCache kv;
     Heads queries;
     Activation output;
-    int32_t heads, window, window_is_chunked;
+    int32_t heads, window, window_is_chunked, sees_whole_images;
     float scale, soft_cap;
     const float *sinks;
     float scaling_strength;
@@ -49,6 +49,12 @@ INLINE int first_visible(const Attention *attention, int position) {
     if (!window) return 0;
     return attention->window_is_chunked ? position / window * window
                                         : max_int(0, position + 1 - window);
+}
+
+// It never lies past the end of the token's chunk.
+INLINE int last_visible(const Attention *attention, int token, int position) {
+    const int32_t *in_images = attention->step->last_visible;
+    return attention->sees_whole_images && in_images ? in_images[token] : position;
 }
 
 INLINE bool are_enough(const Step *step, int tasks) {
@@ -179,6 +185,7 @@ static inline Task locate_task(const Attention *attention, int index) {
     int first_query = part % blocks * TASK_QUERIES, end = first_query + TASK_QUERIES;
     if (plan.shares) first_query = first_query_in_shares(&plan, part, &end);
     const int count = min_int(end, plan.queries) - first_query;
+    const int last = (first_query + count - 1) / group;
     Task own = {
         .plan = plan,
         .first_query = first_query,
@@ -186,7 +193,7 @@ static inline Task locate_task(const Attention *attention, int index) {
         .pages = pages_of(attention->step, &attention->kv, plan.chunk->slot),
         .kv_head = index / plan.tasks,
         .first_page = first_visible(attention, start + first_query / group) / PAGE_TOKENS,
-        .end_page = (start + (first_query + count - 1) / group) / PAGE_TOKENS + 1,
+        .end_page = last_visible(attention, plan.first_token + last, start + last) / PAGE_TOKENS + 1,
     };
     if (plan.is_split) {
         const int span = plan.first_span + part / blocks;

@@ -2,10 +2,13 @@
 #include "activation.h"
 #include "step.h"
 
+enum { ROPE_AXES = 3 };
+
 STRUCT(Rotation,
     const Step *step;
     Activation output;  // The cosines, then the sines.
     const float *frequencies;  // For short sequences, then for long ones.
+    const float *axes;  // With multimodal RoPE, which of a token's positions turns each pair.
     float amplitude;
 );
 
@@ -16,8 +19,11 @@ static void run_rotation(const Rotation *rotation, int token, int thread) {
     const int pairs = rotation->output.width / 2;
     const float *frequencies = rotation->frequencies + (location.chunk->is_long ? pairs : 0);
     float *row = float_row(&rotation->output, token);
+    const int32_t *by_axis = rotation->axes ? rotation->step->rope_positions : NULL;
     for (int at = 0; at < pairs; at++) {
-        const float angle = location.position * frequencies[at];
+        const int position =
+            by_axis ? by_axis[ROPE_AXES * token + (int)rotation->axes[at]] : location.position;
+        const float angle = position * frequencies[at];
         row[at] = cosf(angle) * rotation->amplitude;
         row[pairs + at] = sinf(angle) * rotation->amplitude;
     }
