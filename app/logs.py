@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 from datetime import UTC, datetime
@@ -10,6 +9,16 @@ from datetime import UTC, datetime
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.web import RequestPayloadError
 
+from app.log_stream import drain_log
+from llm.progress import turn_bars_off
+
+_LEVELS = {
+    logging.DEBUG: ("trace", "debug", "4", "5"),
+    logging.INFO: ("info", "3"),
+    logging.WARNING: ("warn", "warning", "2"),
+    logging.ERROR: ("error", "1"),
+    logging.CRITICAL: ("critical", "0"),
+}
 _CLIENTS_FAULTS = (HttpProcessingError, RequestPayloadError)
 _PLAIN_VALUE = re.compile(r"[\w.,:/@+{}\[\]-]+", re.ASCII)
 
@@ -40,24 +49,29 @@ def _without_the_request(record: logging.LogRecord) -> bool:
     if record.exc_info and isinstance(error := record.exc_info[1], _CLIENTS_FAULTS):
         record.msg, record.args = "A request is not valid HTTP: %s", (type(error).__name__,)
         record.exc_info, record.levelname = None, "INFO"
+        return logging.getLogger("app").isEnabledFor(logging.INFO)
     return True
 
 
-def set_up_logs(log_format: str) -> None:
+def set_up_logs(log_format: str, log_level: str = "info") -> None:
+    [level] = (level for level, names in _LEVELS.items() if log_level in names)
+    if log_format == "json" or level > logging.INFO or not sys.stderr.isatty():
+        turn_bars_off()
     handler = logging.StreamHandler()
     if log_format == "json":
         handler.setFormatter(_Json())
-        os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         logging.captureWarnings(True)
     else:
         handler.setFormatter(_Text("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler], force=True)
+    # Below warnings, libraries log URLs and headers.
+    logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.getLogger("aiohttp.server").addFilter(_without_the_request)
     for package in ("app", "pool", "llm"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level)
 
 
 def report_fatal_error(error: Exception) -> None:
+    drain_log()  # A full backlog would drop this line.
     if any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
         logging.critical("%s", error)
     else:

@@ -21,6 +21,8 @@ _FIXED_AT_START = (
     "ssl_certfile",
     "ssl_keyfile",
     "log_format",
+    "log_level",
+    "otlp_traces_endpoint",
     "ray_address",
 )
 

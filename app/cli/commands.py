@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
@@ -12,10 +11,12 @@ from app.cli.api_client import RemoteError
 from app.cli.bench import command as bench
 from app.cli.chat import command as chat
 from app.cli.check import check
+from app.cli.exiting import exit_now
 from app.cli.serve import serve
 from app.config.live import LiveConfig
 from app.config.resolved import resolve_config
 from app.config.sources import add_flags, read_environment, read_flags, with_dashed_flags
+from app.log_stream import take_over_stderr
 from app.logs import report_fatal_error, set_up_logs
 from app.ovms import export
 from llm.backends.hpu.mode import choose_gaudi_mode
@@ -72,10 +73,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    _open_closed_streams()
     parser = build_parser()
     flags, unknown = parser.parse_known_args(with_dashed_flags(sys.argv[1:]))
     if unknown:  # Only the first is shown: what follows a misspelt flag may be a key.
         parser.error(f"unrecognized argument: {unknown[0].partition('=')[0]}")
+    if flags.command == "serve":
+        take_over_stderr()
     set_up_logs("text")
     try:
         status = _run(flags)
@@ -84,10 +88,14 @@ def main() -> None:
         status = FAILED
     except KeyboardInterrupt:
         status = INTERRUPTED
-    with suppress(BrokenPipeError):
-        sys.stdout.flush()
-    # Python would wait for a model that is still loading, or for an engine that has hung.
-    os._exit(status)
+    exit_now(status)
+
+
+def _open_closed_streams() -> None:
+    """Python has None for a stream that was closed, and a socket would take its descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
 
 
 def _run(flags: argparse.Namespace) -> int:
@@ -95,9 +103,10 @@ def _run(flags: argparse.Namespace) -> int:
         run(flags)
         return 0
     choose_gaudi_mode(os.environ)
-    set_up_logs((read_environment(os.environ) | read_flags(flags)).get("log_format", "text"))
+    given = read_environment(os.environ) | read_flags(flags)
+    set_up_logs(given.get("log_format", "text"), given.get("log_level", "info"))
     config = LiveConfig(partial(resolve_config, flags, os.environ))
-    set_up_logs(config.first.settings.log_format)
+    set_up_logs(config.first.settings.log_format, config.first.settings.log_level)
     if flags.command == "check":
         verdicts = list(map(check, config.first.models.values()))
         return 0 if all(verdicts) else MISMATCH

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
-import os
 import signal
+from collections.abc import Iterator
 
 from app.catalogs import open_catalog
+from app.cli.exiting import exit_now
 from app.config.live import LiveConfig
 from app.http.connections import Connections
 from app.http.listener import Listener
+from app.http.record import Trace
+from app.http.routes import build_app
 from app.state import ServerState
 from app.summary import describe_server
 from llm.errors import LoadError
@@ -26,19 +29,35 @@ def serve(config: LiveConfig) -> None:
     if not (listener.is_loopback or config.keys):
         log.warning("There is no API key, and the port is open to other machines")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The files are watched once the models serve.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until then there is nothing to drain.
-    with open_catalog(config.first) as catalog:
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))  # Until then there is nothing to drain.
+    endpoint = config.first.settings.otlp_traces_endpoint
+    with _tracing(endpoint) as trace, open_catalog(config.first) as catalog:
         prepare_process()
-        asyncio.run(_run(listener, ServerState(catalog, config)))
+        asyncio.run(_run(listener, ServerState(catalog, config), trace))
 
 
-async def _run(listener: Listener, state: ServerState) -> None:
+@contextlib.contextmanager
+def _tracing(endpoint: str | None) -> Iterator[Trace | None]:
+    if not endpoint:
+        yield None
+        return
+    try:
+        from app.http.tracing import Tracer
+    except ImportError as error:
+        message = "otlp-traces-endpoint needs the otel extra: pip install '.[otel]' in a clone"
+        raise LoadError(f"{message} ({error})") from error
+    with contextlib.closing(Tracer(endpoint)) as tracer:
+        yield tracer.trace
+
+
+async def _run(listener: Listener, state: ServerState, trace: Trace | None) -> None:
     await _load(state)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     connections = Connections(lambda: state.settings.client_timeout_seconds)
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
-    async with listener.serving(state, connections) as (url, server), asyncio.TaskGroup() as group:
+    app = build_app(state, connections, trace)
+    async with listener.serving(app) as (url, server), asyncio.TaskGroup() as group:
 
         def reload() -> None:
             tasks.add(task := group.create_task(state.reload()))
@@ -73,7 +92,7 @@ async def _load(state: ServerState) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, loading.cancel)
     await asyncio.wait([loading])
     if loading.cancelled():
-        os._exit(0)
+        exit_now(0)
     loading.result()
 
 

@@ -9,6 +9,11 @@ from msgspec import Meta
 from llm.settings import Bytes, Count, Name, Positive, about
 from pool.settings import ModelSettings
 
+# The names are vLLM's, and the numbers llama.cpp's.
+LogLevel = Literal[
+    "trace", "debug", "info", "warn", "warning", "error", "critical", "0", "1", "2", "3", "4", "5"
+]
+
 
 class Settings(ModelSettings, frozen=True, kw_only=True):
     host: Annotated[Name, about("The address to listen on.")] = "127.0.0.1"
@@ -54,6 +59,18 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         ),
     ] = None
     log_format: Annotated[Literal["text", "json"], about("How log lines are written.")] = "text"
+    log_level: Annotated[
+        LogLevel,
+        about(
+            "The least serious lines that are logged.",
+            "uvicorn_log_level",
+            "log_verbosity",
+            "verbosity",
+        ),
+    ] = "info"
+    otlp_traces_endpoint: Annotated[
+        Name | None, about("An OpenTelemetry collector, which gets a span for each request.")
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,8 @@ def _convert(option: Option, value: Any) -> Any:
         value = [text.strip() for text in texts]
         if option.name == "api_key" and not (value and all(value)):
             raise msgspec.ValidationError("a key is empty")
+    if type(value) is int and str(value) in option.choices:
+        value = str(value)
     if isinstance(value, str):
         value = value.strip()
         if option.choices:

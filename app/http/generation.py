@@ -110,6 +110,7 @@ class Generation:
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
         request = replace(request, is_streamed=streams)
+        http[RECORD].note_parameters(request)
         async with aclosing(
             self._metrics.observed(model.generate(request), http[RECORD])
         ) as events:

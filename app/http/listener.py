@@ -12,15 +12,12 @@ from functools import partial
 from aiohttp import web
 
 from app.config.settings import Settings
-from app.http.connections import Connections
+from app.http.acceptor import Acceptor
 from app.http.protocol import HttpProtocol
-from app.http.routes import build_app
-from app.state import ServerState
 from llm.errors import LoadError
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 4096
 # The system would otherwise queue megabytes for a client that does not read.
 _MOST_UNSENT_BYTES = 128 << 10
 # How long the last replies may take to be sent, once no request is open.
@@ -44,26 +41,24 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(address[0]).is_loopback
 
     @contextlib.asynccontextmanager
-    async def serving(
-        self, state: ServerState, connections: Connections
-    ) -> AsyncIterator[tuple[str, web.Server]]:
+    async def serving(self, app: web.Application) -> AsyncIterator[tuple[str, web.Server]]:
         """Serves the API inside the block. Yields its URL and aiohttp's server."""
         runner = web.AppRunner(
-            build_app(state, connections),
+            app,
             handler_cancellation=True,  # A client that leaves must give its slot back.
             shutdown_timeout=_FLUSH_SECONDS / 2,  # aiohttp waits twice.
         )
         await runner.setup()
         assert runner.server
         handshake = self._settings.client_timeout_seconds if self._tls else None
+        connect = partial(
+            asyncio.get_running_loop().connect_accepted_socket,
+            partial(HttpProtocol, runner.server, self._settings.keep_alive_seconds),
+            ssl=self._tls,
+            ssl_handshake_timeout=handshake,
+        )
         with self._naming_the_address():
-            listening = await asyncio.get_running_loop().create_server(
-                partial(HttpProtocol, runner.server, self._settings.keep_alive_seconds),
-                sock=self._socket,
-                backlog=BACKLOG,
-                ssl=self._tls,
-                ssl_handshake_timeout=handshake,
-            )
+            listening = Acceptor(self._socket, connect)
         host, port = self._socket.getsockname()[:2]
         try:
             scheme = "https" if self._tls else "http"

@@ -1,7 +1,7 @@
 """Prometheus metrics of requests. vLLM's names are used where it has one."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -12,6 +12,9 @@ from app.state import ServerState
 from llm.frontend.events import Event, Finished, Started, Token
 
 _SECONDS = [round(scale * 10.0**power, 3) for power in range(-3, 3) for scale in (1, 2, 4, 7)]
+_TOKENS = [scale * 10**power for power in range(7) for scale in (1, 2, 5)]
+# vLLM's engine knows nothing of calls, so a reply that makes some has stopped.
+_VLLM_REASONS = {"stop": "stop", "length": "length", "tool_calls": "stop"}
 
 
 class Metrics:
@@ -19,17 +22,26 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.registry.register(ModelMetrics(state))
         ProcessCollector(registry=self.registry)
+        self._histograms: list[Histogram] = []
         self._slot_wait = self._histogram("request_queue_time", "From arrival to a slot.")
         self._first_token = self._histogram("time_to_first_token", "From arrival to first token.")
         self._between_tokens = self._histogram("inter_token_latency", "Between two tokens.")
         self._whole_request = self._histogram("e2e_request_latency", "From arrival to the end.")
+        self._prefill = self._histogram("request_prefill_time", "From first step to first token.")
+        self._decode = self._histogram("request_decode_time", "From first token to last.")
+        self._prompt_sizes = self._token_histogram("request_prompt_tokens", "Cached or not.")
+        self._reply_sizes = self._token_histogram("request_generation_tokens", "Of one choice.")
+        self._successes = self._counter(
+            "request_success", "Choices finished.", "model_name", "finished_reason"
+        )
         self._requests = self._counter("http_requests", "Requests ended.", "route", "status")
         self._key_requests = self._counter("key_requests", "By API key.", "key", "model_name")
         self._key_tokens = self._counter("key_tokens", "By API key.", "key", "model_name", "kind")
         for name in state.catalog.models:  # So that a rate can start from zero.
-            for each in (self._slot_wait, self._first_token, self._between_tokens):
-                each.labels(name)
-            self._whole_request.labels(name)
+            for histogram in self._histograms:
+                histogram.labels(name)
+            for reason in _VLLM_REASONS.values():
+                self._successes.labels(name, reason)
 
     async def observed(
         self, batches: AsyncGenerator[list[Event], None], record: Record
@@ -57,9 +69,7 @@ class Metrics:
                         record.finish_reasons.clear()
                         self._slot_wait.labels(record.model).observe(record.mark("slot"))
                     elif isinstance(event, Finished):
-                        counts["cached_tokens"] += event.usage.cached_tokens
-                        record.finish_reasons.append(event.reason)
-                        self._whole_request.labels(record.model).observe(now - record.arrived)
+                        self._count_choice(event, record, now)
                 for choice, count in arrived.items():  # Tokens that come together share the wait.
                     for _ in range(count):
                         between_tokens.observe((now - latest[choice]) / count)
@@ -75,11 +85,30 @@ class Metrics:
                 kind = name.removesuffix("_tokens")
                 self._key_tokens.labels(record.key.name, record.model, kind).inc(tokens)
 
+    def _count_choice(self, event: Finished, record: Record, now: float) -> None:
+        record.counts["cached_tokens"] += event.usage.cached_tokens
+        record.finish_reasons.append(event.reason)
+        record.timing = event.timing
+        self._whole_request.labels(record.model).observe(now - record.arrived)
+        self._successes.labels(record.model, _VLLM_REASONS[event.reason]).inc()
+        self._prompt_sizes.labels(record.model).observe(event.prompt_length)
+        self._reply_sizes.labels(record.model).observe(event.usage.completion_tokens)
+        if event.timing:
+            self._prefill.labels(record.model).observe(event.timing.prefill_seconds)
+            self._decode.labels(record.model).observe(event.timing.decode_seconds)
+
     def _histogram(self, name: str, description: str) -> Histogram:
-        name = f"hotslot_{name}_seconds"
-        return Histogram(
-            name, description, ["model_name"], buckets=_SECONDS, registry=self.registry
+        return self._by_model(f"{name}_seconds", description, _SECONDS)
+
+    def _token_histogram(self, name: str, description: str) -> Histogram:
+        return self._by_model(name, description, _TOKENS)
+
+    def _by_model(self, name: str, description: str, buckets: Sequence[float]) -> Histogram:
+        histogram = Histogram(
+            f"hotslot_{name}", description, ["model_name"], buckets=buckets, registry=self.registry
         )
+        self._histograms.append(histogram)
+        return histogram
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"hotslot_{name}", description, labels, registry=self.registry)

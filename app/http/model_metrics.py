@@ -6,6 +6,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from app.log_stream import dropped_log_lines
 from app.state import ServerState
 from pool.service import Stats
 
@@ -28,6 +29,7 @@ class ModelMetrics(Collector):
     def _samples(self) -> Iterator[Sample]:
         catalog = self._state.catalog
         yield GaugeMetricFamily, "models_retiring", "Not yet freed.", catalog.retiring, {}
+        yield CounterMetricFamily, "log_lines_dropped", "Not written.", dropped_log_lines(), {}
         for outcome, count in self._state.reloads.items():
             yield CounterMetricFamily, "config_reloads", "By outcome.", count, {"outcome": outcome}
         for name, model in list(catalog.models.items()):

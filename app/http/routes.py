@@ -14,7 +14,7 @@ from app.http.infill import infill
 from app.http.metrics import Metrics
 from app.http.model_list import ModelList
 from app.http.page import Page
-from app.http.record import Journal, add_request_id
+from app.http.record import Journal, Trace, add_request_id
 from app.http.responses import Responses
 from app.http.status import Status
 from app.state import ServerState
@@ -24,12 +24,14 @@ from app.wire.responses.store import ResponseStore
 OPEN_ROUTES = {"/health", "/v2/health/ready", "/v2/health/live", "/api/hello", "/", "/page/{name}"}
 
 
-def build_app(state: ServerState, connections: Connections) -> web.Application:
+def build_app(
+    state: ServerState, connections: Connections, trace: Trace | None = None
+) -> web.Application:
     metrics, status, access = Metrics(state), Status(state), Access(state, OPEN_ROUTES)
     store = ResponseStore(lambda: state.settings.response_store_bytes)
     generation, page = Generation(state, metrics), Page()
     responses, models = Responses(generation, store), ModelList(state)
-    journal = Journal({*OPEN_ROUTES, "/metrics"}, metrics.count)
+    journal = Journal({*OPEN_ROUTES, "/metrics"}, metrics.count, trace)
     app = web.Application(
         middlewares=[connections.track, journal.keep, json_errors, access.check],
         client_max_size=state.settings.max_body_bytes,

@@ -1,11 +1,21 @@
 """The execution context: all that one choice needs for itself. Built once, then reused."""
 
 import hashlib
+import time
 
 import numpy as np
 
 from llm.engine.sequence import Sequence
-from llm.frontend.events import Candidate, Echo, Event, Finished, FinishReason, Logprobs, Token
+from llm.frontend.events import (
+    Candidate,
+    Echo,
+    Event,
+    Finished,
+    FinishReason,
+    Logprobs,
+    Timing,
+    Token,
+)
 from llm.frontend.grammar.guide import Guide
 from llm.frontend.job import Job
 from llm.frontend.text.reply_writer import ReplyWriter
@@ -112,7 +122,7 @@ class ExecutionContext:
 
     def accept(self, token: int) -> list[Event]:
         job, sequence, writer = self.job, self.sequence, self._writer
-        events = [] if sequence.generated or job.echo is None else [self._echo(job.echo)]
+        events = [] if sequence.generated else self._end_prefill()
         if not job.max_tokens:
             return [*events, self._finished("length")]
         sequence.append(token)
@@ -181,6 +191,10 @@ class ExecutionContext:
         request, scores = self._scored
         return self._writer.release_logprobs(to_logprobs(request, scores, self._vocabulary, is_end))
 
+    def _end_prefill(self) -> list[Event]:
+        self._first_token_at = time.perf_counter()
+        return [] if self.job.echo is None else [self._echo(self.job.echo)]
+
     def _echo(self, text: str) -> Event:
         tokens, token = self.job.prompt.tobytes(), int(self.job.prompt[0])
         if self.job.prompt_logprobs is None:
@@ -191,4 +205,15 @@ class ExecutionContext:
     def _finished(self, reason: FinishReason) -> Finished:
         sequence, reasoning = self.sequence, self._writer.reasoning_tokens
         usage = self.job.usage(sequence.cached_tokens or 0, sequence.generated, reasoning)
-        return Finished(self.job.choice, reason, usage, self._writer.stops.stopped)
+        timing = Timing(
+            prefill_seconds=self._first_token_at - sequence.admitted_at,
+            decode_seconds=time.perf_counter() - self._first_token_at,
+        )
+        return Finished(
+            choice=self.job.choice,
+            reason=reason,
+            usage=usage,
+            stop=self._writer.stops.stopped,
+            prompt_length=sequence.prompt_length,
+            timing=timing,
+        )

@@ -180,6 +180,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            sequence.note_admission()
             self.prefix_queries += sequence.length
             self.prefix_hits += sequence.computed
         self.waiting.remove(sequence)

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import time
 
 from llm.step import PAGE_TOKENS, PENDING, Chunk, SlotTable, Tokens
 
@@ -19,6 +20,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self._is_long = False
+        self.admitted_at = 0.0
         self.scope = ""
         self._digests: list[bytes] = []
 
@@ -70,6 +72,9 @@ class Sequence:
     @property
     def ends_with_next_token(self) -> bool:
         return self.length + 1 >= self._longest
+
+    def note_admission(self) -> None:
+        self.admitted_at = time.perf_counter()
 
     def next_chunk(self, length: int, logits: int, is_prompt: bool) -> Chunk:
         return Chunk(self.slot, self.computed, length, logits, is_prompt, self._is_long)

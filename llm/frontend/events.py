@@ -8,6 +8,7 @@ and the events before are void.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -95,6 +96,14 @@ class Usage(Struct, frozen=True):
         return Usage(**{name: getattr(self, name) + getattr(other, name) for name in names})
 
 
+@dataclass(frozen=True)
+class Timing:
+    """How long the engine took over a choice. Events that differ only in this are equal."""
+
+    prefill_seconds: float = field(compare=False)  # From its first step to its first token.
+    decode_seconds: float = field(compare=False)  # From its first token to its last.
+
+
 class Finished(Struct, frozen=True, tag=True):
     """Ends a choice. A prompt is counted in the usage of its first choice only."""
 
@@ -102,6 +111,8 @@ class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
     usage: Usage
     stop: str | None = None  # The stop string that ended it.
+    prompt_length: int = 0  # In tokens. Unlike `usage`, every choice has it.
+    timing: Timing | None = None  # None if the model did not run.
 
 
 class Failed(Struct, frozen=True, tag=True):

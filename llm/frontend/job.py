@@ -77,4 +77,4 @@ class Job:
 
     def events_without_model(self) -> list[Event]:
         echo = Echo(choice=self.choice, text=self.echo or "", packed_tokens=self.prompt.tobytes())
-        return [echo, Finished(choice=self.choice, reason="length", usage=self.usage())]
+        return [echo, Finished(self.choice, "length", self.usage(), prompt_length=len(self.prompt))]

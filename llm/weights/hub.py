@@ -19,6 +19,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from llm.errors import LoadError, first_line
+from llm.progress import bar_replacement
 from llm.weights.hub_cache import RepoCache
 
 
@@ -36,7 +37,12 @@ class Snapshot(NamedTuple):
         if missing:
             with _asking(self.repo, self.commit):
                 patterns = list(map(glob.escape, missing))
-                snapshot_download(self.repo, revision=self.commit, allow_patterns=patterns)
+                snapshot_download(
+                    self.repo,
+                    revision=self.commit,
+                    allow_patterns=patterns,
+                    tqdm_class=bar_replacement(),
+                )
 
 
 def current_snapshot(repo: str, revision: str) -> Snapshot:

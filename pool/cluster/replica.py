@@ -12,6 +12,7 @@ from ray import serve
 
 from llm.backends.hpu.mode import choose_gaudi_mode
 from llm.errors import GenerationError, LoadError, OverloadedError, RequestError, UnavailableError
+from llm.progress import turn_bars_off
 from pool.cluster.event_channel import EventSender, Frontend
 from pool.cluster.frames import End
 from pool.process import prepare_process
@@ -44,6 +45,7 @@ class Replica:
 
     async def load(self, settings: ModelSettings) -> ModelService:
         choose_gaudi_mode(os.environ)
+        turn_bars_off()
         for package in ("pool", "llm"):
             logging.getLogger(package).setLevel(logging.INFO)
         # Serve has replaced sys.stderr with its own logger, which is kept quiet.

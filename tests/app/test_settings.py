@@ -202,10 +202,11 @@ def test_which_addresses_call_for_a_key(host, is_loopback):
     assert Listener(Settings(host=host, port=0), None).is_loopback == is_loopback
 
 
-def test_the_operations_page_gives_each_metric_once():
+def test_the_monitoring_page_gives_each_metric_once():
     source = "".join(path.read_text() for path in ROOT.glob("app/http/*metrics.py"))
-    names = re.findall(r'(?:gauge, |counter, |Family, |_histogram\(|_counter\()"(\w+)"', source)
-    section = (ROOT / "docs/operations.md").read_text().partition("## Metrics")[2]
+    names = re.findall(r'(?:gauge, |counter, |Family, |_histogram\(|_counter\()\s*"(\w+)"', source)
+    page = (ROOT / "docs/monitoring.md").read_text()
+    section = page.partition("## Metrics")[2].partition("\n## ")[0]
     listed = re.findall(
         r"`(\w+?)(?:_total|_seconds)?[`{]", " ".join(re.findall(r"(?m)^\| `.*? \|", section))
     )

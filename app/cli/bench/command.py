@@ -40,7 +40,7 @@ async def _measure(flags: argparse.Namespace) -> dict[str, Figures]:
         await client.ask(20, 8)  # Warms the server up.
         results = {}
         total = sum(WORKLOADS[name].replies for name in flags.only)
-        with tqdm(total=total, unit="request", leave=False) as progress:
+        with tqdm(total=total, unit="request", leave=False, disable=None) as progress:
             client.on_reply = progress.update
             for name in flags.only:
                 progress.set_description(name)
