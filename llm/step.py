@@ -85,6 +85,8 @@ class SlotTable:
         self._is_masked = self.sampling["is_masked"]
         # Set from outside the engine's thread, so that a step nobody waits for can end early.
         self.abandoned = np.zeros(count, np.int32)
+        # A back end whose steps can be slow counts its kernels here, to show that it has not hung.
+        self.kernel_calls = np.zeros(1, np.uint32)
 
     def set_mask(self, slot: int, mask: bytes | None) -> None:
         self._is_masked[slot] = mask is not None

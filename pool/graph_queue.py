@@ -1,21 +1,26 @@
-"""Leases slots to requests, first come, first served. Lives on the event loop."""
+"""Leases slots to requests, in an order that is fair to their tenants. Lives on the event loop."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count, filterfalse, islice
 from typing import Generic
 
 from llm.errors import OverloadedError
+from llm.fairness import FairOrder
+from pool.shares import has_room
 from pool.sizing import PoolSize
 from pool.slot import Context, Slot
+from pool.turnover import Turnover
 
 
 class Ticket:
     """One request's place in the line, and its hold on rows."""
 
-    def __init__(self) -> None:
-        self.wanted = 0
+    def __init__(self, tenant: str, priority: int, arrival: int) -> None:
+        self.tenant, self.priority, self.arrival = tenant, priority, arrival
+        self.wanted = self.tokens_left = 0
         self.rows: set[int] = set()
         self.newest_rows: list[int] = []
         self.granted = asyncio.Event()
@@ -32,7 +37,12 @@ class GraphQueue(Generic[Context]):
         self.slots_built = 0
         self._build_context = build_context
         self._line: dict[Ticket, None] = {}  # An ordered set.
-        self._busy_rows: set[int] = set()
+        self._places: Counter[str] = Counter()  # In the line, by tenant.
+        self._busy_rows: dict[int, int] = {}  # With the arrival of the ticket that holds each.
+        self._held: Counter[str] = Counter()  # Busy rows, by tenant.
+        self._arrivals = count()
+        self._order = FairOrder()
+        self._turnover = Turnover()
         self._slots: dict[int, Slot[Context]] = {}
         self._has_moved = False
         self.resize(size, max_waiting)
@@ -41,9 +51,9 @@ class GraphQueue(Generic[Context]):
         """A busy slot beyond the new size goes when its request ends."""
         self.size, self._max_waiting = size, max_waiting
         kept = range(size.slots if size.pooled else 0)
-        for row in self._slots.keys() - self._busy_rows - set(kept):
+        for row in self._slots.keys() - self._busy_rows.keys() - set(kept):
             del self._slots[row]
-        for row in set(kept) - self._slots.keys() - self._busy_rows:
+        for row in set(kept) - self._slots.keys() - self._busy_rows.keys():
             self._build(row)
         self._grant()
 
@@ -68,32 +78,48 @@ class GraphQueue(Generic[Context]):
     def waiting(self) -> int:
         return len(self._line)
 
+    def foreseen_wait(self, tenant: str, priority: int = 0) -> float:
+        """How many seconds a new request would wait, at the present rate.
+
+        It is 0 for a tenant that has no request here, since that one goes first.
+        """
+        if self.waiting < self.free or not (self._places[tenant] or self._held[tenant]):
+            return 0
+        own = 1 + sum(each.tenant == tenant and each.priority <= priority for each in self._line)
+        others = sum(min(own, places) for name, places in self._places.items() if name != tenant)
+        return (own + others - self.free) / self.size.slots * self._turnover.lease_seconds
+
     @contextmanager
-    def enter(self, has_moved: bool = False) -> Iterator[Ticket]:
+    def enter(
+        self, tenant: str = "", priority: int = 0, has_moved: bool = False
+    ) -> Iterator[Ticket]:
         """Takes a place in the line. Leaving the block gives up the place and every slot.
 
         A request that has moved here from another line is not refused a second time.
         """
-        if not has_moved and self.waiting >= self._max_waiting + self.free:
+        if not (has_moved or has_room(self._places, tenant, self._max_waiting + self.free)):
             raise OverloadedError("The server is at capacity and its waiting line is full.")
-        ticket = Ticket()
-        self._line[ticket] = None
+        self._join(ticket := Ticket(tenant, priority, next(self._arrivals)))
         try:
             yield ticket
         finally:
-            self._line.pop(ticket, None)
+            self._leave(ticket)
             self.release(ticket, *ticket.rows)
 
-    async def lease(self, ticket: Ticket, slots: int = 1) -> list[Slot[Context]]:
+    async def lease(
+        self, ticket: Ticket, slots: int = 1, prompt_tokens: int = 0
+    ) -> list[Slot[Context]]:
         """Waits for that many slots, all at once, so that two requests cannot deadlock.
 
         Until this call a ticket keeps its place, but holds nobody up. A ticket that leases again
         goes to the back of the line.
         """
         if ticket.newest_rows or not self._has_moved:
-            ticket.wanted = slots
+            ticket.wanted, ticket.tokens_left = slots, prompt_tokens
             ticket.granted.clear()
-            self._line[ticket] = None
+            if ticket not in self._line:
+                ticket.arrival = next(self._arrivals)
+                self._join(ticket)
             self._grant()
             await ticket.granted.wait()
         if not ticket.newest_rows:
@@ -107,8 +133,21 @@ class GraphQueue(Generic[Context]):
                 slot.clear()
                 if slot.failed or not self.size.pooled or row >= self.size.slots:
                     del self._slots[row]
-            self._busy_rows.remove(row)
+            del self._busy_rows[row]
+            self._turnover.note_release(row)
+        self._held -= Counter({ticket.tenant: len(rows)})
         self._grant()
+        if not self._line:
+            self._turnover.forget_if_idle()
+
+    def _join(self, ticket: Ticket) -> None:
+        self._line[ticket] = None
+        self._places[ticket.tenant] += 1
+
+    def _leave(self, ticket: Ticket) -> None:
+        if ticket in self._line:
+            del self._line[ticket]
+            self._places -= Counter([ticket.tenant])
 
     def _build(self, row: int) -> Slot[Context]:
         slot = self._slots[row] = Slot(self._build_context(row))
@@ -119,13 +158,33 @@ class GraphQueue(Generic[Context]):
         return filterfalse(self._busy_rows.__contains__, count())
 
     def _grant(self) -> None:
-        # Nobody overtakes the first that is ready, or a request for many slots could starve.
-        while ticket := next((ticket for ticket in self._line if ticket.wanted), None):
+        ready = [ticket for ticket in self._line if ticket.wanted] if self.free else []
+        while ready and self.free:
+            ready.remove(ticket := self._order.choose(ready, self._held))
             # One that came before the pool shrank may want more than its size. It runs alone.
-            if ticket.wanted > self.free and self.busy:
-                return
-            del self._line[ticket]
-            ticket.newest_rows = list(islice(self._free_rows(), ticket.wanted))
-            self._busy_rows.update(ticket.newest_rows)
-            ticket.rows.update(ticket.newest_rows)
-            ticket.granted.set()
+            if ticket.wanted <= self.free or not self.busy:
+                self._hand_over(ticket)
+            else:
+                ready = self._passing(ready, ticket)
+
+    def _passing(self, ready: list[Ticket], blocked: Ticket) -> list[Ticket]:
+        """Who may use the free slots while a request for more slots waits.
+
+        They may only while older requests alone would keep it waiting, so it never starves.
+        """
+        older = sum(arrival < blocked.arrival for arrival in self._busy_rows.values())
+        if not older or older + blocked.wanted <= self.size.slots:
+            return []
+        most = self._held[blocked.tenant] + blocked.wanted
+        return [t for t in ready if t.wanted <= self.free and self._held[t.tenant] < most]
+
+    def _hand_over(self, ticket: Ticket) -> None:
+        self._leave(ticket)
+        self._order.charge(ticket, ticket.wanted)
+        ticket.newest_rows = list(islice(self._free_rows(), ticket.wanted))
+        for row in ticket.newest_rows:
+            self._busy_rows[row] = ticket.arrival
+            self._turnover.note_lease(row)
+        self._held[ticket.tenant] += ticket.wanted
+        ticket.rows.update(ticket.newest_rows)
+        ticket.granted.set()

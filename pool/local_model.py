@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Self
 
 from llm.backends.find_device import find_device
-from llm.errors import LoadError, RequestError
+from llm.errors import LoadError, OverloadedError, RequestError
 from llm.frontend.events import Event, Started
 from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
@@ -85,9 +85,11 @@ class LocalModel:
         """Yields a request's events. `waiting_since` is given if it waited at another model."""
         self._refuse_what_no_slot_can_serve(request)
         since, limit = waiting_since or time.monotonic(), self.settings.max_wait_seconds
+        if not (has_moved := waiting_since is not None):
+            self._refuse_a_stream_that_would_wait_too_long(request)
         self.open_requests += 1
         try:
-            with self.queue.enter(has_moved=waiting_since is not None) as ticket:
+            with self.queue.enter(request.tenant, request.priority, has_moved) as ticket:
                 jobs = await self._preparation.jobs_of(request)
                 groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
                 if not jobs[0].needs_model:
@@ -117,7 +119,16 @@ class LocalModel:
     async def _watch_engine(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._model.engine.give_up_if_hung(self.settings.max_step_seconds)
+            self._model.engine.watch(self.settings.max_step_seconds)
+
+    def _refuse_a_stream_that_would_wait_too_long(self, request: Request) -> None:
+        """Later its keep-alive comments will have sent a 200, after which clients never retry."""
+        if not (request.is_streamed and (limit := self.settings.max_wait_seconds)):
+            return
+        if (wait := self.queue.foreseen_wait(request.tenant, request.priority)) > limit:
+            raise OverloadedError(
+                f"The server is at capacity: the wait for a slot would be about {wait:.0f} seconds."
+            )
 
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
         if request.n > (slots := self.queue.size.slots):

@@ -58,7 +58,7 @@ class RequestRunner:
             for jobs in groups:
                 await self._has_room.wait()
                 async with asyncio.timeout_at(deadline if jobs is groups[0] else None):
-                    slots = await self._queue.lease(self._ticket, len(jobs))
+                    slots = await self._queue.lease(self._ticket, len(jobs), len(jobs[0].prompt))
                 for slot, job in zip(slots, jobs, strict=True):
                     observer = slot.observe(partial(self._receive, slot.context))
                     self._engine.submit(slot.context, job, observer)

@@ -29,7 +29,7 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
         Count, about("A request that gets no slot in this time is refused. 0 is no limit.")
     ] = 300
     max_step_seconds: Annotated[
-        Positive, about("An engine that spends this long on one step counts as hung.")
+        Positive, about("An engine whose step makes no progress for this long counts as hung.")
     ] = 300
     trust_request_chat_template: Annotated[
         bool, about("Let a request bring its own `chat_template`. Needs the graph queue off.")

@@ -85,8 +85,8 @@ class CacheManager:
         if self.disk:
             self.disk.note_commit(sequence, start)
 
-    def end_draft(self, sequence: CachedSequence) -> None:
-        """Gives back what was reserved for the tokens of a draft that were not committed."""
+    def discard_uncommitted(self, sequence: CachedSequence) -> None:
+        """Gives back what was reserved for a rejected draft, or for an interrupted step."""
         if self._recurrent:
             self._recurrent.discard_targets(sequence)
 

@@ -96,7 +96,7 @@ class RecurrentGroup(StateGroup):
                 self._note_reply_snapshot(held, held.current)
 
     def discard_targets(self, sequence: CachedSequence) -> None:
-        """Drops the states that followed the rejected tokens of a draft."""
+        """Drops the states that followed tokens which were not committed."""
         held = self._held[sequence.slot]
         while held.targets:
             self._retire(held, held.targets.popitem()[1])

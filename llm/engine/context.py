@@ -76,6 +76,7 @@ class ExecutionContext:
         self.job = job
         scores_prompt = job.prompt_logprobs is not None
         self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope)
+        self.sequence.tenant, self.sequence.priority = job.tenant, job.priority
         self._slots.sampling[self.slot] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
         self._slots.abandoned[self.slot] = False
         self._writer.reset(job)

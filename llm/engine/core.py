@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llm.cache.manager import CacheManager
 from llm.engine.context import ExecutionContext, random_draw
+from llm.engine.interruption import StepInterrupter
 from llm.engine.pacer import Pacer
 from llm.engine.proposers.base import Proposer, StepOutcome
 from llm.engine.scheduler import Scheduler
@@ -54,6 +55,7 @@ class EngineCore:
         self.cache = CacheManager(self.backend.cache_layout, runner.capacity.pages, self.slots)
         pacer = Pacer(self.backend.attention_break_even)
         self.scheduler = Scheduler(self.cache, token_budget, pacer, proposers)
+        self.interrupter = StepInterrupter(self.slots)
         self.members: dict[int, _Member] = {}
         self.outbox: Deliveries = []
         self.is_outbox_urgent = False  # It holds a choice's first token, or its end.
@@ -93,6 +95,10 @@ class EngineCore:
             for slot in slots & self.members.keys():
                 self._emit(slot, [Failed("The model failed while computing this request.")])
             self.backend.wait()  # A card that is lost for good ends the engine here.
+        for slot in self.members.keys() & self.interrupter.take_interrupted():
+            sequence = self.members[slot].context.sequence
+            sequence.was_interrupted = True
+            self.cache.discard_uncommitted(sequence)
         return True
 
     def attempt(self, context: ExecutionContext, action: Callable[..., Any], *given: Any) -> bool:
@@ -110,7 +116,10 @@ class EngineCore:
 
     def _execute(self, plan: StepPlan) -> _ExecutedStep:
         slots = {chunk.slot for chunk in plan.chunks}
-        return _ExecutedStep(plan, self.runner.execute(plan), slots)
+        if not (self.backend.stops_early and self.scheduler.may_interrupt(plan)):
+            return _ExecutedStep(plan, self.runner.execute(plan), slots)
+        with self.interrupter.allowing(plan.chunks):
+            return _ExecutedStep(plan, self.runner.execute(plan), slots)
 
     def _apply(self, step: _ExecutedStep, started: float) -> None:
         self._accepted = {}
@@ -182,7 +191,7 @@ class EngineCore:
                 request = SampleRequest(index + 1, slot)
                 following.append(_PendingSample(request, draft, accepted=accepted + 1))
             elif draft:
-                self.cache.end_draft(sequence)
+                self.cache.discard_uncommitted(sequence)
         return following
 
     def _drop_from_step_ahead(self, slot: int) -> None:

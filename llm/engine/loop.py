@@ -3,7 +3,6 @@
 import logging
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from llm.engine.context import ExecutionContext
 from llm.engine.core import Deliveries, EngineCore
+from llm.engine.pacer import MAX_STEP_SECONDS
 from llm.engine.stats import EngineStats
 from llm.errors import UnavailableError
 from llm.frontend.events import Failed, Observer
@@ -66,11 +66,14 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._alive = False
         self._alive_lock = threading.Lock()
-        self._busy_since: float | None = None
+        self._is_stepping = False
+        self._steps = 0
+        self._seen_progress = (0, 0)
+        self._stalled_seconds = 0
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.core.members or self._busy_since)
+        return bool(self.core.members or self._is_stepping)
 
     def start(self, post: Post) -> None:
         self._alive = True
@@ -90,10 +93,19 @@ class Engine:
         if disk := self.core.cache.disk:
             disk.stop()
 
-    def give_up_if_hung(self, seconds: float) -> None:
-        """Fails the open requests if one step has taken this long. On the observers' thread."""
-        since, thread = self._busy_since, self._thread
-        if not self.has_failed and since and thread and time.monotonic() - since > seconds:
+    def watch(self, seconds: int) -> None:
+        """Fails the open requests if a step has not moved for this long.
+
+        Call it once a second, on the observers' thread. Counting the calls leaves out the time
+        for which the whole process was stopped.
+        """
+        # Not every back end shows progress inside a step, so steps stay well below the limit.
+        self.core.scheduler.pacer.max_step_seconds = min(MAX_STEP_SECONDS, seconds / 4)
+        progress, thread = (self._steps, self.core.slots.kernel_calls.item()), self._thread
+        is_stalled = self._is_stepping and progress == self._seen_progress
+        self._stalled_seconds = self._stalled_seconds + 1 if is_stalled else 0
+        self._seen_progress = progress
+        if not self.has_failed and thread and self._stalled_seconds >= seconds:
             stack = traceback.format_stack(sys._current_frames().get(thread.ident or 0))
             log.error("The engine has hung for %g seconds, in:\n%s", seconds, "".join(stack))
             self.has_failed = self.has_hung = True
@@ -109,6 +121,7 @@ class Engine:
             if not self._alive:
                 raise UnavailableError(self._why_stopped)
             self._commands.put(_Begin(context, job, observer))
+        self.core.interrupter.make_way_for(len(job.prompt))
 
     def withdraw(self, context: ExecutionContext) -> None:
         """Ends the context's request, if it has not ended by itself."""
@@ -170,9 +183,10 @@ class Engine:
         if not self.core.members:
             return False
         with (lock := self.core.backend.lock):
-            self._busy_since = time.monotonic()
+            self._steps += 1
+            self._is_stepping = True
             ran = self.core.step(lock.is_shared)
-        self._busy_since = None
+        self._is_stepping = False
         return ran
 
     def _next_command(self) -> _Command:
@@ -200,7 +214,8 @@ class Engine:
 
     def _compute_mask(self, resume: _Resume) -> None:
         try:
-            resume.guide.compute_mask()
+            if resume.context.guide is resume.guide:  # Otherwise its client has left.
+                resume.guide.compute_mask()
         finally:
             self._commands.put(resume)
 

@@ -9,6 +9,8 @@ from llm.step import Chunk
 DECODE_STEPS_PER_PROMPT_STEP = 12
 # Smaller chunks would spend their time reading the weights.
 MIN_CHUNK_TOKENS = 48
+# Even when nobody else waits, since somebody may come.
+MAX_STEP_SECONDS = 10.0
 
 
 class Pacer:
@@ -18,13 +20,20 @@ class Pacer:
     """
 
     def __init__(self, break_even: float) -> None:
+        self.max_step_seconds = MAX_STEP_SECONDS
         self._break_even = break_even
         self._work_per_second = self._decode_seconds = 0.0
 
     @property
     def allowance(self) -> float:
-        seconds = DECODE_STEPS_PER_PROMPT_STEP * self._decode_seconds
+        """The work for a step that others wait for."""
+        seconds = min(DECODE_STEPS_PER_PROMPT_STEP * self._decode_seconds, self.max_step_seconds)
         return seconds * self._work_per_second or 4 * MIN_CHUNK_TOKENS
+
+    @property
+    def full_allowance(self) -> float:
+        """The work for a step that nobody else waits for."""
+        return self.max_step_seconds * self._work_per_second or math.inf
 
     def work(self, start: int, length: int) -> float:
         return length * (1 + (start + length / 2) / self._break_even)

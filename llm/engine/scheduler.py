@@ -1,22 +1,22 @@
 """Decides which tokens each step computes. Integers only; no tensors."""
 
-import math
-from collections import deque
+from collections import Counter
 from collections.abc import Iterable
+from itertools import count
 
 from llm.cache.disk import Restore
 from llm.cache.manager import CacheManager
 from llm.engine.pacer import Pacer
 from llm.engine.proposers.base import Proposer, propose_drafts
 from llm.engine.sequence import Sequence
+from llm.fairness import FairOrder, is_much_shorter, rank
 from llm.step import DRAFTING_STEP_TOKENS, PAGE_TOKENS, SPARE_LOGITS, Chunk, StepPlan
 
 
 class Scheduler:
-    """Each step spends one token budget: on running sequences first, then on waiting ones.
+    """Each step spends one token budget: on decoding sequences first, then on prompts.
 
-    Sequences run in the order in which they started, and one starts only when those before it
-    have all their tokens in the step. So only the last can be part-way through a prompt.
+    Prompts take their turns in a fair order, so several may be part-way at once.
     """
 
     def __init__(
@@ -31,19 +31,22 @@ class Scheduler:
         self._token_budget = token_budget
         self.proposers = list(proposers)
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
-        # The sequence that last failed to start, and how many pages were available then. Looking
-        # a long prompt up again on every step would slow all the running ones.
-        self._blocked: tuple[Sequence, int] | None = None
+        self.waiting: list[Sequence] = []
+        self._order = FairOrder()
+        self._arrivals = count()
+        # The sequences that failed to start, and how many pages were available then. Looking a
+        # long prompt up again on every step would slow all the running ones.
+        self._blocked: dict[Sequence, int] = {}
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._blocked = None
+        self._blocked.clear()
         if self.cache.disk:
             self.cache.disk.note_leave(sequence)
         if sequence in self.running:
@@ -58,8 +61,12 @@ class Scheduler:
         may_admit = not self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         ready = [sequence for sequence in decoding if not sequence.paused][: self._token_budget]
-        allowance = self.pacer.allowance if decoding or shares_device else math.inf
-        prompts = self._prompt_chunks(self._token_budget - len(ready), allowance, may_admit)
+        budget, is_awaited = self._token_budget - len(ready), bool(decoding) or shares_device
+        prompts = self._prompt_chunks(budget, is_awaited, may_admit)
+        # Behind a window, prompts take their pages as they go, so they can block each other.
+        while not (prompts or decoding) and len(self.running) > 1:
+            self._preempt()
+            prompts = self._prompt_chunks(budget, is_awaited, may_admit=False)
         if self.proposers and not prompts and not self.waiting:
             return self.cache.plan(self._drafted_chunks(ready))
         return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in ready] + prompts)
@@ -81,6 +88,15 @@ class Scheduler:
             sequence.write_pending()
         return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in going_on])
 
+    def may_interrupt(self, plan: StepPlan) -> bool:
+        """Whether the step is part of a long prompt, and no stream would lose a token with it."""
+        if not plan.chunks[0].is_prompt:
+            return False
+        slots = {chunk.slot for chunk in plan.chunks}
+        sequences = [each for each in self.running if each.slot in slots]
+        is_long = any(each.length > self._token_budget for each in sequences)
+        return is_long and not any(each.was_interrupted for each in sequences)
+
     def _restart_outgrown(self) -> None:
         """Recomputes each sequence that has just become long for LongRoPE, as transformers does."""
         for sequence in [each for each in self.running if each.room_for_rope_factors < 0]:
@@ -89,15 +105,23 @@ class Scheduler:
     def _make_room(self) -> bool:
         """Reserves each decoding sequence's next token. Returns whether it had to preempt."""
         before = self.preemptions
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if not sequence.is_decoding or self._reserve_running(sequence, sequence.length):
-                index += 1
-            else:
-                self._send_back(self.running[-1])
-                self.preemptions += 1
+        for sequence in [each for each in self.running if each.is_decoding]:
+            # A sequence that has been preempted is not decoding any more.
+            while sequence.is_decoding and not self._reserve_running(sequence, sequence.length):
+                self._preempt()
         return self.preemptions > before
+
+    def _preempt(self) -> None:
+        """Sets aside the last sequence of the tenant with the most tokens.
+
+        The oldest of all is spared, so that it always finishes.
+        """
+        tokens: Counter[str] = Counter()
+        for sequence in self.running:
+            tokens[sequence.tenant] += sequence.length
+        by_age = sorted(self.running, key=lambda each: each.arrival)
+        self._send_back(max(by_age[1:] or by_age, key=lambda e: (tokens[e.tenant], rank(e))))
+        self.preemptions += 1
 
     def _reserve_running(self, sequence: Sequence, end: int) -> bool:
         """Short of pages, a running sequence takes those of a restore from disk."""
@@ -111,71 +135,94 @@ class Scheduler:
     def _send_back(self, sequence: Sequence) -> None:
         self.remove(sequence)
         sequence.choose_rope_factors()
-        self.waiting.appendleft(sequence)
+        sequence.expected_hit = None
+        self.waiting.insert(0, sequence)
 
-    def _prompt_chunks(self, budget: int, allowance: float, may_admit: bool) -> list[Chunk]:
-        """Goes on with the prompt that is under way, then starts waiting ones while they fit."""
+    def _prompt_chunks(self, budget: int, is_awaited: bool, may_admit: bool) -> list[Chunk]:
+        """Gives each prompt in turn as much as still fits in the step."""
+        started = {each for each in self.running if not each.is_decoding}
+        prompts = [*started, *(each for each in self.waiting if may_admit and not each.paused)]
+        if not prompts:
+            return []
+        is_paced = self._has_short_and_long(prompts) or is_awaited
+        allowance = self.pacer.allowance if is_paced else self.pacer.full_allowance
         chunks, spare_logits = [], SPARE_LOGITS
-        sequence = next((each for each in self.running[-1:] if not each.is_decoding), None)
         being_filled: set[bytes] = set()
-        while budget > 0:
-            is_new = sequence is None
-            if is_new and may_admit and allowance > 0:
-                sequence = self._attach_first_waiting(being_filled)
-            if not sequence:
-                break
+        while prompts and budget > 0 and allowance > 0:
+            prompts.remove(sequence := self._order.choose(prompts))
+            is_new = sequence not in started
+            readiness = self._readiness(sequence) if is_new else Restore.DONE
+            if readiness is Restore.IN_FLIGHT:
+                continue
+            if readiness is Restore.DONE:
+                if is_new and not self._attach(sequence, being_filled):
+                    break
+                end = self._chunk_end(sequence, budget, allowance, spare_logits)
+            if readiness is Restore.NO_ROOM or not self._reserve_prompt(sequence, end, is_new):
+                prompts = [p for p in prompts if p in started or self._may_pass(p, sequence)]
+                continue
             start = sequence.computed
-            first_logit = max(start, sequence.logits_from)
-            longest = min(budget, self.pacer.longest_chunk(start, allowance))
-            end = min(sequence.length, start + longest, first_logit + spare_logits + 1)
-            reserve = self.cache.reserve if is_new else self._reserve_running
-            if not reserve(sequence, end):
-                if is_new:
-                    self.cache.release(sequence)
-                    self._blocked = (sequence, self.cache.pool.available)
-                break
-            if is_new:
-                self._admit(sequence)
-            logits = max(0, end - first_logit)
+            logits = max(0, end - max(start, sequence.logits_from))
             chunks.append(sequence.next_chunk(end - start, logits, True))
+            self._order.charge(sequence, work := self.pacer.work(start, end - start))
             if end < sequence.length:
                 break
             budget -= end - start
             spare_logits -= logits - 1
-            allowance -= self.pacer.work(start, end - start)
+            allowance -= work
             being_filled.update(
                 map(sequence.digest, range(start // PAGE_TOKENS, end // PAGE_TOKENS))
             )
-            sequence = None
         return chunks
 
-    def _attach_first_waiting(self, being_filled: set[bytes]) -> Sequence | None:
-        if not (sequence := self._first_ready()):
-            return None
+    def _has_short_and_long(self, prompts: list[Sequence]) -> bool:
+        """Whether a short prompt would wait for a long one's step, or once had to."""
+        if len(prompts) > 1:
+            for sequence in prompts:
+                if sequence.expected_hit is None and not sequence.computed:
+                    sequence.expected_hit, _ = self.cache.longest_hit(sequence)
+        sizes = [sequence.tokens_left for sequence in prompts]
+        was_interrupted = any(sequence.was_interrupted for sequence in prompts)
+        return was_interrupted or is_much_shorter(min(sizes), max(sizes))
+
+    def _readiness(self, sequence: Sequence) -> Restore:
+        if self.cache.pool.available <= self._blocked.get(sequence, -1):
+            return Restore.NO_ROOM
+        readiness = self.cache.disk.restore(sequence) if self.cache.disk else Restore.DONE
+        if readiness is Restore.NO_ROOM:
+            self._blocked[sequence] = self.cache.pool.available
+        return readiness
+
+    def _attach(self, sequence: Sequence, being_filled: set[bytes]) -> bool:
         hit, fork = self.cache.longest_hit(sequence)
         next_page = hit // PAGE_TOKENS
         # If this step computes its next page for another sequence, it can share that page one
         # step later. This is how the choices for one prompt share it.
         if next_page < sequence.reusable_pages and sequence.digest(next_page) in being_filled:
-            return None
+            return False
         self.cache.attach(sequence, hit, fork)
-        return sequence
+        return True
 
-    def _first_ready(self) -> Sequence | None:
-        """Others may pass a sequence that waits for the disk, but not one that waits for pages."""
-        blocked, available = self._blocked or (None, 0)
-        for sequence in self.waiting:
-            if sequence.paused:
-                continue
-            if sequence is blocked and self.cache.pool.available <= available:
-                return None
-            match self.cache.disk.restore(sequence) if self.cache.disk else Restore.DONE:
-                case Restore.DONE:
-                    return sequence
-                case Restore.NO_ROOM:
-                    self._blocked = (sequence, self.cache.pool.available)
-                    return None
-        return None
+    def _chunk_end(self, sequence: Sequence, budget: int, allowance: float, spare: int) -> int:
+        start = sequence.computed
+        longest = min(budget, self.pacer.longest_chunk(start, allowance))
+        return min(sequence.length, start + longest, max(start, sequence.logits_from) + spare + 1)
+
+    def _reserve_prompt(self, sequence: Sequence, end: int, is_new: bool) -> bool:
+        if not is_new:
+            return self._reserve_running(sequence, end)
+        if has_room := self.cache.reserve(sequence, end):
+            self._admit(sequence)
+        else:
+            self.cache.release(sequence)
+            self._blocked[sequence] = self.cache.pool.available
+        return has_room
+
+    def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
+        """A short one may pass one that lacks pages, while that one waits for older ones too."""
+        return is_much_shorter(sequence.tokens_left, blocked.tokens_left) and any(
+            each.arrival < blocked.arrival for each in self.running
+        )
 
     def _admit(self, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:

@@ -21,7 +21,10 @@ class Sequence:
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self._is_long = False
         self.admitted_at = 0.0
-        self.scope = ""
+        self.scope = self.tenant = ""
+        self.priority = self.arrival = 0
+        self.expected_hit: int | None = None  # What the cache held of it when it began to wait.
+        self.was_interrupted = False
         self._digests: list[bytes] = []
 
     def reset(
@@ -34,8 +37,8 @@ class Sequence:
         self._longest = len(prompt) + max_tokens
         self.computed = 0
         self.logits_from = 0 if scores_prompt else self.length - 1
-        self.paused = False
-        self.cached_tokens = None
+        self.paused = self.was_interrupted = False
+        self.cached_tokens = self.expected_hit = None
         self.choose_rope_factors()
 
     def choose_rope_factors(self) -> None:
@@ -55,6 +58,11 @@ class Sequence:
     @property
     def longest_draft(self) -> int:
         return min(self._longest - self.length - 1, self.room_for_rope_factors)
+
+    @property
+    def tokens_left(self) -> int:
+        """How many of its tokens have yet to be computed."""
+        return self.length - (self.computed or self.expected_hit or 0)
 
     @property
     def generated(self) -> int:

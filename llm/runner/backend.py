@@ -33,6 +33,7 @@ class Backend(Protocol[Logits]):
     graphs: GraphSupport
     cache_layout: CacheLayout
     runs_ahead: bool  # A batch may start before `sample` is read, with PENDING for its tokens.
+    stops_early: bool  # A step ends as soon as all its slots are abandoned.
     is_batch_invariant: bool  # No bit of a token's logits depends on what shares its step.
     attention_break_even: float  # This many tokens of context double the cost of a token.
     short_limit: int | None  # With LongRoPE, the longest sequence that has the short factors.

@@ -6,6 +6,7 @@ import math
 import pickle
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import Any
@@ -27,6 +28,7 @@ from pool.cluster.router import Route
 from pool.cluster.stats_aggregator import StatsAggregator
 from pool.service import Stats
 from pool.settings import ModelSettings
+from pool.shares import has_room
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +51,16 @@ class RemoteModel:
         self.settings = settings
         self.source: object = None
         self.aggregator = StatsAggregator()
-        self.open_requests = 0
+        self._open: Counter[str] = Counter()  # Requests, by tenant.
         self._name = name
         self._handle = handle
         self._receiver = receiver
         self._calls: set[asyncio.Task[None]] = set()
         self._watcher = asyncio.create_task(self._watch(trouble))
+
+    @property
+    def open_requests(self) -> int:
+        return self._open.total()
 
     def close(self) -> None:
         self._watcher.cancel()
@@ -64,7 +70,7 @@ class RemoteModel:
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
         slots, replicas = self.aggregator.slots_per_replica, max(1, len(self.aggregator.reports))
-        if self.open_requests >= replicas * (slots + self.settings.max_waiting):
+        if not has_room(self._open, request.tenant, replicas * (slots + self.settings.max_waiting)):
             raise OverloadedError("The server is at capacity and its waiting line is full.")
         try:
             packed = pickle.dumps(replace(request, fallback_seed=secrets.randbits(64)))
@@ -72,7 +78,7 @@ class RemoteModel:
         except RecursionError:
             raise RequestError("The body's JSON is nested too deeply.") from None
         tries_left, deadline = TRIES, self._deadline()
-        self.open_requests += 1
+        self._open[request.tenant] += 1
         try:
             while True:
                 resumption.start_try()
@@ -93,7 +99,7 @@ class RemoteModel:
                 if not tries_left or time.monotonic() >= deadline or self._receiver.is_closed:
                     raise end.error()
         finally:
-            self.open_requests -= 1
+            self._open -= Counter([request.tenant])
 
     def _deadline(self) -> float:
         return time.monotonic() + (self.settings.max_wait_seconds or math.inf)

@@ -51,9 +51,11 @@ actions = st.tuples(
 def test_nothing_leaks_and_slots_go_in_order_of_arrival(slots, pooled, actions):
     async def scenario():
         queue, clients = queue_of(slots, pooled), []
+        has_waited_for_several = False  # Others may pass such a request.
         for action, index, pause in actions:
             if action == "arrive":
                 clients.append(Client(queue, wanted=1 + index % slots))
+                has_waited_for_several |= index % slots > 0 and len(clients) > 1
             elif index < len(clients):
                 client = clients.pop(index)
                 if action == "fail" and client.slots:
@@ -66,7 +68,9 @@ def test_nothing_leaks_and_slots_go_in_order_of_arrival(slots, pooled, actions):
                 await settle()
                 holders = [client for client in clients if client.slots]
                 totals = accumulate(client.wanted for client in clients)
-                assert holders == clients[: sum(total <= slots for total in totals)]
+                if not has_waited_for_several:
+                    assert holders == clients[: sum(total <= slots for total in totals)]
+                assert holders or not clients
                 held = [slot for holder in holders for slot in holder.slots]
                 assert len({slot.context[0] for slot in held}) == sum(h.wanted for h in holders)
                 assert not any(slot.failed for slot in held)

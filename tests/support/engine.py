@@ -69,15 +69,18 @@ class Harness:
     def __exit__(self, *_):
         self.engine.stop()
 
-    def run(self, *jobs):
-        """Each job joins when the one before has its first token, so steps mix both phases."""
+    def run(self, *jobs, joins_in_first_step=False):
+        """Each job joins when the one before has its first token, so steps mix both phases.
+
+        With `joins_in_first_step`, all others come while the first job's first step runs.
+        """
         self._results.clear()
         done = queue.SimpleQueue()
 
         def submit(slot):
             def observe(events):
                 result = self._results[slot]
-                if not result.events and slot + 1 < len(jobs):
+                if not (result.events or joins_in_first_step) and slot + 1 < len(jobs):
                     submit(slot + 1)
                 result.events += events
                 if ends_choice(events):
@@ -85,9 +88,19 @@ class Harness:
 
             self.engine.submit(self.contexts[slot], jobs[slot], observe)
 
-        submit(0)
-        for _ in jobs:
-            done.get(timeout=DEADLINE)
+        def execute(plan):
+            if joins_in_first_step and not self.plans:
+                for slot in range(1, len(jobs)):
+                    submit(slot)
+            self.plans.append(plan.chunks)
+            return unobserved(plan)
+
+        self.plans, runner = [], self.engine.core.runner
+        unobserved = runner.execute
+        with mock.patch.object(runner, "execute", execute):
+            submit(0)
+            for _ in jobs:
+                done.get(timeout=DEADLINE)
         return [self._results[slot] for slot in range(len(jobs))]
 
     def steps(self, phase):

@@ -11,6 +11,7 @@ from llm.engine.pacer import Pacer
 from llm.engine.proposers.ngram import NgramProposer
 from llm.engine.scheduler import Scheduler
 from llm.engine.sequence import Sequence
+from llm.fairness import is_much_shorter
 from llm.step import PAGE_TOKENS, SlotTable
 
 PAGE_BYTES = 1024
@@ -53,10 +54,13 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, budget, Pacer(break_even=1000), [NgramProposer()])
         self.budget, self.short_limit = budget, short_limit
         self.open, self.memory = {}, {}
+        self.is_in_order = not short_limit  # Until a request comes that may pass or be passed.
 
-    def add(self, slot, prompt, max_tokens):
+    def add(self, slot, prompt, max_tokens, tenant="", priority=0):
         sequence = Sequence(self.slots, slot, self.short_limit)
         sequence.reset(np.array(prompt, np.int32), max_tokens=max_tokens)
+        sequence.tenant, sequence.priority = tenant, priority
+        self.is_in_order &= not (tenant or priority or is_much_shorter(1, len(prompt)))
         self.open[slot] = (sequence, max_tokens)
         self.scheduler.add(sequence)
         return sequence
@@ -77,7 +81,7 @@ class Simulation:
     def step(self):
         chunks, states = self.scheduler.schedule()
         assert 0 < sum(chunk.length for chunk in chunks) <= self.budget
-        if not self.short_limit:
+        if self.is_in_order:
             assert chunks[0].slot == min(self.open), "the oldest request always runs"
         assert {s.slot for s in self.scheduler.running if s.is_decoding} <= {c.slot for c in chunks}
         pairs = list(zip(chunks, states or [None] * len(chunks), strict=True))
@@ -104,7 +108,7 @@ class Simulation:
             if token != guess:
                 break
             self.cache.commit(sequence, 1)
-        self.cache.end_draft(sequence)
+        self.cache.discard_uncommitted(sequence)
         assert sequence.generated <= max_tokens
         if sequence.generated == max_tokens:
             self.remove(chunk.slot)

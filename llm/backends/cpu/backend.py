@@ -77,7 +77,7 @@ class CpuBackend:
     kernels = KERNELS
     graphs = GraphSupport(kind="separate")
     runs_ahead = False
-    is_batch_invariant = True
+    stops_early = is_batch_invariant = True
     lock = DEVICE_LOCKS["cpu"]
 
     def __init__(

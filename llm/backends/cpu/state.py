@@ -65,6 +65,7 @@ class SharedState:
             chunks=self._chunks.ctypes.data,
             tokens=slots.tokens.ctypes.data,
             abandoned=slots.abandoned.ctypes.data,
+            kernel_calls=slots.kernel_calls.ctypes.data,
             tokens_stride=slots.max_model_len,
             page_table_stride=slots.page_tables.shape[2],
             pages_in_state=layout.state_pages,

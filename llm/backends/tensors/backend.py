@@ -49,7 +49,7 @@ class TensorBackend:
     name: str
     kernels = OpTable(definitions="all")
     graphs = GraphSupport()
-    runs_ahead = is_batch_invariant = False
+    runs_ahead = stops_early = is_batch_invariant = False
     short_limit: int | None = None
 
     def __init__(self, device: Device, states: list[State], dtype: torch.dtype) -> None:

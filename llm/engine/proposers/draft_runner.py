@@ -109,7 +109,7 @@ class DraftRunner:
         if (kept := min(accepted, len(follower.guesses) - 1)) > 0:
             follower.extend(np.array(follower.draft[:kept], np.int32))
             self.cache.commit(follower, kept)
-        self.cache.end_draft(follower)
+        self.cache.discard_uncommitted(follower)
         follower.guesses = []
 
     def release(self, follower: Follower) -> None:

@@ -75,6 +75,39 @@ def test_a_step_that_nobody_waits_for_is_cut_short_and_caches_nothing(tiny):
     assert result.same_as(expected)
 
 
+def test_a_short_prompt_cuts_a_long_ones_step_short_once(tiny):
+    jobs = [job(random_prompt(700), 1), job(random_prompt(10, 1), 1)]
+    with Harness(tiny, max_num_batched_tokens=600, enforce_eager=True) as harness:
+        harness.run(*jobs, joins_in_first_step=True)
+    cut, second, *rest = harness.plans
+    assert [(chunk.slot, chunk.length) for chunk in cut] == [(0, 600)]
+    assert [(chunk.slot, chunk.start) for chunk in second] == [(1, 0), (0, 0)]
+    assert sum(chunk.length for chunks in (second, *rest) for chunk in chunks) == 710
+
+
+def test_only_a_step_without_progress_is_a_hang(tiny):
+    with Harness(tiny, enforce_eager=True) as harness:
+        engine, run, failures = harness.engine, harness.backend._pool.run, []
+
+        def watched(*arguments):
+            for _ in range(2):
+                engine.watch(seconds=2)
+            run(*arguments)
+            failures.append(engine.has_failed)
+
+        harness.backend._pool.run = watched
+        try:
+            harness.run(job(random_prompt(40), 1))
+            assert len(failures) > 10
+            assert not any(failures)
+            harness.backend._pool.run = lambda *_: engine.watch(seconds=2)
+            [result] = harness.run(job(random_prompt(40), 1))
+        finally:
+            del harness.backend._pool.run
+    assert engine.has_hung
+    assert isinstance(result.events[0], Failed)
+
+
 def test_the_torch_back_end_batches_and_chunks(tiny):
     jobs = [job(random_prompt(70)), job(random_prompt(9), temperature=0.3, top_k=3, seed=1)]
     with Harness(tiny, backend="torch", dtype="float32", max_num_batched_tokens=50) as harness:

@@ -1,7 +1,7 @@
 """A request's logits are bit-identical however the engine happens to compute them."""
 
 from functools import cache
-from itertools import cycle, product
+from itertools import cycle, groupby, product
 
 import numpy as np
 import pytest
@@ -126,6 +126,17 @@ def test_chunked(subject):
     with Harness(*subject, max_num_batched_tokens=23, max_graph_capture_tokens=9999) as harness:
         check(harness, subject)
         assert harness.steps("prefill")["replay"] >= 15
+
+
+def test_interrupted_and_then_part_way_beside_another_tenants_prompt(subject):
+    jobs = [job(random_prompt(700, 5), 3), JOBS[1], job(random_prompt(650, 6), 3, tenant="b")]
+    with Harness(*subject, max_num_batched_tokens=600, max_graph_capture_tokens=0) as harness:
+        results = harness.run(*jobs, joins_in_first_step=True)
+    assert [chunks[0].start for chunks in harness.plans[:2]] == [0, 0]
+    order = [chunk.slot for chunks in harness.plans[1:] for chunk in chunks if chunk.is_prompt]
+    assert len(list(groupby(order))) > 4
+    with Harness(*subject) as harness:
+        assert all(r.same_as(harness.run(j)[0]) for r, j in zip(results, jobs, strict=True))
 
 
 def test_bypassed(subject):

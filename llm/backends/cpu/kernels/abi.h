@@ -64,6 +64,7 @@ STRUCT(Step,
     const int32_t *tokens;
     const volatile int32_t *abandoned;
     int32_t tokens_stride, page_table_stride;
+    volatile uint32_t *kernel_calls;  // Counts on, for another thread to see that a step moves.
     // The recurrent states; see state_indices.py.
     const int32_t *state_pages, *state_sources, *state_targets;
     int32_t pages_in_state;

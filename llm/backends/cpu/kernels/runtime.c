@@ -263,7 +263,10 @@ EXPORT void run_calls(ThreadPool *pool, const Call *calls, int count, const Step
     // The caller is Python's thread. Threads that it starts would inherit a narrower affinity.
     move_thread(pool->groups->domain);
     unsigned mode = set_arithmetic_state();
-    for (int at = 0; at < count && !is_abandoned(step); at++) run_call(pool, calls + at);
+    for (int at = 0; at < count && !is_abandoned(step); at++) {
+        run_call(pool, calls + at);
+        if (step && step->kernel_calls) ++*step->kernel_calls;
+    }
     restore_arithmetic_state(mode);
 }
 

@@ -1,0 +1,127 @@
+"""How the waiting line and the slots are shared between tenants."""
+
+import asyncio
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+
+from llm.errors import OverloadedError
+from pool import turnover
+from pool.graph_queue import GraphQueue
+from pool.sizing import PoolSize
+
+
+class Line:
+    """Requests by name. The letters that a name starts with are its tenant."""
+
+    def __init__(self, slots, max_waiting=1000):
+        self.queue = GraphQueue(PoolSize(slots, True, ""), max_waiting, lambda row: row)
+        self._open = {}
+
+    async def add(self, name, slots=1, priority=0, tokens=10):
+        stack = ExitStack()
+        ticket = stack.enter_context(self.queue.enter(name.rstrip("0123456789"), priority))
+        lease = asyncio.create_task(self.queue.lease(ticket, slots, tokens))
+        self._open[name] = stack, ticket, lease
+        await asyncio.sleep(0)
+
+    def end(self, name):
+        self._open.pop(name)[0].close()
+
+    @property
+    def running(self):
+        return [name for name, (_, ticket, _) in self._open.items() if ticket.rows]
+
+    def drain(self):
+        order = []
+        while self.running:
+            order.append(self.running[0])
+            self.end(order[-1])
+        return order
+
+
+async def test_a_lone_tenant_fills_the_line_and_another_still_gets_the_next_slot():
+    line = Line(8)
+    for number in range(1008):
+        await line.add(f"heavy{number}")
+    assert (line.queue.busy, line.queue.waiting) == (8, 1000)
+    with pytest.raises(OverloadedError):
+        await line.add("heavy1008")
+    for number in range(20):
+        await line.add(light := f"light{number}")
+        line.end(line.running[0])
+        assert light in line.running
+        line.end(light)
+    line.drain()
+
+
+async def test_tenants_end_up_with_equal_shares_of_the_slots_and_of_the_line():
+    line = Line(6, max_waiting=30)
+    for number in range(36):
+        await line.add(f"a{number}")
+    for number in range(15):
+        await line.add(f"b{number}")
+    with pytest.raises(OverloadedError):
+        await line.add("b15")
+    for _ in range(10):
+        line.end(line.running[0])
+    assert Counter(name[0] for name in line.running) == {"a": 3, "b": 3}
+    line.drain()
+
+
+async def test_with_one_slot_tenants_take_turns_and_priority_orders_only_their_own():
+    line = Line(1)
+    for name, priority in {"a0": 0, "a1": 0, "a2": -5, "a3": -5, "b0": 7, "b1": 7}.items():
+        await line.add(name, priority=priority)
+    assert line.drain() == ["a0", "b0", "a2", "b1", "a3", "a1"]
+
+
+async def test_short_prompts_pass_long_ones_but_only_in_turns():
+    line = Line(1)
+    for number, tokens in enumerate([8000, 8000, 8000, 10, 10, 10, 10]):
+        await line.add(f"a{number}", tokens=tokens)
+    assert line.drain() == [f"a{number}" for number in (0, 3, 4, 1, 5, 2, 6)]
+
+
+@pytest.mark.parametrize("other", ["a", "b"])
+async def test_free_slots_serve_others_while_a_wide_request_waits_and_it_does_not_starve(other):
+    line = Line(8)
+    await line.add("a0")
+    await line.add("a1", slots=8)
+    await line.add(f"{other}2")
+    assert line.running == ["a0", f"{other}2"]
+    line.end("a0")
+    await line.add(f"{other}3")
+    assert line.drain() == [f"{other}2", "a1", f"{other}3"]
+
+
+async def test_a_heavy_tenant_does_not_pass_a_light_ones_wide_request():
+    line = Line(8)
+    for number in range(30):
+        await line.add(f"heavy{number}")
+    await line.add("light0", slots=3)
+    for number in range(3):
+        line.end(f"heavy{number}")
+    assert "light0" in line.running
+    line.drain()
+
+
+async def test_the_foreseen_wait_follows_the_leases_and_spares_other_tenants(monkeypatch):
+    clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
+    monkeypatch.setattr(turnover, "time", clock)
+    line = Line(2)
+    for number in range(13):
+        await line.add(f"a{number}")
+    assert line.queue.foreseen_wait("a") == 0
+    clock.now = 10
+    line.end("a0")
+    line.end("a1")
+    assert line.queue.foreseen_wait("a") == 10 / 2 * 10
+    assert line.queue.foreseen_wait("a", priority=-1) == 1 / 2 * 10
+    assert line.queue.foreseen_wait("b") == 0
+    line.drain()
+    for number in range(13):
+        await line.add(f"a{number}")
+    assert line.queue.foreseen_wait("a") == 0
+    line.drain()
