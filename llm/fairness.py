@@ -62,6 +62,10 @@ class FairOrder:
         credit = self._passing_credit.get(tenant, 0)
         self._passing_credit[tenant] = credit - work if self._is_passing else min(credit, 0) + work
 
+    def refund(self, claim: Claim) -> None:
+        """Takes back the turn that its tenant has just had."""
+        self._turns.pop(claim.tenant, None)
+
     def _turn(self, claim: Claim) -> float:
         return max(self._now, self._turns.get(claim.tenant, 0))
 

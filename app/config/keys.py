@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from app.config.files import ConfigFiles, ConfigText
+from app.config.rights import Rights, is_option, read_rights
 from app.config.settings import Settings
 from llm.errors import LoadError
 
@@ -21,6 +22,7 @@ _NAME = re.compile(r"[\w.@-]{1,15}")
 class ApiKey(NamedTuple):
     name: str
     digest: str
+    rights: Rights
 
 
 def _digest(key: str) -> str:
@@ -44,26 +46,26 @@ class BadKeyError(LoadError):
 
 def read_keys(settings: Settings, files: ConfigFiles) -> list[ApiKey]:
     """Reads the keys of `api_key`, named key-1, key-2 and so on, and then the key file's."""
-    entries = [("api-key", f"key-{n}", key) for n, key in enumerate(settings.api_key, 1)]
+    entries = [("api-key", f"key-{n}", key, Rights()) for n, key in enumerate(settings.api_key, 1)]
     errors = []
     if settings.api_key_file:
         # A byte that is not UTF-8 spoils only its own line, and none if it is in a remark.
         file = files.read(Path(settings.api_key_file), errors="replace")
         for origin, words in _lines_of(file):
-            if fault := _fault_in(words):
-                errors.append(f"{origin}: {fault}")
-            else:
-                entries.append((origin, words[0], words[1]))
+            try:
+                entries.append((origin, *_name_and_key(words), read_rights(words[2:])))
+            except LoadError as error:
+                errors.append(f"{origin}: {error}")
         if not entries and not errors:
             raise LoadError(f"{file.path} holds no key")
     keys: dict[str, ApiKey] = {}
-    for origin, name, key in entries:
+    for origin, name, key, rights in entries:
         if not _KEY.fullmatch(key) or key[0] in "\"'":
             errors.append(f"{origin}: a key is printable ASCII, without spaces or quotes")
         elif (digest := _digest(key)) in keys:
             errors.append(f"{origin}: this key was given before")
         else:
-            keys[digest] = ApiKey(name, digest)
+            keys[digest] = ApiKey(name, digest, rights)
     if errors:
         raise BadKeyError(errors[0], list(keys.values()))
     return list(keys.values())
@@ -76,10 +78,11 @@ def _lines_of(file: ConfigText) -> Iterator[tuple[str, list[str]]]:
             yield file.at_line(number), words
 
 
-def _fault_in(words: list[str]) -> str | None:
+def _name_and_key(words: list[str]) -> tuple[str, str]:
     """The lengths tell names from keys, so that neither is ever taken for the other."""
     if any("\ufffd" in word for word in words):
-        return "this is not UTF-8 text; save the file as UTF-8"
-    if len(words) != 2 or not _NAME.fullmatch(words[0]) or len(words[1]) < _MIN_KEY_LENGTH:
-        return "give a name of up to 15 characters, a space, and a key of 16 or more"
-    return None
+        raise LoadError("this is not UTF-8 text; save the file as UTF-8")
+    name, key = [*words, ""][:2]
+    if not _NAME.fullmatch(name) or len(key) < _MIN_KEY_LENGTH or is_option(key):
+        raise LoadError("give a name of up to 15 characters, a space, and a key of 16 or more")
+    return name, key

@@ -41,7 +41,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         tuple[Name, ...], about("Keys that clients must bring, separated by commas.")
     ] = ()
     api_key_file: Annotated[
-        Name | None, about("A file with a name, a space and a key on each line.")
+        Name | None, about("A file with a name, a key and any limits on each line.")
     ] = None
     allowed_origins: Annotated[
         tuple[Name, ...],
@@ -113,4 +113,8 @@ def _option(field: msgspec.structs.FieldInfo) -> Option:
     )
 
 
-OPTIONS = [_option(field) for field in msgspec.structs.fields(Settings)]
+def options_of(settings: type[msgspec.Struct]) -> list[Option]:
+    return [_option(field) for field in msgspec.structs.fields(settings)]
+
+
+OPTIONS = options_of(Settings)

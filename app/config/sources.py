@@ -26,11 +26,11 @@ _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 Values = dict[str, Any]
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     return name.lower().replace("_", "-")
 
 
-_BY_NAME = {_canonical(n): option for option in OPTIONS for n in (option.name, *option.other_names)}
+_BY_NAME = {canonical(n): option for option in OPTIONS for n in (option.name, *option.other_names)}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--config", metavar="FILE", help="A TOML file, or OVMS's config.json or graph.pbtxt."
     )
     for option in OPTIONS:
-        flags = [f"--{_canonical(name)}" for name in (option.name, *option.other_names)]
+        flags = [f"--{canonical(name)}" for name in (option.name, *option.other_names)]
         has_default = option.default not in (None, False, ())
         help_text = option.description + (f" Default: {option.default}." if has_default else "")
         help_text = help_text.replace("%", "%%")  # argparse formats it.
@@ -54,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def with_dashed_flags(arguments: list[str]) -> list[str]:
     """Lets any flag be spelt with underscores."""
-    return [re.sub(r"^--[\w-]+", lambda flag: _canonical(flag[0]), text) for text in arguments]
+    return [re.sub(r"^--[\w-]+", lambda flag: canonical(flag[0]), text) for text in arguments]
 
 
 def _placeholder(option: Option) -> str:
@@ -68,7 +68,7 @@ def _placeholder(option: Option) -> str:
 
 
 def read_flags(flags: argparse.Namespace) -> Values:
-    given = [(f"--{_canonical(o.name)}", o.name, getattr(flags, o.name)) for o in OPTIONS]
+    given = [(f"--{canonical(o.name)}", o.name, getattr(flags, o.name)) for o in OPTIONS]
     given.append(("MODEL", "model", flags.model_argument))
     return convert_all([entry for entry in given if entry[2] is not None])
 
@@ -88,11 +88,11 @@ def read_environment(environment: Mapping[str, str]) -> Values:
 
 def _lists_names(variable: str) -> bool:
     """Only a variable needs commas between names. Elsewhere a comma is part of the name."""
-    return find_option(variable.removeprefix(_PREFIX)) is _BY_NAME[_canonical(NAMES)]
+    return find_option(variable.removeprefix(_PREFIX)) is _BY_NAME[canonical(NAMES)]
 
 
 def find_option(name: str) -> Option | None:
-    return _BY_NAME.get(_canonical(name))
+    return _BY_NAME.get(canonical(name))
 
 
 def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
@@ -100,13 +100,13 @@ def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
     values: Values = {}
     for origin, name, value in entries:
         if not (option := find_option(name)):
-            close = difflib.get_close_matches(_canonical(name), _BY_NAME, n=1)
+            close = difflib.get_close_matches(canonical(name), _BY_NAME, n=1)
             hint = f"did you mean {close[0]}?" if close else "see hotslot serve --help"
             raise LoadError(f"{origin} is not a setting; {hint}")
         if option.name in values:
-            raise LoadError(f"{origin} sets {_canonical(option.name)} a second time")
+            raise LoadError(f"{origin} sets {canonical(option.name)} a second time")
         try:
-            values[option.name] = _convert(option, value)
+            values[option.name] = convert(option, value)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             shown = "that" if option.name == "api_key" else repr(value)
             raise LoadError(f"{origin} cannot be {shown}: {_reason(option, error)}") from error
@@ -126,7 +126,7 @@ def _reason(option: Option, error: Exception) -> str:
     return str(error)
 
 
-def _convert(option: Option, value: Any) -> Any:
+def convert(option: Option, value: Any) -> Any:
     if option.is_object:
         text = value if isinstance(value, str) else msgspec.json.encode(value)
         return msgspec.json.decode(text, type=option.type, strict=False)

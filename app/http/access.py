@@ -1,6 +1,4 @@
-"""Who may call: API keys, and which web pages."""
-
-import re
+"""Which API key a request has, and whether that key may use the route."""
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -10,7 +8,8 @@ from app.http.errors import ApiError
 from app.http.record import RECORD
 from app.state import ServerState
 
-_HEADER_NAMES = re.compile(r"[ -~]*")
+# The routes that need one of a key's rights.
+RESERVED_ROUTES = {"/v1/config/reload": "reload", "/metrics": "metrics"}
 
 
 class Access:
@@ -20,8 +19,6 @@ class Access:
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method == "OPTIONS" and hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers:
-            return self._preflight(request)
         keys, record = self._state.config.keys, request[RECORD]
         if self._state.config.requires_key and record.route not in self._open_routes:
             scheme, _, bearer = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
@@ -30,28 +27,10 @@ class Access:
             record.key = by_bearer or by_header
             if not record.key:
                 message = "Give a valid API key, as the header Authorization: Bearer KEY."
-                raise ApiError(401, message, code="invalid_api_key")
+                headers = {"WWW-Authenticate": "Bearer"}
+                raise ApiError(401, message, code="invalid_api_key", headers=headers)
+            right = RESERVED_ROUTES.get(record.route)
+            if right and not getattr(record.key.rights, right):
+                message = f"This API key may not use this route: its line has {right}=no."
+                raise ApiError(403, message, code="insufficient_permissions")
         return await handler(request)
-
-    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        if self._state.settings.allowed_origins:
-            response.headers.add(hdrs.VARY, "Origin")
-        if origin := self._allowed_origin(request):
-            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
-            response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "Retry-After, X-Request-Id"
-
-    def _preflight(self, request: web.Request) -> web.Response:
-        if not self._allowed_origin(request):
-            raise ApiError(403, "This origin is not in the server's allowed-origins.")
-        asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
-        headers = {
-            hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST, DELETE",
-            hdrs.ACCESS_CONTROL_ALLOW_HEADERS: asked if _HEADER_NAMES.fullmatch(asked) else "",
-            hdrs.ACCESS_CONTROL_MAX_AGE: "600",
-        }
-        return web.Response(status=204, headers=headers)
-
-    def _allowed_origin(self, request: web.Request) -> str | None:
-        allowed = {each.lower().rstrip("/") for each in self._state.settings.allowed_origins}
-        origin = request.headers.get(hdrs.ORIGIN, "").lower()
-        return next((each for each in ("*", origin) if origin and each in allowed), None)

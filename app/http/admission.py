@@ -1,4 +1,4 @@
-"""Hands a request to a model in the name of its key."""
+"""Hands a request to a model in the name of its key, and charges the key for it."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -7,10 +7,15 @@ from contextlib import aclosing
 from aiohttp import web
 from msgspec.structs import replace
 
+from app.http.quotas import BUCKET, TokenBucket
 from app.http.record import RECORD
-from llm.frontend.events import Event
+from llm.frontend.events import Event, Started, Token
 from llm.frontend.request import Request
 from pool.service import ModelService, Stats
+
+# These guess a request's tokens before it has run. Few replies reach their max_tokens.
+_BYTES_A_TOKEN = 4
+_TYPICAL_REPLY_TOKENS = 256
 
 
 class KeysModel:
@@ -20,7 +25,7 @@ class KeysModel:
         self._model = model
         self._http = http
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
         scope = self._http[RECORD].scope
         request = replace(
             request,
@@ -29,9 +34,34 @@ class KeysModel:
             tenant=scope,
             nbytes=max(request.nbytes, self._http.content.total_bytes),
         )
-        async with aclosing(self._model.generate(request)) as batches:
-            async for events in batches:
-                yield events
+        bucket = self._http.get(BUCKET)
+        only_tokenizes = request.max_tokens == 0 and request.prompt_logprobs is None
+        if not bucket or only_tokenizes:
+            return self._model.generate(request)
+        return self._charged(request, bucket)
 
     def stats(self) -> Stats:
         return self._model.stats()
+
+    async def _charged(
+        self, request: Request, bucket: TokenBucket
+    ) -> AsyncGenerator[list[Event], None]:
+        """Charges a guess first, or a burst would all pass before any had been counted."""
+        bucket.refuse_if_spent()
+        reply = min(request.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
+        reply_guess = reply * request.n * len(request.prompts)
+        bucket.charge(charged := request.nbytes // _BYTES_A_TOKEN + reply_guess)
+        prompt = generated = 0
+        try:
+            async with aclosing(self._model.generate(request)) as batches:
+                async for events in batches:
+                    for event in events:
+                        if isinstance(event, Started):
+                            prompt, generated = event.prompt_tokens, 0
+                        generated += isinstance(event, Token)
+                    due = prompt + max(generated, reply_guess)
+                    bucket.charge(due - charged)
+                    charged = due
+                    yield events
+        finally:
+            bucket.charge(prompt + generated - charged)

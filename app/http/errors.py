@@ -28,10 +28,16 @@ _TOO_LONG = re.compile(r"context length is (\d+) tokens.* resulted in (\d+) toke
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.headers = headers or {}
 
     def body(self, request: web.Request) -> dict[str, Any]:
         message = str(self)
@@ -93,7 +99,7 @@ def _converted(error: Exception, request: web.Request) -> ApiError:
         case GenerationError():
             return ApiError(500, str(error))
         case OverloadedError():
-            return ApiError(429, str(error), code="server_overloaded")
+            return ApiError(429, str(error), code="server_overloaded", headers={"Retry-After": "1"})
         case UnavailableError():
             return ApiError(503, str(error), code="engine_stopped")
         case web.HTTPRequestEntityTooLarge():
@@ -118,10 +124,7 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         response = json_response(api_error.body(request), api_error.status)
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]
-        if isinstance(error, OverloadedError):
-            response.headers["Retry-After"] = "1"
-        if api_error.status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
+        response.headers.update(api_error.headers)
         if api_error.status in (408, 503):
             response.force_close()
         return response

@@ -6,14 +6,16 @@ from functools import partial
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from app.http.access import Access
+from app.http.access import RESERVED_ROUTES, Access
 from app.http.connections import Connections
 from app.http.errors import json_errors
 from app.http.generation import Generation
 from app.http.infill import infill
 from app.http.metrics import Metrics
 from app.http.model_list import ModelList
+from app.http.origins import Origins
 from app.http.page import Page
+from app.http.quotas import Quotas, add_rate_limit_headers
 from app.http.record import Journal, Trace, add_request_id
 from app.http.responses import Responses
 from app.http.status import Status
@@ -32,11 +34,15 @@ def build_app(
     generation, page = Generation(state, metrics), Page()
     responses, models = Responses(generation, store), ModelList(state)
     journal = Journal({*OPEN_ROUTES, "/metrics"}, metrics.count, trace)
+    origins, quotas = Origins(state), Quotas(exempt=set(RESERVED_ROUTES))
+    guards = [origins.check, access.check, quotas.enforce]
     app = web.Application(
-        middlewares=[connections.track, journal.keep, json_errors, access.check],
+        middlewares=[connections.track, journal.keep, json_errors, *guards],
         client_max_size=state.settings.max_body_bytes,
     )
-    app.on_response_prepare.extend([add_request_id, access.add_cors_headers])
+    app.on_response_prepare.extend(
+        [add_request_id, origins.add_cors_headers, add_rate_limit_headers]
+    )
     posts: dict[str, Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]] = {
         "chat/completions": generation.chat,
         "completions": generation.complete,

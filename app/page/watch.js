@@ -59,7 +59,7 @@ export async function watchServer() {
         await askForKey();
         continue;
       }
-      showConnection("lost", error.message);
+      showConnection("lost", error.status === 403 ? "This key may not read metrics" : error.message);
     }
     await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS));
   }

@@ -96,9 +96,7 @@ class EngineCore:
                 self._emit(slot, [Failed("The model failed while computing this request.")])
             self.backend.wait()  # A card that is lost for good ends the engine here.
         for slot in self.members.keys() & self.interrupter.take_interrupted():
-            sequence = self.members[slot].context.sequence
-            sequence.was_interrupted = True
-            self.cache.discard_uncommitted(sequence)
+            self.scheduler.note_interruption(self.members[slot].context.sequence)
         return True
 
     def attempt(self, context: ExecutionContext, action: Callable[..., Any], *given: Any) -> bool:

@@ -97,6 +97,11 @@ class Scheduler:
         is_long = any(each.length > self._token_budget for each in sequences)
         return is_long and not any(each.was_interrupted for each in sequences)
 
+    def note_interruption(self, sequence: Sequence) -> None:
+        sequence.was_interrupted = True
+        self.cache.discard_uncommitted(sequence)
+        self._order.refund(sequence)
+
     def _restart_outgrown(self) -> None:
         """Recomputes each sequence that has just become long for LongRoPE, as transformers does."""
         for sequence in [each for each in self.running if each.room_for_rope_factors < 0]:

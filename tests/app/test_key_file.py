@@ -11,6 +11,7 @@ from app.cli.commands import build_parser
 from app.config.keys import find_key
 from app.config.live import LiveConfig
 from app.config.resolved import resolve_config
+from app.config.rights import Rights
 from app.http.access import Access
 from app.http.errors import ApiError
 from app.http.record import RECORD
@@ -60,6 +61,39 @@ def test_no_bad_line_keeps_a_removed_key_alive(file, live, bad):
         live.read_again()
     assert working(live) == [BOB, EVE]
     assert ANA not in str(raised.value)
+
+
+def test_a_key_has_every_right_unless_its_line_says_otherwise(file, live):
+    options = "Concurrent_Requests=4\ttokens-per-minute=1.5k reload=NO metrics=true # Her laptop"
+    file.write_text(f"ana {ANA} {options}\r\nbob {BOB}\r\n")
+    live.read_again()
+    assert [key.rights for key in live.keys] == [
+        Rights(concurrent_requests=4, tokens_per_minute=1500, reload=False, metrics=True),
+        Rights(concurrent_requests=None, tokens_per_minute=None, reload=True, metrics=True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"ana {ANA} tpm=5", "concurrent-requests, tokens-per-minute, reload, metrics"),
+        (f"ana {ANA} reload = no", "NAME=VALUE"),
+        (f"ana {ANA} {EVE}=", "NAME=VALUE"),
+        (f"ana {ANA} reload=no reload=yes", "twice"),
+        (f"ana {ANA} reload={EVE}", "yes or no"),
+        (f"ana {ANA} concurrent-requests=0", "1 or more"),
+        (f"ana {ANA} tokens-per-minute=null", "1 or more"),
+        (f"ana {ANA} tokens-per-minute=", "1 or more"),
+        ("ana tokens-per-minute=20000", "a key of 16"),
+    ],
+)
+def test_a_key_with_a_bad_option_stops_working_and_no_key_is_shown(file, live, line, cause):
+    file.write_text(f"bob {BOB}\n{line}\n")
+    with pytest.raises(LoadError, match=f":2: .*{cause}") as raised:
+        live.read_again()
+    assert [key.name for key in live.keys] == ["bob"]
+    assert ANA not in str(raised.value)
+    assert EVE not in str(raised.value)
 
 
 @pytest.mark.parametrize(

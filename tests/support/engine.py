@@ -89,13 +89,13 @@ class Harness:
             self.engine.submit(self.contexts[slot], jobs[slot], observe)
 
         def execute(plan):
-            if joins_in_first_step and not self.plans:
+            if joins_in_first_step and not self.step_chunks:
                 for slot in range(1, len(jobs)):
                     submit(slot)
-            self.plans.append(plan.chunks)
+            self.step_chunks.append(plan.chunks)
             return unobserved(plan)
 
-        self.plans, runner = [], self.engine.core.runner
+        self.step_chunks, runner = [], self.engine.core.runner
         unobserved = runner.execute
         with mock.patch.object(runner, "execute", execute):
             submit(0)

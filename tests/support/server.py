@@ -199,11 +199,12 @@ class Server:
         [count] = {self.ask(stream, **fields).usage["prompt_tokens"] for stream in (False, True)}
         return count
 
-    def connect(self, is_whole=True, **fields):
+    def connect(self, is_whole=True, headers=None, **fields):
         """Sends a request and returns its socket, for a client that may leave."""
         body = json.dumps(chat_body(**fields)).encode()
         connection = socket.create_connection(("127.0.0.1", int(self.port)), timeout=DEADLINE)
-        headers = {"Host": "test", "Content-Length": len(body) + (not is_whole)} | self._headers
+        framing = {"Host": "test", "Content-Length": len(body) + (not is_whole)}
+        headers = framing | self._headers | (headers or {})
         lines = [f"POST {CHAT} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
         connection.sendall("\r\n".join(lines).encode() + body)
         return connection

@@ -94,17 +94,15 @@ def test_a_short_prompt_passes_one_that_waits_for_pages_only_while_older_request
     simulation.add(0, text(700, 0), 99)
     simulation.step()
     blocked = simulation.add(1, text(1270, 1), 1)
-
-    def keep_two_short_ones_open():
-        for slot in {2, 3} - simulation.open.keys():
-            simulation.add(slot, text(100, slot), 2 * slot - 1)
+    for step in range(60):  # Each short one lasts for four steps, so one is always open.
+        if step % 2 == 0 and (slot := 2 + step // 2 % 2) not in simulation.open:
+            simulation.add(slot, text(40, step), 4)
         simulation.step()
-
-    for _ in range(40):
-        keep_two_short_ones_open()
-        assert len(simulation.scheduler.running) >= 2
-    simulation.remove(0)
-    assert any(keep_two_short_ones_open() or blocked.computed for _ in range(40))
+        if step == 40:
+            assert len(simulation.scheduler.running) == 3
+            assert simulation.scheduler.waiting == [blocked]
+            simulation.remove(0)
+    assert blocked.generated
 
 
 def test_a_step_that_nobody_waits_for_is_capped_by_measured_time():

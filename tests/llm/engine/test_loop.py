@@ -78,8 +78,9 @@ def test_a_step_that_nobody_waits_for_is_cut_short_and_caches_nothing(tiny):
 def test_a_short_prompt_cuts_a_long_ones_step_short_once(tiny):
     jobs = [job(random_prompt(700), 1), job(random_prompt(10, 1), 1)]
     with Harness(tiny, max_num_batched_tokens=600, enforce_eager=True) as harness:
+        harness.engine.core.scheduler.pacer.observe = lambda *_: None  # Chunks stay small.
         harness.run(*jobs, joins_in_first_step=True)
-    cut, second, *rest = harness.plans
+    cut, second, *rest = harness.step_chunks
     assert [(chunk.slot, chunk.length) for chunk in cut] == [(0, 600)]
     assert [(chunk.slot, chunk.start) for chunk in second] == [(1, 0), (0, 0)]
     assert sum(chunk.length for chunks in (second, *rest) for chunk in chunks) == 710

@@ -131,9 +131,10 @@ def test_chunked(subject):
 def test_interrupted_and_then_part_way_beside_another_tenants_prompt(subject):
     jobs = [job(random_prompt(700, 5), 3), JOBS[1], job(random_prompt(650, 6), 3, tenant="b")]
     with Harness(*subject, max_num_batched_tokens=600, max_graph_capture_tokens=0) as harness:
+        harness.engine.core.scheduler.pacer.observe = lambda *_: None  # Chunks stay small.
         results = harness.run(*jobs, joins_in_first_step=True)
-    assert [chunks[0].start for chunks in harness.plans[:2]] == [0, 0]
-    order = [chunk.slot for chunks in harness.plans[1:] for chunk in chunks if chunk.is_prompt]
+    assert [chunks[0].start for chunks in harness.step_chunks[:2]] == [0, 0]
+    order = [chunk.slot for chunks in harness.step_chunks[1:] for chunk in chunks if chunk.is_prompt]
     assert len(list(groupby(order))) > 4
     with Harness(*subject) as harness:
         assert all(r.same_as(harness.run(j)[0]) for r, j in zip(results, jobs, strict=True))
