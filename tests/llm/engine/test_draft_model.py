@@ -59,7 +59,7 @@ def clock(monkeypatch):
 
 
 class Drafting(Harness):
-    """A step of the served model takes 1, and one of the draft model `cost`. Rows add to both."""
+    """A step of the draft model takes `cost` times the served model's. Rows add to both."""
 
     def __init__(self, clock, folder, draft, width="none", cost=0.02, row_cost=0.02, **settings):
         super().__init__(
@@ -68,7 +68,7 @@ class Drafting(Harness):
         self.core = self.engine.core
         self.draft = self.core.scheduler.proposers[1].model
         self.plans = []  # Of both models, each with whether it is the draft model's.
-        for runner, scale in ((self.core.runner, 1), (self.draft.runner, cost)):
+        for runner, scale in ((self.core.runner, 0.01), (self.draft.runner, 0.01 * cost)):
 
             def execute(plan, execute=runner.execute, scale=scale, runner=runner):
                 clock.now += scale * (1 + row_cost * (sum(c.length for c in plan.chunks) - 1))

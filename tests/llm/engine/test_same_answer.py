@@ -134,7 +134,9 @@ def test_interrupted_and_then_part_way_beside_another_tenants_prompt(subject):
         harness.engine.core.scheduler.pacer.observe = lambda *_: None  # Chunks stay small.
         results = harness.run(*jobs, joins_in_first_step=True)
     assert [chunks[0].start for chunks in harness.step_chunks[:2]] == [0, 0]
-    order = [chunk.slot for chunks in harness.step_chunks[1:] for chunk in chunks if chunk.is_prompt]
+    order = [
+        chunk.slot for chunks in harness.step_chunks[1:] for chunk in chunks if chunk.is_prompt
+    ]
     assert len(list(groupby(order))) > 4
     with Harness(*subject) as harness:
         assert all(r.same_as(harness.run(j)[0]) for r, j in zip(results, jobs, strict=True))
