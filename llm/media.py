@@ -98,14 +98,9 @@ class SlotMedia:
         begun = (span for span in self.spans_within(start, end) if span.start >= start)
         return b"".join(span.digest + span.start.to_bytes(4) for span in begun)
 
-    def chunk_end(self, start: int, end: int, budget: int) -> int:
-        """Moves a chunk's end out of an image whose tokens must be computed together.
-
-        Returns `start` if the chunk would begin with an image of more than `budget` tokens.
-        """
+    def chunk_end(self, start: int, end: int) -> int:
+        """Moves a chunk's end out of an image whose tokens must be computed together."""
         cut = self.spans_within(end, end) if self.media.format.bidirectional_tokens else []
         if not cut:
             return end
-        if cut[0].start > start:
-            return cut[0].start
-        return cut[0].end if cut[0].end - start <= budget else start
+        return cut[0].start if cut[0].start > start else cut[0].end

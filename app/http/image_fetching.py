@@ -1,8 +1,9 @@
 """Fetches a request's remote images, from the hosts that the server's settings allow."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from dataclasses import dataclass
 
 import aiohttp
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from yarl import URL
 
 from app.config.settings import Settings
 from llm.errors import OverloadedError, RequestError
+from llm.frontend.events import Event
 from llm.frontend.request import Chat, Image, Message, Request
+from pool.service import ModelService, Stats
 
 FETCH_SECONDS = 20  # For all of a request's images.
 MAX_REDIRECTS = 3
@@ -28,35 +31,49 @@ def is_allowed(url: URL, domains: Collection[str]) -> bool:
     )
 
 
-def has_remote_images(request: Request) -> bool:
-    return any(_is_remote(image) for image in request.images)
-
-
 def _is_remote(image: Image) -> bool:
     return image.url[:16].lstrip().lower().startswith(("http:", "https:"))
 
 
-class ImageFetcher:
-    """Fetched bytes count as held until their request ends."""
+@dataclass
+class HeldBytes:
+    """What all open requests have fetched."""
 
-    def __init__(self) -> None:
-        self.held_bytes = 0
+    count: int = 0
 
-    @asynccontextmanager
-    async def fetched(self, request: Request, settings: Settings) -> AsyncIterator[Request]:
-        fetch = _Fetch(self, settings)
+
+class FetchingModel:
+    """A model whose requests may name images by their URLs."""
+
+    def __init__(self, model: ModelService, settings: Settings, held: HeldBytes) -> None:
+        self._model = model
+        self._settings = settings
+        self._held = held
+
+    def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        if any(map(_is_remote, request.images)) and self.stats().reads_images:
+            return self._fetch_and_generate(request)
+        return self._model.generate(request)
+
+    def stats(self) -> Stats:
+        return self._model.stats()
+
+    async def _fetch_and_generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        fetch = _Fetch(self._held, self._settings)
         try:
-            yield await fetch.request(request)
+            async with aclosing(self._model.generate(await fetch.request(request))) as batches:
+                async for events in batches:
+                    yield events
         finally:
-            self.held_bytes -= fetch.nbytes
+            self._held.count -= fetch.nbytes
 
 
 class _Fetch:
     """One request's downloads, which together may be as large as a body."""
 
-    def __init__(self, fetcher: ImageFetcher, settings: Settings) -> None:
+    def __init__(self, held: HeldBytes, settings: Settings) -> None:
         self.nbytes = 0
-        self._fetcher = fetcher
+        self._held = held
         self._domains = settings.allowed_media_domains
         self._most_bytes = settings.max_body_bytes
         self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
@@ -118,9 +135,9 @@ class _Fetch:
         async for piece in response.content.iter_any():
             pieces.append(piece)
             self.nbytes += len(piece)
-            self._fetcher.held_bytes += len(piece)
+            self._held.count += len(piece)
             self._check_size(self.nbytes)
-            if self._fetcher.held_bytes > _REQUESTS_AT_ONCE * self._most_bytes:
+            if self._held.count > _REQUESTS_AT_ONCE * self._most_bytes:
                 raise OverloadedError("The server holds too many fetched images.")
         return b"".join(pieces)
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import sys
+import time
 
+from llm.media import Media, SlotMedia
 from llm.step import PAGE_TOKENS, PENDING, Chunk, SlotTable, Tokens
 
 
@@ -12,6 +14,7 @@ class Sequence:
     def __init__(self, slots: SlotTable, slot: int, short_limit: int | None = None) -> None:
         self.slot = slot
         self._tokens: Tokens = slots.tokens[slot]
+        self._slots_media = slots.media
         self._short_limit = short_limit or sys.maxsize
         self.prompt_length = self.length = self.computed = self._longest = 0
         self.logits_from = 0  # The first position whose logits are still needed.
@@ -19,7 +22,11 @@ class Sequence:
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self._is_long = False
-        self.scope = ""
+        self.admitted_at = 0.0
+        self.scope = self.tenant = ""
+        self.priority = self.arrival = 0
+        self.expected_hit: int | None = None  # What the cache held of it when it began to wait.
+        self.was_interrupted = False
         self._digests: list[bytes] = []
 
     def reset(
@@ -32,9 +39,23 @@ class Sequence:
         self._longest = len(prompt) + max_tokens
         self.computed = 0
         self.logits_from = 0 if scores_prompt else self.length - 1
-        self.paused = False
-        self.cached_tokens = None
+        self.paused = self.was_interrupted = False
+        self.cached_tokens = self.expected_hit = None
         self.choose_rope_factors()
+
+    @property
+    def media(self) -> SlotMedia | None:
+        return self._slots_media.get(self.slot)
+
+    def add_media(self, media: Media) -> None:
+        """Gives a new text its images, until `drop_media`."""
+        self._slots_media[self.slot] = SlotMedia(media)
+        if media.format.filler_id is not None:
+            for span in media.spans:
+                self._tokens[span.positions] = media.format.filler_id
+
+    def drop_media(self) -> None:
+        self._slots_media.pop(self.slot, None)
 
     def choose_rope_factors(self) -> None:
         """Picks the factors for the present length. State computed with the others is void."""
@@ -55,6 +76,11 @@ class Sequence:
         return min(self._longest - self.length - 1, self.room_for_rope_factors)
 
     @property
+    def tokens_left(self) -> int:
+        """How many of its tokens have yet to be computed."""
+        return self.length - (self.computed or self.expected_hit or 0)
+
+    @property
     def generated(self) -> int:
         return self.length - self.prompt_length
 
@@ -70,6 +96,9 @@ class Sequence:
     @property
     def ends_with_next_token(self) -> bool:
         return self.length + 1 >= self._longest
+
+    def note_admission(self) -> None:
+        self.admitted_at = time.perf_counter()
 
     def next_chunk(self, length: int, logits: int, is_prompt: bool) -> Chunk:
         return Chunk(self.slot, self.computed, length, logits, is_prompt, self._is_long)
@@ -98,11 +127,14 @@ class Sequence:
         return tokens[: self.prompt_length], tokens[self.prompt_length :]
 
     def digest(self, index: int) -> bytes:
-        """Names a full page by every token up to its end. It is SHA-256, so a hit is a match."""
+        """Names a full page by all tokens and images up to its end. A SHA-256 hit is a match."""
         while (known := len(self._digests)) <= index:
             parent = self._digests[-1] if known else self._first_parent()
-            tokens = self._tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS]
-            self._digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            start, end = known * PAGE_TOKENS, (known + 1) * PAGE_TOKENS
+            content = self._tokens[start:end].tobytes()
+            if media := self.media:
+                content += media.digests_from(start, end)
+            self._digests.append(hashlib.sha256(parent + content).digest())
         return self._digests[index]
 
     def _first_parent(self) -> bytes:

@@ -15,8 +15,6 @@ from llm.frontend.request import Chat, Request
 from llm.frontend.text.template import ChatTemplate
 from llm.media import Media, Positions, Span
 
-MAX_IMAGES = 500
-
 _TYPED = "\U000f0000"  # The renderer puts it before each control token that a user has typed.
 
 
@@ -35,8 +33,6 @@ class PromptImages:
         check_tokens: Callable[[int], None],
     ) -> None:
         self._images = chat.images
-        if len(self._images) > MAX_IMAGES:
-            raise RequestError(f"A request may have {MAX_IMAGES} images.", chat.param)
         self._reader = reader
         self._format = reader.format
         self._scope = request.cache_scope
