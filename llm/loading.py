@@ -9,6 +9,7 @@ from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
+from llm.engine.image_encoder import ImageEncoder
 from llm.engine.loop import Engine
 from llm.engine.proposers.base import Proposer
 from llm.engine.proposers.draft_model import DraftModelProposer
@@ -30,6 +31,7 @@ from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, SlotTable
+from llm.vision_loading import load_vision
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
@@ -189,6 +191,7 @@ def load_model(
     else:
         runner, draft = loader.load(slot_count), None
     backend, context = runner.backend, runner.capacity.max_model_len
+    vision = load_vision(settings, loader.config, loader.checkpoint, tokenizer, backend)
     speculates = settings.speculation == "ngram" or (
         settings.speculation == "auto" and backend.is_batch_invariant
     )
@@ -210,6 +213,8 @@ def load_model(
         f"{_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
+    if loader.config.has_tower:
+        facts["Images"] = "read by the model's tower" if vision.encode else "refused"
     if draft:
         facts["Draft model"] = _describe_draft(draft.runner, settings)
     core = EngineCore(runner, settings.max_num_batched_tokens, proposers)
@@ -218,9 +223,15 @@ def load_model(
         facts["Prompt cache"] = f"up to {_size(disk.folder.budget)} in {disk.folder.path}"
     return Model(
         device=device,
-        engine=Engine(core),
+        engine=Engine(core, ImageEncoder(core, vision.encode) if vision.encode else None),
         jobs=JobFactory(
-            encoder, vocabulary, defaults, context, settings.max_reply_tokens, variables
+            encoder,
+            vocabulary,
+            defaults,
+            context,
+            settings.max_reply_tokens,
+            variables,
+            vision.reader,
         ),
         processor_factory=processor_factory,
         facts=facts,

@@ -10,6 +10,7 @@ from torch import Tensor
 from llm.cache.specs import KvState, RecurrentState, State
 from llm.layers.block import Layer, declared
 from llm.ops.attention import AttentionSpec
+from llm.ops.images import place_images
 from llm.ops.linear import logits
 from llm.ops.norm import Norm, rms_norm
 from llm.ops.rope import Rope, rotation
@@ -45,6 +46,7 @@ class Decoder:
     is_tied: bool
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
+    image_parts: int = 0  # Each of its first layers gets one part of a tower's embeddings.
     # Regular expressions for the tensors that are left unread on purpose: towers and MTP heads.
     skipped: tuple[str, ...] = ()
 
@@ -56,7 +58,9 @@ class Decoder:
         """A back end may wrap `run_layer`, to compile or launch a layer at a time."""
         context.rotations = {rope: rotation(context, rope) for rope in self.ropes}
         hidden = embed(context, self.embedding, self.embedding_scale)
-        for layer in self.executed_layers:
+        for index, layer in enumerate(self.executed_layers):
+            if index < self.image_parts:
+                hidden = place_images(context, hidden, index)
             hidden = run_layer(context, layer, hidden)
         x = rms_norm(context, hidden, self.final_norm)
         return logits(context, x, self.head, self.logit_scale, self.logit_soft_cap)

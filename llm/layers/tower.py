@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from llm.layers.block import Block, Layer, declared
-from llm.layers.network import run_layer
+from llm.layers.decoder import run_layer
 from llm.media import Embeddings, MediaInputs, Positions, Tile
 from llm.ops.images import blend_rows, from_host, merge_rows, standardize, to_host
 from llm.ops.linear import linear

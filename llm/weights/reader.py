@@ -10,7 +10,6 @@ from torch import Tensor
 
 from llm.errors import LoadError
 from llm.progress import with_progress
-from llm.weights.checkpoint import Checkpoint
 from llm.weights.quantized import Quantized, Weight, dense
 from llm.weights.specs import OUTPUT_MATRIX, Matrix, Part, StoredPart, Vector
 
@@ -21,10 +20,23 @@ _ROOTS = {
     "model.language_model.": "",
     "model.text_model.": "",
     "backbone.": "",
+    "bert.": "",
+    "roberta.": "",
+    "mpnet.": "",
+    "": "",  # It was saved without a head.
 }
+_OUTSIDE_THE_ROOT = (OUTPUT_MATRIX, "classifier.", "head.")
 # Older checkpoints store RoPE's frequencies, which follow from the config.
 _DERIVED = r".*rotary_emb\.inv_freq"
 _NAMES_IN_A_MESSAGE = 3
+
+
+class Tensors(Protocol):
+    """A checkpoint, or a part of one."""
+
+    def tensor_names(self) -> Collection[str] | None: ...
+
+    def read(self, name: str) -> Weight: ...
 
 
 class WeightStore(Protocol):
@@ -40,8 +52,8 @@ class DeclaredWeights:
     matrices: list[Matrix]
     vectors: list[Vector]
     embedding: Matrix
-    head: Matrix
-    is_tied: bool  # Without an output matrix of its own, the model uses the embedding.
+    head: Matrix | None = None  # The output matrix, of a model that generates.
+    is_tied: bool = False  # Without an output matrix of its own, the model uses the embedding.
     skipped: tuple[str, ...]  # Regular expressions, found in the names of tensors left on purpose.
 
 
@@ -50,7 +62,7 @@ def check_tensor_names(weights: DeclaredWeights, names: Collection[str]) -> None
     _Reader(weights, names).refuse_mismatch()
 
 
-def read_weights(weights: DeclaredWeights, checkpoint: Checkpoint, store: WeightStore) -> None:
+def read_weights(weights: DeclaredWeights, checkpoint: Tensors, store: WeightStore) -> None:
     """Sets the `data` of every declared weight, from a checkpoint whose files are fetched."""
     reader = _Reader(weights, checkpoint.tensor_names() or ())
     reader.refuse_mismatch()
@@ -66,7 +78,7 @@ class _Reader:
         stored = [layout[0].name for layout in weights.embedding.layouts]
         roots = (root for root in _ROOTS for name in stored if root + name in names)
         self._root = next(roots, "model.")
-        has_head = self._full_name(weights.head.layouts[0][0].name) in names
+        has_head = weights.head and self._full_name(weights.head.layouts[0][0].name) in names
         self._shares_embedding = weights.is_tied and not has_head
         self._matrices = [
             matrix
@@ -74,7 +86,7 @@ class _Reader:
             if not (matrix is weights.head and self._shares_embedding)
         ]
 
-    def read(self, checkpoint: Checkpoint, store: WeightStore) -> None:
+    def read(self, checkpoint: Tensors, store: WeightStore) -> None:
         weights = self._weights
         for vector in weights.vectors:
             vector.data = store.vector(self._vector(checkpoint, vector))
@@ -83,7 +95,7 @@ class _Reader:
         matrices = [each for each in self._matrices if not (shares and each is weights.head)]
         for matrix in with_progress(matrices, "Loading weights", "matrix"):
             matrix.data = store.matrix(matrix, self._stack(checkpoint, matrix))
-        if shares:
+        if shares and weights.head:
             weights.head.data = weights.embedding.data
 
     def refuse_mismatch(self) -> None:
@@ -107,31 +119,32 @@ class _Reader:
             )
 
     def _full_name(self, name: str, index: int = 0) -> str:
-        prefix = _ROOTS[self._root] if name.startswith(OUTPUT_MATRIX) else self._root
+        prefix = _ROOTS[self._root] if name.startswith(_OUTSIDE_THE_ROOT) else self._root
         return prefix + name.format(index)
 
     def _layout(self, matrix: Matrix) -> tuple[Part, ...]:
         stored = (each for each in matrix.layouts if self._full_name(each[0].name) in self._names)
         return next(stored, matrix.layouts[0])
 
-    def _head_is_a_copy(self, checkpoint: Checkpoint) -> bool:
+    def _head_is_a_copy(self, checkpoint: Tensors) -> bool:
+        assert self._weights.head
         [[head]], [[embedding]] = (
             self._stack(checkpoint, each) for each in (self._weights.head, self._weights.embedding)
         )
         return head.bias is None and _are_equal(head.weight, embedding.weight)
 
-    def _vector(self, checkpoint: Checkpoint, vector: Vector) -> Tensor:
+    def _vector(self, checkpoint: Tensors, vector: Vector) -> Tensor:
         if vector.name:
             values = _read_dense(checkpoint, self._full_name(vector.name), vector.shape).float()
         else:
             values = torch.ones(vector.shape)
         return (vector.transform(values) if vector.transform else values).flatten()
 
-    def _stack(self, checkpoint: Checkpoint, matrix: Matrix) -> Iterator[list[StoredPart]]:
+    def _stack(self, checkpoint: Tensors, matrix: Matrix) -> Iterator[list[StoredPart]]:
         parts = (self._part(checkpoint, part, matrix.count) for part in self._layout(matrix))
         return map(list, zip(*parts, strict=True))
 
-    def _part(self, checkpoint: Checkpoint, part: Part, count: int) -> Iterator[StoredPart]:
+    def _part(self, checkpoint: Tensors, part: Part, count: int) -> Iterator[StoredPart]:
         """For each matrix of a stack. A tensor that holds them all is read once."""
         if "{}" in part.name:
             stored: Iterator[StoredPart] = (
@@ -146,7 +159,7 @@ class _Reader:
                 bias = None if bias is None else bias[part.rows]
             yield StoredPart(weight, bias)
 
-    def _stored(self, checkpoint: Checkpoint, part: Part, index: int) -> StoredPart:
+    def _stored(self, checkpoint: Tensors, part: Part, index: int) -> StoredPart:
         weight = _read_matrix(checkpoint, self._full_name(part.name, index), part)
         if part.bias and (name := self._full_name(part.bias, index)) in self._names:
             return StoredPart(weight, _read_dense(checkpoint, name, tuple(weight.shape[:-1])))
@@ -162,7 +175,7 @@ def _unstacked(whole: StoredPart) -> Iterator[StoredPart]:
             yield StoredPart(weight[index], None if bias is None else bias[index])
 
 
-def _read_matrix(checkpoint: Checkpoint, name: str, part: Part) -> Weight:
+def _read_matrix(checkpoint: Tensors, name: str, part: Part) -> Weight:
     weight, shape = checkpoint.read(name), part.shape
     if isinstance(weight, Tensor):
         transposed = (*shape[:-2], shape[-1], shape[-2])
@@ -173,7 +186,7 @@ def _read_matrix(checkpoint: Checkpoint, name: str, part: Part) -> Weight:
     return part.view(dense(weight)) if part.view else weight
 
 
-def _read_dense(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
+def _read_dense(checkpoint: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
     _check_shape(name, weight := checkpoint.read(name), shape)
     return dense(weight)
 

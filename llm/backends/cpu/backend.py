@@ -11,6 +11,7 @@ from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler, score_rows
 from llm.backends.cpu.state import SharedState, kv_bytes
 from llm.backends.cpu.thread_pool import ThreadPool, shared_pool
+from llm.backends.cpu.tower import CpuTowerRunner
 from llm.backends.cpu.workspace import Workspace
 from llm.backends.rounding import warn_if_wider
 from llm.cache.layout import CacheLayout
@@ -20,6 +21,7 @@ from llm.errors import LoadError
 from llm.layers.block import declared
 from llm.layers.decoder import Decoder
 from llm.layers.mla import LatentAttention
+from llm.layers.tower import Tower
 from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
@@ -148,6 +150,9 @@ class CpuBackend:
 
     def score_rows(self, requests: list[ScoreRequest]) -> list[Scores]:
         return score_rows(self._library, self._pool, requests)
+
+    def tower_runner(self, tower: Tower) -> CpuTowerRunner:
+        return CpuTowerRunner(tower, self._library, self._pool)
 
     def _forward(self, tokens: int, emit: Callable[[Call], None]) -> Workspace:
         context = KernelContext(KERNELS, self._library, self._state, tokens, emit)

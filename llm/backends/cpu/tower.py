@@ -35,10 +35,10 @@ _FEWEST_TASKS_A_THREAD = 2
 class CpuTowerRunner:
     """A tile is a step of one chunk. Its tokens are the patches, and its logits the merged rows."""
 
-    def __init__(self, tower: Tower, library: KernelLibrary, pool: ThreadPool, bits: int) -> None:
+    def __init__(self, tower: Tower, library: KernelLibrary, pool: ThreadPool) -> None:
         _refuse_unfit_shapes(tower, library)
         self._tower = tower
-        self.store = PanelStore(library, pool, bits)
+        self.store = PanelStore(library, pool, bits=16)
         self._library = library
         self._pool = pool
         self._state = SharedState(
