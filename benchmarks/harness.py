@@ -12,7 +12,8 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import Self
 
@@ -45,6 +46,14 @@ class Server:
     url: str
     pid: int
     ready_s: float
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def with_key(self, key: str) -> Self:
+        return replace(self, headers={"Authorization": f"Bearer {key}"})
+
+    def open(self, path: str, body: bytes | None = None, method: str | None = None) -> HTTPResponse:
+        request = urllib.request.Request(self.url + path, body, self.headers, method=method)
+        return urllib.request.urlopen(request)
 
     def bench(self, workloads: str, *flags: str) -> Figures:
         """The figures of `hotslot bench`, named `workload.figure`."""
@@ -53,17 +62,17 @@ class Server:
         return {f"{name}.{key}": value for name in results for key, value in results[name].items()}
 
     def metric(self, name: str, label: str = "") -> float:
-        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+        with self.open("/metrics") as response:
             lines = response.read().decode().splitlines()
-        [line] = (each for each in lines if each.startswith(f"hotslot_{name}{{") and label in each)
+        [line] = (each for each in lines if re.match(f"hotslot_{name}[{{ ].*{label}", each))
         return float(line.split()[-1])
 
     def peak_resident_mb(self) -> float:
         return self.memory_mb("VmHWM")
 
-    def memory_mb(self, field: str) -> float:
+    def memory_mb(self, figure: str) -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+        return int(status.split(f"{figure}:")[1].split()[0]) * 1024 / 1e6
 
 
 def serving(model: str, *flags: str) -> AbstractContextManager[Server]:

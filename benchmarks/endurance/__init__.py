@@ -1,1 +1,1 @@
-"""Whether a server stays correct, and its size, under a burst, reloads and a long soak."""
+"""Whether a server stays fair, correct and its size, whatever its clients do."""

@@ -65,32 +65,40 @@ class Result:
 
 
 def bodies(server: Server, cases: Iterable[Case]) -> Iterator[Result]:
-    _warm_up(server)
+    warm_up(server)
     for case in cases:
         yield _measure(server, case)
 
 
-def send(url: str, case: Case, body: bytes | None, stored_id: str = "") -> tuple[int, int]:
-    """Returns the status and the size of the reply. Deletes the response if it was stored."""
-    with closing(HTTPConnection(url.removeprefix("http://"), timeout=600)) as connection:
-        path = case.path.replace(STORED_ID, stored_id)
+def send(server: Server, case: Case, body: bytes | None, stored_id: str = "") -> tuple[int, int]:
+    """Returns the status and the size of the reply. Deletes the responses that were stored."""
+    if stored_id:
+        body = body and body.replace(STORED_ID.encode(), stored_id.encode())
+    with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=600)) as connection:
+        path, headers = case.path.replace(STORED_ID, stored_id), server.headers | case.headers
         with suppress(ConnectionError):  # The refusal may come before all is sent.
-            connection.request("POST" if body else "GET", path, body, case.headers)
+            connection.request("POST" if body else "GET", path, body, headers)
         with connection.getresponse() as response:
             if case.leaves:
                 next((line for line in response if line.startswith(b"data:")), None)
                 return response.status, 0
             nbytes = sum(map(len, iter(lambda: response.read(1 << 20), b"")))
-    _delete(url, response.headers["X-Request-Id"])
+    for request_id in filter(None, [response.headers["X-Request-Id"], stored_id]):
+        with suppress(urllib.error.HTTPError):
+            server.open(f"/v1/responses/resp_{request_id}", method="DELETE").close()
     return response.status, nbytes
 
 
+def stored_id_of(server: Server, case: Case) -> str:
+    """Creates the response that a case refers to, if it has one."""
+    if not case.stored:
+        return ""
+    with server.open("/v1/responses", case.stored()) as response:
+        return json.load(response)["id"].removeprefix("resp_")
+
+
 def _measure(server: Server, case: Case) -> Result:
-    body, stored_id = case.body() if case.body else None, ""
-    if case.stored:
-        with urllib.request.urlopen(f"{server.url}/v1/responses", case.stored()) as response:
-            stored_id = json.load(response)["id"].removeprefix("resp_")
-        body = body and body.replace(STORED_ID.encode(), stored_id.encode())
+    body, stored_id = case.body() if case.body else None, stored_id_of(server, case)
     is_streaming, is_over = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as threads:
         try:
@@ -101,12 +109,12 @@ def _measure(server: Server, case: Case) -> Result:
             for process in _processes(server):
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets VmHWM.
             before, started = _memory_mb(server, "VmRSS"), time.perf_counter()
-            status, reply_bytes = send(server.url, case, body, stored_id)
+            status, reply_bytes = send(server, case, body, stored_id)
             took = time.perf_counter() - started
             time.sleep(0.1)  # Freeing what the request held can delay others too.
         finally:
             is_over.set()
-    result = Result(
+    return Result(
         case=case,
         status=status,
         body_mb=len(body or b"") / 1e6,
@@ -118,23 +126,14 @@ def _measure(server: Server, case: Case) -> Result:
         stream_s=stream.result(),
         took_s=took,
     )
-    if stored_id:
-        _delete(server.url, stored_id)
-    return result
 
 
-def _warm_up(server: Server) -> None:
+def warm_up(server: Server) -> None:
     """Fills the KV cache, and has the server build what it builds on first use."""
     prompts = [random.Random(seed).choices(range(100, 16000), k=CONTEXT - 32) for seed in (1, 2)]
     fields = {"max_tokens": 1, "logprobs": 1, "guided_regex": "a+"}
     body = json.dumps({"prompt": prompts} | fields).encode()
-    urllib.request.urlopen(f"{server.url}/v1/completions", body).close()
-
-
-def _delete(url: str, request_id: str) -> None:
-    request = urllib.request.Request(f"{url}/v1/responses/resp_{request_id}", method="DELETE")
-    with suppress(urllib.error.HTTPError):
-        urllib.request.urlopen(request).close()
+    server.open("/v1/completions", body).close()
 
 
 def _slowest_health(url: str, is_over: threading.Event) -> float:

@@ -35,5 +35,4 @@ async def burst(server: Server, connections: int) -> tuple[Counter[str], float]:
                 outcomes = await asyncio.gather(*(ask(http, server.url, body) for body in bodies))
             finally:
                 is_over.set()
-    verdicts = ("wrong" if v == "whole" and text != expected else v for v, text in outcomes)
-    return Counter(verdicts), slowest.result()
+    return Counter(each.verdict_beside(expected) for each in outcomes), slowest.result()

@@ -1,19 +1,33 @@
 """One chat request, and a verdict on how it ended."""
 
 import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
+
+KEYS = {name: name.ljust(16, "0") for name in ("heavy", "light", "mixed", "large")}
 
 
 class Outcome(NamedTuple):
     verdict: str  # whole, refused, bad request, or else what went wrong
     text: str = ""
 
+    def verdict_beside(self, expected: str) -> str:
+        return "wrong" if self.verdict == "whole" and self.text != expected else self.verdict
 
-def session() -> aiohttp.ClientSession:
-    timeout = aiohttp.ClientTimeout(total=600)
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+
+def write_keys(folder: Path) -> Path:
+    (path := folder / "keys").write_text("".join(f"{name} {key}\n" for name, key in KEYS.items()))
+    return path
+
+
+def session(key: str = "none") -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=600),
+        headers={"Authorization": f"Bearer {key}"},
+    )
 
 
 def chat(text: str, **fields: Any) -> dict[str, Any]:

@@ -5,8 +5,6 @@ import json
 from collections import Counter
 from pathlib import Path
 
-import aiohttp
-
 from benchmarks.endurance.client import ask, chat, session
 from benchmarks.harness import Server
 
@@ -19,7 +17,11 @@ def write_config(path: Path, model: str, number: int = 0, has_extra: bool = Fals
     lines += [f"model = {json.dumps(model)}", f"max_model_len = {512 + number % 2}"]
     lines += [f"graph_queue_size = {8 if has_extra else 16}"]
     lines += ["[models.extra]", f"model = {json.dumps(model)}", "max_model_len = 512"] * has_extra
-    path.with_suffix(".new").write_text("\n".join(lines))
+    replace_file(path, "\n".join(lines))
+
+
+def replace_file(path: Path, text: str) -> None:
+    path.with_suffix(".new").write_text(text)
     path.with_suffix(".new").replace(path)
 
 
@@ -37,8 +39,8 @@ async def reloads(
 
     async def keep_asking(client: int, is_over: asyncio.Event) -> None:
         while not is_over.is_set():
-            verdict, text = await ask(http, server.url, bodies[client] | {"stream": client % 2 > 0})
-            verdicts["wrong" if verdict == "whole" and text != expected[client] else verdict] += 1
+            outcome = await ask(http, server.url, bodies[client] | {"stream": client % 2 > 0})
+            verdicts[outcome.verdict_beside(expected[client])] += 1
 
     async def run(numbers: range) -> float:
         is_over = asyncio.Event()
@@ -51,7 +53,7 @@ async def reloads(
                 await apply(number)
             is_over.set()
         await apply(numbers.stop)  # So that each size is that of a model with an empty cache.
-        await _until_retired(http, server)
+        await until_retired(server)
         return server.memory_mb("VmRSS")
 
     async with session() as http:
@@ -60,10 +62,7 @@ async def reloads(
         return verdicts, [before, await run(range(4, 4 + rounds))]
 
 
-async def _until_retired(http: aiohttp.ClientSession, server: Server) -> None:
+async def until_retired(server: Server) -> None:
     async with asyncio.timeout(300):
-        while True:
-            async with http.get(f"{server.url}/metrics") as response:
-                if "\nhotslot_models_retiring 0.0" in await response.text():
-                    return
+        while await asyncio.to_thread(server.metric, "models_retiring"):
             await asyncio.sleep(0.05)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from benchmarks.endurance.answers import answers
 from benchmarks.endurance.burst import burst
+from benchmarks.endurance.client import write_keys
 from benchmarks.endurance.reloads import reloads, write_config
 from benchmarks.endurance.soak import soak
 from benchmarks.harness import HOTSLOT, launched, serving
@@ -28,3 +30,10 @@ async def test_reloads_lose_no_request_and_leave_no_memory(tiny, tmp_path):
         verdicts, (before, after) = await reloads(server, config, str(tiny), rounds=3, clients=20)
     assert set(verdicts) == {"whole"}
     assert after < 1.1 * before
+
+
+async def test_answers_are_the_same_when_keys_share_the_steps(tiny, tmp_path):
+    flags = "--api-key-file", str(write_keys(tmp_path)), "--max-num-batched-tokens", "600"
+    with serving(str(tiny), *flags) as server:
+        lengths = [900, 10, 700, 33, 1, 640, 64, 300]
+        assert await answers(server, lengths, spread_seconds=0.01) == {"same": len(lengths)}
