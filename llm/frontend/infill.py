@@ -1,13 +1,13 @@
 """Fill-in-the-middle: lays out the code around a gap with the model's own marker tokens."""
 
+from array import array
 from dataclasses import dataclass
-from itertools import chain, takewhile
-
-from tokenizers import Tokenizer
+from itertools import chain
 
 from llm.errors import RequestError
 from llm.frontend.request import Infill, SourceFile
-from llm.frontend.text.vocabulary import Vocabulary
+from llm.frontend.text.pieces import PieceEncoder, TokenIds, TooManyTokensError
+from llm.frontend.text.vocabulary import Vocabulary, without_added_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +68,11 @@ class InfillEncoder:
         own = chain(*((each.prefix, each.suffix, each.middle) for each in _FAMILIES))
         self.end_tokens = frozenset(self._tokens(*own, *_REPOSITORY, *_FILE, *_ENDS))
 
-    def encode(self, infill: Infill, limit: int) -> list[int]:
-        """Encodes the prompt. If it `truncates`, it is cut to `limit` tokens."""
+    def encode(self, infill: Infill, limit: int, most: int | None = None) -> TokenIds:
+        """Encodes the prompt. If it `truncates`, it is cut to `limit` tokens.
+
+        Otherwise it raises `TooManyTokensError` once it has over `most` and more text to go.
+        """
         if not (markers := self._markers):
             raise RequestError(
                 "This model has no fill-in-the-middle tokens, so it cannot use the text after "
@@ -77,26 +80,31 @@ class InfillEncoder:
                 infill.param,
                 "unsupported_parameter",
             )
-        start = self._text.start_tokens if infill.add_special_tokens else []
-        room = max(0, limit - len(start) - 3) if infill.truncates else None
-        prefix, suffix = self._around_gap(infill, room)
-        files = self._files(infill.files, None if room is None else room - len(prefix + suffix))
+        start = self._vocabulary.pieces.start_tokens if infill.add_special_tokens else array("i")
+        if infill.truncates:
+            room = max(0, limit - len(start) - 3)
+            prefix, suffix = self._around_gap(infill, room)
+            files = self._files(infill.files, room=room - len(prefix) - len(suffix))
+        else:
+            prefix = self._text.opening(infill.prefix, most)
+            suffix = self._text.following(infill.suffix, most)
+            files = self._files(infill.files, most=most)
         prefix = self._tokens(markers.prefix) + prefix
         suffix = self._tokens(markers.suffix) + suffix
         code = suffix + prefix if markers.is_suffix_first else prefix + suffix
         return start + files + code + self._tokens(markers.middle)
 
-    def _around_gap(self, infill: Infill, room: int | None) -> tuple[list[int], list[int]]:
+    def _around_gap(self, infill: Infill, room: int) -> tuple[TokenIds, TokenIds]:
         """Keeps what is nearest to the gap. If both sides are long, the suffix gets a quarter."""
-        if room is None:
-            return self._text.opening(infill.prefix), self._text.following(infill.suffix)
         characters = room * _MOST_CHARACTERS_A_TOKEN
         prefix = self._text.opening(infill.prefix[max(0, len(infill.prefix) - characters) :])
         suffix = self._text.following(infill.suffix[:characters])
         suffix = suffix[: max(room // 4, room - len(prefix))]
         return prefix[max(0, len(prefix) + len(suffix) - room) :], suffix
 
-    def _files(self, files: tuple[SourceFile, ...], room: int | None) -> list[int]:
+    def _files(
+        self, files: tuple[SourceFile, ...], room: int | None = None, most: int | None = None
+    ) -> TokenIds:
         """Lays out the last files that fit, as in a repository that ends with the edited file."""
         head = self._repository and self._repository + self._text.following("project\n")
         tail = self._file and self._file + self._text.following("current\n")
@@ -105,22 +113,28 @@ class InfillEncoder:
             text = "\n".join([file.name, file.text.removesuffix("\n"), ""])
             if room is not None and len(text) > room * _MOST_CHARACTERS_A_TOKEN:
                 break
-            tokens = self._file + self._text.following(text)
+            if most is not None and size > most:
+                raise TooManyTokensError
+            tokens = self._file + self._text.following(text, most)
             size += len(tokens)
             if room is not None and size > room:
                 break
             kept.append(tokens)
-        return [*head, *chain(*reversed(kept)), *tail] if kept else []
+        laid_out = array("i")
+        for tokens in (head, *reversed(kept), tail) if kept else ():
+            laid_out += tokens
+        return laid_out
 
     def _has(self, markers: _Markers) -> bool:
         return len(self._tokens(markers.prefix, markers.suffix)) == 2 and (
             markers.middle is None or bool(self._tokens(markers.middle))
         )
 
-    def _tokens(self, *spellings: str | None) -> list[int]:
+    def _tokens(self, *spellings: str | None) -> TokenIds:
         """Returns the tokens of those spellings that the model has."""
         found = map(self._vocabulary.tokenizer.token_to_id, filter(None, spellings))
-        return [token for token in found if token is not None and token < self._vocabulary.size]
+        size = self._vocabulary.size
+        return array("i", (token for token in found if token is not None and token < size))
 
 
 class _TextEncoder:
@@ -131,23 +145,21 @@ class _TextEncoder:
         tokenizer, added = vocabulary.tokenizer, vocabulary.added_tokens
         # Some vocabularies add runs of whitespace, which are ordinary text.
         self._control = {token for text, token in added.items() if text.strip(" ▁\t\r\n")}
-        self._without_added = Tokenizer(tokenizer.model)
-        self._without_added.normalizer = tokenizer.normalizer
-        self._without_added.pre_tokenizer = tokenizer.pre_tokenizer
-        probe = tokenizer.encode("a")
-        self.start_tokens = probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
+        self._without_added = PieceEncoder(without_added_tokens(tokenizer))
         # SentencePiece puts a space before a text, which would shift the code after a marker.
         adds_space = tokenizer.encode("a", add_special_tokens=False).tokens != ["a"]
         self._anchor = _ANCHOR if adds_space else ""
         self._anchor_length = len(self.opening(self._anchor))
 
-    def opening(self, text: str) -> list[int]:
+    def opening(self, text: str, most: int | None = None) -> TokenIds:
         """Encodes the start of a document."""
-        tokens = self._vocabulary.encode(text)
-        if not self._control.isdisjoint(tokens):
-            tokens = self._without_added.encode_batch_fast([text])[0].ids
+        tokens = self._vocabulary.pieces.encode(text, most)
+        if any(token in self._control for token in tokens):
+            del tokens
+            return self._without_added.encode(text, most)
         return tokens
 
-    def following(self, text: str) -> list[int]:
+    def following(self, text: str, most: int | None = None) -> TokenIds:
         """Encodes text from the middle of a document."""
-        return self.opening(self._anchor + text)[self._anchor_length :]
+        tokens = self.opening(self._anchor + text, most and most + self._anchor_length)
+        return tokens[self._anchor_length :]

@@ -1,7 +1,10 @@
 """Turns a request into jobs, or refuses it before it takes a slot."""
 
 import random
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -16,6 +19,8 @@ from llm.frontend.job import Job, LogitBias
 from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.template_variables import with_template_variables
+from llm.frontend.text.decoding import decoded_pieces
+from llm.frontend.text.pieces import LONGEST_RUN, TokenIds, TooManyTokensError, UnbrokenTextError
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.reply_syntax import reply_syntax
 from llm.frontend.text.template import ChatTemplate
@@ -28,6 +33,11 @@ _GREEDY_BELOW = 1e-5
 # Each choice gets its own copy of an echoed prompt. These bound the copies beyond the first.
 MAX_REPEATED_TOKENS = 1 << 20
 MAX_REPEATED_CHARACTERS = 8 << 20
+# A token can stand for hundreds of characters. This bounds the text of a request's echoed ids.
+MAX_DECODED_CHARACTERS = 32 << 20
+# A prompt of up to this many contexts is counted to its end, so that a client learns what to cut.
+_COUNTED_CONTEXTS = 4
+_IDS_AT_A_TIME = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,8 @@ class JobFactory:
             if source != last_source:
                 last_source, grammar = source, self.grammars.compile(source) if source else None
             pending.append(PendingJob(job, grammar))
+        if request.echo:
+            pending = self._with_echoes(pending, request.prompts)
         _refuse_huge_echo([each.job for each in pending], request.n)
         return pending
 
@@ -117,18 +129,18 @@ class JobFactory:
                 forbidden = None if syntax.calls else template.calls
                 source = GrammarSource(syntax, request.constraint, forbidden)
         elif isinstance(prompt, Infill):
-            self._refuse_huge(prompt, needs_model and not prompt.truncates)
-            tokens = self._infill.encode(prompt, self._prompt_limit(request))
+            with self._bounded(prompt, needs_model and not prompt.truncates) as most:
+                tokens = self._infill.encode(prompt, self._prompt_limit(request), most)
         else:
-            self._refuse_huge(prompt, needs_model)
-            tokens = self._raw_tokens(prompt)
+            with self._bounded(prompt, needs_model) as most:
+                tokens = self._raw_tokens(prompt, most)
         if request.constraint and not source:
             source = GrammarSource(syntax, request.constraint)
         if needs_model:
             self._check_tokens(tokens, request.max_tokens != 0, prompt.param)
         room = min(self.max_model_len - len(tokens), self._max_reply_tokens) if needs_model else 0
         job = Job(
-            prompt=np.array(tokens, np.int32),
+            prompt=np.frombuffer(tokens, np.int32),
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             min_tokens=request.min_tokens,
             cache_scope=request.cache_scope,
@@ -139,7 +151,6 @@ class JobFactory:
             continues_text=not isinstance(prompt, Chat) or prompt.ending == "continue",
             syntax=syntax,
             reasoning_budget=request.reasoning_budget if syntax.reasoning else None,
-            echo=self._text_of(prompt, tokens) if request.echo else None,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
             **shared,
@@ -148,10 +159,10 @@ class JobFactory:
 
     def _chat_tokens(
         self, chat: Chat, template: ChatTemplate, request: Request, needs_model: bool
-    ) -> list[int]:
-        def encode(kept: Chat) -> list[int]:
-            self._refuse_huge(kept, needs_model or chat.truncates)
-            return self.encoder.encode(kept, template)
+    ) -> TokenIds:
+        def encode(kept: Chat) -> TokenIds:
+            with self._bounded(kept, needs_model or chat.truncates) as most:
+                return self.encoder.encode(kept, template, most)
 
         if not chat.truncates:
             return encode(chat)
@@ -161,20 +172,51 @@ class JobFactory:
         reply_tokens = min(request.max_tokens or self.max_model_len, self._max_reply_tokens)
         return prompt_limit(self.max_model_len, reply_tokens)
 
-    def _raw_tokens(self, prompt: RawPrompt) -> list[int]:
-        if isinstance(prompt.content, str):
-            return self.vocabulary.encode(prompt.content, prompt.add_special_tokens)
-        self.vocabulary.check(prompt.content, prompt.param)
-        return list(prompt.content)
+    def _raw_tokens(self, prompt: RawPrompt, most: int | None) -> TokenIds:
+        if isinstance(content := prompt.content, str):
+            return self.vocabulary.pieces.encode(content, most, prompt.add_special_tokens)
+        self.vocabulary.check(content, prompt.param)
+        tokens = array("i")
+        for start in range(0, len(content), _IDS_AT_A_TIME):  # One call would hold the GIL.
+            tokens.extend(content[start : start + _IDS_AT_A_TIME])
+        return tokens
 
-    def _text_of(self, prompt: Prompt, tokens: list[int]) -> str:
-        if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
-            return prompt.content
-        text: str = self.vocabulary.tokenizer.decode(tokens, skip_special_tokens=False)
-        return text
+    def _with_echoes(
+        self, pending: list[PendingJob], prompts: tuple[Prompt, ...]
+    ) -> list[PendingJob]:
+        echoing, decoded = [], 0
+        for each, prompt in zip(pending, prompts, strict=True):
+            if isinstance(prompt, RawPrompt) and isinstance(prompt.content, str):
+                pieces = [prompt.content]
+            else:
+                pieces = []
+                for piece in decoded_pieces(self.vocabulary.tokenizer, each.job.prompt):
+                    if (decoded := decoded + len(piece)) > MAX_DECODED_CHARACTERS:
+                        message = f"Token ids may stand for {MAX_DECODED_CHARACTERS} characters."
+                        raise RequestError(message, prompt.param)
+                    pieces.append(piece)
+            echoing.append(replace(each, job=replace(each.job, echo="".join(pieces))))
+        return echoing
+
+    @contextmanager
+    def _bounded(self, prompt: Prompt, must_fit: bool) -> Iterator[int | None]:
+        """Yields the most tokens that are worth counting, and refuses a prompt that has more."""
+        self._refuse_huge(prompt, must_fit)
+        most = _COUNTED_CONTEXTS * self.max_model_len
+        try:
+            yield most if must_fit else None
+        except TooManyTokensError:
+            raise self._too_long(f"at least {most}", prompt.param) from None
+        except UnbrokenTextError:
+            raise RequestError(
+                f"The {prompt.param} has a run of over {LONGEST_RUN} characters that "
+                "this model's tokenizer can only read whole. Shorten the run, or break it up.",
+                prompt.param,
+                "context_length_exceeded",
+            ) from None
 
     def _refuse_huge(self, prompt: Prompt, needs_model: bool) -> None:
-        """Refuses a prompt by its length alone. Tokenizing takes hundreds of bytes a token."""
+        """Refuses a prompt by its length alone, before it is rendered."""
         characters = len(
             prompt.content if isinstance(prompt, RawPrompt) else msgspec.json.encode(prompt)
         )
@@ -184,13 +226,13 @@ class JobFactory:
             message = f"A prompt may have {MAX_CHARACTERS} characters."
             raise RequestError(message, prompt.param, "context_length_exceeded")
 
-    def _check_tokens(self, tokens: list[int], has_reply: bool, param: str) -> None:
+    def _check_tokens(self, tokens: TokenIds, has_reply: bool, param: str) -> None:
         if not tokens:
             raise RequestError("The prompt is empty.", param)
         longest = self.max_model_len - 1 if has_reply else self.max_model_len
         if len(tokens) > longest:
             raise self._too_long(str(len(tokens)), param)
-        if (highest := max(tokens)) >= self.vocabulary.size:
+        if (highest := int(np.asarray(tokens).max())) >= self.vocabulary.size:
             token = self.vocabulary.tokenizer.id_to_token(highest)
             raise RequestError(f"The model has no embedding for the token {token}.", param)
 

@@ -9,6 +9,7 @@ import msgspec
 
 from llm.errors import RequestError
 from llm.frontend.request import INSTRUCTION_ROLES, Chat, Message
+from llm.frontend.text.pieces import TokenIds
 
 _MOST_REPLY_ROOM = 4096
 # Few texts have more, so the first try usually bounds the search.
@@ -21,7 +22,7 @@ def prompt_limit(context: int, reply_tokens: int) -> int:
     return context - max(1, min(reply_tokens, context // 4, _MOST_REPLY_ROOM))
 
 
-def encode_truncated(chat: Chat, encode: Callable[[Chat], list[int]], limit: int) -> list[int]:
+def encode_truncated(chat: Chat, encode: Callable[[Chat], TokenIds], limit: int) -> TokenIds:
     """Encodes as many of the newest turns as fit in `limit` tokens.
 
     The opening instructions and the newest turn stay even if they alone are over the limit.
@@ -33,7 +34,7 @@ def encode_truncated(chat: Chat, encode: Callable[[Chat], list[int]], limit: int
     cuts = _stable_cuts(_turn_starts(messages, first), offsets, stride=limit // 2 + 1)
 
     @cache
-    def encode_from(cut: int) -> list[int]:
+    def encode_from(cut: int) -> TokenIds:
         return encode(msgspec.structs.replace(chat, messages=messages[:first] + messages[cut:]))
 
     def fits(cut: int) -> bool:

@@ -11,6 +11,8 @@ from llm.frontend.request import Chat, Infill, Request
 
 _PIECE_BYTES = 512
 _NEWEST_MARKS = 32
+# Marks are made on the event loop. This much of a prompt fills a context of a million tokens.
+_MOST_BYTES = 4 << 20
 # Less than this share of a prompt is not worth a longer line.
 _LEAST_SHARE = 0.1
 _MOST_MARKS = 200_000
@@ -29,10 +31,12 @@ def marks_of(request: Request) -> list[Mark]:
     running = hashlib.blake2b(request.cache_scope.encode(), digest_size=8)
     prefixes, size = [], 0
     for part in _parts(request):
-        for start in range(0, len(part), _PIECE_BYTES):
+        for start in range(0, min(len(part), _MOST_BYTES - size), _PIECE_BYTES):
             running.update(piece := part[start : start + _PIECE_BYTES])
             size += len(piece)
             prefixes.append((running.digest(), size))
+        if size >= _MOST_BYTES:
+            break
     return [
         Mark(digest, end / size)
         for number, (digest, end) in enumerate(prefixes, 1)

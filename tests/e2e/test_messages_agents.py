@@ -347,3 +347,6 @@ def test_a_long_prompt_is_refused_in_the_words_that_agents_parse(scripted, strea
     message = raised.value.body["error"]["message"]
     assert message.startswith(f"prompt is too long: {count} tokens > 4095 maximum")
     assert refusal(scripted, user("a " * 10**6)).startswith("prompt is too long. ")
+    partly_counted = refusal(scripted, user("1 " * 50_000))
+    assert partly_counted.startswith("prompt is too long. ")
+    assert "at least 16384 tokens" in partly_counted

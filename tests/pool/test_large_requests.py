@@ -4,18 +4,22 @@ import asyncio
 import threading
 import tracemalloc
 from contextlib import aclosing
+from pkgutil import resolve_name
 
 import pytest
 
 from llm.errors import RequestError
+from llm.frontend import job_factory
 from llm.frontend.events import Echo, Finished
 from llm.frontend.job_factory import MAX_REPEATED_TOKENS
-from llm.frontend.request import Constraint, RawPrompt, Request, Sampling
-from llm.frontend.text.vocabulary import Vocabulary
+from llm.frontend.request import Chat, Constraint, Message, RawPrompt, Request, Sampling, ToolCall
+from llm.frontend.text import pieces
+from llm.frontend.text.template_messages import MAX_ARGUMENT_VALUES
 from pool.local_model import LocalModel
 from pool.settings import ModelSettings
 from tests.support.engine import DEADLINE
 from tests.support.models import SMOL_VOCAB
+from tests.support.tokenizer_kinds import runs
 
 
 @pytest.fixture
@@ -55,23 +59,103 @@ async def test_prompts_and_choices_share_one_copy_of_each_large_field(model):
     assert (many - few) / 256 < 16_000  # One copy of the bias takes 2,600,000 bytes.
 
 
-async def test_tokenizing_stops_when_the_client_leaves(model, monkeypatch):
-    entered, left, encoded, encode = threading.Event(), threading.Event(), [], Vocabulary.encode
+def said(text, **fields):
+    return Chat((Message("user", text),), **fields)
 
-    def held(vocabulary, text, *arguments):
-        encoded.append(text)
-        entered.set()
-        assert left.wait(DEADLINE)
-        return encode(vocabulary, text, *arguments)
 
-    monkeypatch.setattr(Vocabulary, "encode", held)
-    client = asyncio.create_task(events_of(model, Request(prompts=(RawPrompt("a"),) * 100)))
+@pytest.fixture
+def tokenized(monkeypatch):
+    """Notes the length of each window of a long text."""
+    lengths, build = [], pieces._Window.__init__
+
+    def noting(window, joint, text, *arguments):
+        lengths.append(len(text))
+        build(window, joint, text, *arguments)
+
+    monkeypatch.setattr(pieces._Window, "__init__", noting)
+    return lengths
+
+
+@pytest.mark.parametrize("prompt", [RawPrompt, said, lambda text: said(f"<|im_end|>{text}")])
+async def test_tokenizing_stops_a_few_contexts_into_a_long_prompt(model, tokenized, prompt):
+    context = model.stats().max_model_len
+    with pytest.raises(RequestError, match=f"resulted in at least {4 * context} tokens") as refusal:
+        await events_of(model, Request(prompts=(prompt("1 " * 40 * context),)))
+    assert refusal.value.code == "context_length_exceeded"
+    assert 0 < sum(tokenized) < 4 * context + 2 * pieces.PIECE_CHARACTERS
+
+
+async def test_a_prompt_of_a_few_contexts_is_counted_exactly(model, tokenizer):
+    text = " extraordinarily" * 3 * model.stats().max_model_len
+    assert len(text) > pieces.PIECE_CHARACTERS
+    with pytest.raises(RequestError, match=f"resulted in {len(tokenizer.encode(text))} tokens"):
+        await events_of(model, Request(prompts=(RawPrompt(text),)))
+
+
+async def test_a_long_text_is_tokenized_and_detokenized_whole(model, tokenizer):
+    text = runs(0, 3000, 400, (" ", "\n", "word", " 漢字", "🦙", "12", "<|im_end|>"))
+    assert len(text) > 4 * pieces.PIECE_CHARACTERS
+    _, echo, _ = await events_of(model, Request(prompts=(RawPrompt(text),), max_tokens=0))
+    assert echo.tokens.tolist() == tokenizer.encode(text)
+    ids = RawPrompt(tuple(echo.tokens))
+    _, echo, _ = await events_of(model, Request(prompts=(ids,), max_tokens=0, echo=True))
+    assert echo.text == text
+
+
+async def test_echoed_ids_cannot_stand_for_endless_text(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(job_factory, "MAX_DECODED_CHARACTERS", 1000)
+    prompt = RawPrompt(tuple(tokenizer.encode(" word" * 100)))
+    await events_of(model, Request(prompts=(prompt,) * 2, max_tokens=0, echo=True))
+    with pytest.raises(RequestError, match="may stand for 1000 characters"):
+        await events_of(model, Request(prompts=(prompt,) * 3, max_tokens=0, echo=True))
+
+
+async def test_arguments_with_too_many_values_are_refused_before_they_are_built(model):
+    call = ToolCall("1", "f", '{"a": [%s[]]}' % ("[]," * (MAX_ARGUMENT_VALUES // 4)))
+    chat = Chat((Message("assistant", "", tool_calls=(call, call)),))
+    with pytest.raises(RequestError, match=f"may hold {MAX_ARGUMENT_VALUES} JSON values"):
+        await events_of(model, Request(prompts=(chat,), max_tokens=0))
+
+
+QUADRATIC = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("prompts", "step"),
+    [
+        ((RawPrompt("a"),) * 100, "llm.frontend.text.pieces.PieceEncoder._ids"),
+        ((RawPrompt("a " * 100_000),), "llm.frontend.text.pieces._Window.__init__"),
+        ((said("<|im_end|>a" * 100),), "llm.frontend.text.pieces.PieceEncoder._ids"),
+        ((RawPrompt((100,) * 100_000),), "llm.frontend.text.decoding._is_safe_cut"),
+        (
+            (Chat((Message("user", "a"),) * 100, template=QUADRATIC),),
+            "jinja2.sandbox.ImmutableSandboxedEnvironment.getattr",
+        ),
+    ],
+    ids=["prompts", "pieces", "typed tokens", "ids", "template"],
+)
+async def test_work_stops_when_the_client_leaves(model, monkeypatch, prompts, step):
+    entered, left, calls, take = threading.Event(), threading.Event(), [], resolve_name(step)
+    is_armed = False
+
+    def held(*arguments):
+        if is_armed:
+            calls.append(arguments)
+            entered.set()
+            assert left.wait(DEADLINE)
+        return take(*arguments)
+
+    monkeypatch.setattr(step, held)
+    preparation, request = model._preparation, Request(prompts=prompts, max_tokens=0, echo=True)
+    await preparation.jobs_of(request)  # Learns the template.
+    is_armed = True
+    client = asyncio.create_task(preparation.jobs_of(request))
     assert await asyncio.to_thread(entered.wait, DEADLINE)
     client.cancel()
     await asyncio.wait([client])
     left.set()
-    await asyncio.to_thread(model._preparation._tokenizers._small._threads.shutdown)
-    assert encoded == ["a"]
+    await asyncio.to_thread(preparation._tokenizers._small._threads.shutdown)
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("fields", [{"max_tokens": 0}, {"max_tokens": 1, "echo": True}], ids=str)

@@ -138,7 +138,7 @@ class GrammarCompiler:
         """Where only one text can follow, llguidance forces its tokens, control tokens included."""
         given = [source.constraint, *(tool.parameters for tool in source.syntax.tools)]
         text = msgspec.json.encode(given).decode().replace("\\", "")
-        return self._vocabulary.control_pattern.search(text) is not None
+        return any(self._vocabulary.control_pattern.find_all(text))
 
     def _branch(
         self, form: ReplyForm, options: Json, parts: list["_Part"], syntax: ReplySyntax

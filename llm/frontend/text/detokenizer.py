@@ -8,7 +8,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _REPLACEMENT = "\ufffd"
 # A SentencePiece vocabulary spells a rare character with one such token for each byte.
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary names its tokens with one of these characters for each byte.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -52,7 +52,7 @@ class Detokenizer:
             return name.encode() if name and self._shows_special_tokens else b""
         previous, previous_text = self._previous, self._previous_text
         self._previous, self._previous_text = [token], text
-        if text != name and (byte := _BYTE_TOKEN.fullmatch(name)):
+        if text != name and (byte := BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         if _REPLACEMENT in text and _REPLACEMENT not in name:
             return bytes(map(_BYTE_OF.__getitem__, name))

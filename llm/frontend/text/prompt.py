@@ -2,35 +2,34 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from llm.errors import LoadError, RequestError, first_line
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar.schema_tree import Json
-from llm.frontend.nesting import json_keys
 from llm.frontend.request import Chat
 from llm.frontend.text.conversation import fitted, with_tools_as_text
+from llm.frontend.text.pieces import TokenIds
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.template_messages import (
+    check_arguments,
     plain_definition,
     template_messages,
     tool_definition,
 )
+from llm.frontend.text.typed_tokens import TypedTokens, marked
 
 # The renderer passes these names itself, so no template variable may have one.
 _RENDERER_NAMES = {"self", "messages", "conversations"}
 _PROBE = "Probing"
 _CACHED_TEMPLATES = 8
-# transformers keeps a typed control token as text by putting it between two private characters. A
-# template that prints a list, or ASCII JSON, escapes those, and the token would come alive.
-_OPENING_MARK = r"\\+(?:U000f0000|udb80\\+udc00)"
-_ESCAPED_MARKS = re.compile(
-    rf"(?<!\\){_OPENING_MARK}((?:(?!{_OPENING_MARK}).){{1,200}}?)\\+(?:U000f0001|udb80\\+udc01)"
-)
 
 
 class ChatEncoder:
@@ -41,8 +40,7 @@ class ChatEncoder:
 
     def __init__(self, renderer: Any, source: str | None = None) -> None:
         self._renderer = renderer
-        added = [token.content for token in renderer.added_tokens_decoder.values()]
-        self._added_token = re.compile("|".join(re.escape(t) for t in added if t.strip()) or "(?!)")
+        self._typed = TypedTokens(renderer.backend_tokenizer)
         arguments = inspect.signature(renderer.apply_chat_template).parameters
         names = _RENDERER_NAMES | set(arguments) | set(renderer.special_tokens_map)
         self._reserved = names - {"documents"}  # The renderer hands these on to the template.
@@ -62,19 +60,25 @@ class ChatEncoder:
             )
         return template
 
-    def encode(self, chat: Chat, template: ChatTemplate) -> list[int]:
+    def encode(self, chat: Chat, template: ChatTemplate, most: int | None = None) -> TokenIds:
+        """Raises `TooManyTokensError` once it has over `most` tokens and more text to go."""
+        return self._typed.encode(self._text(chat, template), most, chat.param)
+
+    def _text(self, chat: Chat, template: ChatTemplate) -> str:
         if reserved := sorted(self._reserved & chat.template_variables.keys()):
             raise RequestError(
                 f"'{reserved[0]}' is not a template variable: it belongs to the renderer.",
                 "chat_template_kwargs",
             )
         messages, tools = list(chat.messages), chat.tools
-        self._check_keys([tool.parameters for tool in tools], "tools")
+        check_arguments(messages, chat.param)
+        self._typed.check_keys([tool.parameters for tool in tools], "tools")
         if tools and not template.shows_tools:
             messages, tools = with_tools_as_text(messages, tools, template.calls.example), ()
         conversation = template_messages(fitted(messages, template.abilities), template.style)
-        self._check_keys(conversation, chat.param)
-        self._check_keys(chat.template_variables, "chat_template_kwargs")
+        self._typed.check_keys(conversation, chat.param)
+        self._typed.check_keys(chat.template_variables, "chat_template_kwargs")
+        conversation = marked(conversation, template.control_pattern)
         render = partial(self._render, chat, template, conversation)
         with suppress(RequestError):
             return render([tool_definition(tool) for tool in tools] or None)
@@ -83,33 +87,24 @@ class ChatEncoder:
 
     def _render(
         self, chat: Chat, template: ChatTemplate, conversation: list[Json], tools: list[Json] | None
-    ) -> list[int]:
-        renderer, variables = self._renderer, template.variables(chat.template_variables)
+    ) -> str:
+        variables = template.variables(chat.template_variables)
         try:
-            # This is what `sanitize_control_tokens` does, but for the repair in between.
-            [conversation], tools, _, variables = renderer._mark_chat_inputs(
-                template.source, [conversation], tools, None, variables, True, False
-            )
-            text = renderer.apply_chat_template(
+            _make_stoppable(template.source)
+            text: str = self._renderer.apply_chat_template(
                 conversation,
-                tools=tools,
+                tools=marked(tools, template.control_pattern),
                 chat_template=template.source,
                 add_generation_prompt=chat.ending == "new_reply",
                 continue_final_message=chat.ending == "continue",
                 tokenize=False,
-                **variables,
+                **marked(variables, template.control_pattern),
             )
-            text = _ESCAPED_MARKS.sub(self._remarked, text)
-            encoded = renderer(text, add_special_tokens=False, sanitize_control_tokens=True)
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(
                 f"The chat template refused the messages: {first_line(error)}", chat.param
             ) from error
-        return list(encoded["input_ids"])
-
-    def _remarked(self, escaped: re.Match[str]) -> str:
-        is_token = self._added_token.fullmatch(escaped[1])
-        return f"\U000f0000{escaped[1]}\U000f0001" if is_token else escaped[0]
+        return text
 
     def _read(self, source: str | None) -> tuple[ChatTemplate, ChatTemplate]:
         """Returns the templates for chats without tools and with them. Some models ship two."""
@@ -117,11 +112,18 @@ class ChatEncoder:
         plain, for_tools = self._learnt(find(source)), self._learnt(find(source, tools=[{}]))
         return plain, for_tools if for_tools.shows_tools else plain
 
-    def _check_keys(self, value: Any, param: str) -> None:
-        """Refuses control tokens in JSON keys, since the renderer escapes only those in values."""
-        for key in json_keys(value, param):
-            if token := self._added_token.search(key):
-                raise RequestError(f"A JSON key holds the control token {token[0]}.", param)
+
+def _make_stoppable(source: str) -> None:
+    """Lets a rendering be abandoned. Some templates take time quadratic in the messages."""
+
+    def checked(look_up: Callable[[Any, Any], Any], value: Any, key: Any) -> Any:
+        stop_if_abandoned()
+        return look_up(value, key)
+
+    # transformers caches the compiled template, which has an environment of its own.
+    environment = _compile_jinja_template(source).environment
+    for name in ("getattr", "getitem"):
+        vars(environment).setdefault(name, partial(checked, getattr(environment, name)))
 
 
 def read_template(setting: str, renderer: Any) -> str:

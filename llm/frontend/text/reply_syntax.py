@@ -1,5 +1,6 @@
 """Works out which markup the reply to a chat may hold."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llm.frontend.request import Chat, Request, Tool, ToolUse
@@ -12,7 +13,11 @@ _TAIL_TOKENS = 32
 
 
 def reply_syntax(
-    request: Request, chat: Chat, template: ChatTemplate, prompt: list[int], vocabulary: Vocabulary
+    request: Request,
+    chat: Chat,
+    template: ChatTemplate,
+    prompt: Sequence[int],
+    vocabulary: Vocabulary,
 ) -> ReplySyntax:
     tail = vocabulary.tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False)
     use = request.tool_use

@@ -24,6 +24,7 @@ from llm.frontend.syntax.probes import (
     calling,
 )
 from llm.frontend.text.conversation import Abilities
+from llm.frontend.text.patterns import SlicedPattern
 from llm.frontend.text.template_messages import CallStyle
 
 _ARGUMENTS = {NUMBER_KEY: 1}
@@ -60,6 +61,7 @@ class ChatTemplate:
         if calls:
             self.calls, self.answer = with_variants(prober, calls, self.answer, self.reasoning)
         self.source = prober.source
+        self.control_pattern = SlicedPattern.of_words(renderer._get_control_tokens(self.source))
         self.style = prober.style
         if self.calls.parameters and self.style.arguments == "decoded":
             self.style = replace(self.style, arguments="object")

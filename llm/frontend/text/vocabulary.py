@@ -1,7 +1,6 @@
 """A model's tokenizer, and the exact bytes of each of its tokens."""
 
 import hashlib
-import re
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,6 +12,8 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from llm.errors import RequestError, first_line, is_panic
+from llm.frontend.text.patterns import SlicedPattern
+from llm.frontend.text.pieces import PieceEncoder
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self.tokenizer = tokenizer
+        self.pieces = PieceEncoder(tokenizer)
         self.size = size
         self.end_tokens = frozenset(token for token in end_tokens if token < size)
         added = tokenizer.get_added_tokens_decoder().items()
@@ -45,14 +47,12 @@ class Vocabulary:
         self._trie_lock = threading.Lock()
 
     @cached_property
-    def control_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self.control_tokens)) or "(?!)")
+    def control_pattern(self) -> SlicedPattern:
+        return SlicedPattern.of_words(self.control_tokens)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # The batch call releases the GIL.
-        [encoding] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens: list[int] = encoding.ids
-        return tokens
+        """Encodes a short text. Use `pieces` for what a user has sent."""
+        return self.pieces.encode(text, add_special_tokens=add_special_tokens).tolist()
 
     def warm_up(self) -> None:
         """Builds the trie before the model serves, where that stalls none of its streams."""
@@ -91,3 +91,10 @@ class Vocabulary:
                 raise RequestError(
                     f"{param} names token {token}; ids run from 0 to {self.size - 1}.", param
                 )
+
+
+def without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """Returns a tokenizer that shares the model, and takes a control token's text for text."""
+    plain = Tokenizer(tokenizer.model)
+    plain.normalizer, plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    return plain

@@ -20,7 +20,7 @@ class Coder:
         self.encoder = InfillEncoder(Vocabulary(tokenizer, tokenizer.get_vocab_size(), frozenset()))
 
     def tokens(self, prefix="P", suffix="S", limit=1000, **fields):
-        return self.encoder.encode(Infill(prefix=prefix, suffix=suffix, **fields), limit)
+        return self.encoder.encode(Infill(prefix=prefix, suffix=suffix, **fields), limit).tolist()
 
     def text(self, *arguments, **fields):
         return self.tokenizer.decode(self.tokens(*arguments, **fields), skip_special_tokens=False)

@@ -30,7 +30,7 @@ def smol():
 
 def encode(encoder, *messages, **fields):
     chat = Chat(messages, **fields)
-    return encoder.encode(chat, encoder.template_for(chat))
+    return encoder.encode(chat, encoder.template_for(chat)).tolist()
 
 
 def render(encoder, *messages, **fields):
