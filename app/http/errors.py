@@ -121,6 +121,8 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         return await handler(request)
     except Exception as error:
         api_error = as_api_error(error, request)
+        # Its frames hold the request's body, and a cycle would keep them until a full collection.
+        error.__traceback__ = None
         response = json_response(api_error.body(request), api_error.status)
         if isinstance(error, web.HTTPMethodNotAllowed):
             response.headers["Allow"] = error.headers["Allow"]

@@ -8,22 +8,24 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
-from app.http import sse
 from app.http.admission import KeysModel
 from app.http.bodies import Bodies
 from app.http.errors import json_response
 from app.http.metrics import Metrics
+from app.http.offload import decoding
 from app.http.record import RECORD
+from app.http.replies import ReplySender, sized_response
 from app.http.status import find_model, refuse_unless_ready
 from app.state import ServerState
 from app.wire import unsupported
-from app.wire.anthropic.context_edits import apply_edits
+from app.wire.anthropic.context_edits import ContextManagement, Edited, apply_edits
 from app.wire.anthropic.reply import MessagesReply
 from app.wire.anthropic.request import decode_messages
 from app.wire.chat.reply import ChatReply, FunctionCallReply
 from app.wire.chat.request import ChatBody, decode_chat
 from app.wire.completions.reply import CompletionReply
 from app.wire.completions.request import decode_completion
+from app.wire.encoding import Numbers
 from app.wire.reply import Reply, ReplyName
 from app.wire.tokenize import decode_detokenize, decode_tokenize
 from llm.errors import RequestError
@@ -48,57 +50,54 @@ class Generation:
         return handle
 
     async def chat(self, http: web.Request, data: bytes) -> web.StreamResponse:
-        body = decode_chat(data)
+        body = await decoding(http, partial(decode_chat, data))
         name, model = self.model(http, body.model)
-        request = body.to_request()
+        request = await decoding(http, body.to_request)
         if body.documents:
-            await _refuse_unread_documents(model, body)
+            await _refuse_unread_documents(http, model, body, request)
         kind = FunctionCallReply if body.functions else ChatReply
         reply = kind(name, request, body.includes_usage)
         return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def complete(self, http: web.Request, data: bytes) -> web.StreamResponse:
-        body = decode_completion(data)
-        unsupported.OUTSIDE_INFILL.refuse(data)
+        body = await decoding(http, partial(decode_completion, data))
+        await decoding(http, partial(unsupported.OUTSIDE_INFILL.refuse, data))
         name, model = self.model(http, body.model)
-        request = body.to_request()
+        request = await decoding(http, body.to_request)
         reply = CompletionReply(name, request, body)
         return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def message(self, http: web.Request, data: bytes) -> web.StreamResponse:
-        body = decode_messages(data)
+        body = await decoding(http, partial(decode_messages, data))
         name, model = self.model(http, body.model)
-        request, applied_edits = body.to_request(), None
+        request, applied_edits = await decoding(http, body.to_request), None
         if edits := body.context_management:
-            request, applied_edits = await apply_edits(
-                edits, request, partial(count_prompt_tokens, model)
-            )
+            request, applied_edits, _ = await _edit(http, model, edits, request)
         reply = MessagesReply(name, body.hides_thinking, applied_edits)
         return await self.answer(http, model, request, reply, bool(body.stream))
 
     async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
-        body = decode_messages(data)
+        body = await decoding(http, partial(decode_messages, data))
         _, model = self.model(http, body.model)
-        request = body.to_request()
+        request = await decoding(http, body.to_request)
         original = await count_prompt_tokens(model, request)
         if not (edits := body.context_management):
             return json_response({"input_tokens": original})
-        request, applied_edits = await apply_edits(
-            edits, request, partial(count_prompt_tokens, model)
-        )
-        tokens = await count_prompt_tokens(model, request) if applied_edits else original
+        tokens = (await _edit(http, model, edits, request, original)).tokens
         report = {"original_input_tokens": original}
         return json_response({"input_tokens": tokens, "context_management": report})
 
     async def tokenize(self, http: web.Request, data: bytes) -> web.Response:
-        name, request = decode_tokenize(data)
+        name, request = await decoding(http, partial(decode_tokenize, data))
         _, model = self.model(http, name)
         tokens, limit = (await echo_of(model, request)).tokens, model.stats().max_model_len
-        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": list(tokens)})
+        body = {"count": len(tokens), "max_model_len": limit, "tokens": Numbers(tokens)}
+        return await sized_response(http, tokens.nbytes, lambda: body)
 
     async def detokenize(self, http: web.Request, data: bytes) -> web.Response:
-        name, request = decode_detokenize(data)
-        return json_response({"prompt": (await echo_of(self.model(http, name)[1], request)).text})
+        name, request = await decoding(http, partial(decode_detokenize, data))
+        text = (await echo_of(self.model(http, name)[1], request)).text
+        return await sized_response(http, len(text), lambda: {"prompt": text})
 
     def model(self, http: web.Request, asked: str | None) -> tuple[ReplyName, ModelService]:
         refuse_unless_ready(self._state)
@@ -114,11 +113,10 @@ class Generation:
         async with aclosing(
             self._metrics.observed(model.generate(request), http[RECORD])
         ) as events:
+            sender = ReplySender(http, reply, request.nbytes)
             if not streams:
-                return json_response(await reply.whole(events))
-            async with aclosing(reply.chunks(events)) as chunks:
-                silence = self._state.settings.sse_keep_alive_seconds
-                return await sse.stream(http, chunks, reply.failure, silence)
+                return await sender.whole(events)
+            return await sender.stream(events, self._state.settings.sse_keep_alive_seconds)
 
 
 async def echo_of(model: ModelService, request: Request) -> Echo:
@@ -131,12 +129,24 @@ async def count_prompt_tokens(model: ModelService, request: Request) -> int:
     return len((await echo_of(model, replace(request, n=1, max_tokens=0))).tokens)
 
 
-async def _refuse_unread_documents(model: ModelService, body: ChatBody) -> None:
+async def _edit(
+    http: web.Request,
+    model: ModelService,
+    edits: ContextManagement,
+    request: Request,
+    tokens: int | None = None,
+) -> Edited:
+    count, offload = partial(count_prompt_tokens, model), partial(decoding, http)
+    return await apply_edits(edits, request, count=count, offload=offload, tokens=tokens)
+
+
+async def _refuse_unread_documents(
+    http: web.Request, model: ModelService, body: ChatBody, request: Request
+) -> None:
     """Most templates skip documents, and the model would answer without having seen them."""
     variables = (body.chat_template_kwargs or {}) | {"documents": None}
-    without = replace(body, documents=None, chat_template_kwargs=variables).to_request()
-    if await count_prompt_tokens(model, body.to_request()) == await count_prompt_tokens(
-        model, without
-    ):
+    bare = replace(body, documents=None, chat_template_kwargs=variables)
+    without = await decoding(http, bare.to_request)
+    if await count_prompt_tokens(model, request) == await count_prompt_tokens(model, without):
         message = "This model's chat template does not read documents. Put them in a message."
         raise RequestError(message, "documents", "unsupported_parameter")

@@ -12,6 +12,7 @@ from aiohttp.http_exceptions import (
     LineTooLong,
 )
 
+from app.http.bodies import discard_rest
 from app.http.errors import json_response
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,18 @@ class HttpProtocol(web.RequestHandler):
             max_line_size=_MAX_URL_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )
+
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        response, has_left = await super().finish_response(request, resp, start_time)
+        if (
+            not has_left
+            and "Content-Encoding" in request.headers
+            and not await discard_rest(request)
+        ):
+            self.force_close()
+        return response, has_left
 
     def handle_error(
         self,

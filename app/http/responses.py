@@ -3,15 +3,19 @@
 from functools import partial
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from app.http.errors import ApiError, json_response
 from app.http.generation import Generation, count_prompt_tokens
+from app.http.offload import decoding
 from app.http.record import RECORD
+from app.http.replies import response_of, sized_response
 from app.wire import unsupported
 from app.wire.responses.input_items import page_of
 from app.wire.responses.reply import ResponsesReply
-from app.wire.responses.request import decode_responses
-from app.wire.responses.store import ResponseStore, not_stored
+from app.wire.responses.request import Context, ResponsesBody, decode_responses
+from app.wire.responses.store import ResponseStore, Shelf, not_stored
+from llm.frontend.request import Request
 
 
 class Responses:
@@ -29,20 +33,19 @@ class Responses:
         ]
 
     async def create(self, http: web.Request, data: bytes) -> web.StreamResponse:
-        body = decode_responses(data)
+        body = await decoding(http, partial(decode_responses, data))
         name, model = self._generation.model(http, body.model)
         shelf = self._store.shelf(http[RECORD].scope)
-        context = body.context(shelf)
-        request = body.to_request(context)
+        context, request = await _read(http, body, shelf)
         is_kept = body.store is not False and shelf.is_open
         keep = partial(shelf.put, context.items) if is_kept else None
-        reply = ResponsesReply(name, body.echo(), context.toolbox, keep)
+        reply = ResponsesReply(name, await decoding(http, body.echo), context.toolbox, keep)
         return await self._generation.answer(http, model, request, reply, bool(body.stream))
 
     async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
-        body = decode_responses(data)
+        body = await decoding(http, partial(decode_responses, data))
         _, model = self._generation.model(http, body.model)
-        request = body.to_request(body.context(self._store.shelf(http[RECORD].scope)))
+        _, request = await _read(http, body, self._store.shelf(http[RECORD].scope))
         count = await count_prompt_tokens(model, request)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -52,16 +55,26 @@ class Responses:
         name = http.match_info["name"]
         if not (body := self._store.shelf(http[RECORD].scope).body(name)):
             raise ApiError(404, not_stored(name))
-        return web.Response(body=body, content_type="application/json")
+        return response_of(body)
 
     async def input_items(self, http: web.Request) -> web.Response:
         name = http.match_info["name"]
         if (items := self._store.shelf(http[RECORD].scope).input(name)) is None:
             raise ApiError(404, not_stored(name))
-        return json_response(page_of(items, http.query))
+        return await sized_response(http, sum(map(len, items)), partial(page_of, items, http.query))
 
     async def delete(self, http: web.Request) -> web.Response:
         name = http.match_info["name"]
         if not self._store.shelf(http[RECORD].scope).delete(name):
             raise ApiError(404, not_stored(name))
         return json_response({"id": name, "object": "response", "deleted": True})
+
+
+async def _read(http: web.Request, body: ResponsesBody, shelf: Shelf) -> tuple[Context, Request]:
+    def read() -> tuple[Context, Request]:
+        context = body.context(shelf)
+        nbytes = http.content.total_bytes + context.stored_bytes
+        return context, replace(body.to_request(context), nbytes=nbytes)
+
+    stored_bytes = await decoding(http, lambda: shelf.nbytes_of(body.stored_ids()))
+    return await decoding(http, read, stored_bytes)

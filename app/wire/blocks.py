@@ -1,15 +1,14 @@
 """Renders events as a run of blocks that open, grow and close, as Responses and Messages do."""
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from app.wire.reply import Json, ReplyName
+from app.wire.reply import Json, Reply, ReplyName
 from llm.frontend.events import (
     CallStart,
     Event,
-    Failed,
     Finished,
     Logprobs,
     Piece,
@@ -37,7 +36,7 @@ class Block:
         return "".join(self.parts)
 
 
-class BlockReply(ABC):
+class BlockReply(Reply):
     """For one choice. A whole reply is what its stream would have ended with."""
 
     def __init__(self, name: ReplyName) -> None:
@@ -47,33 +46,17 @@ class BlockReply(ABC):
         self._finished: Finished | None = None
         self._unsent_logprobs: list[Logprobs] = []
 
-    async def whole(self, batches: AsyncIterator[list[Event]]) -> Json:
-        async for _ in self.chunks(batches):
-            pass
-        return self._body()
-
-    async def chunks(
-        self, batches: AsyncIterator[list[Event]]
-    ) -> AsyncGenerator[list[Json | str], None]:
-        async for events in batches:
-            chunks: list[Json | str] = []
-            for event in events:
-                match event:
-                    case Started(prompt_tokens):
-                        self._usage, self._finished = Usage(prompt_tokens), None
-                        self._blocks, self._unsent_logprobs = [], []
-                        chunks += self._begin()
-                    case Token():
-                        chunks += self._add(event)
-                    case Finished():
-                        chunks += self._finish(event)
-                    case Failed():
-                        yield chunks
-                        raise event.error()
-            yield chunks
-
-    def failure(self, error: Json) -> list[Json]:
-        return [error]
+    def chunks(self, events: list[Event]) -> Iterator[Json]:
+        for event in events:
+            match event:
+                case Started(prompt_tokens):
+                    self._usage, self._finished = Usage(prompt_tokens), None
+                    self._blocks, self._unsent_logprobs = [], []
+                    yield from self._begin()
+                case Token():
+                    yield from self._add(event)
+                case Finished():
+                    yield from self._finish(event)
 
     def _add(self, token: Token) -> Iterator[Json]:
         self._unsent_logprobs += (each for each in token.logprobs if not each.is_end)
@@ -100,10 +83,6 @@ class BlockReply(ABC):
         self._finished, self._usage = finished, finished.usage
         yield from self._close(self._blocks[-1])
         yield from self._end()
-
-    @abstractmethod
-    def _body(self) -> Json:
-        """The reply so far."""
 
     @abstractmethod
     def _begin(self) -> Iterator[Json]: ...

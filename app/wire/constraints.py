@@ -1,10 +1,12 @@
 """The fields that constrain an answer: OpenAI's `response_format`, and vLLM's two spellings."""
 
+import codecs
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from app.wire.decoding import decode_body
+from app.wire.decoding import decode_value
+from app.wire.value_count import ValueBudget
 from llm.errors import RequestError
 from llm.frontend.request import Constraint
 
@@ -87,8 +89,10 @@ class ConstraintFields(Struct, kw_only=True):
 
 def _of_schema(schema: _Schema | str | None, param: str) -> Constraint:
     if isinstance(schema, str):
+        data = schema.encode().removeprefix(codecs.BOM_UTF8)
+        ValueBudget().spend(data, param)
         try:
-            schema = decode_body(schema.encode(), _Schema)
+            schema = decode_value(data, _Schema)
         except RequestError as error:
             raise RequestError(f"{param} is not the text of a JSON schema.", param) from error
     return Constraint("json", schema, param)

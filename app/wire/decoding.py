@@ -1,64 +1,119 @@
-"""Decodes a JSON body, and names the field at fault."""
+"""Decodes a JSON body, and names the field at fault.
+
+A large body is decoded a field at a time, and each field's values are counted before it is built.
+"""
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import inspect
+from msgspec import Raw, Struct, inspect
+from msgspec.structs import FieldInfo
 
+from app.wire.pacing import PIECE_BYTES, long_call
+from app.wire.value_count import ValueBudget
 from llm.errors import RequestError
 
-Body = TypeVar("Body")
+Body = TypeVar("Body", bound=Struct)
+Value = TypeVar("Value")
 
 _PATH = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 _STEP = re.compile(r"\w+|\[[^]]*\]")
 # The second is for an object's `type` that matches none of a union's tags.
 _OUTSIDE_ENUM = ("Invalid enum value", "Invalid value")
+_MESSAGE_END = 4096
+
+
+@dataclass(frozen=True)
+class InPieces:
+    """Annotates a field that, in a large body, has its own limits and is decoded by `decode`."""
+
+    decode: Callable[[Raw, str], object]  # From its JSON and its name.
 
 
 def decode_body(data: bytes, kind: type[Body]) -> Body:
     data = data.removeprefix(codecs.BOM_UTF8)
+    if len(data) <= PIECE_BYTES:
+        return decode_value(data, kind)
+    fields, outline = _outline(kind)
+    given, budget, values = decode_value(data, outline), ValueBudget(), {}
+    present = [(field, raw) for field in fields if (raw := getattr(given, field.name))]
+    for field, raw in present:
+        if field.type is not Raw and not _in_pieces(field):
+            budget.spend(raw, field.encode_name)
+    for field, raw in present:
+        if field.type is Raw:
+            values[field.name] = raw
+        elif in_pieces := _in_pieces(field):
+            values[field.name] = in_pieces.decode(raw, field.encode_name)
+        else:
+            values[field.name] = decode_value(raw, field.type, field.encode_name)
+    return kind(**values)
+
+
+def decode_value(data: bytes | Raw, kind: type[Value], param: str = "") -> Value:
+    """Decodes JSON in one call. The caller has bounded what that builds."""
     try:
-        # Without strictness an integer may be written 2.0, as some languages write every number.
-        return msgspec.json.decode(data, type=kind, strict=False)
+        with long_call(len(data)):
+            # Without strictness an integer may be written 2.0, as some languages write all numbers.
+            return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _invalid(str(error), data, kind) from error
+        message = str(error)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from error
     except RecursionError:
         raise RequestError("The body's JSON is nested too deeply.") from None
+    raise _invalid(message, data, kind, param)
 
 
-def _invalid(message: str, data: bytes, kind: type) -> RequestError:
-    parts = [match[1] for pattern in (_PATH, _MISSING) if (match := pattern.search(message))]
-    param = ".".join(filter(None, parts)).replace("[...]", "") or None
+@cache
+def _outline(kind: type[Struct]) -> tuple[tuple[FieldInfo, ...], type[Struct]]:
+    """Returns a body's fields, and a type that finds them without building their values."""
+    fields = msgspec.structs.fields(kind)
+    return fields, msgspec.defstruct(
+        kind.__name__,
+        [(each.name, Raw) if each.required else (each.name, Raw, Raw()) for each in fields],
+        kw_only=True,
+        rename={each.name: each.encode_name for each in fields},
+        forbid_unknown_fields=kind.__struct_config__.forbid_unknown_fields,
+    )
+
+
+def _in_pieces(field: FieldInfo) -> InPieces | None:
+    notes = getattr(field.type, "__metadata__", ())
+    return next((note for note in notes if isinstance(note, InPieces)), None)
+
+
+def _invalid(message: str, data: bytes | Raw, kind: type, field: str) -> RequestError:
+    if len(message) > 2 * _MESSAGE_END:  # It quotes a long value.
+        message = message[:_MESSAGE_END] + message[-_MESSAGE_END:]
+    path, missing = (m[1] if (m := each.search(message)) else "" for each in (_PATH, _MISSING))
+    param = ".".join(filter(None, (field, path, missing))).replace(".[", "[").replace("[...]", "")
     reason = _PATH.sub("", message)[:500]
-    if reason.startswith(_OUTSIDE_ENUM) and (path := _PATH.search(message)):
-        allowed = _allowed_values(data, kind, path[1])
+    if reason.startswith(_OUTSIDE_ENUM) and (allowed := _allowed_values(data, kind, path)):
         reason += f". It must be one of {', '.join(map(repr, allowed))}."
-    return RequestError(f"Invalid {param or 'body'}: {reason}", param)
+    return RequestError(f"Invalid {param or 'body'}: {reason}", param or None)
 
 
-def _allowed_values(data: bytes, kind: type, path: str) -> list[object]:
+def _allowed_values(data: bytes | Raw, kind: type, path: str) -> list[object]:
     """Returns the values of the enum at a path such as `messages[0].role`."""
     value: Any = None
-    with suppress(
-        msgspec.DecodeError, UnicodeDecodeError, RecursionError
-    ):  # The body may be broken further on.
-        value = msgspec.json.decode(data)
-    types = [inspect.type_info(kind)]
+    with suppress(RequestError):  # The JSON may be broken further on.
+        value = decode_value(data, object)
+    types = list(_alternatives(inspect.type_info(kind)))
     for step in _STEP.findall(path):
-        if isinstance(value, list):
-            value = {f"[{index}]": item for index, item in enumerate(value)}
         fields = value if isinstance(value, dict) else {}
         # Of a tagged union, only the member that the body names has a say.
         if tag := fields.get("type"):
             types = [each for each in types if getattr(each, "tag", None) == tag] or types
-        value = fields.get(step)
+        is_index = isinstance(value, list) and step[1:-1].isdigit() and int(step[1:-1]) < len(value)
+        value = value[int(step[1:-1])] if is_index else fields.get(step)
         children = (child for parent in types for child in _children(parent, step))
         # A recursive union reaches the same type by many routes.
         types = list({id(t): t for child in children for t in _alternatives(child)}.values())

@@ -1,5 +1,6 @@
 """The fields that all formats share. Null means absent; unknown ones are skipped."""
 
+import hashlib
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -13,12 +14,15 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_LOGPROBS = 20
+_LONGEST_PLAIN_SALT = 1024
 NO_LIMIT = -1  # llama.cpp's value for a token limit that is off.
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 TokenLimit = Annotated[int, Meta(ge=NO_LIMIT)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+# Larger keys could be chosen to share one hash, which makes building a dict quadratic.
+_TokenId = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
@@ -43,7 +47,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     frequency_penalty: _Penalty | None = None
     repetition_penalty: _RepetitionPenalty | None = None
     seed: int | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     stop: _Stop | Stops | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     min_tokens: Count | None = None
@@ -79,7 +83,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             shows_special_tokens=self.skip_special_tokens is False,
             constraint=self.constraint(),
-            cache_scope=self.cache_salt or "",
+            cache_scope=_shortened(self.cache_salt or ""),
             priority=self.priority or 0,
             **own_fields,
         )
@@ -99,3 +103,8 @@ class GenerationBody(ConstraintFields, kw_only=True):
         if self.repeat_penalty not in (None, 1) and self.repeat_last_n not in (None, NO_LIMIT):
             raise unsupported.refusal("repeat_last_n", (NO_LIMIT,))  # Penalties have no window.
         return Sampling(**{name: value for name, value in fields.items() if value is not None})
+
+
+def _shortened(salt: str) -> str:
+    """Digests a long salt once, since each choice hashes its own copy."""
+    return salt if len(salt) <= _LONGEST_PLAIN_SALT else hashlib.sha256(salt.encode()).hexdigest()

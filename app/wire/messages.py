@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Struct
 
+from app.wire.encoding import encode_given
+from app.wire.pacing import long_call
 from llm.errors import RequestError
 
 Value = TypeVar("Value")
@@ -13,6 +16,7 @@ Value = TypeVar("Value")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _MEDIA = ("image", "audio", "video", "file", "document")
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *+[\w-]++=[^;\s]*+;?)*+\s*")
+_LONGEST_BILLING_HEADER = 4096
 
 
 def needed(value: Value | None, param: str) -> Value:
@@ -65,4 +69,12 @@ def join_result(content: str | Sequence[Part], param: str) -> str:
 
 def without_billing_header(system: str) -> str:
     """Drops the stamp that Anthropic's agents put first. It changes, so no prefix would match."""
-    return _BILLING_HEADER.sub("", system)
+    stamp = _BILLING_HEADER.match(system, endpos=_LONGEST_BILLING_HEADER)
+    return system[stamp.end() :] if stamp else system
+
+
+def arguments_text(arguments: dict[str, Any], param: str) -> str:
+    """Writes a call's arguments as models do, with a space after each comma and colon."""
+    data = encode_given(arguments, param)
+    with long_call():
+        return msgspec.json.format(data, indent=0).decode()

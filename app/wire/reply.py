@@ -1,17 +1,18 @@
 """What every reply can do, and the envelope that chat and text completions share."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
-from itertools import starmap
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
-from llm.frontend.events import Echo, Event, Failed, Finished, Started, Token, Usage
+from app.wire.pacing import checkpoint
+from llm.frontend.events import Echo, Event, Finished, Started, Token, Usage
 from llm.frontend.request import Request
 
 Json = dict[str, Any]
+Chunk = Json | str  # A string, such as `[DONE]`, is sent as it is.
 ChoiceEvent = Echo | Token | Finished
+_Rendered = Started | ChoiceEvent
 
 
 class ReplyName(NamedTuple):
@@ -19,18 +20,39 @@ class ReplyName(NamedTuple):
     model: str
 
 
-class Reply(Protocol):
-    async def whole(self, batches: AsyncIterator[list[Event]]) -> Json: ...
+class Reply(ABC):
+    """Renders a request's events, a batch at a time and on any thread. It never gets `Failed`."""
 
-    def chunks(
-        self, batches: AsyncIterator[list[Event]]
-    ) -> AsyncGenerator[list[Json | str], None]: ...
+    # Whether its first and last chunks repeat the request, and all of the reply so far.
+    repeats: ClassVar[bool] = False
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it has ended before its events have."""
+        return False
+
+    @abstractmethod
+    def chunks(self, events: list[Event]) -> Iterable[Chunk]:
+        """Yields what a stream sends for these events."""
+
+    def last_chunks(self) -> list[Chunk]:
+        return []
 
     def failure(self, error: Json) -> list[Json]:
         """What ends a stream that has failed."""
+        return [error]
+
+    def collect(self, events: list[Event]) -> None:
+        """Takes events for `whole`."""
+        for _ in self.chunks(events):
+            pass
+
+    @abstractmethod
+    def whole(self) -> Json | list[Json]:
+        """Returns the reply so far."""
 
 
-class ChoicesReply(ABC):
+class ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -45,42 +67,35 @@ class ChoicesReply(ABC):
         self._has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None
         self._include_usage = include_usage
         self._usage = Usage()
+        self._by_choice: list[list[ChoiceEvent]] = []
 
-    async def whole(self, batches: AsyncIterator[list[Event]]) -> Json:
-        by_choice: list[list[ChoiceEvent]] = []
-        async for events in batches:
-            for event in events:
-                if isinstance(event, Failed):
-                    raise event.error()
-                if isinstance(event, Started):
-                    by_choice, self._usage = [[] for _ in range(self._choices)], Usage()
-                else:
-                    by_choice[event.choice].append(event)
-                    self._count(event)
-        rendering = starmap(self._choice, enumerate(by_choice))
-        # Many thousand logprobs take long enough to stall the other streams.
-        choices = await asyncio.to_thread(list, rendering) if self._has_logprobs else [*rendering]
+    def collect(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Started):
+                self._by_choice, self._usage = [[] for _ in range(self._choices)], Usage()
+            elif isinstance(event, ChoiceEvent):
+                self._by_choice[event.choice].append(event)
+                self._count(event)
+
+    def whole(self) -> Json:
+        choices = []
+        for index, events in enumerate(self._by_choice):
+            checkpoint()
+            choices.append(self._choice(index, events))
+            events.clear()  # Freeing all at the end could hold the GIL for long.
         usage = _usage(self._usage)
         return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
 
-    async def chunks(
-        self, batches: AsyncIterator[list[Event]]
-    ) -> AsyncGenerator[list[Json | str], None]:
-        async for events in batches:
-            chunks: list[Json | str] = []
-            for event in events:
-                if isinstance(event, Failed):
-                    yield chunks
-                    raise event.error()
+    def chunks(self, events: list[Event]) -> Iterator[Chunk]:
+        for event in events:
+            if isinstance(event, _Rendered):
                 self._count(event)
-                chunks += (self._chunk([delta], None) for delta in self._deltas(event))
-            yield chunks
-        yield (
-            [self._chunk([], _usage(self._usage)), "[DONE]"] if self._include_usage else ["[DONE]"]
-        )
+                yield from (self._chunk([delta], None) for delta in self._deltas(event))
 
-    def failure(self, error: Json) -> list[Json]:
-        return [error]
+    def last_chunks(self) -> list[Chunk]:
+        if self._include_usage:
+            return [self._chunk([], _usage(self._usage)), "[DONE]"]
+        return ["[DONE]"]
 
     @abstractmethod
     def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:

@@ -6,6 +6,7 @@ from msgspec import Raw, Struct
 from app.wire import unsupported
 from app.wire.chat.request import ChatBody
 from app.wire.decoding import decode_body
+from app.wire.token_ids import TokenIds
 from llm.errors import RequestError
 from llm.frontend.request import RawPrompt, Request
 
@@ -18,7 +19,7 @@ class _TokenizeBody(Struct):
 
 
 class _DetokenizeBody(Struct):
-    tokens: tuple[int, ...]
+    tokens: TokenIds
     model: str | None = None
 
 

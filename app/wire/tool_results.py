@@ -17,7 +17,8 @@ def in_call_order(messages: Iterable[Message], param: str) -> Iterator[Message]:
             places = {each: place for place, each in enumerate(ids) if can_tell_apart}
         elif places and any(answered := [result.tool_call_id for result in run]):
             if strays := [each for each in answered if each not in places]:
-                message = f"A result has the id {strays[0]!r:.100}, unlike every call before it."
+                stray = strays[0] and strays[0][:100]
+                message = f"A result has the id {stray!r}, unlike every call before it."
                 raise RequestError(message, param)
             run.sort(key=lambda result: places[result.tool_call_id])
         yield from run

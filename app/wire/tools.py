@@ -1,6 +1,7 @@
 """`tools` and `tool_choice`, as chat completions write them, and the checks for every format."""
 
 import re
+import reprlib
 from collections import Counter
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -10,6 +11,8 @@ from llm.errors import RequestError
 from llm.frontend.request import TOOL_NAME, Tool, ToolUse
 
 MAX_TOOLS = 1024
+_BRIEF = reprlib.Repr()  # It writes out only the start of a large value.
+_BRIEF.maxlist, _BRIEF.maxstring, _BRIEF.maxlevel = 16, 256, 2
 
 
 class _Function(Struct):
@@ -74,7 +77,7 @@ def check_tool(tool: Tool, name_param: str, schema_param: str) -> None:
     if not re.fullmatch(TOOL_NAME, tool.name):
         message = f"{name_param} may hold only 256 letters, digits and _ . : / -"
         raise RequestError(message, name_param)
-    if "object" not in str((tool.parameters or {}).get("type") or "object").lower():
+    if "object" not in _BRIEF.repr((tool.parameters or {}).get("type") or "object").lower():
         raise RequestError(f"The parameters of {tool.name} must be an object.", schema_param)
 
 

@@ -3,12 +3,15 @@
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
-from app.wire.decoding import decode_body
+from app.wire.decoding import decode_body, decode_value
+from app.wire.value_count import count_values
 from llm.errors import RequestError
 
 # Each field, with the values (beside null) that ask for nothing and so are accepted.
 _Fields = dict[str, tuple[Any, ...]]
+_MOST_NEUTRAL_VALUES = 64  # A field with more is refused without being built.
 
 _EVERYWHERE: _Fields = {
     # vLLM's
@@ -106,13 +109,18 @@ _IN_TOKENIZE: _Fields = {"return_token_strs": (False,)}
 class Unsupported:
     def __init__(self, fields: _Fields) -> None:
         self._fields = fields
-        self._body = msgspec.defstruct("Unsupported", [(name, Any, None) for name in fields])
+        self._body = msgspec.defstruct("Unsupported", [(name, Raw, Raw()) for name in fields])
 
     def refuse(self, data: bytes) -> None:
         body = decode_body(data, self._body)
         for name, neutral in self._fields.items():
-            if (value := getattr(body, name)) is not None and value not in neutral:
+            if (raw := getattr(body, name)) and not _is_one_of(raw, (None, *neutral)):
                 raise refusal(name, neutral)
+
+
+def _is_one_of(raw: Raw, values: tuple[Any, ...]) -> bool:
+    is_short = count_values(raw, _MOST_NEUTRAL_VALUES) <= _MOST_NEUTRAL_VALUES
+    return is_short and decode_value(raw, object) in values
 
 
 def refusal(name: str, neutral: tuple[Any, ...]) -> RequestError:

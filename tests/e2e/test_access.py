@@ -181,6 +181,9 @@ def test_large_bodies_share_a_limit_that_small_ones_are_free_of(guarded):
     wait_until(lambda: guarded.metric("num_requests_waiting") == 15)
     assert guarded.chat(user=padding).error(429)
     assert guarded.request("/tokenize", {"prompt": "x" * (60 << 10)}).status == 200
+    large, other = {"prompt": "x", "user": padding}, bearer("secret-0123456789-a")
+    assert guarded.request("/tokenize", large).status == 429
+    assert guarded.request("/tokenize", large, headers=other).status == 200
     for connection in hogs:
         connection.close()
     wait_until(guarded.is_idle)

@@ -1,8 +1,7 @@
 """Turns a conversation of content blocks into a chat's messages."""
 
-import json
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -10,7 +9,8 @@ from msgspec import Struct
 from app.wire.anthropic.blocks import Block
 from app.wire.anthropic.tools import ToolChange
 from app.wire.conversation_body import Effort
-from app.wire.messages import needed
+from app.wire.messages import arguments_text, needed
+from app.wire.pacing import checkpoint
 from llm.errors import RequestError
 from llm.frontend.request import Message, ToolCall
 
@@ -39,7 +39,7 @@ class _Placed(NamedTuple):
 def read_turns(turns: list[Turn]) -> Iterator[Message]:
     """Turns of one role in a row are one turn."""
     for role, run in groupby(_shown(turns), lambda turn: turn[0]):
-        blocks = [placed for _, each in run for placed in each]
+        blocks = (placed for _, each in run for placed in each)
         if role == "assistant":
             yield _reply(blocks)
         else:
@@ -52,17 +52,20 @@ def tool_changes(turns: list[Turn]) -> Iterator[ToolChange]:
             yield from block.tool_changes(param)
 
 
-def _shown(turns: list[Turn]) -> Iterator[tuple[str, list[_Placed]]]:
+def _shown(turns: list[Turn]) -> Iterator[tuple[str, Iterator[_Placed]]]:
     """Yields the role and the blocks of each turn that the model sees."""
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=-1)
     for index, turn in enumerate(turns):
-        blocks = [placed for placed in _blocks_of(turn, index) if placed.block.is_shown]
+        blocks = (placed for placed in _blocks_of(turn, index) if placed.block.is_shown)
         is_cleared = turn.clear_at == "next_user_message" and index < last_user
-        if turn.role != "system" or (blocks and not is_cleared):
+        if turn.role != "system":
             yield turn.role, blocks
+        elif (first := next(blocks, None)) and not is_cleared:
+            yield turn.role, chain([first], blocks)
 
 
-def _blocks_of(turn: Turn, index: int) -> list[_Placed]:
+def _blocks_of(turn: Turn, index: int) -> Iterable[_Placed]:
+    checkpoint()
     if turn.tool_calls:
         raise RequestError("Send each call as a tool_use block.", f"messages[{index}].tool_calls")
     param = f"messages[{index}].content"
@@ -73,14 +76,14 @@ def _blocks_of(turn: Turn, index: int) -> list[_Placed]:
         return [_Placed(Block("text", content), param)]
     if not content and turn.role != "assistant":
         raise RequestError(f"A {turn.role} message needs content.", param)
-    return [_Placed(block, f"{param}[{i}]") for i, block in enumerate(content)]
+    return (_Placed(block, f"{param}[{i}]") for i, block in enumerate(content))
 
 
-def _reply(blocks: list[_Placed]) -> Message:
+def _reply(blocks: Iterable[_Placed]) -> Message:
     texts, thoughts, calls = [], [], []
     for block, param in blocks:
         if block.type == "tool_use":
-            arguments = json.dumps(block.input or {}, ensure_ascii=False)
+            arguments = arguments_text(block.input or {}, f"{param}.input")
             calls.append(ToolCall(block.id or "", needed(block.name, f"{param}.name"), arguments))
         elif block.type in ("thinking", "redacted_thinking"):
             thoughts.append(block.thinking)
@@ -90,7 +93,7 @@ def _reply(blocks: list[_Placed]) -> Message:
     return Message("assistant", "\n".join(texts), tool_calls=tuple(calls), reasoning=reasoning)
 
 
-def _results_and_text(role: str, blocks: list[_Placed]) -> Iterator[Message]:
+def _results_and_text(role: str, blocks: Iterable[_Placed]) -> Iterator[Message]:
     for is_result, run in groupby(blocks, lambda placed: placed.block.type == "tool_result"):
         if not is_result:
             yield Message(role, "\n".join(block.read(param) for block, param in run))

@@ -1,6 +1,7 @@
 """Applies `context_management`: clears old thinking and old tool results from a conversation."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -120,27 +121,38 @@ class ContextManagement(Struct):
 class Edited(NamedTuple):
     request: Request
     applied_edits: list[Json]
+    tokens: int | None  # Of the edited request, if they were counted.
 
 
-async def apply_edits(asked: ContextManagement, request: Request, count: CountTokens) -> Edited:
-    """Applies the edits in order. Tokens are counted only if an edit finds something to clear."""
-    applied, before = [], None
+async def apply_edits(
+    asked: ContextManagement,
+    request: Request,
+    *,
+    count: CountTokens,
+    offload: Callable[[Callable[[], _Clearing | None]], Awaitable[_Clearing | None]],
+    tokens: int | None = None,
+) -> Edited:
+    """Applies the edits in order. Tokens are counted only if an edit finds something to clear.
+
+    `offload` runs work that grows with the conversation. `tokens` is the request's count, if known.
+    """
+    applied = []
     for edit in asked.edits or []:
         [chat] = request.prompts
         assert isinstance(chat, Chat)
-        if not (clearing := edit.clear(chat.messages)):
+        if not (clearing := await offload(partial(edit.clear, chat.messages))):
             continue
-        before = before or await count(request)
-        if before <= clearing.above_tokens:
+        tokens = tokens or await count(request)
+        if tokens <= clearing.above_tokens:
             continue
         edited = replace(request, prompts=(replace(chat, messages=clearing.messages),))
         after = await count(edited)
         # A result can be shorter than the note that takes its place.
-        if (cleared := max(before - after, 0)) >= clearing.at_least_tokens:
-            request, before = edited, after
+        if (cleared := max(tokens - after, 0)) >= clearing.at_least_tokens:
+            request, tokens = edited, after
             kind = edit.__struct_config__.tag
             applied.append({"type": kind, **clearing.counts, "cleared_input_tokens": cleared})
-    return Edited(request, applied)
+    return Edited(request=request, applied_edits=applied, tokens=tokens)
 
 
 def _tool_uses(messages: _Messages) -> list[_Use]:

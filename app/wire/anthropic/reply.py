@@ -28,7 +28,7 @@ class MessagesReply(BlockReply):
         # Nothing checks it, but clients drop a thought that has none.
         self._signature = name.request_id
 
-    def _body(self) -> Json:
+    def whole(self) -> Json:
         return {
             "id": f"msg_{self._name.request_id}",
             "type": "message",
@@ -41,7 +41,7 @@ class MessagesReply(BlockReply):
         }
 
     def _begin(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self._body()}
+        yield {"type": "message_start", "message": self.whole()}
 
     def _open(self, block: Block) -> Iterator[Json]:
         content = self._content(block)

@@ -17,7 +17,7 @@ from llm.frontend.request import Tool, ToolUse
 log = logging.getLogger(__name__)
 
 # The families of tools that Anthropic's servers run.
-_HOSTED = re.compile(r"(web_search|web_fetch|code_execution|advisor|tool_search)_\w+")
+_HOSTED = re.compile(r"(web_search|web_fetch|code_execution|advisor|tool_search)_\w{1,256}")
 
 
 class WireTool(Struct):

@@ -1,12 +1,12 @@
 """A chat's messages, as OpenAI's API and its imitators write them."""
 
-import json
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from app.wire.messages import Part, join_parts, join_result, without_billing_header
+from app.wire.messages import Part, arguments_text, join_parts, join_result, without_billing_header
+from app.wire.pacing import checkpoint
 from llm.errors import RequestError
 from llm.frontend.request import Message, ToolCall
 
@@ -27,7 +27,7 @@ class _Function(Struct):
     def to_call(self, call_id: str | None) -> ToolCall:
         arguments = self.arguments
         if isinstance(arguments, dict):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = arguments_text(arguments, "messages")
         return ToolCall(call_id or "", self.name, arguments or "")
 
 
@@ -48,6 +48,7 @@ class WireMessage(Struct):
     reasoning_content: str | None = None
 
     def to_message(self, param: str) -> Message:
+        checkpoint()
         text, thought = self._text_and_thought(f"{param}.content")
         calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
         return Message(

@@ -4,6 +4,9 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec import Raw
+
+from app.wire.encoding import encoded
 from app.wire.reply import ChoiceEvent, ChoicesReply, Json, finish_reason
 from llm.frontend.events import (
     CallArguments,
@@ -111,8 +114,9 @@ def _logprobs(positions: Iterable[Logprobs]) -> Json:
     return {"content": content, "refusal": None}
 
 
-def token_logprobs(position: Logprobs) -> Json:
-    return _candidate(position.chosen) | {"top_logprobs": list(map(_candidate, position.likeliest))}
+def token_logprobs(position: Logprobs) -> Raw:
+    likeliest = list(map(_candidate, position.likeliest))
+    return encoded(_candidate(position.chosen) | {"top_logprobs": likeliest})
 
 
 def _candidate(candidate: Candidate) -> Json:

@@ -1,6 +1,9 @@
 """Renders events as a text completion, or as its chunks."""
 
+from msgspec import Raw
+
 from app.wire.completions.request import CompletionBody
+from app.wire.encoding import encoded
 from app.wire.reply import ChoiceEvent, ChoicesReply, Json, ReplyName, finish_reason
 from llm.frontend.events import Candidate, Echo, Logprobs, Started, Text, Token
 from llm.frontend.request import Request
@@ -54,22 +57,23 @@ class CompletionReply(ChoicesReply):
             "tokens": [_spelling(position.chosen) for position in positions],
             "token_logprobs": [position.chosen.logprob for position in positions],
             "top_logprobs": [
-                {_spelling(each): each.logprob for each in _candidates(position, count)}
+                encoded({_spelling(each): each.logprob for each in _candidates(position, count)})
                 for position in positions
             ],
             "text_offset": offsets,
         }
 
 
-def _by_token_id(positions: tuple[Logprobs, ...], count: int) -> list[Json | None]:
+def _by_token_id(positions: tuple[Logprobs, ...], count: int) -> list[Raw | None]:
     """vLLM's shape."""
     return [None] + [
-        {
-            str(c.token): {"logprob": c.logprob, "rank": c.rank, "decoded_token": _spelling(c)}
-            for c in _candidates(position, count)
-        }
+        encoded({str(each.token): _ranked(each) for each in _candidates(position, count)})
         for position in positions[1:]
     ]
+
+
+def _ranked(token: Candidate) -> Json:
+    return {"logprob": token.logprob, "rank": token.rank, "decoded_token": _spelling(token)}
 
 
 def _candidates(position: Logprobs, count: int) -> tuple[Candidate, ...]:

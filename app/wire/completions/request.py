@@ -1,28 +1,21 @@
 """Decodes the body of POST /v1/completions."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from app.wire import unsupported
 from app.wire.decoding import decode_body
 from app.wire.generation_body import GenerationBody, LogprobCount, TokenLimit
+from app.wire.token_ids import MAX_PROMPTS, Prompts
 from llm.errors import RequestError
 from llm.frontend.request import MAX_CHARACTERS, Infill, Prompt, RawPrompt, Request
 
 DEFAULT_MAX_TOKENS = 16
-MAX_CHOICES = 4096
-MAX_TOKEN_IDS = 1 << 21
+MAX_CHOICES = MAX_PROMPTS
 _UNSUPPORTED = unsupported.Unsupported(
     unsupported.NOT_IN_COMPLETIONS | {"max_completion_tokens": (), "prompt_embeds": ()}
 )
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    prompt: (
-        str
-        | Annotated[list[str | int | tuple[int, ...]], Meta(min_length=1, max_length=MAX_TOKEN_IDS)]
-    )
+    prompt: Prompts
     max_tokens: TokenLimit | None = None
     suffix: str | None = None
     echo: bool | None = None

@@ -1,13 +1,12 @@
 """Renders events as llama.cpp's reply to /infill, or as its chunks."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from app.wire.infill.request import InfillBody
-from app.wire.reply import Json, ReplyName
-from llm.frontend.events import Event, Failed, Finished, Started, Text, Token
+from app.wire.reply import Json, Reply, ReplyName
+from llm.frontend.events import Event, Finished, Started, Text, Token
 from llm.frontend.request import Request
 
 
@@ -19,6 +18,7 @@ class _Choice:
     has_new_line: bool = False
     indent: int | None = None  # Of a new line, while it has only whitespace.
     is_over: bool = False
+    last_chunk: Json = field(default_factory=dict)
 
     def before_outdent(self, text: str, least: int) -> str:
         """Returns the text up to the first line that is indented by less than `least`."""
@@ -33,51 +33,35 @@ class _Choice:
         return text
 
 
-class InfillReply:
+class InfillReply(Reply):
     """Applies the limits on indentation and time. Leaving the events cancels the request."""
 
     def __init__(self, name: ReplyName, request: Request, body: InfillBody, context: int) -> None:
         self._model, self._count, self._body, self._context = name.model, request.n, body, context
         self._begin(prompt_tokens=0)
 
-    async def whole(self, batches: AsyncIterator[list[Event]]) -> Any:
+    @property
+    def is_cut(self) -> bool:
+        return self._was_cut and all(choice.is_over for choice in self._choices)
+
+    def whole(self) -> Json | list[Json]:
         """Returns a list if several completions were asked for."""
-        last: dict[int, Json] = {}
-        async for chunks in self._chunks(batches):
-            last |= {chunk["index"]: chunk for chunk in chunks if chunk["stop"]}
         results = [
-            self._selected(last[index] | {"content": "".join(choice.texts)})
-            for index, choice in enumerate(self._choices)
+            self._selected(choice.last_chunk | {"content": "".join(choice.texts)})
+            for choice in self._choices
         ]
         return results if self._count > 1 else results[0]
 
-    async def chunks(
-        self, batches: AsyncIterator[list[Event]]
-    ) -> AsyncGenerator[list[Json | str], None]:
-        async for chunks in self._chunks(batches):
-            yield [self._selected(chunk) if chunk["stop"] else chunk for chunk in chunks]
-
-    def failure(self, error: Json) -> list[Json]:
-        return [error]
-
-    async def _chunks(self, batches: AsyncIterator[list[Event]]) -> AsyncIterator[list[Json]]:
-        async for events in batches:
-            chunks: list[Json] = []
-            for event in events:
-                if isinstance(event, Failed):
-                    yield chunks
-                    raise event.error()
-                if isinstance(event, Started):
-                    self._begin(event.prompt_tokens)
-                elif isinstance(event, Token) and not self._choices[event.choice].is_over:
-                    chunks += self._take(event)
-                elif isinstance(event, Finished) and not self._choices[event.choice].is_over:
-                    self._cached_tokens += event.usage.cached_tokens
-                    kind = "limit" if event.reason == "length" else "word" if event.stop else "eos"
-                    chunks.append(self._end(event.choice, kind, event.stop))
-            yield chunks
-            if self._was_cut and all(choice.is_over for choice in self._choices):
-                return
+    def chunks(self, events: list[Event]) -> Iterator[Json]:
+        for event in events:
+            if isinstance(event, Started):
+                self._begin(event.prompt_tokens)
+            elif isinstance(event, Token) and not self._choices[event.choice].is_over:
+                yield from self._take(event)
+            elif isinstance(event, Finished) and not self._choices[event.choice].is_over:
+                self._cached_tokens += event.usage.cached_tokens
+                kind = "limit" if event.reason == "length" else "word" if event.stop else "eos"
+                yield self._end(event.choice, kind, event.stop)
 
     def _begin(self, prompt_tokens: int) -> None:
         self._choices = [_Choice() for _ in range(self._count)]
@@ -114,7 +98,7 @@ class InfillReply:
         choice.is_over = True
         first_token_at, total = choice.first_token_at or now, self._prompt_tokens + choice.tokens
         computed = self._prompt_tokens - self._cached_tokens
-        return self._chunk(index, "") | {
+        choice.last_chunk = self._chunk(index, "") | {
             "stop": True,
             "model": self._model,
             "stop_type": kind,
@@ -125,6 +109,7 @@ class InfillReply:
             "timings": _timings("prompt", computed, first_token_at - self._started_at)
             | _timings("predicted", choice.tokens, now - first_token_at),
         }
+        return self._selected(choice.last_chunk)
 
     def _selected(self, result: Json) -> Json:
         """Applies `response_fields`, in which `timings/prompt_n` names a nested field."""

@@ -1,12 +1,14 @@
 """Lists a stored response's input, a page at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import asdict
 
-from app.wire.decoding import decode_body
+from app.wire.decoding import decode_body, decode_value
+from app.wire.encoding import encode_given
 from app.wire.reply import Json
 from app.wire.responses.items import Item
 from app.wire.responses.tools import echo_tools
@@ -21,28 +23,37 @@ class _Query(Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-def page_of(items: list[Item], given: Mapping[str, str]) -> Json:
+class _Named(Struct):
+    id: str
+
+
+def page_of(items: Sequence[bytes], given: Mapping[str, str]) -> Json:
+    """Takes the items as they are stored, and builds only those of the page."""
     query = decode_body(msgspec.json.encode(dict(given)), _Query)
     if query.order == "desc":
         items = items[::-1]
     if query.after is not None:
-        ids = [item.id for item in items]
+        ids = [decode_value(item, _Named).id for item in items]
         if query.after not in ids:
             raise RequestError(f"This response has no input item {query.after[:100]!r}.", "after")
         items = items[ids.index(query.after) + 1 :]
-    page = items[: query.limit]
+    # One item at a time, since each may have the values of a whole request.
+    page = [
+        Raw(encode_given(_listed(decode_value(i, Item)), "input")) for i in items[: query.limit]
+    ]
     return {
         "object": "list",
-        "data": list(map(_listed, page)),
-        "first_id": page[0].id if page else "",
-        "last_id": page[-1].id if page else "",
+        "data": page,
+        "first_id": decode_value(items[0], _Named).id if page else "",
+        "last_id": decode_value(items[len(page) - 1], _Named).id if page else "",
         "has_more": len(items) > len(page),
     }
 
 
 def _listed(item: Item) -> Json:
     """Writes a checked item in full: the API lets a client leave out more than it may return."""
-    listed: Json = msgspec.to_builtins(item) | {"status": "completed"}
+    listed = {name: value for name, value in asdict(item).items() if value is not None}
+    listed["status"] = "completed"
     match item.type:
         case "message" if item.role == "assistant":
             part = {"type": "output_text", "text": item.content, "annotations": []}

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.wire.messages import Part, join_parts, join_result, needed
+from app.wire.pacing import checkpoint, long_call
 from app.wire.responses.custom_input import as_arguments
 from app.wire.responses.tools import Callee, Toolbox, WireTools
 from llm.errors import RequestError
@@ -123,7 +124,8 @@ class Item(Struct, omit_defaults=True):
 
     def _arguments(self) -> str:
         if isinstance(self.arguments, dict):
-            return msgspec.json.encode(self.arguments).decode()
+            with long_call():
+                return msgspec.json.encode(self.arguments).decode()
         return self.arguments or ""
 
 
@@ -136,6 +138,7 @@ def read_items(
     """
     looked_up = 0
     for index, item in enumerate(items):
+        checkpoint()
         param = f"input[{index}]"
         if item.kind == "item_reference":
             stored = look_up(needed(item.id, f"{param}.id"), f"{param}.id")

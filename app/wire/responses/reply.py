@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import count
 
-import msgspec
+from msgspec import Raw
 
 from app.wire.blocks import Block, BlockReply
 from app.wire.chat.reply import token_logprobs
@@ -21,6 +21,8 @@ _EVENT_STEMS = {"text": "output_text", "reasoning": "reasoning_text"}
 
 class ResponsesReply(BlockReply):
     """`keep` gets the response before any client can have seen its end."""
+
+    repeats = True
 
     def __init__(
         self, name: ReplyName, echo: Json, toolbox: Toolbox, keep: Callable[[Json], bool] | None
@@ -43,7 +45,7 @@ class ResponsesReply(BlockReply):
         self._closed = 0
         self._calls: dict[int, Call] = {}
         # Encoded as they come: four of the last events repeat them all.
-        self._logprobs: defaultdict[int, list[msgspec.Raw]] = defaultdict(list)
+        self._logprobs: defaultdict[int, list[Raw]] = defaultdict(list)
 
     def failure(self, error: Json) -> list[Json]:
         """The schema has the cause's fields flat, but the SDKs raise only on `error`."""
@@ -52,10 +54,10 @@ class ResponsesReply(BlockReply):
         if self._usage.prompt_tokens:
             failed = {"code": "server_error", "message": cause["message"]}
             self._head |= {"status": "failed", "error": failed, "store": False}
-            events.append(self._event("failed", response=self._body()))
+            events.append(self._event("failed", response=self.whole()))
         return events
 
-    def _body(self) -> Json:
+    def whole(self) -> Json:
         body = self._head | {"output": list(map(self._item, self._blocks))}
         return body | {"usage": self._counts()} if self._finished else body
 
@@ -63,8 +65,8 @@ class ResponsesReply(BlockReply):
         self._closed = 0
         self._logprobs.clear()
         self._calls.clear()
-        yield self._event("created", response=self._body())
-        yield self._event("in_progress", response=self._body())
+        yield self._event("created", response=self.whole())
+        yield self._event("in_progress", response=self.whole())
 
     def _open(self, block: Block) -> Iterator[Json]:
         if block.kind == "call":
@@ -82,8 +84,7 @@ class ResponsesReply(BlockReply):
             return
         fields: Json = {"delta": text}
         if block.kind == "text":
-            encoded = map(msgspec.json.encode, map(token_logprobs, logprobs))
-            fields["logprobs"] = list(map(msgspec.Raw, encoded))
+            fields["logprobs"] = list(map(token_logprobs, logprobs))
             self._logprobs[block.index] += fields["logprobs"]
         yield self._block_event(block, f"{_EVENT_STEMS[block.kind]}.delta", **fields)
 
@@ -104,7 +105,7 @@ class ResponsesReply(BlockReply):
             self._head |= {"status": "incomplete", "incomplete_details": details}
         else:
             self._head |= {"status": "completed", "completed_at": int(time.time())}
-        body = self._body()
+        body = self.whole()
         if self._keep and not self._keep(body):
             body["store"] = self._head["store"] = False
         yield self._event(body["status"], response=body)

@@ -1,19 +1,21 @@
 """Decodes the body of POST /v1/responses."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from app.wire import unsupported
 from app.wire.constraints import ANY_OBJECT
 from app.wire.conversation_body import MAX_MESSAGES, ConversationBody, Effort
 from app.wire.decoding import decode_body
+from app.wire.encoding import encode_given
 from app.wire.generation_body import LogprobCount, Positive
 from app.wire.messages import needed
 from app.wire.reply import Json
 from app.wire.responses.items import Item, as_turns, read_items
-from app.wire.responses.store import Shelf
+from app.wire.responses.store import Recall, Shelf
 from app.wire.responses.tools import Toolbox, ToolChoice, WireTools, echo_tools
 from llm.errors import RequestError
 from llm.frontend.request import Chat, Constraint, Message, Request, ToolUse
@@ -41,6 +43,7 @@ class Context(NamedTuple):
 
     items: list[Item]
     toolbox: Toolbox
+    stored_bytes: int
 
 
 class _Format(Struct, omit_defaults=True):
@@ -81,16 +84,26 @@ class ResponsesBody(ConversationBody, kw_only=True):
     top_logprobs: LogprobCount | None = None
     truncation: Literal["auto", "disabled"] | None = None
 
+    def stored_ids(self) -> Iterator[str]:
+        """Yields the ids of the responses and the items that it reads from the store."""
+        if self.previous_response_id:
+            yield self.previous_response_id
+        for item in self.input if isinstance(self.input, list) else ():
+            if item.id and item.kind == "item_reference":
+                yield item.id
+
     def context(self, shelf: Shelf) -> Context:
-        before = shelf.conversation(self.previous_response_id) if self.previous_response_id else []
+        recall = Recall(shelf)
+        before = recall.conversation(self.previous_response_id) if self.previous_response_id else []
         given = (
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
         placed = [(item, "previous_response_id") for item in before]
-        placed += read_items(given or [], shelf.item)
+        placed += read_items(given or [], recall.item)
         brought = [(item.tools, f"{param}.tools") for item, param in placed if item.tools]
         toolbox = Toolbox([(self.tools or [], "tools"), *brought])
-        return Context([item for item, _ in placed], toolbox)
+        items = [item for item, _ in placed]
+        return Context(items=items, toolbox=toolbox, stored_bytes=recall.nbytes)
 
     def to_request(self, context: Context) -> Request:
         if self.text and self.text.type not in (None, "text"):
@@ -117,9 +130,13 @@ class ResponsesBody(ConversationBody, kw_only=True):
         return {name: getattr(self, name) for name in (*repeated, "temperature", "top_p")} | {
             "metadata": self.metadata or {},
             "tools": echo_tools(self.tools or []),
-            "tool_choice": choice if isinstance(choice, str) else choice.echo(),
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else _given(choice.echo(), "tool_choice"),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "text": {"format": self._format().echo(), "verbosity": self._verbosity()},
+            "text": _given(
+                {"format": self._format().echo(), "verbosity": self._verbosity()}, "text"
+            ),
             "reasoning": self.reasoning or _Reasoning(),
             "truncation": self.truncation or "disabled",
         }
@@ -157,6 +174,10 @@ class ResponsesBody(ConversationBody, kw_only=True):
                 schema = needed(given.schema, "text.format.schema")
                 return [Constraint("json", schema, "text.format", is_strict=bool(given.strict))]
         return []
+
+
+def _given(value: object, param: str) -> Raw:
+    return Raw(encode_given(value, param))
 
 
 def decode_responses(data: bytes) -> ResponsesBody:

@@ -1,38 +1,36 @@
 """Keeps finished responses in memory, within a limit of bytes. Each API key has its own shelf."""
 
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
+from app.wire.decoding import decode_value
+from app.wire.encoding import Fragment, as_pieces, encode_given, fragments
 from app.wire.reply import Json
 from app.wire.responses.items import Item
+from app.wire.value_count import ValueBudget
 from llm.errors import RequestError
+from llm.frontend.request import MAX_CHARACTERS
 
+# Of the stored items that one request reads. Truncation would let a conversation grow without end.
+MAX_RECALLED_BYTES = 4 * MAX_CHARACTERS
 # Python's own objects around one entry's bytes, and around each of its items.
 _OVERHEAD_BYTES = 512
 _ITEM_OVERHEAD_BYTES = 48
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_(in)?([0-9]{1,9})")
+_ITEM_ID = re.compile(r"[a-z]{1,16}_([0-9a-f]{1,64})_(in)?([0-9]{1,9})")
 
 
 class _Stored(NamedTuple):
     """Encoded, so that its size is known."""
 
-    body: bytes
+    body: list[Fragment]
     input: tuple[bytes, ...]
     output: tuple[bytes, ...]
-
-    @property
-    def nbytes(self) -> int:
-        items = sum(_ITEM_OVERHEAD_BYTES + len(item) for item in (*self.input, *self.output))
-        return _OVERHEAD_BYTES + len(self.body) + items
-
-
-class _Output(Struct):
-    output: list[Item]
+    nbytes: int
 
 
 def item_id(prefix: str, request_id: str, index: int) -> str:
@@ -52,61 +50,94 @@ class Shelf:
 
     def put(self, items: list[Item], body: Json) -> bool:
         """Stores a response and its input items, and returns whether they were kept."""
-        encode = msgspec.json.encode
-        encoded = encode(body)
-        output = msgspec.json.decode(encoded, type=_Output).output
-        stored = _Stored(
-            body=encoded,
-            input=tuple(map(encode, _with_ids(items, body["id"].removeprefix("resp_")))),
-            output=tuple(encode(item.checked("output")) for item in output),
-        )
-        if stored.nbytes <= self._store.limit():
-            self._responses[body["id"]] = stored
-            self.nbytes += stored.nbytes
-        self._store.trim()
-        return body["id"] in self._responses
+        pieces = as_pieces(fragments(body))
+        output = msgspec.json.decode(b"".join(fragments(body["output"])), type=list[Item])
+        given = _encoded(_with_ids(items, body["id"].removeprefix("resp_")))
+        written = _encoded(item.checked("output") for item in output)
+        nbytes = _OVERHEAD_BYTES + sum(map(len, pieces))
+        nbytes += sum(_ITEM_OVERHEAD_BYTES + len(item) for item in (*given, *written))
+        stored = _Stored(body=pieces, input=given, output=written, nbytes=nbytes)
+        with self._store.lock:
+            if stored.nbytes <= self._store.limit():
+                self._responses[body["id"]] = stored
+                self.nbytes += stored.nbytes
+            self._store.trim()
+            return body["id"] in self._responses
 
-    def body(self, response_id: str) -> bytes | None:
+    def nbytes_of(self, names: Iterable[str]) -> int:
+        """Returns the size of the responses that these ids name, or whose items they name."""
+        owners = (f"resp_{found[1]}" if (found := _ITEM_ID.fullmatch(n)) else n for n in names)
+        return sum(stored.nbytes for owner in owners if (stored := self._responses.get(owner)))
+
+    def body(self, response_id: str) -> list[Fragment] | None:
         return stored.body if (stored := self._use(response_id)) else None
 
-    def input(self, response_id: str) -> list[Item] | None:
-        return list(map(_item, stored.input)) if (stored := self._use(response_id)) else None
+    def input(self, response_id: str) -> tuple[bytes, ...] | None:
+        return stored.input if (stored := self._use(response_id)) else None
 
-    def conversation(self, response_id: str) -> list[Item]:
+    def conversation(self, response_id: str) -> tuple[bytes, ...]:
         if not (stored := self._use(response_id)):
             message = not_stored(response_id)
             raise RequestError(message, "previous_response_id", "previous_response_not_found")
-        return list(map(_item, (*stored.input, *stored.output)))
+        return (*stored.input, *stored.output)
 
-    def item(self, name: str, param: str) -> Item:
+    def item(self, name: str, param: str) -> bytes:
         if (found := _ITEM_ID.fullmatch(name)) and (stored := self._use(f"resp_{found[1]}")):
             items, index = stored.input if found[2] else stored.output, int(found[3])
             if index < len(items):
-                return _item(items[index])
+                return items[index]
         raise RequestError(not_stored(name), param)
 
     def delete(self, response_id: str) -> bool:
-        if stored := self._responses.pop(response_id, None):
-            self.nbytes -= stored.nbytes
+        with self._store.lock:
+            if stored := self._responses.pop(response_id, None):
+                self.nbytes -= stored.nbytes
         return stored is not None
 
     def drop_oldest(self) -> None:
         self.delete(next(iter(self._responses)))
 
     def _use(self, response_id: str) -> _Stored | None:
-        if stored := self._responses.pop(response_id, None):
-            self._responses[response_id] = stored
+        with self._store.lock:
+            if stored := self._responses.pop(response_id, None):
+                self._responses[response_id] = stored
         return stored
+
+
+class Recall:
+    """Builds the stored items that one request reads, within its limits."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._values = ValueBudget()
+        self.nbytes = 0
+
+    def conversation(self, response_id: str) -> list[Item]:
+        return self._built(self._shelf.conversation(response_id), "previous_response_id")
+
+    def item(self, name: str, param: str) -> Item:
+        return self._built((self._shelf.item(name, param),), param)[0]
+
+    def _built(self, items: tuple[bytes, ...], param: str) -> list[Item]:
+        self.nbytes += sum(map(len, items))
+        if self.nbytes > MAX_RECALLED_BYTES:
+            message = f"A request may read {MAX_RECALLED_BYTES} bytes of stored items."
+            raise RequestError(message, param, "context_length_exceeded")
+        for data in items:
+            self._values.spend(data, param)
+        return [decode_value(data, Item) for data in items]
 
 
 class ResponseStore:
     def __init__(self, limit: Callable[[], int]) -> None:
         self.limit = limit
+        self.lock = threading.RLock()  # Large responses are stored and read on threads.
         self._shelves: dict[str, Shelf] = {}
 
     def shelf(self, scope: str) -> Shelf:
-        self.trim()  # The limit may have been lowered.
-        return self._shelves.setdefault(scope, Shelf(self))
+        with self.lock:
+            self.trim()  # The limit may have been lowered.
+            return self._shelves.setdefault(scope, Shelf(self))
 
     def trim(self) -> None:
         """The fullest shelf makes room, so that one key cannot push the others out."""
@@ -131,5 +162,5 @@ def _with_ids(items: list[Item], request_id: str) -> Iterator[Item]:
         yield replace(item, id=name)
 
 
-def _item(data: bytes) -> Item:
-    return msgspec.json.decode(data, type=Item)
+def _encoded(items: Iterable[Item]) -> tuple[bytes, ...]:
+    return tuple(encode_given(item, "input") for item in items)

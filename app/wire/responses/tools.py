@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
+from app.wire.encoding import encode_given
 from app.wire.messages import needed
 from app.wire.reply import Json
 from app.wire.responses.custom_input import input_parameters
@@ -69,9 +70,9 @@ class WireTool(Struct, omit_defaults=True):
 WireTools = Annotated[list[WireTool], Meta(max_length=MAX_TOOLS)]
 
 
-def echo_tools(tools: list[WireTool]) -> list[Json]:
+def echo_tools(tools: list[WireTool]) -> list[Raw]:
     """Returns the tools as a reply repeats them, without those that were left out."""
-    return [tool.echo() for tool in tools if not tool.hosted_as]
+    return [Raw(encode_given(tool.echo(), "tools")) for tool in tools if not tool.hosted_as]
 
 
 class ToolChoice(Struct, omit_defaults=True):

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.wire.responses.items import Item, read_items
-from app.wire.responses.store import ResponseStore
+from app.wire.responses.store import MAX_RECALLED_BYTES, Recall, ResponseStore
+from app.wire.value_count import MAX_VALUES
 from llm.errors import RequestError
 
 LIMIT = 10_000
@@ -48,3 +49,18 @@ def test_references_cannot_multiply_an_item_past_a_prompts_limit():
     long = Item("message", role="assistant", content="a" * 100_000)
     with pytest.raises(RequestError, match="A prompt may have"):
         list(read_items([Item(id="a")] * 2000, lambda *_: long))
+
+
+def test_a_request_reads_no_more_from_the_store_than_a_body_could_bring():
+    shelf = ResponseStore(lambda: 1 << 30).shelf("a")
+    long = Item("message", role="user", content="a" * (MAX_RECALLED_BYTES // 3))
+    wide = Item("tool_search_call", arguments={"a": [0] * (MAX_VALUES // 3)})
+    for item, cause in ((long, "bytes of stored items"), (wide, "JSON values")):
+        for count in (2, 3):
+            shelf.put([item] * count, {"id": f"resp_{count}", "output": []})
+        assert len(Recall(shelf).conversation("resp_2")) == 2
+        with pytest.raises(RequestError, match=cause):
+            Recall(shelf).conversation("resp_3")
+        recall = Recall(shelf)
+        with pytest.raises(RequestError, match=cause):
+            [recall.item("item_2_in0", "input") for _ in range(3)]
