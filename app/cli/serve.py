@@ -59,19 +59,14 @@ async def _run(listener: Listener, state: ServerState, trace: Trace | None) -> N
     app = build_app(state, connections, trace)
     async with listener.serving(app) as (url, server), asyncio.TaskGroup() as group:
 
-        def reload() -> None:
-            tasks.add(task := group.create_task(state.reload()))
-            task.add_done_callback(tasks.discard)
-
         async def watch_files() -> None:
             while True:
                 await state.config.files.changed()
-                reload()
+                state.reload()
 
         # If one of these fails, the group ends the server.
-        tasks: set[asyncio.Task[object]] = set()
-        tasks.update(map(group.create_task, [connections.watch(server), watch_files()]))
-        loop.add_signal_handler(signal.SIGHUP, reload)
+        tasks = list(map(group.create_task, [connections.watch(server), watch_files()]))
+        loop.add_signal_handler(signal.SIGHUP, state.reload)
         describe_server(url, list(state.catalog.models), needs_key=bool(state.config.keys))
         while not (state.catalog.has_failed or await _happens(stop, within=0.5)):
             pass
