@@ -49,6 +49,12 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def format_size(nbytes: int) -> str:
+    if 0 < nbytes < 2**17:
+        return f"{nbytes / 2**10:.0f} KiB"
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups and their ancestors, whose limits bind it too (v1 and v2)."""
     for membership in _words(root / "proc/self/cgroup"):

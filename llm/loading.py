@@ -20,7 +20,10 @@ from llm.frontend.job_factory import JobFactory
 from llm.frontend.template_variables import check_template_defaults
 from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
-from llm.hardware import resident_memory
+from llm.hardware import format_size, resident_memory
+from llm.memory.footprint import Estimate, Footprint, footprint_of
+from llm.memory.ledger import Account, Ledger, LiveCache
+from llm.memory.refusal import refuse_oversized_gguf, refuse_unless_it_fits
 from llm.models.config import ModelConfig, read_config
 from llm.models.registry import describe
 from llm.runner import draft_checks
@@ -41,36 +44,68 @@ class RunnerLoader:
     """Refuses all that the config and the settings rule out. Only `load` fetches the weights."""
 
     def __init__(
-        self, settings: EngineSettings, device: Device, checkpoint: Checkpoint | None = None
+        self,
+        settings: EngineSettings,
+        device: Device,
+        checkpoint: Checkpoint | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
         self.checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
+        self._ledger = ledger or Ledger()
+        refuse_oversized_gguf(settings, self.checkpoint, device, self._ledger)
         self.config = config = _read_runnable_config(settings, self.checkpoint)
         self._settings = settings
-        self._device = device
+        self.device = device
         self._context = context_length(settings, config.default_context, config.longest_context)
-        self.decoder, self._build_backend = select_backend(settings, device, config)
+        self._selection = select_backend(settings, device, config)
+        self.decoder = self._selection.decoder
+        self._account: Account | None = None
+        self._draft: RunnerLoader | None = None
         if self.decoder and (names := self.checkpoint.tensor_names()):
             check_tensor_names(self.decoder.weights, names)
 
+    def reserve(self, slot_count: int, is_alone: bool = False) -> Account:
+        """Opens the model's account in the ledger, once. Refuses a model that cannot fit."""
+        if self._account:
+            return self._account
+        settings, device = self._settings, self.device
+        draft_model = None if is_alone else settings.draft_model
+        draft = self._open_draft(draft_model) if draft_model else None
+        estimate = Estimate(
+            model=self._footprint(),
+            draft=draft._footprint() if draft else None,
+            slots=slot_count,
+            context=self._context,
+        )
+        refuse_unless_it_fits(settings, estimate, device, self._ledger)
+        need = estimate.need(settings)
+        is_mapped = estimate.model.is_mapped and not device.is_accelerator
+        self._account = Account(
+            model=settings.model,
+            device=device,
+            need=need,
+            mapped_bytes=need.weights if is_mapped else 0,
+        )
+        self._ledger.open(self._account)
+        return self._account
+
     def load(self, slot_count: int) -> ModelRunner:
+        """Leaves out any draft model."""
+        self.reserve(slot_count, is_alone=True)
         backend = self._load_weights()
         return self._start(backend, slot_count, self._plan(backend, slot_count))
 
     def draft_loader(self, model: str, tokenizer: Any) -> "RunnerLoader":
         """Refuses a draft model that cannot go with this one."""
+        draft = self._open_draft(model)
         with draft_checks.naming_draft(model):
-            settings, kind = draft_checks.draft_settings(self._settings, model), self._device.kind
-            draft_checks.refuse_other_backend(self._settings, kind, self.config)
-            is_same_repo = ModelName.parse(model).place == self.checkpoint.name.place
-            checkpoint = Checkpoint(model, self.checkpoint.commit if is_same_repo else None)
-            config = _read_runnable_config(settings, checkpoint)
-            draft_checks.refuse_other_backend(settings, kind, config)
-            theirs = checkpoint.tokenizer().backend_tokenizer
+            theirs = draft.checkpoint.tokenizer().backend_tokenizer
             draft_checks.refuse_other_vocabulary(tokenizer.backend_tokenizer, theirs)
-            return RunnerLoader(settings, self._device, checkpoint)
+        return draft
 
     def load_pair(self, draft: "RunnerLoader", slot_count: int) -> tuple[ModelRunner, DraftRunner]:
         """Both models' weights load first, and their caches share the memory that is left."""
+        self.reserve(slot_count)
         with draft_checks.naming_draft(draft._settings.model):
             draft_backend = draft._load_weights()
         backend = self._load_weights()
@@ -87,30 +122,46 @@ class RunnerLoader:
         shared_tokens = min(self.config.vocab_size, draft.config.vocab_size)
         return runner, DraftRunner(draft_runner, runner, shared_tokens)
 
+    def _open_draft(self, model: str) -> "RunnerLoader":
+        if self._draft:
+            return self._draft
+        with draft_checks.naming_draft(model):
+            settings, kind = draft_checks.draft_settings(self._settings, model), self.device.kind
+            draft_checks.refuse_other_backend(self._settings, kind, self.config)
+            is_same_repo = ModelName.parse(model).place == self.checkpoint.name.place
+            checkpoint = Checkpoint(model, self.checkpoint.commit if is_same_repo else None)
+            refuse_oversized_gguf(settings, checkpoint, self.device, self._ledger)
+            config = _read_runnable_config(settings, checkpoint)
+            draft_checks.refuse_other_backend(settings, kind, config)
+            self._draft = RunnerLoader(settings, self.device, checkpoint)
+        return self._draft
+
+    def _footprint(self) -> Footprint:
+        return footprint_of(self._settings, self._selection, self.config, self.checkpoint)
+
     def _load_weights(self) -> Backend[Any]:
         self.checkpoint.fetch_weights()
-        with self._device.holding("the weights"):
-            return self._build_backend(self.checkpoint)
+        with self.device.holding("the weights"):
+            return self._selection.build(self.checkpoint)
 
     def _plan(
         self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
     ) -> Capacity:
-        settings, device = self._settings, self._device
-        with backend.lock:
-            free_bytes = device.free_memory()
+        settings, device, account = self._settings, self.device, self.reserve(slot_count)
         return plan_capacity(
             settings,
             backend.cache_layout,
             slots=slot_count,
             context=self._context,
-            free_bytes=free_bytes,
+            free_bytes=self._ledger.room(device, account).in_all - account.mapped_bytes,
             cache_share=device.cache_share,
+            allowance=account.allowance,
             graphs_hold_memory=backend.graphs.holds_memory,
             draft_layout=draft.cache_layout if draft else None,
         )
 
     def _start(self, backend: Backend[Any], slot_count: int, capacity: Capacity) -> ModelRunner:
-        settings, device = self._settings, self._device
+        settings, device = self._settings, self.device
         slots = SlotTable(
             slot_count, capacity.max_model_len, self.config.vocab_size, backend.cache_layout.tables
         )
@@ -145,6 +196,7 @@ def is_plain(checkpoint: Checkpoint, config: ModelConfig) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Model:
     device: Device
+    account: Account
     engine: Engine
     jobs: JobFactory
     processor_factory: Factory | None
@@ -161,9 +213,14 @@ def load_model(
     device: Device,
     slot_count: int,
     processor_factory: Factory | None = None,
+    loader: RunnerLoader | None = None,
 ) -> Model:
-    """Everything that can be refused cheaply is refused before the weights are fetched."""
-    loader = RunnerLoader(settings, device)
+    """Everything that can be refused cheaply is refused before the weights are fetched.
+
+    Models that share a ledger each bring their `loader`.
+    """
+    loader = loader or RunnerLoader(settings, device)
+    account = loader.reserve(slot_count)
     tokenizer = loader.checkpoint.tokenizer()
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
@@ -205,9 +262,9 @@ def load_model(
         "Back end": f"{backend.description}; speculation {' and '.join(kinds) or 'off'}",
         "Context": f"{context:,} tokens",
         "KV cache": _describe_cache(runner, settings),
-        "Graphs": f"{len(graphs.graphs)} in {_size(graphs.nbytes)}",
-        "Memory": f"{_size(resident_memory())} in use by the process, "
-        f"{_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
+        "Graphs": f"{len(graphs.graphs)} in {format_size(graphs.nbytes)}",
+        "Memory": f"{format_size(resident_memory())} in use by the process, "
+        f"{format_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
     if draft:
@@ -215,9 +272,11 @@ def load_model(
     core = EngineCore(runner, settings.max_num_batched_tokens, proposers)
     if disk:
         core.cache.add_disk(disk.storage(loader.config, backend))
-        facts["Prompt cache"] = f"up to {_size(disk.folder.budget)} in {disk.folder.path}"
+        facts["Prompt cache"] = f"up to {format_size(disk.folder.budget)} in {disk.folder.path}"
+    _note_loaded(account, settings, core, draft.runner if draft else None)
     return Model(
         device=device,
+        account=account,
         engine=Engine(core),
         jobs=JobFactory(
             encoder, vocabulary, defaults, context, settings.max_reply_tokens, variables
@@ -225,6 +284,23 @@ def load_model(
         processor_factory=processor_factory,
         facts=facts,
     )
+
+
+def _note_loaded(
+    account: Account, settings: EngineSettings, core: EngineCore, draft: ModelRunner | None
+) -> None:
+    layout, capacity = core.backend.cache_layout, core.runner.capacity
+    context_pages = layout.sequence_pages(capacity.max_model_len, settings.max_num_batched_tokens)
+    cache = LiveCache(
+        pool=core.cache.pool,
+        page_bytes=layout.page_bytes,
+        least_pages=capacity.pages if settings.kv_cache_memory_bytes else context_pages,
+        most_pages=capacity.pages,
+    )
+    more_buffers = core.runner.dispatcher.store.nbytes
+    if draft:  # Its cache never shrinks, so it counts among the buffers.
+        more_buffers += draft.capacity.pages * draft.backend.cache_layout.page_bytes
+    account.note_loaded(cache, more_buffers)
 
 
 def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
@@ -236,23 +312,19 @@ def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
 def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
     layout, pages = runner.backend.cache_layout, runner.capacity.pages
     tokens = layout.longest_sequence(pages, settings.max_num_batched_tokens, pages * PAGE_TOKENS)
-    text = f"up to {_size(pages * layout.page_bytes)}"
+    text = f"up to {format_size(pages * layout.page_bytes)}"
     if any(group.is_paged for group in layout.groups):  # Otherwise a text of any length fits.
         text = f"{tokens:,} tokens, in {text}"
     if layout.state_pages:
-        text += f"; one recurrent state takes {_size(layout.state_pages * layout.page_bytes)} of it"
+        state = format_size(layout.state_pages * layout.page_bytes)
+        text += f"; one recurrent state takes {state} of it"
     return text
 
 
 def _describe_draft(runner: ModelRunner, settings: EngineSettings) -> str:
     backend, capacity = runner.backend, runner.capacity
+    cache = format_size(capacity.pages * backend.cache_layout.page_bytes)
     return (
         f"{settings.draft_model}; {backend.description}; for texts of {capacity.max_model_len:,} "
-        f"tokens, with a cache of up to {_size(capacity.pages * backend.cache_layout.page_bytes)}"
+        f"tokens, with a cache of up to {cache}"
     )
-
-
-def _size(nbytes: int) -> str:
-    if 0 < nbytes < 2**17:
-        return f"{nbytes / 2**10:.0f} KiB"
-    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

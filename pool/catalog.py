@@ -7,11 +7,13 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
+from functools import partial
 
 from llm.errors import LoadError
 from llm.frontend.events import Event
 from llm.frontend.request import Request
 from llm.hardware import return_freed_memory
+from llm.memory.ledger import Ledger
 from pool.graph_queue import MovedError
 from pool.local_model import LocalModel
 from pool.service import Stats
@@ -51,6 +53,7 @@ class Catalog:
         self._retiring: set[LocalModel] = set()
         self._retirements: set[asyncio.Task[None]] = set()
         self._loader = ThreadPoolExecutor(1, "loader")
+        self._ledger = Ledger()
         self._has_failed = False
         self.is_draining = False
 
@@ -80,7 +83,9 @@ class Catalog:
         for name in retuned:
             with naming(name, wanted):
                 self.models[name].local.pool_size_for(wanted[name])  # May refuse.
-        loaded = {name: await self._load(name, wanted) for name in wanted if name not in kept}
+        leaving = [model.local.account for name, model in self.models.items() if name not in kept]
+        with self._ledger.replacing(leaving):
+            loaded = await self._load([name for name in wanted if name not in kept], wanted)
         if self.is_draining or self.has_failed:
             raise LoadError("the server is shutting down")
 
@@ -110,11 +115,41 @@ class Catalog:
     def _all(self) -> list[LocalModel]:
         return [*(named.local for named in self.models.values()), *self._retiring]
 
-    async def _load(self, name: str, wanted: Mapping[str, ModelSettings]) -> LocalModel:
-        settings, run = wanted[name], asyncio.get_running_loop().run_in_executor
-        log.info("Loading %s", name if name == settings.model else f"{name} from {settings.model}")
-        with naming(name, wanted):
-            return await run(self._loader, LocalModel.load, settings)
+    async def _load(
+        self, names: list[str], wanted: Mapping[str, ModelSettings]
+    ) -> dict[str, LocalModel]:
+        load = partial(self._load_together, names, wanted, is_reload=bool(self.models))
+
+        def load_or_let_go() -> dict[str, LocalModel]:
+            try:
+                return load()
+            except LoadError as error:
+                cause = str(error)
+            # The error's frames hold the weights, which are slow to free: not on the event loop.
+            raise LoadError(cause)
+
+        return await asyncio.get_running_loop().run_in_executor(self._loader, load_or_let_go)
+
+    def _load_together(
+        self, names: list[str], wanted: Mapping[str, ModelSettings], is_reload: bool
+    ) -> dict[str, LocalModel]:
+        """All have their memory set aside before any loads, so that none takes another's."""
+        loads, loaded = {}, {}
+        for name in names:
+            model = wanted[name].model
+            log.info("Loading %s", name if name == model else f"{name} from {model}")
+            with naming(name, wanted):
+                loads[name] = LocalModel.reserve(wanted[name], self._ledger)
+        for name, load in loads.items():
+            with naming(name, wanted):
+                loaded[name] = load()
+                try:
+                    loaded[name].try_generating()
+                except LoadError as error:
+                    if is_reload:
+                        raise
+                    log.warning("Requests to %s are likely to fail: %s", name, error)
+        return loaded
 
     def _retire(self, local: LocalModel) -> None:
         async def retire(local: LocalModel) -> None:
@@ -123,11 +158,14 @@ class Catalog:
             await local.__aexit__()
             self._has_failed |= local.has_failed
             self._retiring.remove(local)
-            device = local.device
+            device, account, last_reference = local.device, local.account, [local]
             del local
             await asyncio.sleep(_POLL_SECONDS)  # For its last handlers and threads to let go.
+            self._ledger.close(account)
+            await asyncio.to_thread(last_reference.clear)  # Unmapping large weights takes seconds.
             await self.free_memory()
             await asyncio.to_thread(device.release_unused_memory)
+            self._loader.submit(self._ledger.regrow_caches)
 
         self._retiring.add(local)
         task = asyncio.create_task(retire(local))
@@ -136,5 +174,5 @@ class Catalog:
 
     async def free_memory(self) -> None:
         """That of models which nothing uses any more."""
-        gc.collect()
+        await asyncio.to_thread(gc.collect)
         await asyncio.to_thread(return_freed_memory)

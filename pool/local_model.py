@@ -3,17 +3,19 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from itertools import chain
 from typing import Self
 
 from llm.backends.find_device import find_device
+from llm.engine.trial import try_generating
 from llm.errors import LoadError, OverloadedError, RequestError
 from llm.frontend.events import Event, Started
 from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
-from llm.loading import Model, load_model
+from llm.loading import Model, RunnerLoader, load_model
+from llm.memory.ledger import Ledger
 from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.answer_validation import validated
@@ -33,18 +35,32 @@ class LocalModel:
         self.settings = settings
         self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
         self.device = model.device
+        self.account = model.account
         self.open_requests = 0
         self._model = model
         self._preparation = Preparation(model.jobs)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
+        """A process's only model, once it has passed its trial."""
+        local = cls.reserve(settings, Ledger())()
+        local.try_generating()
+        return local
+
+    @classmethod
+    def reserve(cls, settings: ModelSettings, ledger: Ledger) -> Callable[[], Self]:
+        """Sets the model's memory aside, or refuses it. Calling the result loads it."""
         device = find_device(settings)
+        # The engine has a row for every slot that the pool may ever have, so that it can grow.
         ceiling = slot_ceiling(settings, usable_threads(), device.is_accelerator)
         factory = load_factory(settings.logits_processor) if settings.logits_processor else None
         size = _pool_size(settings, ceiling, factory)
-        # The engine has a row for every slot that the pool may ever have, so that it can grow.
-        return cls(load_model(settings, device, ceiling, factory), size, settings)
+        loader = RunnerLoader(settings, device, ledger=ledger)
+        loader.reserve(ceiling)
+        return lambda: cls(load_model(settings, device, ceiling, factory, loader), size, settings)
+
+    def try_generating(self) -> None:
+        try_generating(self._model.engine.core.runner)
 
     @property
     def is_idle(self) -> bool:

@@ -11,6 +11,9 @@ import torch
 
 from llm.backends.cpu.topology import default_threads
 from llm.backends.device import Device
+from llm.backends.tensors.backend import kv_bytes
+from llm.backends.tensors.weights import matrix_bytes
+from llm.cache.specs import KvState
 from llm.errors import LoadError, UnsupportedError
 from llm.layers.decoder import Decoder
 from llm.models.config import ModelConfig
@@ -19,17 +22,28 @@ from llm.ops.table import OpTable
 from llm.runner.backend import Backend
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.specs import Matrix
 
 log = logging.getLogger(__name__)
 
 WEIGHT_BITS = {"none": 16, "int8": 8, "int4": 4}
 KV_BITS = {"auto": 16, "int8": 8}
-_DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
+DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+class Storage(NamedTuple):
+    """How many bytes a back end keeps things in."""
+
+    matrix_bytes: Callable[[Matrix, int], int]  # For a dense matrix that is rounded to some bits.
+    kv_bytes: Callable[[KvState], int]
+    activation_bytes: int
+    has_codes: bool  # It quantizes, and keeps quantized files as they are.
 
 
 class Selection(NamedTuple):
     decoder: Decoder | None  # None on the transformers fallback.
     build: Callable[[Checkpoint], Backend[Any]]  # Reads the weights.
+    storage: Storage | None = None  # For the decoder.
 
 
 def select_backend(settings: EngineSettings, device: Device, config: ModelConfig) -> Selection:
@@ -39,7 +53,7 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     if name == "auto":
         name = device.kind if decoder else "transformers"
     _refuse_settings(name, settings, device, config)
-    threads, dtype = settings.threads or default_threads(), _DTYPES[settings.dtype]
+    threads, dtype = settings.threads or default_threads(), DTYPES[settings.dtype]
     torch.set_num_threads(threads)
     # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
     if not decoder:
@@ -51,6 +65,8 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     if name == "cpu":
         from llm.backends.cpu.backend import CpuBackend, refuse_unfit_shapes
         from llm.backends.cpu.comparison import choose_kernels
+        from llm.backends.cpu.packing import packed_bytes
+        from llm.backends.cpu.state import kv_bytes as packed_kv_bytes
 
         library = choose_kernels(settings.instruction_set)
         bits = WEIGHT_BITS[settings.quantization]
@@ -65,8 +81,15 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
             bits=bits,
             kv_bits=kv_bits,
         )
-        return Selection(decoder, build_on_cpu)
-    arguments: dict[str, Any] = {"device": device, "dtype": dtype or torch.bfloat16}
+        storage = Storage(
+            matrix_bytes=partial(packed_bytes, library),
+            kv_bytes=partial(packed_kv_bytes, library, kv_bits),
+            activation_bytes=torch.float32.itemsize,
+            has_codes=True,
+        )
+        return Selection(decoder, build_on_cpu, storage)
+    dtype = dtype or torch.bfloat16
+    arguments: dict[str, Any] = {"device": device, "dtype": dtype}
     kind: Any
     if name == "cuda":
         from llm.backends.cuda.backend import CudaBackend as kind
@@ -78,7 +101,13 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     else:
         from llm.backends.reference import TorchBackend as kind
     _refuse_missing_ops(name, kind.kernels, decoder)
-    return Selection(decoder, partial(kind, decoder=decoder, **arguments))
+    storage = Storage(
+        matrix_bytes=partial(matrix_bytes, dtype),
+        kv_bytes=partial(kv_bytes, dtype),
+        activation_bytes=dtype.itemsize,
+        has_codes=name == "cuda",
+    )
+    return Selection(decoder, partial(kind, decoder=decoder, **arguments), storage)
 
 
 def _describe_unless_fallback(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -86,6 +86,45 @@ def refuse_unfit(config: ModelConfig) -> None:
         raise UnsupportedError(f"the class {type(model).__name__}, whose attention is built in")
 
 
+class Outline(NamedTuple):
+    """What a model's memory follows from, as far as it is known without the weights."""
+
+    parameters: int
+    dtype: torch.dtype
+    is_mapped: bool  # The files have that type, so transformers uses their pages without a copy.
+    widest: int  # The most values that one matmul reads and writes for a token.
+    states: list[KvState]  # By the config. The load finds the true ones.
+
+
+def outline(config: ModelConfig, dtype: torch.dtype | None, stored_bytes: int | None) -> Outline:
+    model, text = _build_without_weights(config), config.text
+    parameters = sum(each.numel() for each in model.parameters())
+    is_float32 = (stored_bytes or 0) >= parameters * torch.float32.itemsize
+    dtype = dtype or (torch.float32 if is_float32 else torch.bfloat16)
+    linears = [x for x in model.get_decoder().modules() if isinstance(x, torch.nn.Linear)]
+    widths = (x.in_features + x.out_features for x in linears if x.out_features < text.vocab_size)
+    return Outline(
+        parameters=parameters,
+        dtype=dtype,
+        is_mapped=dtype == (torch.float32 if is_float32 else config.whole.dtype),
+        widest=max(widths, default=text.hidden_size),
+        states=[_likely_state(text, layer) for layer in range(text.num_hidden_layers)],
+    )
+
+
+def _likely_state(text: Any, layer: int) -> KvState:
+    own = text.per_layer_config[layer]
+    dim = getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads
+    heads = 1 if getattr(own, "multi_query", False) else own.num_attention_heads
+    window = _window_in_mask(own, layer)
+    return KvState(
+        kv_heads=getattr(own, "num_key_value_heads", None) or heads,
+        key_dim=dim,
+        value_dim=dim,
+        window=Window(window) if window else None,
+    )
+
+
 def _auto_class(config: ModelConfig) -> Any:
     if type(config.whole) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForCausalLM
@@ -152,7 +191,8 @@ class TransformersBackend(TensorBackend):
 
         def note(module: Any, heads: Heads, options: dict[str, Any]) -> Tensor:
             queries, keys, values = heads
-            window = options.get("sliding_window") or _window_in_mask(self._config.text, module)
+            layer = getattr(module, "layer_idx", 0)
+            window = options.get("sliding_window") or _window_in_mask(self._config.text, layer)
             states.append(
                 KvState(
                     kv_heads=keys.shape[1],
@@ -233,12 +273,12 @@ def _attend_paged(
     return attend(context, next(states), heads, scale, options.get("softcap"), options.get("s_aux"))
 
 
-def _window_in_mask(config: Any, module: Any) -> int | None:
+def _window_in_mask(config: Any, layer: int) -> int | None:
     """Some classes leave the window to the mask, which is never built here."""
     if not hasattr(type(config), "sliding_window"):  # The class ignores it, if config.json has one.
         return None
     kinds = getattr(config, "layer_types", None)
-    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    slides = not kinds or kinds[layer] == "sliding_attention"
     return config.sliding_window if slides else None
 
 

@@ -38,6 +38,11 @@ class PagePool:
         return self.size - self.used
 
     @property
+    def touched(self) -> int:
+        """How many pages have ever been used. `size` may be changed, but not to less than this."""
+        return self._first_untouched
+
+    @property
     def unneeded(self) -> int:
         """How many pages can be had without evicting an entry that is likely to be hit."""
         return len(self._empty) + self.size - self._first_untouched + self._expendable_pages

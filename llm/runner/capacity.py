@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from llm.cache.group import RESUME_POINTS
 from llm.cache.layout import CacheLayout
@@ -27,6 +28,14 @@ class Capacity:
     pages: int
     max_model_len: int
     graph_bytes: float
+
+
+class CacheDemand(NamedTuple):
+    """The bytes of KV cache that a model cannot do without, and those that it has a use for."""
+
+    least: int
+    context: int  # For one whole context.
+    wanted: int
 
 
 def slot_ceiling(
@@ -54,6 +63,31 @@ def context_length(settings: EngineSettings, default: int, limit: int) -> int:
     return settings.max_model_len or default
 
 
+def cache_demand(
+    settings: EngineSettings,
+    layout: CacheLayout,
+    *,
+    slots: int,
+    context: int,
+    draft_layout: CacheLayout | None = None,
+) -> CacheDemand:
+    page_bytes = _page_bytes(settings, layout, draft_layout, context)
+
+    def sequence_bytes(tokens: int) -> int:
+        return layout.sequence_pages(tokens, settings.max_num_batched_tokens) * page_bytes
+
+    whole = sequence_bytes(context)
+    if given := settings.kv_cache_memory_bytes:
+        return CacheDemand(least=given, context=whole, wanted=given)
+    snapshots = slots * DEFAULT_SNAPSHOTS_PER_SLOT * layout.state_pages * page_bytes
+    return CacheDemand(
+        # A context that nobody asked for is cut to fit.
+        least=whole if settings.max_model_len else sequence_bytes(1),
+        context=whole,
+        wanted=max(whole, slots * sequence_bytes(DEFAULT_TOKENS_PER_SLOT)) + snapshots,
+    )
+
+
 def plan_capacity(
     settings: EngineSettings,
     layout: CacheLayout,
@@ -62,18 +96,18 @@ def plan_capacity(
     context: int,
     free_bytes: int,
     cache_share: float,
+    allowance: float = math.inf,
     graphs_hold_memory: bool = True,
     draft_layout: CacheLayout | None = None,
 ) -> Capacity:
     """Sizes the cache so that one whole context fits, and the oldest request can always finish.
 
-    With a draft model, `split_off_draft` then gives that model the bytes that were set aside.
+    `allowance` is a default cache's part where models share the memory. With a draft model,
+    `split_off_draft` then gives that model the bytes that were set aside.
     """
-    page_bytes = layout.page_bytes
-    if draft_layout:
-        page_bytes += _draft_bytes_per_page(settings, layout, draft_layout, context)
+    page_bytes = _page_bytes(settings, layout, draft_layout, context)
+    demand = cache_demand(settings, layout, slots=slots, context=context, draft_layout=draft_layout)
     graph_bytes, step_tokens = graph_budget(settings, free_bytes), settings.max_num_batched_tokens
-    context_pages = layout.sequence_pages(context, step_tokens)
     if settings.kv_cache_memory_bytes:
         left = free_bytes - max(0, settings.graph_memory_bytes or 0)
         if settings.kv_cache_memory_bytes > left:
@@ -82,18 +116,13 @@ def plan_capacity(
     else:
         for_graphs = graph_bytes if graph_bytes < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
         left = int(free_bytes - for_graphs) if graphs_hold_memory else free_bytes
-        snapshots = slots * DEFAULT_SNAPSHOTS_PER_SLOT * layout.state_pages
-        slot_pages = slots * layout.sequence_pages(DEFAULT_TOKENS_PER_SLOT, step_tokens)
-        wanted = max(context_pages, slot_pages) + snapshots
-        pages = min(wanted, int(left * cache_share) // page_bytes)
+        least = min(demand.least, free_bytes)
+        pages = int(max(least, min(demand.wanted, left * cache_share, allowance))) // page_bytes
     held = layout.longest_sequence(pages, step_tokens, context)
     if held < context:
-        needed = context_pages * page_bytes
+        needed = demand.context
         if settings.max_model_len or not held:
-            raise LoadError(
-                f"the KV cache holds {held} tokens, but a context of {context} needs {needed} "
-                "bytes: raise kv-cache-memory-bytes or lower max-model-len"
-            )
+            raise cache_too_small(held, context, needed)
         log.warning(
             "The context is cut to the %d tokens that the KV cache holds; "
             "all %d need --kv-cache-memory-bytes %d",
@@ -126,6 +155,15 @@ def split_off_draft(
     )
 
 
+def _page_bytes(
+    settings: EngineSettings, layout: CacheLayout, draft_layout: CacheLayout | None, context: int
+) -> int:
+    """A page, with the part of the draft model's cache that goes with it."""
+    if not draft_layout:
+        return layout.page_bytes
+    return layout.page_bytes + _draft_bytes_per_page(settings, layout, draft_layout, context)
+
+
 def _draft_bytes_per_page(
     settings: EngineSettings, layout: CacheLayout, draft_layout: CacheLayout, context: int
 ) -> int:
@@ -135,6 +173,13 @@ def _draft_bytes_per_page(
     draft_pages += DRAFTING_STEP_TOKENS * draft_layout.state_pages  # A state for each guess.
     pages = layout.sequence_pages(tokens, settings.max_num_batched_tokens)
     return math.ceil(draft_pages * draft_layout.page_bytes / pages)
+
+
+def cache_too_small(held: int, context: int, needed: int) -> LoadError:
+    return LoadError(
+        f"the KV cache holds {held} tokens, but a context of {context} needs {needed} bytes: "
+        "raise kv-cache-memory-bytes or lower max-model-len"
+    )
 
 
 def _too_much(flag: str, asked: int, free_bytes: int) -> LoadError:

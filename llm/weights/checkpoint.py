@@ -7,7 +7,7 @@ from typing import Any
 
 from llm.errors import LoadError
 from llm.weights.gguf.source import GgufSource
-from llm.weights.location import locate
+from llm.weights.location import ListedGguf, locate
 from llm.weights.quantized import Weight
 from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE
 from llm.weights.source import Source
@@ -65,6 +65,17 @@ class Checkpoint:
 
     def files(self) -> set[Path]:
         return self._source.files()
+
+    def stored_bytes(self) -> int | None:
+        """The size of the weights' files, fetched or not."""
+        return self._location.stored_bytes()
+
+    def unfetched_gguf_sizes(self) -> dict[str, ListedGguf]:
+        return self._location.unfetched_gguf_sizes()
+
+    def coded_gguf_bytes(self) -> int | None:
+        """What a quantized GGUF model takes if it keeps its codes. None for any other model."""
+        return self._source.coded_bytes() if isinstance(self._source, GgufSource) else None
 
     def is_float32(self) -> bool:
         """Whether all the tensors of a safetensors checkpoint are."""

@@ -48,12 +48,17 @@ def _with_quant(models: list[str], quant: str) -> list[str]:
     )
 
 
+def stated_bits(name: str) -> int:
+    """The bits of most weights, going by the name."""
+    number = re.search(r"\d+", _quant_of(name))
+    return int(number[0]) if number else 16
+
+
 def default_gguf(models: list[str]) -> str:
     """Q4_K_M, else the narrowest model of at least 4 bits, else the widest."""
 
     def distance(name: str) -> tuple[bool, int]:
-        number = re.search(r"\d+", _quant_of(name))
-        bits = int(number[0]) if number else 16
+        bits = stated_bits(name)
         return bits < 4, abs(bits - 4)
 
     return min(_with_quant(models, _DEFAULT_QUANT) or models, key=distance)
@@ -67,7 +72,7 @@ def choose_gguf(models: list[str], place: str, quant: str | None) -> str:
     if not found:
         raise LoadError(f"{place} has no {quant}; it has {listed_quants(models)}")
     if len(found) > 1:
-        choices = _choices(models)
+        choices = quant_choices(models)
         example = shlex.quote(f"{place}:{choices[found[0]]}")
         raise LoadError(
             f"{place} has several GGUF models: {', '.join(map(choices.__getitem__, found))}; "
@@ -77,10 +82,10 @@ def choose_gguf(models: list[str], place: str, quant: str | None) -> str:
 
 
 def listed_quants(models: list[str]) -> str:
-    return ", ".join(_choices(models).values())
+    return ", ".join(quant_choices(models).values())
 
 
-def _choices(models: list[str]) -> dict[str, str]:
+def quant_choices(models: list[str]) -> dict[str, str]:
     """What to write after the colon for each model: its quant, unless another has it too."""
     quants = {name: _quant_of(name).upper() for name in models}
     counts = Counter(quants.values())

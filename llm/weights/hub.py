@@ -8,7 +8,14 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import HfApi, constants, get_session, is_offline_mode, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    get_session,
+    is_offline_mode,
+    snapshot_download,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -43,6 +50,12 @@ class Snapshot(NamedTuple):
                     allow_patterns=patterns,
                     tqdm_class=bar_replacement(),
                 )
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file, as the hub lists them."""
+        with _asking(self.repo, self.commit):
+            tree = HfApi().list_repo_tree(self.repo, revision=self.commit, recursive=True)
+            return {each.path: each.size or 0 for each in tree if isinstance(each, RepoFile)}
 
 
 def current_snapshot(repo: str, revision: str) -> Snapshot:

@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import constants, is_offline_mode
 
 from llm.errors import LoadError
-from llm.weights.gguf_names import gguf_models, listed_quants
+from llm.weights.gguf_names import gguf_models, listed_quants, quant_choices, splits_of
 from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
 from llm.weights.hub_cache import RepoCache
 from llm.weights.model_name import ModelName
@@ -25,6 +26,11 @@ _FILES_THAT_MATTER = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+
+
+class ListedGguf(NamedTuple):
+    quant: str  # What picks it, after the colon.
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,24 @@ class Location:
     def fetch_weights(self) -> None:
         if self.snapshot:
             self.snapshot.fetch(self._weight_files())
+
+    def stored_bytes(self) -> int | None:
+        """Of the weights' files. None if one is missing, which the load will report."""
+        paths = [self.folder / name for name in self._weight_files()]
+        if all(path.is_file() for path in paths):
+            return sum(path.stat().st_size for path in paths)
+        sizes = self.snapshot.sizes() if self.snapshot else {}
+        return sum(sizes.get(name, 0) for name in self._weight_files()) or None
+
+    def unfetched_gguf_sizes(self) -> dict[str, ListedGguf]:
+        """Every GGUF model of the repository, by its first file. Empty once this is here."""
+        if not self.snapshot or self.is_fetched():
+            return {}
+        sizes, models = self.snapshot.sizes(), gguf_models(self.snapshot.names)
+        return {
+            splits_of(name)[0]: ListedGguf(quant, sum(sizes.get(x, 0) for x in splits_of(name)))
+            for name, quant in quant_choices(models).items()
+        }
 
     def is_fetched(self) -> bool:
         assert self.snapshot

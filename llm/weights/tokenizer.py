@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
@@ -15,10 +16,23 @@ _DEFAULTS_BY_FILE: dict[str, dict[str, Any]] = {
     "tekken.json": {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"},
     "tokenizer.model": {"add_bos_token": True},
 }
+_IN_USE: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """Loads transformers' tokenizer. Nothing changes it afterwards, so threads may share it."""
+    """Loads transformers' tokenizer. Nothing changes it afterwards, so threads may share it.
+
+    A reload takes over the old model's if no file has changed, since parsing one holds the GIL for
+    some tenths of a second, which would stall every stream.
+    """
+    files = sorted([*folder.glob("*"), *folder.glob("additional_chat_templates/*")])
+    stamps = tuple((x.resolve(), x.stat().st_ctime_ns) for x in files if x.is_file())
+    if (tokenizer := _IN_USE.get(stamps)) is None:
+        tokenizer = _IN_USE[stamps] = _read_tokenizer(folder)
+    return tokenizer
+
+
+def _read_tokenizer(folder: Path) -> Any:
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, mistral_format=False, **_missing_settings(folder)

@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import shutil
 import threading
 import weakref
 
@@ -6,10 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from llm.errors import LoadError
+from llm.frontend.events import Finished
 from llm.frontend.request import RawPrompt, Request
+from llm.memory.ledger import Ledger
 from pool.catalog import Catalog
+from pool.local_model import LocalModel
 from pool.settings import ModelSettings
 from tests.support.engine import DEADLINE
+from tests.support.families import VARIANTS
+from tests.support.models import edit_json, make_small
 
 
 def models(folder, **settings):
@@ -61,3 +68,58 @@ async def test_a_hang_in_a_retired_model_whose_client_has_left_is_still_a_failur
         release.set()
     with pytest.raises(LoadError, match="shutting down"):
         await catalog.apply({})
+
+
+@pytest.fixture(scope="module")
+def damaged(tmp_path_factory):
+    def spoil(model):
+        model.model.layers[1].self_attn.k_proj.weight[3, 5] = float("nan")
+
+    return make_small(tmp_path_factory.mktemp("damaged"), edit=spoil)
+
+
+async def test_a_model_that_fails_its_trial_does_not_replace_the_old_one(tiny, damaged):
+    catalog = Catalog()
+    await catalog.apply(models(tiny))
+    with pytest.raises(LoadError, match="a trial generation gave logits that are not finite"):
+        await catalog.apply(models(damaged))
+    assert isinstance((await ask(catalog))[-1][-1], Finished)
+    await catalog.close()
+
+
+async def test_at_the_first_start_a_failed_trial_is_a_warning(damaged, caplog):
+    catalog = Catalog()
+    await catalog.apply(models(damaged))
+    assert "Requests to a are likely to fail: a trial generation" in caplog.text
+    await catalog.close()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "hpu", "torch"])
+def test_a_replicas_load_is_refused_by_its_trial(damaged, backend):
+    with pytest.raises(LoadError, match="not finite"):
+        LocalModel.load(models(damaged, backend=backend)["a"])
+
+
+@pytest.mark.parametrize("variant", ["nemotron_3", "gpt_oss"])
+def test_the_trial_leaves_no_trace(variant, tmp_path):
+    folder = make_small(tmp_path / "model", **VARIANTS[variant])
+    settings = models(folder, prompt_cache_dir=str(tmp_path / "prompts"))["a"]
+    local = LocalModel.reserve(settings, Ledger())()
+    before, files = copy.deepcopy(local.stats()), sorted(tmp_path.rglob("*"))
+    local.try_generating()
+    assert (local.stats(), sorted(tmp_path.rglob("*"))) == (before, files)
+    assert not local._model.engine.core.cache.pool.touched
+
+
+async def test_a_reload_parses_the_tokenizer_again_only_if_a_file_has_changed(tiny, tmp_path):
+    catalog, folder = Catalog(), shutil.copytree(tiny, tmp_path / "model")
+
+    async def tokenizer(**settings):
+        await catalog.apply(models(folder, **settings))
+        return catalog.models["a"].local._model.jobs.vocabulary.tokenizer
+
+    first = await tokenizer()
+    assert await tokenizer(max_model_len=99) is first
+    edit_json(folder / "tokenizer_config.json", eos_token="<|endoftext|>")
+    assert await tokenizer(max_model_len=99) is not first
+    await catalog.close()

@@ -30,6 +30,18 @@ log = logging.getLogger(__name__)
 _SAMPLED_ROWS = 512
 
 
+def packed_bytes(library: KernelLibrary, spec: Matrix, bits: int) -> int:
+    """Of one matrix of a stack, if it is stored dense."""
+    return int(library.functions.packed_bytes(byref(_matrix_struct(library, spec, bits))))
+
+
+def _matrix_struct(library: KernelLibrary, spec: Matrix, bits: int) -> Any:
+    outputs = spec.outputs // 2 if spec.is_gated else spec.outputs
+    return library.structs.Matrix(
+        inputs=spec.inputs, outputs=outputs, bits=bits, is_gated=spec.is_gated
+    )
+
+
 class PackedMatrix:
     """The `data` of a matrix: its C struct, and the memory that the struct points into."""
 
@@ -40,11 +52,9 @@ class PackedMatrix:
         self.coding = form if isinstance(form, Coding) else None
         self.bits = form if isinstance(form, int) else form.format.codes.bits
         self.has_integers = not self.coding.format.has_floats if self.coding else self.bits < 16
-        self.outputs = spec.outputs // 2 if spec.is_gated else spec.outputs
         self._library = library
-        self._struct = struct = library.structs.Matrix(
-            inputs=spec.inputs, outputs=self.outputs, bits=self.bits, is_gated=spec.is_gated
-        )
+        self._struct = struct = _matrix_struct(library, spec, self.bits)
+        self.outputs: int = struct.outputs
         struct.coding = self.coding and self.coding.address
         self.address = addressof(struct)
         size = library.functions.packed_bytes(byref(struct))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +26,11 @@ from llm.weights.checkpoint import Checkpoint
 from llm.weights.reader import read_weights
 
 log = logging.getLogger(__name__)
+
+
+def kv_bytes(dtype: torch.dtype, state: KvState) -> int:
+    width = state.key_dim if state.values_in_keys else state.key_dim + state.value_dim
+    return PAGE_TOKENS * state.kv_heads * width * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class TensorBackend:
         self.lock = DEVICE_LOCKS[device.kind]
         self._device = device
         self._dtype = dtype
-        self.cache_layout = CacheLayout(states, self._kv_bytes)
+        self.cache_layout = CacheLayout(states, partial(kv_bytes, dtype))
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         self._slots = slots
@@ -82,10 +88,6 @@ class TensorBackend:
 
     def _make_sampler(self) -> Sampler:
         return Sampler(self._device, self._slots, has_static_shapes=False)
-
-    def _kv_bytes(self, state: KvState) -> int:
-        width = state.key_dim if state.values_in_keys else state.key_dim + state.value_dim
-        return PAGE_TOKENS * state.kv_heads * width * self._dtype.itemsize
 
     def _make_cache(self, pages: int) -> None:
         """Allocates one tensor, and gives every state its views of it."""

@@ -15,6 +15,11 @@ from llm.weights.specs import Linear, Matrix, StoredPart, joined_bias
 WEIGHTS_AT_ONCE = 1 << 24
 
 
+def matrix_bytes(dtype: torch.dtype, spec: Matrix, bits: int) -> int:
+    """Of one matrix of a stack. Below 16 `bits`, each 32 weights have a scale in float16."""
+    return int(spec.inputs * spec.outputs * (dtype.itemsize if bits == 16 else (bits + 0.5) / 8))
+
+
 class TensorStore:
     """A stack of matrices becomes one linear, with each one's outputs after the last one's."""
 

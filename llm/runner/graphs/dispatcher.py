@@ -65,6 +65,11 @@ class GraphDispatcher:
         self.steps[phase][max(paths, key=_PATHS.index)] += 1
         return logits
 
+    def run_once(self, plan: StepPlan) -> Any:
+        """Runs a step of one batch eagerly, so that no counter and no graph changes."""
+        [batch] = self._policy.batches(plan)
+        return self._backend.run_eager(batch)
+
     def _run_batch(self, batch: ForwardBatch) -> tuple[str, Any]:
         if self._has_graphs and batch.bypasses:
             return "bypass", self._backend.run_eager(batch)

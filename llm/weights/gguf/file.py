@@ -63,6 +63,14 @@ class GgufFile:
         weight = widen(kind, blocks) if is_widened(kind) else Quantized(FORMATS[kind.name], blocks)
         return weight if len(shape) > 1 else weight.dequantize()[0]
 
+    def loaded_bytes(self, name: str) -> int:
+        """Codes stay as they are or are widened, and floats take 16 bits."""
+        stored = self._tensors[name]
+        kind, blocks = stored.type, stored.size // stored.type.block_bytes
+        if kind.name in FLOATS:
+            return 2 * blocks
+        return blocks * widened_block_bytes(kind) if is_widened(kind) else stored.size
+
     def _rows(self, name: str) -> Tensor:
         """The tensor's bytes, as [..., byte]."""
         stored = self._tensors[name]

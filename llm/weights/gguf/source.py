@@ -12,6 +12,7 @@ from llm.weights.gguf.generation import generation_config
 from llm.weights.gguf.hyperparameters import Hyperparameters
 from llm.weights.gguf.tensors import find_origins
 from llm.weights.gguf.tokenizer import build_tokenizer
+from llm.weights.gguf.types import FLOATS
 from llm.weights.quantized import Weight
 
 _NOT_MODELS = {
@@ -50,6 +51,13 @@ class GgufSource:
 
     def read(self, name: str) -> Weight:
         return self._origins[name].read(self._file)
+
+    def coded_bytes(self) -> int | None:
+        """What the tensors that are read take in memory. None if they are all floats."""
+        tensors = {origin.tensor for origin in self._origins.values()}
+        if all(self._file.types[name] in FLOATS for name in tensors):
+            return None
+        return sum(map(self._file.loaded_bytes, tensors))
 
     def files(self) -> set[Path]:
         return set(self._file.paths)

@@ -5,6 +5,7 @@ weights, and dividing those by the scales gives the integers back.
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -58,6 +59,7 @@ def is_widened(kind: TensorType) -> bool:
     return kind.name in _CODEBOOKS
 
 
+@cache
 def widened_block_bytes(kind: TensorType) -> int:
     return _widen_rows(kind, torch.zeros(1, 1, kind.block_bytes, dtype=torch.uint8)).blocks.numel()
 

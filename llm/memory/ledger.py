@@ -1,0 +1,193 @@
+"""Keeps account of the memory that the models of one process have been promised.
+
+Free memory does not show a model that has yet to load, nor on a CPU a cache page that has yet to be
+used. So each model opens an account before it loads, and plans on what the others leave.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from llm.backends.device import Device
+from llm.cache.pages import PagePool
+from llm.device_lock import DEVICE_LOCKS
+from llm.hardware import format_size
+from llm.runner.capacity import CacheDemand
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """A model's bytes on its device, its draft model's included."""
+
+    weights: int
+    buffers: int
+    cache: CacheDemand
+
+    @property
+    def least(self) -> int:
+        return self.weights + self.buffers + self.cache.least
+
+
+class Room(NamedTuple):
+    """The bytes that a model can count on."""
+
+    for_weights: int  # They must fit at once, beside any model that is about to retire.
+    in_all: int
+    promised: int  # What is free now, but other models will need.
+    leaving: int  # What the models that are about to retire hold.
+
+    def holds(self, need: Need) -> bool:
+        return need.weights <= self.for_weights and need.least <= self.in_all
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveCache:
+    pool: PagePool
+    page_bytes: int
+    least_pages: int
+    most_pages: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Account:
+    model: str
+    device: Device
+    need: Need
+    mapped_bytes: int = 0  # Weights that stay in their files' pages, which count as free memory.
+    allowance: float = math.inf  # For its KV cache.
+    cache: LiveCache | None = None  # Set once it has loaded.
+    is_leaving: bool = False
+
+    def note_loaded(self, cache: LiveCache, more_buffers: int) -> None:
+        """`more_buffers` is what the estimate left out, such as the graphs."""
+        self.need = replace(self.need, buffers=self.need.buffers + more_buffers)
+        self.cache = cache
+
+    @property
+    def touched(self) -> int:
+        return self.cache.pool.touched * self.cache.page_bytes if self.cache else 0
+
+    @property
+    def demand(self) -> CacheDemand:
+        """A running cache can give up only pages that it has never used."""
+        if not (cache := self.cache):
+            return self.need.cache
+        least = max(cache.least_pages * cache.page_bytes, self.touched)
+        return CacheDemand(least=least, context=least, wanted=cache.most_pages * cache.page_bytes)
+
+    @property
+    def is_taken_in_full(self) -> bool:
+        """On a card a cache takes all its memory as it is made."""
+        return bool(self.cache) and self.device.is_accelerator
+
+    @property
+    def promised(self) -> int:
+        """What it cannot do without, and free memory does not show yet."""
+        if not self.cache:
+            return self.need.least
+        return self.mapped_bytes + self.need.buffers + self.demand.least - self.touched
+
+    @property
+    def held(self) -> int:
+        """What free memory grows by when it retires."""
+        cache = self.demand.wanted if self.is_taken_in_full else self.touched
+        return self.need.weights - self.mapped_bytes + cache
+
+
+class Ledger:
+    """Accounts are opened on one thread at a time. Any thread may close one."""
+
+    def __init__(self) -> None:
+        self._accounts: list[Account] = []
+
+    def room(self, device: Device, asker: Account | None = None) -> Room:
+        """What is left if every other model's default cache is as small as it can be."""
+        with DEVICE_LOCKS[device.kind] if device.is_accelerator else nullcontext():
+            free = device.free_memory()
+        others = [each for each in self._sharing(device) if each is not asker]
+        promised = sum(each.promised for each in others)
+        leaving = sum(x.held for x in self._on(device) if x.is_leaving)
+        for_weights = free - sum(x.mapped_bytes if x.cache else x.need.weights for x in others)
+        # On a CPU the new cache fills only as the old model's requests end and its memory returns.
+        in_all = free - promised + (0 if device.is_accelerator else leaving)
+        return Room(
+            for_weights=min(for_weights, in_all), in_all=in_all, promised=promised, leaving=leaving
+        )
+
+    def open(self, account: Account) -> None:
+        """The other models' default caches make room for it."""
+        self._accounts.append(account)
+        for each, allowance in self._allowances(account.device).items():
+            _set_allowance(each, allowance)
+
+    def close(self, account: Account) -> None:
+        self._accounts.remove(account)
+
+    def regrow_caches(self) -> None:
+        """Gives the memory of closed accounts to the caches that had made room."""
+        for account in list(self._accounts):
+            if account.cache and account.cache.pool.size < account.cache.most_pages:
+                allowance = self._allowances(account.device).get(account, 0)
+                _set_allowance(account, max(allowance, account.allowance))
+
+    @contextmanager
+    def replacing(self, leaving: Iterable[Account]) -> Iterator[None]:
+        """For loads that succeed or fail together. If they fail, all is as it was."""
+        before = {each: (each.allowance, each.is_leaving) for each in self._accounts}
+        for account in leaving:
+            account.is_leaving = True
+        try:
+            yield
+        except BaseException:
+            self._accounts = [each for each in self._accounts if each in before]
+            for account in self._accounts:
+                allowance, account.is_leaving = before[account]
+                _set_allowance(account, max(allowance, account.allowance))
+            raise
+
+    def _on(self, device: Device) -> list[Account]:
+        return [each for each in list(self._accounts) if each.device.kind == device.kind]
+
+    def _sharing(self, device: Device) -> list[Account]:
+        """Those that stay, and have a claim on memory that is free now."""
+        return [x for x in self._on(device) if not (x.is_leaving or x.is_taken_in_full)]
+
+    def _allowances(self, device: Device) -> dict[Account, float]:
+        demands = {each: each.demand for each in self._sharing(device)}
+        demands = {each: x for each, x in demands.items() if x.least < x.wanted}
+        left = self.room(device).in_all + sum(each.least for each in demands.values())
+        # Together they get as much as if each took the device's share of what the last one left.
+        share = 1 - (1 - device.cache_share) ** len(demands)
+        return dict(zip(demands, _share_out(share * left, list(demands.values())), strict=True))
+
+
+def _share_out(total: float, demands: list[CacheDemand]) -> list[float]:
+    """Each gets its least. The rest goes evenly to whole contexts, and then to what is wanted."""
+    shares = [float(each.least) for each in demands]
+    for goals in ([each.context for each in demands], [each.wanted for each in demands]):
+        order = sorted(range(len(demands)), key=lambda index: goals[index] - shares[index])
+        for served, index in enumerate(order):
+            even_part = max(0, total - sum(shares)) / (len(order) - served)
+            shares[index] = min(goals[index], shares[index] + even_part)
+    return shares
+
+
+def _set_allowance(account: Account, allowance: float) -> None:
+    account.allowance = allowance
+    if not (cache := account.cache):
+        return
+    pool = cache.pool
+    pages = int(min(allowance / cache.page_bytes, cache.most_pages))
+    pages = max(pages, cache.least_pages)
+    if pages == pool.size:
+        return
+    # A step counts the pages before it takes them, so none may vanish while one runs.
+    with DEVICE_LOCKS[account.device.kind] if pages < pool.size else nullcontext():
+        pool.size = max(pages, pool.touched)
+    size = format_size(pool.size * cache.page_bytes)
+    log.info("The KV cache of %s may now take %s", account.model, size)
