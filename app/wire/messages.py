@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from app.wire.encoding import encode_given
+from app.wire.pacing import long_call
 from llm.errors import RequestError
 from llm.frontend.request import UNREAD_NOTE, Image
 
@@ -16,6 +19,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _MEDIA = ("image", "audio", "video", "file", "document")
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *+[\w-]++=[^;\s]*+;?)*+\s*")
+_LONGEST_BILLING_HEADER = 4096
 
 
 def needed(value: Value | None, param: str) -> Value:
@@ -130,4 +134,12 @@ def join_result(content: str | Sequence[Part], param: str) -> str:
 
 def without_billing_header(system: str) -> str:
     """Drops the stamp that Anthropic's agents put first. It changes, so no prefix would match."""
-    return _BILLING_HEADER.sub("", system)
+    stamp = _BILLING_HEADER.match(system, endpos=_LONGEST_BILLING_HEADER)
+    return system[stamp.end() :] if stamp else system
+
+
+def arguments_text(arguments: dict[str, Any], param: str) -> str:
+    """Writes a call's arguments as models do, with a space after each comma and colon."""
+    data = encode_given(arguments, param)
+    with long_call():
+        return msgspec.json.format(data, indent=0).decode()

@@ -12,6 +12,7 @@ from llm.frontend.grammar.schema_tree import Json
 from llm.frontend.images.messages import MARK, with_image_parts
 from llm.frontend.images.reader import ImageReader, ReadImage
 from llm.frontend.request import Chat, Request
+from llm.frontend.text.pieces import TokenIds
 from llm.frontend.text.template import ChatTemplate
 from llm.media import Media, Positions, Span
 
@@ -65,11 +66,12 @@ class PromptImages:
             f"(?<!{_TYPED}){placeholder}", MARK.sub(lambda _: self._format.placeholder, text)
         )
         if len(others) != len(self._shown):
-            raise ValueError(f"it shows {len(others)} images, and they have {len(self._shown)}")
+            message = f"The chat template shows {len(others)} images, not {len(self._shown)}."
+            raise RequestError(message, self._param)
         pairs = zip(self._shown, others, strict=True)
         return first + "".join(image.text + after for image, after in pairs)
 
-    def media(self, tokens: list[int]) -> Media | None:
+    def media(self, tokens: TokenIds) -> Media | None:
         """For the tokens of one of the renderings."""
         found = np.flatnonzero(np.array(tokens) == self._format.token_id).astype(np.int32)
         if (shown := self._shown_by_tokens.get(len(found))) is None:
