@@ -34,7 +34,7 @@ from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, SlotTable
-from llm.vision_loading import load_vision
+from llm.vision_loading import VisionLoader
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
@@ -61,6 +61,7 @@ class RunnerLoader:
         self._context = context_length(settings, config.default_context, config.longest_context)
         self._selection = select_backend(settings, device, config)
         self.decoder = self._selection.decoder
+        self.vision: VisionLoader | None = None  # If set, it loads right after the weights.
         self._account: Account | None = None
         self._draft: RunnerLoader | None = None
         if self.decoder and (names := self.checkpoint.tensor_names()):
@@ -144,7 +145,10 @@ class RunnerLoader:
     def _load_weights(self) -> Backend[Any]:
         self.checkpoint.fetch_weights()
         with self.device.holding("the weights"):
-            return self._selection.build(self.checkpoint)
+            backend = self._selection.build(self.checkpoint)
+        if self.vision:
+            self.vision.load(backend)
+        return backend
 
     def _plan(
         self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
@@ -243,12 +247,12 @@ def load_model(
         log.warning("draft-quantization has no effect: %s has no draft-model", settings.model)
     draft_loader = settings.draft_model and loader.draft_loader(settings.draft_model, tokenizer)
     disk = PromptCacheLoader(settings, loader.checkpoint) if settings.prompt_cache_dir else None
+    vision = loader.vision = VisionLoader(settings, loader.config, loader.checkpoint, tokenizer)
     if draft_loader:
         runner, draft = loader.load_pair(draft_loader, slot_count)
     else:
         runner, draft = loader.load(slot_count), None
     backend, context = runner.backend, runner.capacity.max_model_len
-    vision = load_vision(settings, loader.config, loader.checkpoint, tokenizer, backend)
     speculates = settings.speculation == "ngram" or (
         settings.speculation == "auto" and backend.is_batch_invariant
     )
@@ -270,8 +274,7 @@ def load_model(
         f"{format_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
-    if loader.config.has_tower:
-        facts["Images"] = "read by the model's tower" if vision.encode else "refused"
+    facts |= vision.facts
     if draft:
         facts["Draft model"] = _describe_draft(draft.runner, settings)
     core = EngineCore(runner, settings.max_num_batched_tokens, proposers)

@@ -16,5 +16,6 @@ class TorchBackend(DecoderBackend):
         context.media = media_inputs(self._slots.media, batch.chunks)
         return StepLogits(self._decoder.forward(context))
 
-    def tower_runner(self, tower: Tower) -> TensorTowerRunner:
+    def add_tower(self, tower: Tower) -> TensorTowerRunner:
+        self._decoder = tower.feeding(self._decoder)
         return TensorTowerRunner(tower, self._device, self._dtype)

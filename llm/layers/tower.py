@@ -1,14 +1,15 @@
 """A vision tower: a model without state that turns a tile's patches into the decoder's inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from llm.layers.block import Block, Layer, declared
-from llm.layers.decoder import run_layer
+from llm.layers.decoder import Decoder
+from llm.layers.network import Network, run_layer
 from llm.media import Embeddings, MediaInputs, Positions, Tile
 from llm.ops.images import blend_rows, from_host, merge_rows, standardize, to_host
 from llm.ops.linear import linear
@@ -117,6 +118,11 @@ class Tower:
     # Qwen3-VL's DeepStack: projectors of earlier layers' outputs, by the layer. The decoder adds
     # their results after its own first layers.
     early_projectors: tuple[tuple[int, Layer], ...] = ()
+
+    def feeding(self, decoder: Network) -> Decoder:
+        """The same decoder, with the steps that take this tower's embeddings."""
+        assert isinstance(decoder, Decoder)
+        return replace(decoder, image_parts=1 + len(self.early_projectors))
 
     def forward(self, context: ForwardContext, patches: Patches) -> Embeddings:
         """Returns each token's projections side by side, the last layer's first."""

@@ -36,17 +36,6 @@ class ModelConfig:
         return int(self.text.vocab_size)
 
     @property
-    def has_tower(self) -> bool:
-        return getattr(self.whole, "vision_config", None) is not None
-
-    @property
-    def deepstack_layers(self) -> list[int]:
-        """The tower's layers whose outputs the decoder adds after its own first layers."""
-        vision = getattr(self.whole, "vision_config", None)
-        is_stacked = self.model_type in ("qwen3_vl", "qwen3_vl_moe")
-        return sorted(vision.deepstack_visual_indexes) if vision and is_stacked else []
-
-    @property
     def default_context(self) -> int:
         return min(int(self.text.max_position_embeddings), self._plain_attention_limit)
 

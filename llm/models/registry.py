@@ -59,8 +59,7 @@ def describe(config: ModelConfig) -> Decoder:
     towers = [rf"^(model\.)?{tower}\." for tower in _TOWERS.get(config.model_type, ())]
     if config.whole is not config.text and not towers:
         towers = [_OUTSIDE_THE_TEXT_MODEL]
-    image_parts = 1 + len(config.deepstack_layers) if config.has_tower else 0
-    return replace(decoder, skipped=(*decoder.skipped, *towers), image_parts=image_parts)
+    return replace(decoder, skipped=(*decoder.skipped, *towers))
 
 
 def _check_routing(routing: RouterSpec) -> None:

@@ -51,13 +51,14 @@ def read_rope(config: Options, head_dim: int, layer_type: str | None = None) -> 
         frequencies=Vector(name=None, shape=(2, pairs), transform=frequencies.mul),
         amplitude=amplitude,
         short_limit=short_limit,
-        axes=_multimodal_axes(config.unwrapped.model_type, parameters, pairs),
+        axes=_multimodal_axes(config.unwrapped, parameters, pairs),
     )
 
 
-def _multimodal_axes(model_type: str, parameters: dict[str, Any], pairs: int) -> Vector | None:
+def _multimodal_axes(config: Any, parameters: dict[str, Any], pairs: int) -> Vector | None:
     """Qwen's pairs take turns between time, row and column, until the last two have their share."""
-    if not (usual := _MULTIMODAL_SECTIONS.get(model_type)):
+    in_gguf = getattr(config, "rope_sections", None)
+    if not (usual := in_gguf or _MULTIMODAL_SECTIONS.get(config.model_type)):
         return None
     sections, axes = parameters.get("mrope_section") or usual, torch.full([pairs], TIME)
     for axis in (ROW, COLUMN):

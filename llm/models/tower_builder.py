@@ -14,7 +14,6 @@ from llm.layers.mlp import Mlp
 from llm.layers.tower import Patches, Patching, PositionTable
 from llm.media import COLUMN, ROW, Positions
 from llm.models.builder import activation_named
-from llm.models.config import ModelConfig
 from llm.models.options import Options
 from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.norm import LayerNorm, Norm
@@ -30,11 +29,10 @@ KEEP_BYTES = {"do_rescale": False, "do_normalize": False}
 class TowerBuilder:
     """A `name` is a module's path in the checkpoint, without any `model.` before it."""
 
-    def __init__(self, config: ModelConfig, processor: dict[str, Any], tokenizer: Any) -> None:
-        self.whole, self.text = config.whole, config.text
-        self.config = Options(config.whole.vision_config, is_tied=False)
+    def __init__(self, whole: Any, text: Any, processor: dict[str, Any], tokenizer: Any) -> None:
+        self.whole, self.text = whole, text
+        self.config = Options(whole.vision_config, is_tied=False)
         self.hidden = int(self.config.hidden_size)
-        self.early_layers = config.deepstack_layers
         self._processor = processor
         self._tokenizer = tokenizer
 

@@ -3,13 +3,12 @@
 import pkgutil
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llm.errors import UnsupportedError
 from llm.layers.tower import Tower
 from llm.media import ImageFormat
 from llm.models import towers
-from llm.models.config import ModelConfig
 from llm.models.tower_builder import TowerBuilder
 
 
@@ -34,16 +33,17 @@ def tower(*model_types: str) -> Callable[[Describe], Describe]:
     return register
 
 
-def describe_vision(
-    config: ModelConfig, read_processor: Callable[[], dict[str, Any]], tokenizer: Any
-) -> Vision:
-    """Builds the tower's blocks, without weights. An `UnsupportedError` says what is missing."""
+def find_tower(model_type: str) -> Describe:
     for module in pkgutil.iter_modules(towers.__path__):
         import_module(f"{towers.__name__}.{module.name}")
-    if config.model_type not in _TOWERS:
-        raise UnsupportedError(f"the tower of '{config.model_type}'")
-    build = TowerBuilder(config, read_processor(), tokenizer)
-    vision = _TOWERS[config.model_type](build)
+    if model_type not in _TOWERS:
+        raise UnsupportedError(f"the tower of '{model_type}'")
+    return _TOWERS[model_type]
+
+
+def describe_vision(build: TowerBuilder) -> Vision:
+    """Builds the tower's blocks, without weights. An `UnsupportedError` says what is missing."""
+    vision = find_tower(build.whole.model_type)(build)
     if unread := build.config.unread():
         listed = ", ".join(f"{name} = {value!r}" for name, value in unread.items())
         raise UnsupportedError(f"a tower with {listed}")

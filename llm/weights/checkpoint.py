@@ -25,6 +25,7 @@ class Checkpoint:
         self.folder = location.folder
         self.commit = location.snapshot.commit if location.snapshot else None
         self.gguf_file = location.gguf[0] if location.gguf else None  # Within the folder.
+        self.projector_file = location.projector()
         if self.gguf_file:
             return
         self._safetensors = location.safetensors()
@@ -48,6 +49,12 @@ class Checkpoint:
         if not self.gguf_file:
             self._safetensors.open_weights()
 
+    def fetch_projector(self) -> Path:
+        assert self.projector_file
+        if self._location.snapshot:
+            self._location.snapshot.fetch([self.projector_file])
+        return self.folder / self.projector_file
+
     def config(self) -> dict[str, Any]:
         return self._source.config()
 
@@ -64,7 +71,8 @@ class Checkpoint:
         return self._source.read(name)
 
     def files(self) -> set[Path]:
-        return self._source.files()
+        projector = [self.folder / self.projector_file] if self.projector_file else []
+        return self._source.files() | set(filter(Path.is_file, projector))
 
     def stored_bytes(self) -> int | None:
         """The size of the weights' files, fetched or not."""

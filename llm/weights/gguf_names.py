@@ -10,6 +10,8 @@ from llm.errors import LoadError
 
 _DEFAULT_QUANT = "Q4_K_M"
 _ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
+_PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.IGNORECASE)
+_PROJECTOR_QUANTS = ("BF16", "F16", "F32", "Q8_0")  # The best first. A tower runs in bf16.
 # The guards on both sides keep F16 out of BF16, and Q4_K out of Q4_K_M.
 _QUANT = re.compile(
     r"(?<![a-z\d])(UD-)?([IT]?Q\d(_[a-z\d]{1,3})*|(BF|FP?)(16|32)|(MX|NV)FP4(_MOE)?)(?![a-z\d])",
@@ -79,6 +81,23 @@ def choose_gguf(models: list[str], place: str, quant: str | None) -> str:
             f"choose one, as in {example}"
         )
     return found[0]
+
+
+def projector_for(model: str, names: Iterable[str]) -> str | None:
+    """The model's vision projector: one that bears the model's name, else one that bears none."""
+
+    def letters(name: str) -> str:
+        bare = _QUANT.sub("", stem_of(PurePosixPath(name).name)).lower()
+        return re.sub(r"mmproj|model|[^a-z\d]", "", bare)
+
+    def rank(name: str) -> tuple[int, int, str]:
+        quant = _quant_of(name).upper()
+        return -len(letters(name)), (*_PROJECTOR_QUANTS, quant).index(quant), name
+
+    folders = (PurePosixPath(model).parent, PurePosixPath())
+    paths = (path for path in map(PurePosixPath, names) if path.parent in folders)
+    found = (str(path) for path in paths if _PROJECTOR.fullmatch(path.name))
+    return min((name for name in found if letters(name) in letters(model)), key=rank, default=None)
 
 
 def listed_quants(models: list[str]) -> str:

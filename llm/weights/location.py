@@ -10,7 +10,7 @@ from typing import NamedTuple
 from huggingface_hub import constants, is_offline_mode
 
 from llm.errors import LoadError
-from llm.weights.gguf_names import gguf_models, listed_quants, quant_choices, splits_of
+from llm.weights.gguf_names import gguf_models, listed_quants, projector_for, quant_choices, splits_of
 from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
 from llm.weights.hub_cache import RepoCache
 from llm.weights.model_name import ModelName
@@ -51,6 +51,13 @@ class Location:
     def fetch_weights(self) -> None:
         if self.snapshot:
             self.snapshot.fetch(self._weight_files())
+
+    def projector(self) -> str | None:
+        """The file of a GGUF model's vision tower, within the folder. It may not be here yet."""
+        if not self.gguf:
+            return None
+        names = self.snapshot.names if self.snapshot else (x.name for x in self.folder.glob("*"))
+        return projector_for(self.gguf[0], names)
 
     def stored_bytes(self) -> int | None:
         """Of the weights' files. None if one is missing, which the load will report."""

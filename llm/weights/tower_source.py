@@ -5,6 +5,7 @@ from typing import Any
 
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.quantized import Weight
+from llm.weights.reader import Tensors
 
 
 def processor_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def processor_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 class TowerSource:
     """The tensors of some modules, under one name whichever version of transformers saved them."""
 
-    def __init__(self, checkpoint: Checkpoint, modules: tuple[str, ...]) -> None:
+    def __init__(self, checkpoint: Tensors, modules: tuple[str, ...]) -> None:
         self._checkpoint = checkpoint
         stored = {_usual_name(name): name for name in checkpoint.tensor_names() or ()}
         self._stored = {name: each for name, each in stored.items() if name.startswith(modules)}

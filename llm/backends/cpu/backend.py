@@ -151,7 +151,8 @@ class CpuBackend:
     def score_rows(self, requests: list[ScoreRequest]) -> list[Scores]:
         return score_rows(self._library, self._pool, requests)
 
-    def tower_runner(self, tower: Tower) -> CpuTowerRunner:
+    def add_tower(self, tower: Tower) -> CpuTowerRunner:
+        self._decoder = tower.feeding(self._decoder)
         return CpuTowerRunner(tower, self._library, self._pool)
 
     def _forward(self, tokens: int, emit: Callable[[Call], None]) -> Workspace:

@@ -63,14 +63,14 @@ def gemma4(build: TowerBuilder) -> Vision:
         count = pixels[0].size // (patching.size * merged) ** 2
         return Tiling([pixels], start + token * count + end)
 
-    is_bidirectional = build.text.use_bidirectional_attention == "vision"
+    is_bidirectional = whole.text_config.use_bidirectional_attention == "vision"
     image_format = ImageFormat(
         placeholder=token,
         token=token,
         token_id=whole.image_token_id,
         tile=tile,
         bidirectional_tokens=processor.max_soft_tokens if is_bidirectional else 0,
-        filler_id=build.text.pad_token_id,
+        filler_id=whole.text_config.pad_token_id,
     )
     return Vision(blocks, image_format, modules=("vision_tower.", "embed_vision."))
 

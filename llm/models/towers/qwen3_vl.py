@@ -28,7 +28,8 @@ def qwen3_vl(build: TowerBuilder) -> Vision:
     processor = build.processor(Qwen2VLImageProcessorPil)
     count = config.num_position_embeddings
     table = Vector(name="visual.pos_embed.weight", shape=(count, build.hidden))
-    config.ignore("deepstack_visual_indexes")
+    is_stacked = whole.model_type.startswith("qwen3_vl")
+    early_layers = sorted(config.deepstack_visual_indexes) if is_stacked else []
     blocks = Tower(
         patching=build.patching(processor, config.spatial_merge_size),
         patch_embedding=_patch_embedding(build),
@@ -37,7 +38,7 @@ def qwen3_vl(build: TowerBuilder) -> Vision:
         projector=_merger(build, "visual.merger", normalizes_merged=False),
         early_projectors=tuple(
             (layer, _merger(build, f"visual.deepstack_merger_list.{index}", normalizes_merged=True))
-            for index, layer in enumerate(build.early_layers)
+            for index, layer in enumerate(early_layers)
         ),
     )
     ids = (whole.vision_start_token_id, whole.image_token_id, whole.vision_end_token_id)

@@ -23,7 +23,7 @@ _HARMLESS = re.compile(
     r"|attention\.(head_count_kv|value_length(_swa)?|recurrent_layers)|full_attention_interval"
     r"|interleave_moe_layer_step|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)"
     # These are for images and embeddings, or only say how the model was trained.
-    r"|rope\.(dimension_sections|section_order)|n_deepstack_layers|deepstack_mapping|pooling_type"
+    r"|rope\.section_order|n_deepstack_layers|deepstack_mapping|pooling_type"
     r"|rope\.scaling\.(finetuned|original_context_length)|(vision|audio|mm)\..*"
 )
 # These lie outside the architecture's keys, and say that the weights were rotated.

@@ -30,7 +30,7 @@ QUICK = ("idefics3", "qwen3_vl", "gemma3", "mistral3", "gemma4_small")
 
 
 def answer(folder, pieces, **settings):
-    with Harness(folder, slots=1, max_model_len=4096, enforce_eager=True, **settings) as harness:
+    with Harness(folder, slots=1, enforce_eager=True, **settings) as harness:
         job = job_for(harness, *pieces)
         [result] = harness.run(job)
     return job.prompt.tolist(), result

@@ -19,6 +19,8 @@ def rope_parameters(given: Hyperparameters, head_dim: int, truncate: bool = True
         **_scaling(given, width // 2, truncate),
     }
     config: dict[str, Any] = {"rope_parameters": parameters}
+    if sections := given.get("rope.dimension_sections", list[int], []):
+        config["rope_sections"] = sections
     if given.has("rope_freqs.weight"):  # All that is left of Llama 3's scaling.
         config["rope_divisors"] = given.factors("rope_freqs.weight", width // 2)
     return config

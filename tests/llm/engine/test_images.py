@@ -1,0 +1,139 @@
+"""Prompts with images in the engine: the same answer under any load, and what is cached."""
+
+import queue
+import threading
+from unittest import mock
+
+import pytest
+
+from llm.backends import pieces
+from llm.frontend.events import Failed, ends_choice
+from tests.support.engine import DEADLINE, Harness, job, random_prompt
+from tests.support.vision import job_for, make_vision_checkpoint, picture
+
+pytestmark = pytest.mark.cpu_backend
+
+# The images have one size, so their prompts have the same tokens.
+FIRST, SECOND = picture(90, 50), picture(90, 50, seed=1)
+PROMPTS = [
+    (FIRST, "What is it?"),
+    (SECOND, "What is it?"),
+    ("Compare " * 90, FIRST, " with ", SECOND),
+]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "qwen3_vl",
+        "gemma3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("idefics3", "qwen3_5", "gemma4")),
+    ],
+)
+def folder(request, tmp_path_factory):
+    return make_vision_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture(scope="module")
+def harness(folder):
+    with Harness(folder, threads=2, max_num_batched_tokens=80) as harness:
+        yield harness
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    """Each prompt's result, with no cache, no chunks, no graphs and one thread."""
+    with Harness(folder, threads=1, enforce_eager=True, speculation="off") as harness:
+        jobs = (job_for(harness, *each, cache_scope=str(i)) for i, each in enumerate(PROMPTS))
+        return [harness.run(each)[0] for each in jobs]
+
+
+def encoded(harness):
+    return harness.engine.stats().encoded_images
+
+
+def test_a_reply_is_the_same_in_a_batch_in_chunks_and_from_the_cache(harness, alone):
+    assert not alone[0].same_as(alone[1])
+    for _ in ("cold", "warm"):
+        stream = job(random_prompt(40), max_tokens=30)
+        _, *results = harness.run(stream, *(job_for(harness, *each) for each in PROMPTS))
+        assert all(result.same_as(each) for result, each in zip(results, alone, strict=True))
+    assert all(result.usage.cached_tokens for result in results)
+
+
+def test_two_images_share_no_prefix_and_a_new_question_encodes_nothing(harness):
+    before, words = encoded(harness), "Say " * 40
+    jobs = [job_for(harness, each, words, cache_scope="new") for each in (FIRST, SECOND)]
+    assert jobs[0].prompt.tolist() == jobs[1].prompt.tolist()
+    assert [harness.run(each)[0].usage.cached_tokens for each in jobs] == [0, 0]
+    assert encoded(harness) == before + 2
+    [result] = harness.run(job_for(harness, FIRST, "Why?", cache_scope="new"))
+    assert result.usage.cached_tokens
+    assert encoded(harness) == before + 2
+
+
+def test_a_cached_prefix_needs_no_embeddings(harness):
+    question = (FIRST, "Say " * 40)
+    harness.run(job_for(harness, *question, cache_scope="prefix"))
+    before = encoded(harness)
+    with mock.patch.object(harness.engine.images._cache, "get", return_value=None):
+        harness.run(job_for(harness, *question, "and more", cache_scope="prefix"))
+    assert encoded(harness) == before
+
+
+def test_a_preempted_reply_is_the_same(folder, harness):
+    def jobs(engine):
+        return [job_for(engine, *each, max_tokens=100, cache_scope="long") for each in PROMPTS[:2]]
+
+    expected = harness.run(*jobs(harness))
+    layout = harness.backend.cache_layout
+    size = layout.sequence_pages(224, 80) * layout.page_bytes
+    settings = {"max_model_len": 224, "max_num_batched_tokens": 80, "kv_cache_memory_bytes": size}
+    with Harness(folder, threads=1, **settings) as small:
+        results = small.run(*jobs(small))
+        assert small.engine.stats().preemptions
+    assert all(result.same_as(each) for result, each in zip(results, expected, strict=True))
+
+
+def test_a_stream_takes_steps_between_the_pieces_of_one_image(harness):
+    """With pieces of no length, the tower gives way before every range of tasks."""
+    steps_seen, go_on = set(), pieces.Pieces.go_on
+
+    def watched(self):
+        steps_seen.add(sum(harness.steps("decode").values()))
+        go_on(self)
+
+    with (
+        mock.patch.object(pieces, "_LONGEST_SECONDS", 0),
+        mock.patch.object(pieces.Pieces, "go_on", watched),
+    ):
+        stream = job(random_prompt(8), max_tokens=300, temperature=1)
+        harness.run(stream, job_for(harness, FIRST, cache_scope="pieces"))
+    assert len(steps_seen) > 3
+
+
+def test_the_tower_stops_for_a_client_that_has_left(harness):
+    started, left, go_on = threading.Event(), threading.Event(), pieces.Pieces.go_on
+
+    def held(self):
+        started.set()
+        assert left.wait(DEADLINE)
+        go_on(self)
+
+    before, events = encoded(harness), queue.SimpleQueue()
+    with mock.patch.object(pieces.Pieces, "go_on", held):
+        harness.engine.submit(harness.contexts[1], job_for(harness, FIRST, cache_scope="x"), events.put)
+        assert started.wait(DEADLINE)
+        harness.engine.withdraw(harness.contexts[1])
+        left.set()
+        [result] = harness.run(job_for(harness, SECOND, cache_scope="x"))
+    assert ends_choice(result.events)
+    assert encoded(harness) == before + 1
+    assert events.empty()
+
+
+def test_a_tower_that_fails_fails_only_its_request(harness, alone):
+    with mock.patch.object(harness.engine.images, "_encode", side_effect=MemoryError):
+        [result] = harness.run(job_for(harness, FIRST, cache_scope="failing"))
+    assert isinstance(result.events[-1], Failed)
+    assert harness.run(job_for(harness, *PROMPTS[0], cache_scope="failing"))[0].same_as(alone[0])
