@@ -3,11 +3,15 @@
 import gc
 import os
 import sys
+import threading
+
+from llm.frontend.grammar.trial import TRIAL_STACK_BYTES
 
 
 def prepare_process() -> None:
     """Once its libraries are imported."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    threading.stack_size(2 * TRIAL_STACK_BYTES)  # Only the part that is used takes memory.
     # A full collection of the libraries' objects would stall every stream.
     gc.freeze()
     # The engine needs the GIL back after each C call, even while a template renders.

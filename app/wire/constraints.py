@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from app.wire.decoding import decode_value
-from app.wire.value_count import ValueBudget
 from llm.errors import RequestError
 from llm.frontend.request import Constraint
+from llm.frontend.value_count import ValueBudget
 
 _Schema = dict[str, Any]
 _Choices = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]

@@ -16,8 +16,8 @@ from msgspec import Raw, Struct, inspect
 from msgspec.structs import FieldInfo
 
 from app.wire.pacing import PIECE_BYTES, long_call
-from app.wire.value_count import ValueBudget
 from llm.errors import RequestError
+from llm.frontend.value_count import ValueBudget
 
 Body = TypeVar("Body", bound=Struct)
 Value = TypeVar("Value")

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Raw
 
 from app.wire.decoding import decode_body, decode_value
-from app.wire.value_count import count_values
 from llm.errors import RequestError
+from llm.frontend.value_count import count_values
 
 # Each field, with the values (beside null) that ask for nothing and so are accepted.
 _Fields = dict[str, tuple[Any, ...]]

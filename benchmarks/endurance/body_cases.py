@@ -23,6 +23,7 @@ STORED_ID = "STORED_ID"
 
 # The documented limits are repeated here, so that lowering one in the server fails a case.
 _MESSAGES, _TOOLS, _PROMPTS, _TOKEN_IDS, _VALUES, _LEVELS = 20_000, 1024, 4096, 1 << 21, 1 << 20, 64
+_TEMPLATE_VALUES = 1 << 18
 _FULL = BODY_BYTES - (64 << 10)
 _NEARLY_ALL_VALUES = _VALUES - 1000
 _HI = [{"role": "user", "content": "Hi"}]
@@ -154,6 +155,16 @@ def _of_conversations(path: str, base: Json, form: _Format, only_counts: bool) -
     yield case(
         "most values in arguments",
         past_context,
+        lambda: {form.field: _HI + form.call({"a": _many(0.1, _TEMPLATE_VALUES - 1000)})},
+    )
+    yield case(
+        "most objects in arguments",
+        past_context,
+        lambda: {form.field: _HI + form.call({"a": _many({"a": 1}, _TEMPLATE_VALUES // 3 - 500)})},
+    )
+    yield case(
+        "too many values in arguments",
+        400,
         lambda: {form.field: _HI + form.call({"a": _many(0.1, _NEARLY_ALL_VALUES)})},
     )
 
@@ -192,6 +203,10 @@ def _of_chat(path: str, base: Json) -> Iterator[Case]:
     yield case("arrays in a schema's text", 400, lambda: {"guided_json": as_text(_many([]))})
     yield case(
         "arrays in a call's text", 400, lambda: {"messages": _HI + _CHAT.call(as_text(_many([])))}
+    )
+    rules = "".join(f"r{number}: r{number + 1}\n" for number in range(20_000))
+    yield case(
+        "a chain of rules", 400, lambda: {"guided_grammar": f'start: r0\n{rules}r20000: "a"'}
     )
     yield case("most choices", 400, lambda: {"guided_choice": _many("ab", _NEARLY_ALL_VALUES)})
     yield case("millions of choices", 400, lambda: {"guided_choice": _many("ab")})
@@ -310,9 +325,15 @@ def _of_infill(path: str, base: Json) -> Iterator[Case]:
     yield case("millions of samplers", 400, lambda: {"samplers": _many("top_k")})
 
 
+def _run_of(unit: str) -> Json:
+    return {"prompt": unit * MAX_CHARACTERS}
+
+
 def _of_tokenizer() -> Iterator[Case]:
     case = partial(_case, "/tokenize", {})
     yield case("longest text", 200, lambda: {"prompt": _text(MAX_CHARACTERS, "1 ")})
+    for name, unit in {"spaces": " ", "one word": "a", "digits": "7", "Chinese": "漢"}.items():
+        yield case(f"longest run of {name}", 200, partial(_run_of, unit))
     yield case("a character too many", 400, lambda: {"prompt": "a" * (MAX_CHARACTERS + 1)})
     case = partial(_case, "/detokenize", {})
     yield case("most token ids", 200, lambda: {"tokens": _many(1000, _TOKEN_IDS)})

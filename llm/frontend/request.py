@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 MAX_CHARACTERS = 8 << 20  # In one prompt.
+MAX_GRAMMAR_BYTES = 1 << 20  # Of the schemas and the grammar together.
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME = "[A-Za-z0-9_.:/-]{1,256}"
 

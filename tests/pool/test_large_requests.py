@@ -1,28 +1,44 @@
 """A request with many prompts or choices costs about its own size, and stops with its client."""
 
 import asyncio
+import json
 import threading
 import tracemalloc
 from contextlib import aclosing
 from pkgutil import resolve_name
 
 import pytest
+import pytest_asyncio
+from msgspec.structs import replace
 
 from llm.errors import RequestError
 from llm.frontend import job_factory
 from llm.frontend.events import Echo, Finished
 from llm.frontend.job_factory import MAX_REPEATED_TOKENS
-from llm.frontend.request import Chat, Constraint, Message, RawPrompt, Request, Sampling, ToolCall
+from llm.frontend.request import (
+    MAX_GRAMMAR_BYTES,
+    Chat,
+    Constraint,
+    Message,
+    RawPrompt,
+    Request,
+    Sampling,
+    Tool,
+    ToolCall,
+)
 from llm.frontend.text import pieces
-from llm.frontend.text.template_messages import MAX_ARGUMENT_VALUES
+from llm.frontend.text.prompt import MAX_TEMPLATE_VALUES
 from pool.local_model import LocalModel
+from pool.preparation import Preparation
 from pool.settings import ModelSettings
 from tests.support.engine import DEADLINE
 from tests.support.models import SMOL_VOCAB
 from tests.support.tokenizer_kinds import runs
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-@pytest.fixture
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def model(tiny):
     async with LocalModel.load(ModelSettings(model=str(tiny), max_num_seqs=3)) as model:
         yield model
@@ -110,11 +126,15 @@ async def test_echoed_ids_cannot_stand_for_endless_text(model, tokenizer, monkey
         await events_of(model, Request(prompts=(prompt,) * 3, max_tokens=0, echo=True))
 
 
-async def test_arguments_with_too_many_values_are_refused_before_they_are_built(model):
-    call = ToolCall("1", "f", '{"a": [%s[]]}' % ("[]," * (MAX_ARGUMENT_VALUES // 4)))
-    chat = Chat((Message("assistant", "", tool_calls=(call, call)),))
-    with pytest.raises(RequestError, match=f"may hold {MAX_ARGUMENT_VALUES} JSON values"):
-        await events_of(model, Request(prompts=(chat,), max_tokens=0))
+async def test_a_template_is_never_given_too_many_values(model):
+    third = [0] * (MAX_TEMPLATE_VALUES // 3)
+    call = Message("assistant", "", tool_calls=(ToolCall("1", "f", json.dumps({"a": third})),))
+    chat = Chat((call,), template_variables={"unread": third})
+    await events_of(model, Request(prompts=(chat,), max_tokens=0))
+    tool = Tool("f", parameters={"description": "a" * MAX_GRAMMAR_BYTES, "enum": third})
+    for too_many in (replace(chat, messages=(call, call)), replace(chat, tools=(tool,))):
+        with pytest.raises(RequestError, match=f"may hold {MAX_TEMPLATE_VALUES} JSON values"):
+            await events_of(model, Request(prompts=(too_many,), max_tokens=0))
 
 
 QUADRATIC = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}"
@@ -146,7 +166,8 @@ async def test_work_stops_when_the_client_leaves(model, monkeypatch, prompts, st
         return take(*arguments)
 
     monkeypatch.setattr(step, held)
-    preparation, request = model._preparation, Request(prompts=prompts, max_tokens=0, echo=True)
+    preparation = Preparation(model._model.jobs)
+    request = Request(prompts=prompts, max_tokens=0, echo=True)
     await preparation.jobs_of(request)  # Learns the template.
     is_armed = True
     client = asyncio.create_task(preparation.jobs_of(request))

@@ -12,9 +12,9 @@ from app.wire.decoding import decode_value
 from app.wire.encoding import Fragment, as_pieces, encode_given, fragments
 from app.wire.reply import Json
 from app.wire.responses.items import Item
-from app.wire.value_count import ValueBudget
 from llm.errors import RequestError
 from llm.frontend.request import MAX_CHARACTERS
+from llm.frontend.value_count import ValueBudget
 
 # Of the stored items that one request reads. Truncation would let a conversation grow without end.
 MAX_RECALLED_BYTES = 4 * MAX_CHARACTERS

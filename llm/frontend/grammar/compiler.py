@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 
 from llm.errors import RequestError, is_panic
 from llm.frontend.abandonment import stop_if_abandoned
-from llm.frontend.grammar import schemas
+from llm.frontend.grammar import schemas, trial
 from llm.frontend.grammar.answers import answer_grammar, precisions
 from llm.frontend.grammar.branch import Branch
 from llm.frontend.grammar.reply_grammar import ANSWER, ReplyForm, ReplyGrammar, arguments_grammar
@@ -21,20 +21,12 @@ from llm.frontend.grammar.schema_tree import Json, UnenforceableError, rewrite
 from llm.frontend.grammar.schemas import Precision
 from llm.frontend.grammar.tool_arguments import ArgumentGrammars
 from llm.frontend.nesting import json_keys
-from llm.frontend.request import Constraint, Tool
+from llm.frontend.request import MAX_GRAMMAR_BYTES, Constraint, Tool
 from llm.frontend.syntax.formats import CallFormat, ParameterKinds, ReplySyntax
 from llm.frontend.syntax.markup import split_at_token
 from llm.frontend.text.vocabulary import Vocabulary
 
-MAX_GRAMMAR_BYTES = 1 << 20
 CACHED_GRAMMARS = 32
-# These are above llguidance's defaults, since agents bring hundreds of tools and wide schemas.
-_LIMITS = LLParserLimits(
-    initial_lexer_fuel=5_000_000,
-    max_items_in_row=50_000,
-    step_max_items=1_000_000,
-    verbose_errors=False,
-)
 
 
 @dataclass(frozen=True)
@@ -95,6 +87,12 @@ class GrammarCompiler:
     def _attempt(self, encoded: bytes) -> Grammar | RequestError:
         """Returns the most precise grammar that compiles, or else the last refusal."""
         source = msgspec.json.decode(encoded, type=GrammarSource)
+        given = {"tools": [tool.parameters for tool in source.syntax.tools]}
+        if source.constraint:
+            given[source.param] = [source.constraint.value]
+        for param, value in given.items():
+            if self._is_ruinous(list(trial.long_patterns(value))):
+                return _refusal(f"A pattern in {param}", TOO_LARGE, param)
         for precision in precisions(source.constraint):
             try:
                 return self._compile(source, precision)
@@ -113,7 +111,12 @@ class GrammarCompiler:
         tokens = {text: self._vocabulary.control_tokens[text] for text in syntax.tokens}
         arguments = ArgumentGrammars(syntax.calls.parameters if syntax.calls else None, tokens)
         parts = [_tool_part(index, tool, arguments) for index, tool in enumerate(syntax.tools)]
-        parts += [_answer_part(constraint, precision)] if constraint else []
+        if constraint:
+            parts.append(answer := _answer_part(constraint, precision))
+            is_written = constraint.kind in ("regex", "grammar")
+            is_long = is_written and len(constraint.value) > trial.HARMLESS_CHARACTERS
+            if is_long and self._is_ruinous([answer.grammar]):
+                raise _refusal(answer.subject, TOO_LARGE, answer.param)
         forms = ReplyGrammar(syntax, tokens).forms(bool(constraint), source.forbidden_calls)
         options = {"no_forcing": self._spells_control_token(source)}
         try:
@@ -133,6 +136,13 @@ class GrammarCompiler:
             },
             is_approximate=precision != "exact",
         )
+
+    def _is_ruinous(self, grammars: list[Json]) -> bool:
+        if not grammars:
+            return False
+        vocabulary = self._vocabulary
+        size = max(vocabulary.size, vocabulary.tokenizer.get_vocab_size())
+        return not trial.are_harmless(grammars, vocabulary.control_tokens, size)
 
     def _spells_control_token(self, source: GrammarSource) -> bool:
         """Where only one text can follow, llguidance forces its tokens, control tokens included."""
@@ -177,7 +187,7 @@ class GrammarCompiler:
     def _matcher(self, grammars: list[Json]) -> LLMatcher:
         stop_if_abandoned()
         text = json.dumps({"grammars": grammars})
-        return LLMatcher(self._vocabulary.trie(), text, log_level=0, limits=_LIMITS)
+        return LLMatcher(self._vocabulary.trie(), text, log_level=0, limits=trial.LIMITS)
 
 
 @dataclass(frozen=True)

@@ -73,14 +73,17 @@ class PieceEncoder:
         self.end_tokens = array("i", probe.ids[len(probe) - after :])
 
     def encode(
-        self, text: str, most: int | None = None, add_special_tokens: bool = False
+        self, text: str, most: int | None = None, add_special_tokens: bool = False, lead: str = ""
     ) -> TokenIds:
-        """Raises `TooManyTokensError` once it has over `most` tokens and more text to go."""
+        """Encodes a short `lead` and then the text, as one.
+
+        It raises `TooManyTokensError` once it has over `most` tokens and more text to go.
+        """
         stop_if_abandoned()
         if len(text) <= self._piece:
-            return array("i", self._ids(text, add_special_tokens))
+            return array("i", self._ids(lead + text, add_special_tokens))
         tokens = array("i", self.start_tokens if add_special_tokens else ())
-        joints = [_Joint(settled=len(tokens))]
+        joints = [_Joint(head=lead, settled=len(tokens))]
         for end in range(self._piece, len(text) + self._piece, self._piece):
             if most is not None and joints[-1].settled > most:
                 raise TooManyTokensError

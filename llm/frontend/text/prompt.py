@@ -8,28 +8,31 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from llm.errors import LoadError, RequestError, first_line
 from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar.schema_tree import Json
-from llm.frontend.request import Chat
+from llm.frontend.request import MAX_GRAMMAR_BYTES, Chat
 from llm.frontend.text.conversation import fitted, with_tools_as_text
 from llm.frontend.text.pieces import TokenIds
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.template_messages import (
-    check_arguments,
     plain_definition,
     template_messages,
     tool_definition,
 )
 from llm.frontend.text.typed_tokens import TypedTokens, marked
+from llm.frontend.value_count import count_values
 
 # The renderer passes these names itself, so no template variable may have one.
 _RENDERER_NAMES = {"self", "messages", "conversations"}
 _PROBE = "Probing"
 _CACHED_TEMPLATES = 8
+# transformers copies every value twice, and a template prints them in one call that holds the GIL.
+MAX_TEMPLATE_VALUES = 1 << 18
 
 
 class ChatEncoder:
@@ -71,13 +74,13 @@ class ChatEncoder:
                 "chat_template_kwargs",
             )
         messages, tools = list(chat.messages), chat.tools
-        check_arguments(messages, chat.param)
         self._typed.check_keys([tool.parameters for tool in tools], "tools")
+        self._typed.check_keys(chat.template_variables, "chat_template_kwargs")
+        _refuse_too_many_values(chat)
         if tools and not template.shows_tools:
             messages, tools = with_tools_as_text(messages, tools, template.calls.example), ()
         conversation = template_messages(fitted(messages, template.abilities), template.style)
         self._typed.check_keys(conversation, chat.param)
-        self._typed.check_keys(chat.template_variables, "chat_template_kwargs")
         conversation = marked(conversation, template.control_pattern)
         render = partial(self._render, chat, template, conversation)
         with suppress(RequestError):
@@ -111,6 +114,22 @@ class ChatEncoder:
         find = self._renderer.get_chat_template
         plain, for_tools = self._learnt(find(source)), self._learnt(find(source, tools=[{}]))
         return plain, for_tools if for_tools.shows_tools else plain
+
+
+def _refuse_too_many_values(chat: Chat) -> None:
+    """It counts the calls' arguments before they are decoded."""
+    tools = msgspec.json.encode([tool.parameters for tool in chat.tools])
+    texts = [call.arguments.encode() for message in chat.messages for call in message.tool_calls]
+    texts.append(msgspec.json.encode(chat.template_variables))
+    if len(tools) > MAX_GRAMMAR_BYTES:  # Schemas within their own limit are always taken.
+        texts.append(tools)
+    if sum(count_values(text, MAX_TEMPLATE_VALUES) for text in texts) > MAX_TEMPLATE_VALUES:
+        raise RequestError(
+            f"The calls' arguments, the template variables and the tools may hold "
+            f"{MAX_TEMPLATE_VALUES} JSON values and keys in all.",
+            chat.param,
+            "context_length_exceeded",
+        )
 
 
 def _make_stoppable(source: str) -> None:

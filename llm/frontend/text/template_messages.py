@@ -7,12 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from llm.errors import RequestError
 from llm.frontend.grammar.schema_tree import TYPES, Json, keyword_or
-from llm.frontend.nesting import count_values
 from llm.frontend.request import Message, Tool, ToolCall
-
-MAX_ARGUMENT_VALUES = 1 << 20  # In all the calls of a chat.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +20,6 @@ class CallStyle:
     # "object" is for a template that cannot even show text that is no JSON object.
     arguments: Literal["decoded", "text", "object"] = "decoded"
     names_results: bool = False
-
-
-def check_arguments(messages: Iterable[Message], param: str) -> None:
-    """Refuses calls with too many values, before any is decoded."""
-    texts = (call.arguments for message in messages for call in message.tool_calls)
-    if sum(map(count_values, texts)) > MAX_ARGUMENT_VALUES:
-        message = f"The arguments of all tool calls may hold {MAX_ARGUMENT_VALUES} JSON values."
-        raise RequestError(message, param, "context_length_exceeded")
 
 
 def template_messages(messages: Iterable[Message], style: CallStyle) -> list[Json]:

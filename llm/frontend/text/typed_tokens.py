@@ -85,7 +85,7 @@ class TypedTokens:
     def _following(self, encoder: PieceEncoder, text: str, most: int | None) -> TokenIds:
         """Encodes after a line break, so that SentencePiece puts no space before the text."""
         newline = len(self._newline)
-        tokens = encoder.encode("\n" + text, None if most is None else most + newline)
+        tokens = encoder.encode(text, None if most is None else most + newline, lead="\n")
         if tokens[:newline] == self._newline:
             del tokens[:newline]
             return tokens

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from app.wire.responses.items import Item, read_items
 from app.wire.responses.store import MAX_RECALLED_BYTES, Recall, ResponseStore
-from app.wire.value_count import MAX_VALUES
 from llm.errors import RequestError
+from llm.frontend.value_count import MAX_VALUES
 
 LIMIT = 10_000
 

@@ -46,9 +46,9 @@ def small_windows(monkeypatch):
 def test_pieces_give_the_tokens_of_the_whole(kind):
     tokenizer = tokenizer_of(kind)
     for seed in range(40):
-        text, wraps = runs(f"{kind} {seed}", 12, 400), seed % 2 == 0
-        whole = tokenizer.encode(text, add_special_tokens=wraps).ids
-        assert in_pieces(tokenizer, text, PIECE + seed, add_special_tokens=wraps) == whole, seed
+        text, wraps, lead = runs(f"{kind} {seed}", 12, 400), seed % 2 == 0, "\n" * (seed % 3)
+        tokens = in_pieces(tokenizer, text, PIECE + seed, add_special_tokens=wraps, lead=lead)
+        assert tokens == tokenizer.encode(lead + text, add_special_tokens=wraps).ids, seed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Typed control tokens stay text, however the text is sliced."""
 
-import json
 import random
 import re
 
@@ -9,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from llm.frontend import nesting
 from llm.frontend.request import Chat, Message
 from llm.frontend.text import patterns
 from llm.frontend.text.patterns import SlicedPattern
@@ -25,7 +23,6 @@ UNITS = ("<s>", "</s>", "<", "s>", "<left>", "a", " ", "\n", "\\", "\U000f0000",
 def small_slices():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(patterns, "_SLICE_CHARACTERS", 5)
-        patch.setattr(nesting, "_SLICE_CHARACTERS", 3)
         yield
 
 
@@ -70,20 +67,3 @@ def test_a_sliced_search_finds_the_longest_words_as_one_search_does(words, text)
     longest_first = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
     found = [match.span() for match in SlicedPattern.of_words(words).find_all(text)]
     assert found == [match.span() for match in re.finditer(longest_first, text)]
-
-
-def values_in(value):
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return 1 + max(1, sum(map(values_in, items)))
-    return 1
-
-
-TEXTS = st.text('a\\",[{', max_size=6)
-
-
-@given(
-    st.recursive(TEXTS | st.none(), lambda x: st.lists(x) | st.dictionaries(TEXTS, x), max_leaves=9)
-)
-def test_values_are_counted_outside_strings_only(value):
-    assert nesting.count_values(json.dumps(value)) == values_in(value)

@@ -2,11 +2,12 @@
 
 from msgspec import Raw
 
-from app.wire.pacing import PIECE_BYTES, checkpoint
 from llm.errors import RequestError
+from llm.frontend.abandonment import stop_if_abandoned
 
 # This is above 1 MiB of the densest schema, and above a bias on each of 500,000 tokens.
 MAX_VALUES = 1 << 20
+_PIECE_BYTES = 256 << 10
 # A value or a key follows each of these marks.
 _MARKS_AND_DIGITS = bytes.maketrans(b":[{123456789", b",,,000000000")
 # The time to read a number grows with the square of its length, so long ones count by the digit.
@@ -17,9 +18,9 @@ def count_values(data: bytes | Raw, most: int) -> int:
     """Returns about how many values and keys there are. It stops counting beyond `most`."""
     view, count = memoryview(data), 0
     is_in_string, open_escape = False, b""
-    for start in range(0, len(view), PIECE_BYTES):
-        checkpoint()
-        piece = open_escape + view[start : start + PIECE_BYTES]
+    for start in range(0, len(view), _PIECE_BYTES):
+        stop_if_abandoned()
+        piece = open_escape + view[start : start + _PIECE_BYTES]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
