@@ -1,14 +1,11 @@
 """Does the work on a large request or reply on a thread, and small work at once."""
 
-import threading
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
 
 from app.http.record import RECORD
-from app.wire.pacing import paced
 from pool.fair_threads import FairThreads
 
 Result = TypeVar("Result")
@@ -34,8 +31,4 @@ async def _run(
 ) -> Result:
     if nbytes <= INLINE_BYTES:
         return work()
-    abandoned = threading.Event()
-    try:
-        return await threads.run(http[RECORD].scope, nbytes, partial(paced, work, abandoned))
-    finally:
-        abandoned.set()  # Cancelling this task does not stop the thread.
+    return await threads.run(http[RECORD].scope, nbytes, work)

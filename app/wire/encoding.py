@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from msgspec import Raw
 
-from app.wire.pacing import PIECE_BYTES, checkpoint, long_call
+from app.wire.pacing import PIECE_BYTES, long_call
 from llm.errors import RequestError
+from llm.frontend.abandonment import stop_if_abandoned
 
 _NUMBERS_A_PIECE = 1 << 15
 # JSON allows these raw, but some clients split a stream's lines on them.
@@ -97,5 +98,5 @@ def as_pieces(parts: Iterable[Fragment]) -> list[Fragment]:
         else:
             pending += part
         if len(pending) >= PIECE_BYTES or is_large:
-            checkpoint()
+            stop_if_abandoned()
     return [*pieces, bytes(pending)] if pending else pieces

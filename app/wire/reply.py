@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from app.wire.pacing import checkpoint
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.events import Echo, Event, Finished, Started, Token, Usage
 from llm.frontend.request import Request
 
@@ -80,7 +80,7 @@ class ChoicesReply(Reply):
     def whole(self) -> Json:
         choices = []
         for index, events in enumerate(self._by_choice):
-            checkpoint()
+            stop_if_abandoned()
             choices.append(self._choice(index, events))
             events.clear()  # Freeing all at the end could hold the GIL for long.
         usage = _usage(self._usage)

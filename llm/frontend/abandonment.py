@@ -23,6 +23,11 @@ def run_until(abandoned: threading.Event, work: Callable[[], Result]) -> Result:
         _abandoned.reset(outer)
 
 
+def can_be_abandoned() -> bool:
+    """Whether the caller runs under `run_until`, and so not on the event loop."""
+    return _abandoned.get() is not None
+
+
 def stop_if_abandoned() -> None:
     if (abandoned := _abandoned.get()) and abandoned.is_set():
         raise Abandoned

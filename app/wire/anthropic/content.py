@@ -10,8 +10,8 @@ from app.wire.anthropic.blocks import Block
 from app.wire.anthropic.tools import ToolChange
 from app.wire.conversation_body import Effort
 from app.wire.messages import arguments_text, needed
-from app.wire.pacing import checkpoint
 from llm.errors import RequestError
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.request import Message, ToolCall
 
 
@@ -65,7 +65,7 @@ def _shown(turns: list[Turn]) -> Iterator[tuple[str, Iterator[_Placed]]]:
 
 
 def _blocks_of(turn: Turn, index: int) -> Iterable[_Placed]:
-    checkpoint()
+    stop_if_abandoned()
     if turn.tool_calls:
         raise RequestError("Send each call as a tool_use block.", f"messages[{index}].tool_calls")
     param = f"messages[{index}].content"

@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.wire.messages import Part, arguments_text, join_parts, join_result, without_billing_header
-from app.wire.pacing import checkpoint
 from llm.errors import RequestError
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.request import Message, ToolCall
 
 _THINKING_PARTS = ("thinking", "redacted_thinking", "reasoning")
@@ -48,7 +48,7 @@ class WireMessage(Struct):
     reasoning_content: str | None = None
 
     def to_message(self, param: str) -> Message:
-        checkpoint()
+        stop_if_abandoned()
         text, thought = self._text_and_thought(f"{param}.content")
         calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
         return Message(

@@ -9,10 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.wire.messages import Part, join_parts, join_result, needed
-from app.wire.pacing import checkpoint, long_call
+from app.wire.pacing import long_call
 from app.wire.responses.custom_input import as_arguments
 from app.wire.responses.tools import Callee, Toolbox, WireTools
 from llm.errors import RequestError
+from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.nesting import json_keys
 from llm.frontend.request import MAX_CHARACTERS, Message, ToolCall
 
@@ -138,7 +139,7 @@ def read_items(
     """
     looked_up = 0
     for index, item in enumerate(items):
-        checkpoint()
+        stop_if_abandoned()
         param = f"input[{index}]"
         if item.kind == "item_reference":
             stored = look_up(needed(item.id, f"{param}.id"), f"{param}.id")

@@ -3,7 +3,6 @@
 import json
 import threading
 import tracemalloc
-from concurrent.futures import CancelledError
 
 import pytest
 from hypothesis import given
@@ -12,12 +11,13 @@ from hypothesis import strategies as st
 from app.wire.anthropic.request import decode_messages
 from app.wire.chat.request import decode_chat
 from app.wire.completions.request import decode_completion
-from app.wire.pacing import PIECE_BYTES, paced
+from app.wire.pacing import PIECE_BYTES
 from app.wire.responses.request import decode_responses
 from app.wire.token_ids import MAX_PROMPTS, MAX_TOKEN_IDS
 from app.wire.tokenize import decode_detokenize
 from llm.errors import RequestError
 from llm.frontend import value_count
+from llm.frontend.abandonment import Abandoned, run_until
 from llm.frontend.value_count import MAX_VALUES, count_values
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -175,8 +175,8 @@ def test_long_salts_stay_apart_and_are_short_in_the_request():
 
 def test_decoding_stops_once_its_client_has_left():
     data, abandoned = body_of({"messages": HI * 19_000}), threading.Event()
-    body = paced(lambda: decode_chat(data), abandoned)
+    body = run_until(abandoned, lambda: decode_chat(data))
     abandoned.set()
     for work in (lambda: decode_chat(data), body.to_request):
-        with pytest.raises(CancelledError):
-            paced(work, abandoned)
+        with pytest.raises(Abandoned):
+            run_until(abandoned, work)
