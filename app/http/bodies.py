@@ -5,11 +5,13 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from app.http.errors import ApiError
+from app.http.offload import decoding
 from app.http.record import RECORD
 from llm.errors import OverloadedError
 
@@ -46,7 +48,7 @@ class Bodies:
                     await asyncio.sleep(0)  # A compressed body is inflated without any wait.
                 earned = len(piece) / _SLOWEST_BYTES_A_SECOND
                 deadline = min(deadline + earned, time.monotonic() + timeout_seconds)
-            body = b"".join(pieces)
+            body = await decoding(request, partial(b"".join, pieces))
             pieces.clear()
             yield body
         finally:

@@ -17,7 +17,6 @@ from app.http.record import RECORD
 from app.http.replies import ReplySender, sized_response
 from app.http.status import find_model, refuse_unless_ready
 from app.state import ServerState
-from app.wire import unsupported
 from app.wire.anthropic.context_edits import ContextManagement, Edited, apply_edits
 from app.wire.anthropic.reply import MessagesReply
 from app.wire.anthropic.request import decode_messages
@@ -61,7 +60,6 @@ class Generation:
 
     async def complete(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = await decoding(http, partial(decode_completion, data))
-        await decoding(http, partial(unsupported.OUTSIDE_INFILL.refuse, data))
         name, model = self.model(http, body.model)
         request = await decoding(http, body.to_request)
         reply = CompletionReply(name, request, body)

@@ -15,9 +15,9 @@ import msgspec
 from msgspec import Raw, Struct, inspect
 from msgspec.structs import FieldInfo
 
-from app.wire.pacing import PIECE_BYTES, long_call
+from app.wire.pacing import PIECE_BYTES, build_uncollected, long_call
 from llm.errors import RequestError
-from llm.frontend.value_count import ValueBudget
+from llm.frontend.value_count import ValueBudget, refuse_too_many_fields
 
 Body = TypeVar("Body", bound=Struct)
 Value = TypeVar("Value")
@@ -28,6 +28,7 @@ _STEP = re.compile(r"\w+|\[[^]]*\]")
 # The second is for an object's `type` that matches none of a union's tags.
 _OUTSIDE_ENUM = ("Invalid enum value", "Invalid value")
 _MESSAGE_END = 4096
+_COLLECTED_BYTES = 2 * PIECE_BYTES
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def decode_body(data: bytes, kind: type[Body]) -> Body:
     data = data.removeprefix(codecs.BOM_UTF8)
     if len(data) <= PIECE_BYTES:
         return decode_value(data, kind)
+    refuse_too_many_fields(data)
     fields, outline = _outline(kind)
     given, budget, values = decode_value(data, outline), ValueBudget(), {}
     present = [(field, raw) for field in fields if (raw := getattr(given, field.name))]
@@ -59,10 +61,14 @@ def decode_body(data: bytes, kind: type[Body]) -> Body:
 
 def decode_value(data: bytes | Raw, kind: type[Value], param: str = "") -> Value:
     """Decodes JSON in one call. The caller has bounded what that builds."""
-    try:
-        with long_call(len(data)):
+
+    def decode() -> Value:
+        with long_call():
             # Without strictness an integer may be written 2.0, as some languages write all numbers.
             return msgspec.json.decode(data, type=kind, strict=False)
+
+    try:
+        return build_uncollected(decode) if len(data) > _COLLECTED_BYTES else decode()
     except msgspec.ValidationError as error:
         message = str(error)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

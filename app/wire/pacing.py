@@ -1,45 +1,62 @@
-"""Keeps long work on a thread from stalling the server."""
+"""Keeps long calls on a worker thread from stalling the event loop and the engine."""
 
+import ctypes
 import gc
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from msgspec import Struct
 
 from llm.frontend.abandonment import can_be_abandoned, stop_if_abandoned
 
+Value = TypeVar("Value")
+
 # A call into C takes a few milliseconds for this much JSON.
 PIECE_BYTES = 256 << 10
-_ALONE_BYTES = 2 * PIECE_BYTES
 _LONG_SECONDS = 0.01
-_one_at_a_time = threading.Lock()
+_building = threading.Lock()
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 @contextmanager
-def long_call(nbytes: int = 0) -> Iterator[None]:
-    """Wraps a call that holds the GIL throughout, and may build values from `nbytes` of JSON.
+def long_call() -> Iterator[None]:
+    """Wraps a call that holds the GIL throughout.
 
     The event loop needs the GIL many times for one reply, and would wait for another such call each
-    time. So after a long one the other threads get as long again. On the loop it does nothing.
+    time. So after a long one, a worker leaves the GIL to the others for as long again.
     """
-    if not can_be_abandoned():
+    stop_if_abandoned()
+    started = time.thread_time()
+    try:
         yield
-        return
-    with _alone() if nbytes > _ALONE_BYTES else nullcontext():
-        stop_if_abandoned()
-        started = time.thread_time()
-        try:
-            yield
-        finally:
-            if (held := time.thread_time() - started) > _LONG_SECONDS:
-                time.sleep(held)
+    finally:
+        held = time.thread_time() - started
+        if held > _LONG_SECONDS and can_be_abandoned():
+            time.sleep(held)
 
 
-@contextmanager
-def _alone() -> Iterator[None]:
-    with _one_at_a_time:
-        gc.disable()  # Collections would walk the new containers again and again, within the call.
+def build_uncollected(decode: Callable[[], Value]) -> Value:
+    """Decodes a large value out of the garbage collector's sight, one value at a time.
+
+    A collection holds the GIL for up to half a second for each million containers that live. JSON
+    has no cycles, so counting references frees it all.
+    """
+    with _building:
+        gc.disable()
         try:
-            yield
+            value = decode()
+            _hide_containers(value)
+            return value
         finally:
             gc.enable()
+
+
+def _hide_containers(value: object) -> None:
+    pending = [value]
+    while pending:
+        if isinstance(each := pending.pop(), (list, dict, Struct)) and gc.is_tracked(each):
+            _untrack(each)
+            pending += gc.get_referents(each)

@@ -54,7 +54,7 @@ _EVERYWHERE: _Fields = {
     "no_repeat_ngram_size": (0,),
 }
 # llama.cpp's too. Editors send them to /infill, which honours them.
-_INFILL_ONLY: _Fields = {"n_indent": (0,), "samplers": ([], ""), "t_max_predict_ms": (-1, 0)}
+INFILL_ONLY: _Fields = {"n_indent": (0,), "samplers": ([], ""), "t_max_predict_ms": (-1, 0)}
 _ANTHROPIC_ONLY: _Fields = {
     "output_config": ({},),
     "output_format": (),
@@ -129,10 +129,9 @@ def refusal(name: str, neutral: tuple[Any, ...]) -> RequestError:
     return RequestError(message, name, "unsupported_parameter")
 
 
-_CONVERSING = _EVERYWHERE | _INFILL_ONLY | _IN_ANY_CHAT | _IN_CHAT
+_CONVERSING = _EVERYWHERE | INFILL_ONLY | _IN_ANY_CHAT | _IN_CHAT
 CHAT = Unsupported(_CONVERSING | _ANTHROPIC_ONLY | _RESPONSES_ONLY)
 MESSAGES = Unsupported(_CONVERSING | _CHAT_ONLY | _RESPONSES_ONLY | _IN_MESSAGES)
-OUTSIDE_INFILL = Unsupported(_INFILL_ONLY)
 TOKENIZE_CHAT = Unsupported(_IN_ANY_CHAT | _IN_TOKENIZE)
 TOKENIZE_TEXT = Unsupported(_IN_TOKENIZE)
 # These two formats add fields of their own.

@@ -23,6 +23,7 @@ STORED_ID = "STORED_ID"
 
 # The documented limits are repeated here, so that lowering one in the server fails a case.
 _MESSAGES, _TOOLS, _PROMPTS, _TOKEN_IDS, _VALUES, _LEVELS = 20_000, 1024, 4096, 1 << 21, 1 << 20, 64
+_FIELDS = 1 << 19
 _TEMPLATE_VALUES = 1 << 18
 _FULL = BODY_BYTES - (64 << 10)
 _NEARLY_ALL_VALUES = _VALUES - 1000
@@ -211,7 +212,9 @@ def _of_chat(path: str, base: Json) -> Iterator[Case]:
     yield case("most choices", 400, lambda: {"guided_choice": _many("ab", _NEARLY_ALL_VALUES)})
     yield case("millions of choices", 400, lambda: {"guided_choice": _many("ab")})
     yield case("millions of stop tokens", 400, lambda: {"stop_token_ids": _many(1000)})
-    yield case("millions of unknown fields", 200, lambda: dict.fromkeys(map(str, range(2 << 20))))
+    yield case("most unknown fields", 200, lambda: dict.fromkeys(map(str, range(_FIELDS - 2))))
+    yield case("a field too many", 400, lambda: dict.fromkeys(map(str, range(_FIELDS - 1))))
+    yield case("unknown keys", 200, lambda: {"unknown": _keys(2_500_000)})
     yield case("unknown numbers", 200, lambda: {"unknown": _many(0)})
     yield case("a bad enum beside arrays", 400, lambda: {"unknown": _many([])} | said("Hi", "x"))
     yield case("a body of salt", 200, lambda: {"cache_salt": _text(_FULL, "é")})

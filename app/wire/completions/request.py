@@ -10,7 +10,9 @@ from llm.frontend.request import MAX_CHARACTERS, Infill, Prompt, RawPrompt, Requ
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = MAX_PROMPTS
 _UNSUPPORTED = unsupported.Unsupported(
-    unsupported.NOT_IN_COMPLETIONS | {"max_completion_tokens": (), "prompt_embeds": ()}
+    unsupported.NOT_IN_COMPLETIONS
+    | unsupported.INFILL_ONLY
+    | {"max_completion_tokens": (), "prompt_embeds": ()}
 )
 
 

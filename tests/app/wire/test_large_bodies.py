@@ -1,6 +1,8 @@
 """A large body means what a small one does, and is refused before its values are built."""
 
+import gc
 import json
+import sys
 import threading
 import tracemalloc
 
@@ -18,7 +20,7 @@ from app.wire.tokenize import decode_detokenize
 from llm.errors import RequestError
 from llm.frontend import value_count
 from llm.frontend.abandonment import Abandoned, run_until
-from llm.frontend.value_count import MAX_VALUES, count_values
+from llm.frontend.value_count import MAX_FIELDS, MAX_VALUES, count_values
 
 HI = [{"role": "user", "content": "Hi"}]
 ARRAYS = "[" + "[]," * MAX_VALUES + "[]]"
@@ -126,6 +128,26 @@ def test_the_fields_of_a_request_share_the_limit_on_values():
     fields = {"messages": HI, "chat_template_kwargs": {"a": half}}
     assert chat_request(body_of(fields)).prompts[0].template_variables == {"a": half}
     assert outcome(chat_request, body_of(fields | {"documents": [{"a": half}]}))[0] == "documents"
+
+
+def test_only_top_level_keys_count_as_fields():
+    names = ",".join(['"a":{"b":":"}'] * (MAX_FIELDS - 1))
+    most = b'{"tokens":[1],%b}' % names.encode()
+    assert decode_detokenize(most)[1].prompts[0].content == (1,)
+    assert "top level" in outcome(decode_detokenize, most[:-1] + b',"a":0}')[1]
+
+
+def test_a_large_value_adds_no_work_for_the_collector_and_is_freed_without_it():
+    data = body_of({"messages": HI, "chat_template_kwargs": {"a": [{"b": [[]]}] * 50_000}})
+    decode_chat(data)
+    gc.collect()
+    tracked, blocks = len(gc.get_objects()), sys.getallocatedblocks()
+    body = decode_chat(data)
+    assert sys.getallocatedblocks() > blocks + 100_000
+    assert len(gc.get_objects()) < tracked + 1000
+    del body
+    assert sys.getallocatedblocks() < blocks + 1000
+    assert gc.isenabled()
 
 
 def test_long_numbers_count_by_their_digits():
