@@ -8,8 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from llm.layers.block import Block, Layer, declared
-from llm.layers.decoder import Decoder
-from llm.layers.network import Network, run_layer
+from llm.layers.decoder import Decoder, run_layer
 from llm.media import Embeddings, MediaInputs, Positions, Tile
 from llm.ops.images import blend_rows, from_host, merge_rows, standardize, to_host
 from llm.ops.linear import linear
@@ -119,9 +118,8 @@ class Tower:
     # their results after its own first layers.
     early_projectors: tuple[tuple[int, Layer], ...] = ()
 
-    def feeding(self, decoder: Network) -> Decoder:
+    def feeding(self, decoder: Decoder) -> Decoder:
         """The same decoder, with the steps that take this tower's embeddings."""
-        assert isinstance(decoder, Decoder)
         return replace(decoder, image_parts=1 + len(self.early_projectors))
 
     def forward(self, context: ForwardContext, patches: Patches) -> Embeddings:

@@ -3,7 +3,10 @@
 import base64
 import io
 import json
+import re
+import sys
 from functools import cache
+from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -193,8 +196,13 @@ def processor_of(folder, name):
     """transformers' own. Its part for videos would need torchvision, and is left out."""
     family = FAMILIES[name]
     kind, image_kind, options = family["processor"]
-    kind = getattr(transformers, kind)
+    module = re.sub("(?<=3)VL", "_vl", kind.removesuffix("Processor")).lower()
+    # Pixtral's imports one function from the variant for torchvision, which Pillow's has too.
+    pixtral = "transformers.models.pixtral.image_processing"
+    sys.modules.setdefault(f"{pixtral}_pixtral", import_module(f"{pixtral}_pil_pixtral"))
+    kind = getattr(import_module(f"transformers.models.{module}.processing_{module}"), kind)
     names = dict(zip(("image_token", "boi_token", "eoi_token"), family["tokens"], strict=True))
+    names |= dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<repo_name>")
     tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
     parts = {"image_processor": getattr(transformers, image_kind).from_pretrained(folder)}
     parts |= {each: None for each in kind.get_attributes() if each not in (*parts, "tokenizer")}
