@@ -29,7 +29,9 @@ DTYPES = ("bfloat16", "float32")
 
 def photo(seed: int) -> bytes:
     coarse = np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8)
-    Image.fromarray(coarse).resize(SIZE, Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG")
+    Image.fromarray(coarse).resize(SIZE, Image.Resampling.BICUBIC).save(
+        file := io.BytesIO(), "JPEG"
+    )
     return file.getvalue()
 
 

@@ -15,6 +15,7 @@ from llm.layers.tower import Patches, Patching, PositionTable
 from llm.media import COLUMN, ROW, Positions
 from llm.models.builder import activation_named
 from llm.models.options import Options
+from llm.ops.activation import Activation
 from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.norm import LayerNorm, Norm
 from llm.ops.rope import Rope
@@ -108,7 +109,7 @@ class TowerBuilder:
         return Mlp(
             up=linear_matrix(up, width, self.hidden),
             down=linear_matrix(down, self.hidden, width),
-            activation=activation_named(self.config.hidden_act),
+            activation=tower_activation(self.config.hidden_act),
         )
 
     def siglip_layers(self, root: str) -> tuple[Layer, ...]:
@@ -121,6 +122,11 @@ class TowerBuilder:
             norms = [self.layer_norm(f"{name}.layer_norm{each}", epsilon) for each in (1, 2)]
             layers.append(tuple(map(PreNorm, norms, (attention, mlp))))
         return tuple(layers)
+
+
+def tower_activation(name: str) -> Activation:
+    """Unlike the decoders, some towers have the exact GELU."""
+    return Activation("gelu") if name == "gelu" else activation_named(name)
 
 
 def viewed(part: Part, outputs: int, inputs: int) -> Matrix:

@@ -10,7 +10,13 @@ from typing import NamedTuple
 from huggingface_hub import constants, is_offline_mode
 
 from llm.errors import LoadError
-from llm.weights.gguf_names import gguf_models, listed_quants, projector_for, quant_choices, splits_of
+from llm.weights.gguf_names import (
+    gguf_models,
+    listed_quants,
+    projector_for,
+    quant_choices,
+    splits_of,
+)
 from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
 from llm.weights.hub_cache import RepoCache
 from llm.weights.model_name import ModelName

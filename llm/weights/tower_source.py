@@ -11,7 +11,9 @@ from llm.weights.reader import Tensors
 def processor_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Newer checkpoints keep them in the file of the whole processor."""
     name = "processor_config.json"
-    nested = checkpoint.read_json(name).get("image_processor") if checkpoint.has_file(name) else None
+    nested = (
+        checkpoint.read_json(name).get("image_processor") if checkpoint.has_file(name) else None
+    )
     return nested if isinstance(nested, dict) else checkpoint.read_json("preprocessor_config.json")
 
 

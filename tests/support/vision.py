@@ -177,16 +177,18 @@ def _draw(model):
             tensor.uniform_(0.3, 0.6)
 
 
-def make_vision_checkpoint(folder, name, **changes):
+def make_vision_checkpoint(folder, name, tower=None, settings=None, **changes):
+    """`changes` are to the text model's config."""
     family = FAMILIES[name]
-    wrapper = {"model_type": family["type"], "vision_config": family["tower"]} | family["ids"]
+    vision = family["tower"] | (tower or {})
+    wrapper = {"model_type": family["type"], "vision_config": vision} | family["ids"]
     make_checkpoint(folder, **family["text"] | {"wrapper": wrapper, "edit": _draw} | changes)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(family["tokens"], special_tokens=True)
     placeholder = family.get("placeholder", family["tokens"][0])
     tokenizer.chat_template = _TEMPLATE.replace("PLACEHOLDER", placeholder)
     tokenizer.save_pretrained(folder)
-    settings = _NORMALIZATION | family["settings"]
+    settings = _NORMALIZATION | family["settings"] | (settings or {})
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
 

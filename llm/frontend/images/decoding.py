@@ -3,8 +3,10 @@
 import binascii
 import io
 import math
+import re
 import warnings
-from urllib.parse import unquote_to_bytes
+from contextlib import suppress
+from urllib.parse import quote
 
 import numpy as np
 from PIL import ExifTags, UnidentifiedImageError
@@ -33,7 +35,9 @@ _TURNS = {
     7: Pillow.Transpose.TRANSVERSE,
     8: Pillow.Transpose.ROTATE_90,
 }
-_URL_SAFE_BASE64 = bytes.maketrans(b"-_", b"+/")
+_DATA_URL = re.compile(r"\s{0,16}data:[^,]{0,256},", re.IGNORECASE)
+_BASE64_PIECE = 1 << 20
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 Pillow.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS  # Its own limit would refuse a phone's largest photos.
 warnings.filterwarnings("ignore", module=r"PIL\.")  # Users' files must not write to the log.
@@ -43,16 +47,25 @@ def file_of(image: Image) -> bytes:
     """The bytes of a data URL, or those that the server has fetched."""
     if image.fetched is not None:
         return image.fetched
-    header, comma, payload = image.url.partition(",")
-    if not (comma and header.lstrip().lower().startswith("data:")):
-        message = "An image's URL must begin with data:, such as data:image/png;base64, or http."
+    url = image.url
+    if not (header := _DATA_URL.match(url)):
+        message = "An image's URL must begin with data:image/png;base64, or the like, or http."
         raise RequestError(message, image.param)
-    data = unquote_to_bytes(payload) if _is_quoted(payload, image) else payload.encode()
+    if "%" in url:
+        for character in "+/=":
+            url = url.replace(quote(character, safe=""), character)
+    pieces, rest = [], b""
     try:
-        # The decoder skips line breaks and spare padding, but not padding that is missing.
-        return binascii.a2b_base64(data.translate(_URL_SAFE_BASE64) + b"==")
+        # In pieces, since each call holds the GIL.
+        for start in range(header.end(), len(url), _BASE64_PIECE):
+            rest += url[start : start + _BASE64_PIECE].encode().translate(_URL_SAFE, b"= \t\r\n")
+            whole = len(rest) // 4 * 4
+            pieces.append(binascii.a2b_base64(rest[:whole], strict_mode=True))
+            rest = rest[whole:]
+        pieces.append(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
     except binascii.Error as error:
         raise RequestError("The image's data is not valid base64.", image.param) from error
+    return b"".join(pieces)
 
 
 def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow.Image:
@@ -63,7 +76,7 @@ def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow
             size = _fitted(opened.size, most_pixels)
             opened.draft(None, size)
             opened.load()
-            turn = _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+            turn = _turn_of(opened)
             picture = _as_rgb(opened) if opened.size == size else _shrunk(opened, size)
     except RequestError:
         raise
@@ -74,12 +87,10 @@ def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow
     return picture if turn is None else picture.transpose(turn)
 
 
-def _is_quoted(payload: str, image: Image) -> bool:
-    """Some clients percent-encode their base64. Each escape costs an object to undo."""
-    escapes = payload.count("%")
-    if escapes > len(payload) // 8 + 2:
-        raise RequestError("The image's data is not valid base64.", image.param)
-    return escapes > 0
+def _turn_of(opened: Pillow.Image) -> Pillow.Transpose | None:
+    with suppress(Exception):  # Damaged metadata leaves the picture as it is stored.
+        return _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def _refuse_huge(opened: Pillow.Image, param: str) -> None:

@@ -56,7 +56,7 @@ def gemma3(build: TowerBuilder) -> Vision:
         tile=tile,
         bidirectional_tokens=token_count,
     )
-    # SigLIP's pooling head, which some checkpoints keep, is left out.
+    config.ignore("vision_use_head")  # SigLIP's pooling head is left unread.
     parts = ("embeddings", "encoder", "post_layernorm")
     modules = (*(f"vision_tower.{each}." for each in parts), "multi_modal_projector.")
     return Vision(blocks, image_format, modules)

@@ -82,10 +82,14 @@ class Projector:
     def _ids(self, **tokens: str) -> Config:
         known = self._tokenizer.added_tokens_encoder
         if missing := [token for token in tokens.values() if token not in known]:
-            raise LoadError(f"its tokenizer lacks {missing[0]}, so the projector is another model's")
+            raise LoadError(
+                f"its tokenizer lacks {missing[0]}, so the projector is another model's"
+            )
         return {name: known[token] for name, token in tokens.items()}
 
-    def _sizes(self, layers: str = "num_hidden_layers", heads: str = "num_attention_heads") -> Config:
+    def _sizes(
+        self, layers: str = "num_hidden_layers", heads: str = "num_attention_heads"
+    ) -> Config:
         hidden, up = self._key("embedding_length"), self._file.shapes["v.blk.0.ffn_up.weight"]
         return {
             "hidden_size": hidden,
@@ -132,7 +136,7 @@ class Projector:
         vision, names = self._siglip("vision_tower")
         patches = vision["image_size"] // vision["patch_size"]
         ids = self._ids(boi_token_index="<start_of_image>", eoi_token_index="<end_of_image>")
-        # The converter leaves the image token out, since the model has no embedding for it.
+        # Some files leave the image token out, since its own embedding is never used.
         known = self._tokenizer.added_tokens_encoder
         token = "<image_soft_token>" if "<image_soft_token>" in known else "<pad>"
         return _Tower(
@@ -175,8 +179,10 @@ class Projector:
         }
         # The small models, which have per-layer inputs, read an image causally.
         is_causal = bool(getattr(self._text, "hidden_size_per_layer_input", 0))
-        text = self._ids(pad_token_id="<pad>") if is_causal else {}
-        text["use_bidirectional_attention"] = None if is_causal else "vision"
+        text = {
+            "pad_token_id": self._tokenizer.pad_token_id,
+            "use_bidirectional_attention": None if is_causal else "vision",
+        }
         return _Tower(
             config=self._ids(image_token_id="<|image|>", boi_token_id="<|image>")
             | self._ids(eoi_token_id="<image|>")

@@ -9,6 +9,7 @@ import pytest
 from llm.backends import pieces
 from llm.frontend.events import Failed, ends_choice
 from tests.support.engine import DEADLINE, Harness, job, random_prompt
+from tests.support.server import wait_until
 from tests.support.vision import job_for, make_vision_checkpoint, picture
 
 pytestmark = pytest.mark.cpu_backend
@@ -90,26 +91,32 @@ def test_a_preempted_reply_is_the_same(folder, harness):
     size = layout.sequence_pages(224, 80) * layout.page_bytes
     settings = {"max_model_len": 224, "max_num_batched_tokens": 80, "kv_cache_memory_bytes": size}
     with Harness(folder, threads=1, **settings) as small:
+        # Otherwise the first reply could end while the tower reads the second image.
+        small.run(job_for(small, "Read", SECOND, cache_scope="long"))
         results = small.run(*jobs(small))
         assert small.engine.stats().preemptions
     assert all(result.same_as(each) for result, each in zip(results, expected, strict=True))
 
 
-def test_a_stream_takes_steps_between_the_pieces_of_one_image(harness):
+def test_a_stream_takes_a_step_between_any_two_pieces_of_one_image(harness):
     """With pieces of no length, the tower gives way before every range of tasks."""
-    steps_seen, go_on = set(), pieces.Pieces.go_on
+    tokens_seen, go_on, stream = [], pieces.Pieces.go_on, harness.contexts[1]
 
     def watched(self):
-        steps_seen.add(sum(harness.steps("decode").values()))
+        if not tokens_seen:
+            harness.engine.submit(stream, job(random_prompt(8), max_tokens=50), lambda _: None)
+        if len(tokens_seen) < 5:
+            wait_until(lambda: len(harness.backend.lock._line) > 1)
+            tokens_seen.append(harness.engine.stats().generation_tokens)
         go_on(self)
 
     with (
         mock.patch.object(pieces, "_LONGEST_SECONDS", 0),
         mock.patch.object(pieces.Pieces, "go_on", watched),
     ):
-        stream = job(random_prompt(8), max_tokens=300, temperature=1)
-        harness.run(stream, job_for(harness, FIRST, cache_scope="pieces"))
-    assert len(steps_seen) > 3
+        harness.run(job_for(harness, FIRST, cache_scope="pieces"))
+    wait_until(lambda: not harness.engine.is_busy)
+    assert len(set(tokens_seen[1:])) == 4
 
 
 def test_the_tower_stops_for_a_client_that_has_left(harness):
@@ -122,7 +129,8 @@ def test_the_tower_stops_for_a_client_that_has_left(harness):
 
     before, events = encoded(harness), queue.SimpleQueue()
     with mock.patch.object(pieces.Pieces, "go_on", held):
-        harness.engine.submit(harness.contexts[1], job_for(harness, FIRST, cache_scope="x"), events.put)
+        leaving = job_for(harness, FIRST, cache_scope="x")
+        harness.engine.submit(harness.contexts[1], leaving, events.put)
         assert started.wait(DEADLINE)
         harness.engine.withdraw(harness.contexts[1])
         left.set()

@@ -50,6 +50,10 @@ def test_a_photo_is_turned_upright(orientation, kind):
     assert difference(decode(file, "p"), ImageOps.exif_transpose(tagged)) < 6
 
 
+def test_damaged_metadata_is_passed_over():
+    assert difference(decode(saved(PICTURE, exif=b"Exif\0\0damaged"), "p"), PICTURE) == 0
+
+
 def test_sixteen_bits_are_scaled_and_not_clipped():
     grey = PICTURE.convert("L")
     wide = Pillow.fromarray(np.asarray(grey).astype(np.uint16) * 257)
@@ -129,8 +133,8 @@ def test_a_damaged_file_gives_a_picture_or_a_refusal(file, place, byte):
     ids=["plain", "unpadded", "in lines", "url-safe", "percent-encoded"],
 )
 def test_base64_is_read_as_clients_write_it(spell):
-    for extra in range(3):
-        file = saved(PICTURE) + b"\xff" * extra
+    for size in (100, 101, 1_000_002):
+        file = np.random.default_rng(0).bytes(size)
         assert file_of(Image(url=f"DATA:image/jpg;base64,{spell(file)}")) == file
 
 
