@@ -9,6 +9,7 @@ import torch
 from app.cli.check import check
 from llm.backends.hpu import backend as hpu
 from llm.backends.hpu.device import GaudiCard
+from llm.engine.trial import try_generating
 from llm.errors import LoadError
 from llm.frontend.events import Failed, Finished
 from llm.layers.decoder import Decoder
@@ -312,3 +313,12 @@ def test_hotslot_check_runs_on_the_card(tiny, monkeypatch, capsys):
     monkeypatch.setattr("llm.check.card_limits._MOST_BYTES", MB)
     assert check(EngineSettings(model=str(tiny), device="hpu"))
     assert "GAUDI2, lazy mode" in capsys.readouterr().out
+
+
+def test_the_trial_generation_captures_nothing_and_changes_no_answer(card, small):
+    harness = on_gaudi(small, **FEW_SHAPES)
+    before = harness.engine.stats()
+    try_generating(harness.engine.core.runner)
+    assert harness.engine.stats() == before
+    with harness:
+        assert_close(harness.run(*mixed_load()), reference(small), 2 * rounding_error(small))

@@ -5,6 +5,7 @@ from unittest.mock import create_autospec
 import pytest
 
 from llm.engine.proposers.ngram import NgramProposer
+from llm.engine.trial import try_generating
 from llm.layers.decoder import Decoder
 from llm.runner.graphs.buckets import Bucket
 from tests.support.cards.nvidia import Nvidia
@@ -126,3 +127,14 @@ def test_a_failed_capture_leaves_no_memory_or_stream(small, monkeypatch, no_kern
     assert 1 in captured(harness)
     assert card.memory_reserved() == harness.engine.stats().graph_bytes <= 1 << 20
     assert card.current == "default"
+
+
+def test_the_trial_generation_counts_no_step_and_changes_no_answer(small, monkeypatch):
+    with Harness(small, backend="torch", dtype="float32") as harness:
+        expected = harness.run(JOBS[1])
+    Nvidia().install(monkeypatch)
+    harness = on_nvidia(small, enforce_eager=True)
+    try_generating(harness.engine.core.runner)
+    assert not any([*harness.steps("prefill").values(), *harness.steps("decode").values()])
+    with harness:
+        assert_close(harness.run(JOBS[1]), expected, 1e-4)
