@@ -132,7 +132,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         about(
             "Size of the KV cache, recurrent states included. Default: 2,048 tokens and six "
             "states for each of `max-num-seqs`, or one whole context if that is more, within half "
-            "of the memory that the weights and graphs leave (80% on a card)."
+            "of the memory that the weights and graphs leave (80% on a card). Models share that "
+            "memory, and a given `max-model-len` may take more of it."
         ),
     ] = None
     prompt_cache_dir: Annotated[

@@ -53,6 +53,8 @@ class Catalog:
         self._retiring: set[LocalModel] = set()
         self._retirements: set[asyncio.Task[None]] = set()
         self._loader = ThreadPoolExecutor(1, "loader")
+        # One thread, since a garbage collection does nothing while another is running.
+        self._collector = ThreadPoolExecutor(1, "collector")
         self._ledger = Ledger()
         self._has_failed = False
         self.is_draining = False
@@ -174,5 +176,5 @@ class Catalog:
 
     async def free_memory(self) -> None:
         """That of models which nothing uses any more."""
-        await asyncio.to_thread(gc.collect)
+        await asyncio.get_running_loop().run_in_executor(self._collector, gc.collect)
         await asyncio.to_thread(return_freed_memory)

@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import gc
 import shutil
 import threading
 import weakref
@@ -123,3 +124,29 @@ async def test_a_reload_parses_the_tokenizer_again_only_if_a_file_has_changed(ti
     edit_json(folder / "tokenizer_config.json", eos_token="<|endoftext|>")
     assert await tokenizer(max_model_len=99) is not first
     await catalog.close()
+
+
+async def test_models_that_retire_together_are_all_freed(tiny):
+    catalog, gate = Catalog(), threading.Event()
+    await catalog.apply(dict.fromkeys("ab", models(tiny)["a"]))
+    locals_ = [each.local for each in catalog.models.values()]
+    first, second = map(weakref.ref, locals_)
+    # The first one's collection lasts until the second is garbage too, as a large model's would.
+    weakref.finalize(locals_[0], gate.wait, DEADLINE)
+    for each in locals_:
+        each.cycle = each
+    locals_[1].open_requests = 1
+    del locals_, each
+    gc.disable()
+    try:
+        await catalog.apply({})
+        await until(lambda: first() is None)
+        second().open_requests = 0
+        await until(lambda: not catalog._ledger._accounts)
+        await asyncio.sleep(0.2)
+        gate.set()
+        await until(lambda: not catalog.retiring)
+        assert second() is None
+    finally:
+        gate.set()
+        gc.enable()
