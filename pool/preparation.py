@@ -1,5 +1,6 @@
 """Turns requests into jobs, away from the event loop."""
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,8 @@ from llm.frontend.job import Job
 from llm.frontend.job_factory import JobFactory, PendingJob
 from llm.frontend.request import Request
 from pool.fair_threads import FairThreads
+
+_JOBS_AT_A_TIME = 256  # Copying this many takes the event loop a few milliseconds.
 
 
 class Preparation:
@@ -23,7 +26,12 @@ class Preparation:
         """Returns a job for each prompt."""
         prepare = partial(self._jobs.prepare, request)
         pending = await self._tokenizers.run(request.tenant, request.nbytes, prepare)
-        return [await self._with_grammar(each, request.tenant) for each in pending]
+        jobs: list[Job] = []
+        for each in pending:
+            jobs.append(await self._with_grammar(each, request.tenant))
+            if len(jobs) % _JOBS_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+        return jobs
 
     async def _with_grammar(self, pending: PendingJob, tenant: str) -> Job:
         if (compilation := pending.grammar) is None:

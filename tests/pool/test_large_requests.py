@@ -7,13 +7,14 @@ import tracemalloc
 from contextlib import aclosing
 from pkgutil import resolve_name
 
+import msgspec
 import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
 from llm.errors import RequestError
 from llm.frontend import job_factory
-from llm.frontend.events import Echo, Finished
+from llm.frontend.events import Echo, Event, Finished
 from llm.frontend.job_factory import MAX_REPEATED_TOKENS
 from llm.frontend.request import (
     MAX_GRAMMAR_BYTES,
@@ -187,3 +188,11 @@ async def test_n_cannot_multiply_echoed_prompts_without_bound(model, fields):
         await events_of(model, Request(prompts=too_many, n=3, **fields))
     events = await events_of(model, Request(prompts=(prompt,), n=3, **fields))
     assert sum(isinstance(event, Echo) for event in events) == 3
+
+
+async def test_an_echo_crosses_msgpack_at_four_bytes_a_token(model):
+    ids = tuple(range(40_000))
+    _, echo, _ = await events_of(model, Request(prompts=(RawPrompt(ids),), max_tokens=0))
+    frame = msgspec.msgpack.encode([echo])
+    assert len(frame) < 4 * len(ids) + 100
+    assert tuple(msgspec.msgpack.decode(frame, type=list[Event])[0].tokens) == ids

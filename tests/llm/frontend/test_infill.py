@@ -4,6 +4,7 @@ from tokenizers import AddedToken, Tokenizer
 from llm.errors import RequestError
 from llm.frontend.infill import InfillEncoder
 from llm.frontend.request import Infill, SourceFile
+from llm.frontend.text.pieces import TooManyTokensError
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.weights.tokenizer import load_tokenizer
 from tests.llm.frontend.text.test_vocabularies import write_sentencepiece
@@ -92,6 +93,14 @@ def test_the_oldest_files_go_first_and_then_the_code_far_from_the_gap(granite):
     assert granite.text(before, after, limit=11, files=FILES, truncates=True) == (
         "<|fim_prefix|> old old old old old near<|fim_suffix|> next far<|fim_middle|>"
     )
+
+
+@pytest.mark.parametrize("field", ["prefix", "suffix", "files"])
+def test_tokenizing_stops_past_the_most_tokens(granite, field):
+    long = (SourceFile("a.py", "1 " * 100),) * 1000 if field == "files" else "1 " * 100_000
+    infill = Infill(**{"prefix": "P", "suffix": "S", field: long})
+    with pytest.raises(TooManyTokensError):
+        granite.encoder.encode(infill, limit=1000, most=4000)
 
 
 def test_a_model_without_the_tokens_says_so():

@@ -44,3 +44,11 @@ def test_the_table_forgets_its_oldest_prefixes(monkeypatch):
     for text in ("one", "two", "one", "three"):
         table.note(chat(text), "a")
     assert [any(table.holders(chat(text))) for text in ("one", "two", "three")] == [1, 0, 1]
+
+
+def test_only_the_first_megabytes_of_a_prompt_are_read():
+    first, second = (
+        marks_of(Request(prompts=(RawPrompt("word " * 1_000_000 + end),))) for end in "ab"
+    )
+    assert first == second
+    assert first[-1].share == 1
