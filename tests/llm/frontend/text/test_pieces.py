@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from llm.frontend.text import pieces
 from llm.frontend.text.decoding import decoded_pieces
@@ -54,9 +55,6 @@ def test_pieces_give_the_tokens_of_the_whole(kind):
 @pytest.mark.parametrize(
     ("kind", "text"),
     [
-        ("llama-bpe", "a\n" + " " * 1000 + "\n"),  # The last line break joins the first.
-        ("llama-bpe", "!" + "\n" * 1000 + "  \n"),  # The line breaks belong to the symbol.
-        ("gpt-4o", "漢" + "A" * 1000 + "a"),
         ("qwen2", "a" + "\u0301" * 1000 + "\u0323"),  # Normalizing moves the last mark first.
         ("gpt-2", "a" + " " * 1000 + "<left>"),
         ("gpt-2", "<right>" + " " * 1000 + "a"),
@@ -69,6 +67,26 @@ def test_one_end_of_a_long_run_may_decide_on_the_other(kind, text):
     tokenizer = tokenizer_of(kind)
     for piece in range(PIECE, PIECE + 6):
         assert in_pieces(tokenizer, text, piece) == tokenizer.encode(text).ids[1:-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "merge", "text"),
+    [
+        ("llama-bpe", "ĊĠ", "a\n" + " " * 1000 + "\n"),  # The last line break joins the first.
+        ("llama-bpe", "ĊĠ", "!" + "\n" * 1000 + "  \n"),  # The line breaks belong to the symbol.
+        ("llama-bpe", "12", "0" * 1000 + "12" * 9),  # The zeros show no groups of three.
+        ("gpt-4o", "¢A", "漢" + "A" * 1000 + "a"),  # The small letter keeps the word whole.
+    ],
+    ids=["spaces", "line breaks", "digits", "capitals"],
+)
+def test_one_end_of_a_long_word_may_decide_on_a_merge_at_the_other(kind, merge, text):
+    """With a single merge, windows agree elsewhere even if they split the text wrongly."""
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), merge]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(merge)]))
+    tokenizer.pre_tokenizer = tokenizer_of(kind).pre_tokenizer
+    for piece in range(PIECE, PIECE + 6):
+        assert in_pieces(tokenizer, text, piece) == tokenizer.encode(text).ids
 
 
 @pytest.mark.parametrize("kind", [kind for kind in BPE_KINDS if kind != GROUPS_FROM_THE_RIGHT])
