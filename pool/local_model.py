@@ -3,10 +3,10 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from itertools import chain
-from typing import Self
+from typing import Self, TypeVar
 
 from llm.backends.find_device import find_device
 from llm.engine.trial import try_generating
@@ -26,6 +26,8 @@ from pool.request_runner import RequestRunner
 from pool.service import Stats
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
+
+Item = TypeVar("Item")
 
 
 class LocalModel:
@@ -107,9 +109,12 @@ class LocalModel:
         try:
             with self.queue.enter(request.tenant, request.priority, has_moved) as ticket:
                 jobs = await self._preparation.jobs_of(request)
-                groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
+                numbered = _unhurried(enumerate(jobs))
+                groups = [job.as_choices(index, request.n) async for index, job in numbered]
                 if not jobs[0].needs_model:
-                    echoes = (job.events_without_model() for group in groups for job in group)
+                    echoes = [
+                        job.events_without_model() async for job in _unhurried(chain(*groups))
+                    ]
                     yield [Started(sum(len(job.prompt) for job in jobs)), *chain(*echoes)]
                     return
                 runner = RequestRunner(self.queue, ticket, self._model.engine)
@@ -156,6 +161,14 @@ class LocalModel:
                 "--graph-queue-size 0 and --trust-request-chat-template.",
                 "chat_template",
             )
+
+
+async def _unhurried(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Lets the event loop run now and then. A request may have thousands of prompts."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % 64 == 0:
+            await asyncio.sleep(0)
 
 
 def _pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) -> PoolSize:

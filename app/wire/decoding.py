@@ -4,12 +4,13 @@ A large body is decoded a field at a time, and each field's values are counted b
 """
 
 import codecs
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw, Struct, inspect
@@ -64,8 +65,8 @@ def decode_value(data: bytes | Raw, kind: type[Value], param: str = "") -> Value
 
     def decode() -> Value:
         with long_call():
-            # Without strictness an integer may be written 2.0, as some languages write all numbers.
-            return msgspec.json.decode(data, type=kind, strict=False)
+            value: Value = _decoder(cast(Hashable, kind)).decode(data)
+            return value
 
     try:
         return build_uncollected(decode) if len(data) > _COLLECTED_BYTES else decode()
@@ -76,6 +77,19 @@ def decode_value(data: bytes | Raw, kind: type[Value], param: str = "") -> Value
     except RecursionError:
         raise RequestError("The body's JSON is nested too deeply.") from None
     raise _invalid(message, data, kind, param)
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    # Without strictness an integer may be written 2.0, as some languages write every number.
+    return msgspec.json.Decoder(kind, strict=False, float_hook=_untyped_float)
+
+
+def _untyped_float(text: str) -> float:
+    """msgspec's own reader takes 10 microseconds for some, such as 1e308, and keeps the GIL."""
+    if math.isinf(number := float(text)):
+        raise ValueError("Number out of range")
+    return number
 
 
 @cache

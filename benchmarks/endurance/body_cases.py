@@ -27,6 +27,7 @@ _FIELDS = 1 << 19
 _TEMPLATE_VALUES = 1 << 18
 _FULL = BODY_BYTES - (64 << 10)
 _NEARLY_ALL_VALUES = _VALUES - 1000
+_HALFWAY = b"1.00000000000000011102230246251565"  # Between two floats.
 _HI = [{"role": "user", "content": "Hi"}]
 
 Json = dict[str, Any]
@@ -74,7 +75,7 @@ def _of_any_route(path: str, base: Json) -> Iterator[Case]:
     case = partial(_case, path, base)
     yield case("unknown text", 200, lambda: {"unknown": _text(_FULL)})
     yield case("unknown arrays", 200, lambda: {"unknown": _many([])})
-    yield case("a byte too many", 413, lambda: {"unknown": "a" * BODY_BYTES})
+    yield case("just over the size", 413, lambda: {"unknown": "a" * BODY_BYTES})
     yield case("endless nesting", 400, lambda: {"unknown": _nested(_FULL // 2)})
 
 
@@ -201,6 +202,9 @@ def _of_chat(path: str, base: Json) -> Iterator[Case]:
     yield case("deepest variable", 200, lambda: variable(_nested(_LEVELS)))
     yield case("too deep a variable", 400, lambda: variable(_nested(_LEVELS + 1)))
     yield case("long numbers in a variable", 400, lambda: variable(_many(Raw(b"9" * 4000))))
+    slow = Raw(b"1e308")  # Few numbers take longer to read.
+    yield case("most floats in a variable", 400, lambda: variable(_many(slow, _NEARLY_ALL_VALUES)))
+    yield case("biases of many digits", 400, lambda: {"logit_bias": _keys(500_000, _HALFWAY)})
     yield case("arrays in a schema's text", 400, lambda: {"guided_json": as_text(_many([]))})
     yield case(
         "arrays in a call's text", 400, lambda: {"messages": _HI + _CHAT.call(as_text(_many([])))}
@@ -288,8 +292,20 @@ def _of_responses(path: str, base: Json) -> Iterator[Case]:
         later = {"type": "additional_tools", "tools": [_RESPONSES.tool("f", {})]}
         return {"tools": [tool], "input": [later, *_HI]}
 
+    def allowed_tools() -> Json:
+        tools = [_RESPONSES.tool(f"f{number}", {}) for number in range(_TOOLS)]
+        space = {"type": "namespace", "name": "n"}
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": [space] * _TOOLS}
+        return {"tools": [space | {"tools": tools}], "tool_choice": choice}
+
+    def grammar() -> Json:
+        lark = {"type": "grammar", "syntax": "lark", "definition": "start: " + '"a"' * 80_000}
+        return {"tools": [{"type": "custom", "name": "f", "format": lark}]}
+
     yield case("a body of repeated tools", 200, unread_tool)
     yield case("a body of repeated tools, streamed", 200, lambda: unread_tool() | {"stream": True})
+    yield case("most allowed tools in namespaces", 400, allowed_tools)
+    yield case("most grammar", 400, grammar)
     yield Case(path, "after the longest", 200, body(following), stored=history(_MESSAGES - 10))
     many = body({"input": [reference] * _MESSAGES})
     yield Case(path, "references to one long item", 400, many, stored=history(1))

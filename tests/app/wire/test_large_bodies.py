@@ -150,6 +150,13 @@ def test_a_large_value_adds_no_work_for_the_collector_and_is_freed_without_it():
     assert gc.isenabled()
 
 
+def test_floats_of_any_size_keep_their_value_but_none_is_infinite():
+    fields = {"messages": HI, "chat_template_kwargs": {"a": "LARGE"}}
+    [chat] = chat_request(body_of(fields, "[1e308, 5e-324, 0.1, 2.0]")).prompts
+    assert repr(chat.template_variables["a"]) == "[1e+308, 5e-324, 0.1, 2.0]"
+    assert outcome(chat_request, body_of(fields, "1e309"))[0] == "chat_template_kwargs"
+
+
 def test_long_numbers_count_by_their_digits():
     numbers = f"[{','.join(['9' * 4000] * 300)}]"
     data = body_of({"messages": HI, "chat_template_kwargs": {"a": "LARGE"}}, numbers)
