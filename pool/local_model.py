@@ -3,17 +3,19 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from itertools import chain
-from typing import Self
+from typing import Self, TypeVar
 
 from llm.backends.find_device import find_device
-from llm.errors import LoadError, RequestError
+from llm.engine.trial import try_generating
+from llm.errors import LoadError, OverloadedError, RequestError
 from llm.frontend.events import Event, Started
 from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
-from llm.loading import Model, load_model
+from llm.loading import Model, RunnerLoader, load_model
+from llm.memory.ledger import Ledger
 from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.answer_validation import validated
@@ -25,6 +27,8 @@ from pool.service import Stats
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
 
+Item = TypeVar("Item")
+
 
 class LocalModel:
     """Serves requests while it is entered with `async with`."""
@@ -33,18 +37,32 @@ class LocalModel:
         self.settings = settings
         self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
         self.device = model.device
+        self.account = model.account
         self.open_requests = 0
         self._model = model
         self._preparation = Preparation(model.jobs)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
+        """A process's only model, once it has passed its trial."""
+        local = cls.reserve(settings, Ledger())()
+        local.try_generating()
+        return local
+
+    @classmethod
+    def reserve(cls, settings: ModelSettings, ledger: Ledger) -> Callable[[], Self]:
+        """Sets the model's memory aside, or refuses it. Calling the result loads it."""
         device = find_device(settings)
+        # The engine has a row for every slot that the pool may ever have, so that it can grow.
         ceiling = slot_ceiling(settings, usable_threads(), device.is_accelerator)
         factory = load_factory(settings.logits_processor) if settings.logits_processor else None
         size = _pool_size(settings, ceiling, factory)
-        # The engine has a row for every slot that the pool may ever have, so that it can grow.
-        return cls(load_model(settings, device, ceiling, factory), size, settings)
+        loader = RunnerLoader(settings, device, ledger=ledger)
+        loader.reserve(ceiling)
+        return lambda: cls(load_model(settings, device, ceiling, factory, loader), size, settings)
+
+    def try_generating(self) -> None:
+        try_generating(self._model.engine.core.runner)
 
     @property
     def is_idle(self) -> bool:
@@ -85,13 +103,18 @@ class LocalModel:
         """Yields a request's events. `waiting_since` is given if it waited at another model."""
         self._refuse_what_no_slot_can_serve(request)
         since, limit = waiting_since or time.monotonic(), self.settings.max_wait_seconds
+        if not (has_moved := waiting_since is not None):
+            self._refuse_a_stream_that_would_wait_too_long(request)
         self.open_requests += 1
         try:
-            with self.queue.enter(has_moved=waiting_since is not None) as ticket:
+            with self.queue.enter(request.tenant, request.priority, has_moved) as ticket:
                 jobs = await self._preparation.jobs_of(request)
-                groups = [job.as_choices(index, request.n) for index, job in enumerate(jobs)]
+                numbered = _unhurried(enumerate(jobs))
+                groups = [job.as_choices(index, request.n) async for index, job in numbered]
                 if not jobs[0].needs_model:
-                    echoes = (job.events_without_model() for group in groups for job in group)
+                    echoes = [
+                        job.events_without_model() async for job in _unhurried(chain(*groups))
+                    ]
                     yield [Started(sum(len(job.prompt) for job in jobs)), *chain(*echoes)]
                     return
                 runner = RequestRunner(self.queue, ticket, self._model.engine)
@@ -117,7 +140,16 @@ class LocalModel:
     async def _watch_engine(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._model.engine.give_up_if_hung(self.settings.max_step_seconds)
+            self._model.engine.watch(self.settings.max_step_seconds)
+
+    def _refuse_a_stream_that_would_wait_too_long(self, request: Request) -> None:
+        """Later its keep-alive comments will have sent a 200, after which clients never retry."""
+        if not (request.is_streamed and (limit := self.settings.max_wait_seconds)):
+            return
+        if (wait := self.queue.foreseen_wait(request.tenant, request.priority)) > limit:
+            raise OverloadedError(
+                f"The server is at capacity: the wait for a slot would be about {wait:.0f} seconds."
+            )
 
     def _refuse_what_no_slot_can_serve(self, request: Request) -> None:
         if request.n > (slots := self.queue.size.slots):
@@ -129,6 +161,14 @@ class LocalModel:
                 "--graph-queue-size 0 and --trust-request-chat-template.",
                 "chat_template",
             )
+
+
+async def _unhurried(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Lets the event loop run now and then. A request may have thousands of prompts."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % 64 == 0:
+            await asyncio.sleep(0)
 
 
 def _pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) -> PoolSize:

@@ -23,8 +23,11 @@ STORED_ID = "STORED_ID"
 
 # The documented limits are repeated here, so that lowering one in the server fails a case.
 _MESSAGES, _TOOLS, _PROMPTS, _TOKEN_IDS, _VALUES, _LEVELS = 20_000, 1024, 4096, 1 << 21, 1 << 20, 64
+_FIELDS = 1 << 19
+_TEMPLATE_VALUES = 1 << 18
 _FULL = BODY_BYTES - (64 << 10)
 _NEARLY_ALL_VALUES = _VALUES - 1000
+_HALFWAY = b"1.00000000000000011102230246251565"  # Between two floats.
 _HI = [{"role": "user", "content": "Hi"}]
 
 Json = dict[str, Any]
@@ -72,7 +75,7 @@ def _of_any_route(path: str, base: Json) -> Iterator[Case]:
     case = partial(_case, path, base)
     yield case("unknown text", 200, lambda: {"unknown": _text(_FULL)})
     yield case("unknown arrays", 200, lambda: {"unknown": _many([])})
-    yield case("a byte too many", 413, lambda: {"unknown": "a" * BODY_BYTES})
+    yield case("just over the size", 413, lambda: {"unknown": "a" * BODY_BYTES})
     yield case("endless nesting", 400, lambda: {"unknown": _nested(_FULL // 2)})
 
 
@@ -154,6 +157,16 @@ def _of_conversations(path: str, base: Json, form: _Format, only_counts: bool) -
     yield case(
         "most values in arguments",
         past_context,
+        lambda: {form.field: _HI + form.call({"a": _many(0.1, _TEMPLATE_VALUES - 1000)})},
+    )
+    yield case(
+        "most objects in arguments",
+        past_context,
+        lambda: {form.field: _HI + form.call({"a": _many({"a": 1}, _TEMPLATE_VALUES // 3 - 500)})},
+    )
+    yield case(
+        "too many values in arguments",
+        400,
         lambda: {form.field: _HI + form.call({"a": _many(0.1, _NEARLY_ALL_VALUES)})},
     )
 
@@ -189,14 +202,23 @@ def _of_chat(path: str, base: Json) -> Iterator[Case]:
     yield case("deepest variable", 200, lambda: variable(_nested(_LEVELS)))
     yield case("too deep a variable", 400, lambda: variable(_nested(_LEVELS + 1)))
     yield case("long numbers in a variable", 400, lambda: variable(_many(Raw(b"9" * 4000))))
+    slow = Raw(b"1e308")  # Few numbers take longer to read.
+    yield case("most floats in a variable", 400, lambda: variable(_many(slow, _NEARLY_ALL_VALUES)))
+    yield case("biases of many digits", 400, lambda: {"logit_bias": _keys(500_000, _HALFWAY)})
     yield case("arrays in a schema's text", 400, lambda: {"guided_json": as_text(_many([]))})
     yield case(
         "arrays in a call's text", 400, lambda: {"messages": _HI + _CHAT.call(as_text(_many([])))}
     )
+    rules = "".join(f"r{number}: r{number + 1}\n" for number in range(20_000))
+    yield case(
+        "a chain of rules", 400, lambda: {"guided_grammar": f'start: r0\n{rules}r20000: "a"'}
+    )
     yield case("most choices", 400, lambda: {"guided_choice": _many("ab", _NEARLY_ALL_VALUES)})
     yield case("millions of choices", 400, lambda: {"guided_choice": _many("ab")})
     yield case("millions of stop tokens", 400, lambda: {"stop_token_ids": _many(1000)})
-    yield case("millions of unknown fields", 200, lambda: dict.fromkeys(map(str, range(2 << 20))))
+    yield case("most unknown fields", 200, lambda: dict.fromkeys(map(str, range(_FIELDS - 2))))
+    yield case("a field too many", 400, lambda: dict.fromkeys(map(str, range(_FIELDS - 1))))
+    yield case("unknown keys", 200, lambda: {"unknown": _keys(2_500_000)})
     yield case("unknown numbers", 200, lambda: {"unknown": _many(0)})
     yield case("a bad enum beside arrays", 400, lambda: {"unknown": _many([])} | said("Hi", "x"))
     yield case("a body of salt", 200, lambda: {"cache_salt": _text(_FULL, "é")})
@@ -270,8 +292,20 @@ def _of_responses(path: str, base: Json) -> Iterator[Case]:
         later = {"type": "additional_tools", "tools": [_RESPONSES.tool("f", {})]}
         return {"tools": [tool], "input": [later, *_HI]}
 
+    def allowed_tools() -> Json:
+        tools = [_RESPONSES.tool(f"f{number}", {}) for number in range(_TOOLS)]
+        space = {"type": "namespace", "name": "n"}
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": [space] * _TOOLS}
+        return {"tools": [space | {"tools": tools}], "tool_choice": choice}
+
+    def grammar() -> Json:
+        lark = {"type": "grammar", "syntax": "lark", "definition": "start: " + '"a"' * 80_000}
+        return {"tools": [{"type": "custom", "name": "f", "format": lark}]}
+
     yield case("a body of repeated tools", 200, unread_tool)
     yield case("a body of repeated tools, streamed", 200, lambda: unread_tool() | {"stream": True})
+    yield case("most allowed tools in namespaces", 400, allowed_tools)
+    yield case("most grammar", 400, grammar)
     yield Case(path, "after the longest", 200, body(following), stored=history(_MESSAGES - 10))
     many = body({"input": [reference] * _MESSAGES})
     yield Case(path, "references to one long item", 400, many, stored=history(1))
@@ -310,9 +344,15 @@ def _of_infill(path: str, base: Json) -> Iterator[Case]:
     yield case("millions of samplers", 400, lambda: {"samplers": _many("top_k")})
 
 
+def _run_of(unit: str) -> Json:
+    return {"prompt": unit * MAX_CHARACTERS}
+
+
 def _of_tokenizer() -> Iterator[Case]:
     case = partial(_case, "/tokenize", {})
     yield case("longest text", 200, lambda: {"prompt": _text(MAX_CHARACTERS, "1 ")})
+    for name, unit in {"spaces": " ", "one word": "a", "digits": "7", "Chinese": "漢"}.items():
+        yield case(f"longest run of {name}", 200, partial(_run_of, unit))
     yield case("a character too many", 400, lambda: {"prompt": "a" * (MAX_CHARACTERS + 1)})
     case = partial(_case, "/detokenize", {})
     yield case("most token ids", 200, lambda: {"tokens": _many(1000, _TOKEN_IDS)})
