@@ -3,14 +3,21 @@
 import json
 import logging
 import shlex
+from collections.abc import Mapping
 
 from yarl import URL
 
+from llm.frontend.request import Task
 from pool.service import Stats
 
 log = logging.getLogger(__name__)
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    "generate": ("v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "embed": ("v1/embeddings", {"input": "Hello!"}),
+    "score": ("v1/rerank", {"query": "What barks?", "documents": ["Cats purr.", "Dogs bark."]}),
+}
 
 
 def describe_model(name: str, stats: Stats) -> None:
@@ -18,15 +25,19 @@ def describe_model(name: str, stats: Stats) -> None:
     _log_table(f"Loaded {name}", replicas | stats.facts | {"Pool": str(stats.pool)})
 
 
-def describe_server(url: str, models: list[str], needs_key: bool) -> None:
+def describe_server(url: str, models: Mapping[str, Task], needs_key: bool) -> None:
     address = URL(url)
     address = address.with_host(_LOOPBACK.get(address.host or "", address.host or ""))
-    body = {"model": models[0], "messages": [{"role": "user", "content": "Hello!"}]}
-    curl = ["curl", shlex.quote(str(address / "v1/chat/completions"))]
+    name = min(models, key=lambda name: models[name] != "generate")
+    route, fields = _EXAMPLES[models[name]]
+    body = {"model": name} | fields
+    curl = ["curl", shlex.quote(str(address / route))]
     if needs_key:
         curl.append('-H "Authorization: Bearer $OPENAI_API_KEY"')
     curl += ["-d", shlex.quote(json.dumps(body))]
     ways = {"Browser": f"{address}/", "Terminal": f"hotslot chat {shlex.quote(str(address))}"}
+    if models[name] != "generate":
+        del ways["Terminal"]
     if needs_key:
         ways["Key"] = "the commands read one of yours from OPENAI_API_KEY"
     _log_table(f"Serving {', '.join(models)} on {url}", ways | {"curl": " ".join(curl)})

@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from llm.backends.device import Device
 from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
@@ -17,6 +19,7 @@ from llm.engine.proposers.ngram import MATCH_LENGTHS, NgramProposer
 from llm.errors import LoadError, UnsupportedError
 from llm.frontend.generation_config import read_generation_config
 from llm.frontend.job_factory import JobFactory
+from llm.frontend.pooling_jobs import PoolingJobs
 from llm.frontend.template_variables import check_template_defaults
 from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
@@ -25,7 +28,7 @@ from llm.memory.footprint import Estimate, Footprint, footprint_of
 from llm.memory.ledger import Account, Ledger, LiveCache
 from llm.memory.refusal import refuse_oversized_gguf, refuse_unless_it_fits
 from llm.models.config import ModelConfig, read_config
-from llm.models.registry import describe
+from llm.models.registry import describe_network
 from llm.runner import draft_checks
 from llm.runner.backend import Backend
 from llm.runner.capacity import Capacity, context_length, plan_capacity, split_off_draft
@@ -54,11 +57,14 @@ class RunnerLoader:
         self._ledger = ledger or Ledger()
         refuse_oversized_gguf(settings, self.checkpoint, device, self._ledger)
         self.config = config = _read_runnable_config(settings, self.checkpoint)
-        self._settings = settings
+        self._settings = settings = _without_generation(settings) if config.pooling else settings
         self.device = device
-        self._context = context_length(settings, config.default_context, config.longest_context)
         self._selection = select_backend(settings, device, config)
         self.decoder = self._selection.decoder
+        longest = config.longest_context
+        if self.decoder:
+            longest = min(longest, self.decoder.longest_input)
+        self._context = context_length(settings, min(config.default_context, longest), longest)
         self._account: Account | None = None
         self._draft: RunnerLoader | None = None
         if self.decoder and (names := self.checkpoint.tensor_names()):
@@ -182,7 +188,7 @@ def _read_runnable_config(settings: EngineSettings, checkpoint: Checkpoint) -> M
     config = read_config(checkpoint)
     try:
         if not is_plain(checkpoint, config):
-            describe(config)
+            describe_network(config)
     except UnsupportedError as missing:
         raise LoadError(f"hotslot's own kernels do not support {missing}, and {reason}") from None
     return config
@@ -221,6 +227,8 @@ def load_model(
     """
     loader = loader or RunnerLoader(settings, device)
     account = loader.reserve(slot_count)
+    if loader.config.pooling:
+        settings, processor_factory = _without_generation(settings), None
     tokenizer = loader.checkpoint.tokenizer()
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
@@ -267,6 +275,10 @@ def load_model(
         f"{format_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
+    pooling = _pooling_jobs(loader, tokenizer, vocabulary, context)
+    if pooling:
+        del facts["Chat"]
+        facts["Task"] = str(pooling)
     if draft:
         facts["Draft model"] = _describe_draft(draft.runner, settings)
     core = EngineCore(runner, settings.max_num_batched_tokens, proposers)
@@ -279,7 +291,13 @@ def load_model(
         account=account,
         engine=Engine(core),
         jobs=JobFactory(
-            encoder, vocabulary, defaults, context, settings.max_reply_tokens, variables
+            encoder,
+            vocabulary,
+            defaults,
+            context,
+            settings.max_reply_tokens,
+            variables,
+            pooling=pooling,
         ),
         processor_factory=processor_factory,
         facts=facts,
@@ -303,6 +321,34 @@ def _note_loaded(
     account.note_loaded(cache, more_buffers)
 
 
+def _without_generation(settings: EngineSettings) -> EngineSettings:
+    """A flag applies to every model of a server, so one that pools passes over these."""
+    return replace(
+        settings,
+        speculation="off",
+        draft_model=None,
+        draft_quantization=EngineSettings().draft_quantization,
+        prompt_cache_dir=None,
+        chat_template=None,
+        default_chat_template_kwargs=None,
+    )
+
+
+def _pooling_jobs(
+    loader: RunnerLoader, tokenizer: Any, vocabulary: Vocabulary, context: int
+) -> PoolingJobs | None:
+    if not (loader.config.pooling and loader.decoder):
+        return None
+    has_types = getattr(loader.config.text, "type_vocab_size", 0) > 1
+    return PoolingJobs(
+        loader.config.pooling,
+        vocabulary,
+        max_model_len=context,
+        output_width=loader.decoder.output_width,
+        has_token_types=has_types and "token_type_ids" in tokenizer.model_input_names,
+    )
+
+
 def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
     """What the model's name alone leaves open."""
     facts = {"Commit": checkpoint.commit, "File": checkpoint.gguf_file}
@@ -311,6 +357,8 @@ def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
     layout, pages = runner.backend.cache_layout, runner.capacity.pages
+    if not layout.groups:
+        return "none, since an encoder keeps no state"
     tokens = layout.longest_sequence(pages, settings.max_num_batched_tokens, pages * PAGE_TOKENS)
     text = f"up to {format_size(pages * layout.page_bytes)}"
     if any(group.is_paged for group in layout.groups):  # Otherwise a text of any length fits.

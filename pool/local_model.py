@@ -130,6 +130,7 @@ class LocalModel:
             engine=self._model.engine.stats(),
             facts=self._model.facts,
             max_model_len=self._model.jobs.max_model_len,
+            task=self._model.jobs.task,
             pool=queue.size,
             slots_free=queue.free,
             slots_busy=queue.busy,

@@ -20,7 +20,8 @@ class Preparation:
         self._jobs = jobs
         self._tokenizers = FairThreads("tokenizer")
         self._compilers = FairThreads("grammar")
-        jobs.vocabulary.warm_up()
+        if jobs.task == "generate":
+            jobs.vocabulary.warm_up()
 
     async def jobs_of(self, request: Request) -> list[Job]:
         """Returns a job for each prompt."""

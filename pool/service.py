@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from llm.engine.stats import EngineStats
 from llm.frontend.events import Event
-from llm.frontend.request import Request
+from llm.frontend.request import Request, Task
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize
 
@@ -16,6 +16,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     engine: EngineStats
     facts: dict[str, str]
     max_model_len: int
+    task: Task = "generate"
     pool: PoolSize
     slots_free: int
     slots_busy: int

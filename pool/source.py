@@ -9,6 +9,7 @@ from llm.settings import EngineSettings
 from llm.weights.model_name import ModelName
 from pool.settings import ModelSettings
 
+_PATTERNS = ("*", "additional_chat_templates/*", "*_Pooling/*")
 _SUFFIXES = (".safetensors", ".json", ".jinja")
 
 
@@ -36,5 +37,5 @@ def source_of(settings: ModelSettings) -> object:
 def _local_files(name: ModelName) -> list[Path]:
     if not name.path:
         return []
-    paths = sorted([*name.path.glob("*"), *name.path.glob("additional_chat_templates/*")])
+    paths = sorted(path for pattern in _PATTERNS for path in name.path.glob(pattern))
     return name.local_gguf() or [x for x in paths if x.suffix in _SUFFIXES]

@@ -35,8 +35,7 @@ class KeysModel:
             nbytes=max(request.nbytes, self._http.content.total_bytes),
         )
         bucket = self._http.get(BUCKET)
-        only_tokenizes = request.max_tokens == 0 and request.prompt_logprobs is None
-        if not bucket or only_tokenizes:
+        if not (bucket and request.task):  # Tokenizing is free.
             return self._model.generate(request)
         return self._charged(request, bucket)
 
@@ -49,7 +48,7 @@ class KeysModel:
         """Charges a guess first, or a burst would all pass before any had been counted."""
         bucket.refuse_if_spent()
         reply = min(request.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
-        reply_guess = reply * request.n * len(request.prompts)
+        reply_guess = 0 if request.pooling else reply * request.n * len(request.prompts)
         bucket.charge(charged := request.nbytes // _BYTES_A_TOKEN + reply_guess)
         prompt = generated = 0
         try:

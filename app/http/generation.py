@@ -15,7 +15,7 @@ from app.http.metrics import Metrics
 from app.http.offload import decoding
 from app.http.record import RECORD
 from app.http.replies import ReplySender, sized_response
-from app.http.status import find_model, refuse_unless_ready
+from app.http.status import find_model, refuse_other_task, refuse_unless_ready
 from app.state import ServerState
 from app.wire.anthropic.context_edits import ContextManagement, Edited, apply_edits
 from app.wire.anthropic.reply import MessagesReply
@@ -106,6 +106,7 @@ class Generation:
     async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool
     ) -> web.StreamResponse:
+        refuse_other_task(self._state, model, request.task)
         request = replace(request, is_streamed=streams)
         http[RECORD].note_parameters(request)
         async with aclosing(

@@ -97,6 +97,8 @@ def _weight(event: Event) -> int:
     nbytes = _EVENT_BYTES
     if isinstance(event, Echo):
         nbytes += len(event.text)
+    if isinstance(event, Finished):
+        nbytes += len(event.pooled)
     if isinstance(event, (Token, Echo)) and event.logprobs:
         nbytes += _EVENT_BYTES * len(event.logprobs) * (1 + len(event.logprobs[-1].likeliest))
     return nbytes

@@ -15,11 +15,15 @@ from app.http.metrics import Metrics
 from app.http.model_list import ModelList
 from app.http.origins import Origins
 from app.http.page import Page
+from app.http.pooling import answer_pooled
 from app.http.quotas import Quotas, add_rate_limit_headers
 from app.http.record import Journal, Trace, add_request_id
 from app.http.responses import Responses
 from app.http.status import Status
 from app.state import ServerState
+from app.wire.pooling.embeddings import EmbeddingsBody
+from app.wire.pooling.rerank import RerankBody
+from app.wire.pooling.score import ScoreBody
 from app.wire.responses.store import ResponseStore
 
 # The only routes that need no key.
@@ -47,6 +51,9 @@ def build_app(
         "chat/completions": generation.chat,
         "completions": generation.complete,
         "infill": partial(infill, generation),
+        "embeddings": partial(answer_pooled, generation, EmbeddingsBody),
+        "rerank": partial(answer_pooled, generation, RerankBody),
+        "score": partial(answer_pooled, generation, ScoreBody),
         "messages": generation.message,
         "messages/count_tokens": generation.count_tokens,
         "tokenize": generation.tokenize,
@@ -60,6 +67,7 @@ def build_app(
         app.router.add_get(f"{version}/models", models.all)
         app.router.add_get(f"{version}/models/", models.all)
         app.router.add_get(f"{version}/models/{{name:.+}}", models.one)
+    app.router.add_post("/v2/rerank", generation.with_body(posts["rerank"]))  # Cohere's path.
     app.router.add_get("/api/hello", status.live)  # Anthropic's agents probe a server with it.
     app.router.add_get("/", page.file)
     app.router.add_get("/page/{name}", page.file)

@@ -8,10 +8,16 @@ from app.http.errors import ApiError, json_response
 from app.state import ServerState
 from app.wire.reply import Json
 from llm.errors import LoadError, UnavailableError
+from llm.frontend.request import Task
 from pool.service import ModelService
 from pool.settings import ANY_NAME
 
 _MAX_JOINED_NAMES = 16
+_TASKS: dict[Task, str] = {
+    "generate": "generates text",
+    "embed": "makes embeddings",
+    "score": "scores and reranks",
+}
 
 
 def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]:
@@ -30,6 +36,16 @@ def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]
         raise ApiError(400, f"Name one of the served models: {served}.", "model")
     message = f"The model {name[:200]!r} is not served here. Served: {served}."
     raise ApiError(404, message, "model", "model_not_found")
+
+
+def refuse_other_task(state: ServerState, model: ModelService, task: Task | None) -> None:
+    """Refuses a task that the model does not have, and names the served models that have it."""
+    if task is None or (own := model.stats().task) == task:
+        return
+    able = [name for name, each in state.catalog.models.items() if each.stats().task == task]
+    advice = f"Use {' or '.join(map(repr, able))}." if able else "No model served here does."
+    message = f"This model {_TASKS[own]}, and the request needs one that {_TASKS[task]}. {advice}"
+    raise ApiError(400, message, "model", "wrong_task")
 
 
 def refuse_unless_ready(state: ServerState) -> None:

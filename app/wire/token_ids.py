@@ -79,3 +79,14 @@ def _prompts(raw: Raw, param: str) -> str | list[str | _Ids]:
 TokenIds = Annotated[_Ids, InPieces(_ids)]
 # A text, one prompt's ids, or several prompts of either kind.
 Prompts = Annotated[str | Annotated[list[str | int | _Ids], Meta(min_length=1)], InPieces(_prompts)]
+
+
+def prompt_contents(given: Prompts, param: str) -> list[str | _Ids]:
+    """Returns each prompt's text or token ids."""
+    if isinstance(given, str):
+        return [given]
+    tokens = tuple(item for item in given if isinstance(item, int))
+    prompts = [item for item in given if not isinstance(item, int)]
+    if tokens and prompts:
+        raise RequestError(f"{param} mixes token ids with whole prompts.", param)
+    return prompts or [tokens]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ _OPENVINO_FORMATS = {"bf16": ["fp16"], "int8": ["int8"], "int4": ["int4", "--gro
 class PeerEnvironment:
     """Apart from ours, because the peers pin another transformers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, packages: Sequence[str] = _PACKAGES) -> None:
         self._folder = folder.resolve()
         self._python = self._folder / "bin/python"
         # OpenVINO's tools send no telemetry where CI is set.
@@ -34,7 +35,7 @@ class PeerEnvironment:
         if not installed.exists():
             venv.create(self._folder, with_pip=True)
             self._run("pip", "install", "-c", _CONSTRAINTS, "torch")
-            self._run("pip", "install", "-c", _CONSTRAINTS, *_PACKAGES)
+            self._run("pip", "install", "-c", _CONSTRAINTS, *packages)
             self._run("pip", "uninstall", "-y", "torchvision")  # It needs a CUDA build of torch.
             installed.touch()
 

@@ -19,8 +19,9 @@ from llm.backends.rounding import bits_of
 from llm.cache.layout import CacheLayout
 from llm.layers.attention import Attention
 from llm.layers.block import Layer, declared
-from llm.layers.decoder import Decoder, run_layer
+from llm.layers.decoder import Decoder
 from llm.layers.mlp import Mlp
+from llm.layers.network import run_layer
 from llm.models.config import parse_config
 from llm.models.registry import describe
 from llm.runner.graphs.buckets import Bucket, ForwardBatch

@@ -15,9 +15,9 @@ from llm.backends.tensors.backend import kv_bytes
 from llm.backends.tensors.weights import matrix_bytes
 from llm.cache.specs import KvState
 from llm.errors import LoadError, UnsupportedError
-from llm.layers.decoder import Decoder
+from llm.layers.network import Network
 from llm.models.config import ModelConfig
-from llm.models.registry import describe
+from llm.models.registry import describe_network
 from llm.ops.table import OpTable
 from llm.runner.backend import Backend
 from llm.settings import EngineSettings
@@ -41,7 +41,7 @@ class Storage(NamedTuple):
 
 
 class Selection(NamedTuple):
-    decoder: Decoder | None  # None on the transformers fallback.
+    decoder: Network | None  # None on the transformers fallback.
     build: Callable[[Checkpoint], Backend[Any]]  # Reads the weights.
     storage: Storage | None = None  # For the decoder.
 
@@ -52,6 +52,10 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     name: str = settings.backend
     if name == "auto":
         name = device.kind if decoder else "transformers"
+        if config.pooling and device.is_accelerator:
+            name = "torch"
+    if config.pooling and name not in ("cpu", "torch"):
+        raise LoadError(f"the {name} back end can only generate; leave --backend out")
     _refuse_settings(name, settings, device, config)
     threads, dtype = settings.threads or default_threads(), DTYPES[settings.dtype]
     torch.set_num_threads(threads)
@@ -112,13 +116,15 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
 
 def _describe_unless_fallback(
     settings: EngineSettings, config: ModelConfig
-) -> tuple[Decoder | None, str | None]:
+) -> tuple[Network | None, str | None]:
     """Returns the model's blocks, or else any feature that they lack for it."""
     if settings.backend == "transformers":
         return None, None
     try:
-        return describe(config), None
+        return describe_network(config), None
     except UnsupportedError as missing:
+        if config.pooling:
+            raise LoadError(f"hotslot cannot {config.pooling.task} with {missing}") from missing
         if settings.backend != "auto":
             raise LoadError(
                 f"the {settings.backend} back end does not support {missing}; "
@@ -142,7 +148,7 @@ def _refuse_unfit_fallback(config: ModelConfig, missing: str | None) -> None:
         log.info("%s, so transformers' classes run it", passed_on)
 
 
-def _refuse_missing_ops(name: str, kernels: OpTable, decoder: Decoder) -> None:
+def _refuse_missing_ops(name: str, kernels: OpTable, decoder: Network) -> None:
     if missing := [op.name for op in decoder.ops if not kernels.has(op)]:
         raise LoadError(
             f"this model needs the op {' and '.join(missing)}, which the {name} back end lacks"

@@ -112,6 +112,8 @@ def _sequence_pages(groups: list[GroupLayout], tokens: int, step_tokens: int) ->
 
 def _best_page_bytes(runs: _Runs) -> int:
     sizes = {run.piece_bytes for group in runs.values() for run in group}
+    if not sizes:  # An encoder has no state, and so needs no page of any size.
+        return _ALIGNMENT
     multiples = {size * n for size in sizes for n in range(1, _MOST_PIECES_IN_A_PAGE + 1)}
     needs = {
         size: size * _sequence_pages(_pack_groups(runs, size), _TYPICAL_TOKENS, step_tokens=1)

@@ -23,6 +23,7 @@ from llm.frontend.text.vocabulary import Vocabulary
 from llm.layers.decoder import Decoder
 from llm.loading import RunnerLoader, describe_files, is_plain
 from llm.models.config import read_config
+from llm.models.registry import describe
 from llm.settings import EngineSettings
 from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint
@@ -48,6 +49,8 @@ class Finding(NamedTuple):
 def check_model(settings: EngineSettings) -> Iterator[Finding]:
     checkpoint = Checkpoint(settings.model, settings.revision)
     config = read_config(checkpoint)
+    if config.pooling:
+        raise LoadError("the check is for models that generate text, and this one does not")
     if config.default_context < PASSAGE_TOKENS:
         raise LoadError(f"the check needs a model with a context of {PASSAGE_TOKENS} tokens")
     settings = replace(
@@ -86,7 +89,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
 
     stepper = Stepper(runner)
     # The machine's limit follows from the weights' bits, which such a file chooses for each tensor.
-    decoder = loader.decoder if is_plain(checkpoint, config) else None
+    decoder = describe(config) if loader.decoder and is_plain(checkpoint, config) else None
     yield from _speed(measure_speed(stepper, texts[0]), settings, device, decoder)
     yield _perplexity(stepper, texts[0])
     yield from _accuracy(settings, loader, stepper, texts)

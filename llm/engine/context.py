@@ -4,6 +4,7 @@ import hashlib
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from llm.engine.sequence import Sequence
 from llm.frontend.events import (
@@ -79,6 +80,7 @@ class ExecutionContext:
         self.sequence.tenant, self.sequence.priority = job.tenant, job.priority
         self._slots.sampling[self.slot] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
         self._slots.abandoned[self.slot] = False
+        self._slots.second_starts[self.slot] = job.second_start or len(job.prompt)
         self._writer.reset(job)
         self.guide = Guide(job.grammar) if job.grammar else None
         self._penalties = (
@@ -143,6 +145,12 @@ class ExecutionContext:
         else:
             events.append(self._finished("stop" if is_whole or writer.stops.stopped else "length"))
         return events
+
+    def finish_pooled(self, row: Floats) -> list[Event]:
+        """Takes the row that a pooling model has given for the whole prompt."""
+        assert self.job.pooled_output
+        self._end_prefill()
+        return [replace(self._finished("stop"), pooled=self.job.pooled_output.encode(row))]
 
     def resume(self) -> None:
         """Goes on once a slow guide's mask has been computed elsewhere."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llm.cache.manager import CacheManager
 from llm.engine.context import ExecutionContext, random_draw
+from llm.engine.encoder_scheduler import EncoderScheduler
 from llm.engine.interruption import StepInterrupter
 from llm.engine.pacer import Pacer
 from llm.engine.proposers.base import Proposer, StepOutcome
@@ -54,7 +55,8 @@ class EngineCore:
         self.backend = runner.backend
         self.cache = CacheManager(self.backend.cache_layout, runner.capacity.pages, self.slots)
         pacer = Pacer(self.backend.attention_break_even)
-        self.scheduler = Scheduler(self.cache, token_budget, pacer, proposers)
+        scheduler = Scheduler if self.backend.cache_layout.groups else EncoderScheduler
+        self.scheduler = scheduler(self.cache, token_budget, pacer, proposers)
         self.interrupter = StepInterrupter(self.slots)
         self.members: dict[int, _Member] = {}
         self.outbox: Deliveries = []
@@ -121,7 +123,7 @@ class EngineCore:
 
     def _apply(self, step: _ExecutedStep, started: float) -> None:
         self._accepted = {}
-        pending = self._sample(step.logits, self._commit(step))
+        pending = self._sample(step.logits, self._finish_pooled(step.logits, self._commit(step)))
         # On a card, the step has surely ended only once its tokens have been read.
         if not self.slots.abandoned[step.plan.chunks[0].slot]:
             self.scheduler.pacer.observe(step.plan.chunks, time.perf_counter() - started)
@@ -155,6 +157,18 @@ class EngineCore:
             if (not rows or self.attempt(context, context.score, rows)) and ends_prompt:
                 pending.append(_PendingSample(SampleRequest(end - 1, slot), [], accepted=0))
         return pending
+
+    def _finish_pooled(self, logits: Any, pending: list[_PendingSample]) -> list[_PendingSample]:
+        """A pooling model samples nothing: a prompt's last row is its result. Returns the rest."""
+        if not (pending and self.members[pending[0].request.slot].context.job.pooled_output):
+            return pending
+        requests = [each.request for each in pending]
+        self.backend.fetch(logits, [index for index, _ in requests])
+        for index, slot in requests:
+            context = self.members[slot].context
+            self.prompt_tokens += context.sequence.prompt_length
+            self.attempt(context, context.finish_pooled, self.backend.view(logits, index))
+        return []
 
     def _sample(self, logits: Any, pending: list[_PendingSample]) -> list[_PendingSample]:
         """Samples one token for each sequence, exactly as if there were no drafts.

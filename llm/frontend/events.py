@@ -1,7 +1,8 @@
 """The one stream of events that every wire format renders.
 
 A stream opens with `Started`. Then each choice has an `Echo` if one was asked for, a `Token` for
-each token, and `Finished`. `Failed` ends the whole stream.
+each token, and `Finished`. An embedding or a score is a choice without tokens. `Failed` ends the
+whole stream.
 
 If a request is not streamed, `Started` may come again: it is being tried anew on another replica,
 and the events before are void.
@@ -113,6 +114,7 @@ class Finished(Struct, frozen=True, tag=True):
     stop: str | None = None  # The stop string that ended it.
     prompt_length: int = 0  # In tokens. Unlike `usage`, every choice has it.
     timing: Timing | None = None  # None if the model did not run.
+    pooled: bytes = b""  # An embedding or a score, as little-endian float32.
 
 
 class Failed(Struct, frozen=True, tag=True):

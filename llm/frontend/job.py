@@ -7,6 +7,7 @@ import numpy as np
 
 from llm.frontend.events import Echo, Event, Finished, Usage
 from llm.frontend.grammar.compiler import Grammar
+from llm.frontend.pooled_output import PooledOutput
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.step import Tokens
 
@@ -58,9 +59,12 @@ class Job:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    pooled_output: PooledOutput | None = None  # It ends with the prompt's embedding or score.
+    second_start: int | None = None  # Where the tokens of type 1 start.
+
     @property
     def needs_model(self) -> bool:
-        return self.max_tokens > 0 or self.prompt_logprobs is not None
+        return self.max_tokens > 0 or self.prompt_logprobs is not None or bool(self.pooled_output)
 
     def as_choices(self, prompt_index: int, n: int) -> list["Job"]:
         return [replace(self, choice=prompt_index * n + each, sibling=each) for each in range(n)]

@@ -16,11 +16,12 @@ from llm.frontend.generation_config import GenerationDefaults
 from llm.frontend.grammar.compiler import Compilation, GrammarCompiler, GrammarSource
 from llm.frontend.infill import InfillEncoder
 from llm.frontend.job import Job, LogitBias
-from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request
+from llm.frontend.pooling_jobs import PoolingJobs
+from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt, Request, Task
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.template_variables import with_template_variables
 from llm.frontend.text.decoding import decoded_pieces
-from llm.frontend.text.pieces import LONGEST_RUN, TokenIds, TooManyTokensError, UnbrokenTextError
+from llm.frontend.text.pieces import TokenIds, TooManyTokensError, UnbrokenTextError
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.reply_syntax import reply_syntax
 from llm.frontend.text.template import ChatTemplate
@@ -57,7 +58,11 @@ class JobFactory:
         max_model_len: int,
         max_reply_tokens: int | None = None,
         template_defaults: dict[str, Any] | None = None,
+        *,
+        pooling: PoolingJobs | None = None,
     ) -> None:
+        self.task: Task = pooling.task if pooling else "generate"
+        self._pooling = pooling
         self.encoder = encoder
         self.vocabulary = vocabulary
         self.max_model_len = max_model_len
@@ -72,6 +77,12 @@ class JobFactory:
 
     def prepare(self, request: Request) -> list[PendingJob]:
         """Makes a job for each prompt. It is slow, so call it on a worker thread."""
+        if request.task not in (self.task, None):  # A reload can give a name another task.
+            raise RequestError(f"This model cannot {request.task}.", "model", "wrong_task")
+        if self._pooling and request.pooling:
+            return [
+                PendingJob(job, None) for job in self._pooling.prepare(request, request.pooling)
+            ]
         self.vocabulary.check(request.sampling.logit_bias, "logit_bias")
         self.vocabulary.check(request.stop_tokens, "stop_token_ids")
         if request.logprobs is not None or request.prompt_logprobs is not None:
@@ -207,13 +218,8 @@ class JobFactory:
             yield most if must_fit else None
         except TooManyTokensError:
             raise self._too_long(f"at least {most}", prompt.param) from None
-        except UnbrokenTextError:
-            raise RequestError(
-                f"The {prompt.param} has a run of over {LONGEST_RUN} characters that "
-                "this model's tokenizer can only read whole. Shorten the run, or break it up.",
-                prompt.param,
-                "context_length_exceeded",
-            ) from None
+        except UnbrokenTextError as error:
+            raise error.refusal(prompt.param) from None
 
     def _refuse_huge(self, prompt: Prompt, needs_model: bool) -> None:
         """Refuses a prompt by its length alone, before it is rendered."""

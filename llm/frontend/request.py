@@ -1,6 +1,6 @@
 """The one request that every wire format decodes into."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -8,6 +8,8 @@ MAX_CHARACTERS = 8 << 20  # In one prompt.
 MAX_GRAMMAR_BYTES = 1 << 20  # Of the schemas and the grammar together.
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME = "[A-Za-z0-9_.:/-]{1,256}"
+
+Task = Literal["generate", "embed", "score"]
 
 
 class ToolCall(Struct, frozen=True):
@@ -50,6 +52,12 @@ class RawPrompt(Struct, frozen=True, tag=True):
     content: str | tuple[int, ...]
     add_special_tokens: bool = True
     param: str = "prompt"
+
+
+class Pair(RawPrompt, frozen=True, tag=True, kw_only=True):
+    """A query, and the text that a cross-encoder scores against it."""
+
+    query: str
 
 
 class SourceFile(Struct, frozen=True):
@@ -100,10 +108,23 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
 
 
+class Pooling(Struct, frozen=True, kw_only=True):
+    """Asks for an embedding or a score of each prompt, in place of a reply."""
+
+    WHOLE_CONTEXT: ClassVar[int] = -1
+
+    task: Literal["embed", "score"]
+    truncate_to: int | None = None  # In tokens. Without it, a prompt that is too long is refused.
+    dimensions: int | None = None
+    # Whether an embedding gets a length of 1, or a score a sigmoid. None is the model's own way.
+    has_activation: bool | None = None
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt, numbered prompt after prompt."""
 
     prompts: tuple[Prompt, ...]
+    pooling: Pooling | None = None
     n: int = 1
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # 0, without prompt logprobs, only tokenizes.
@@ -125,3 +146,10 @@ class Request(Struct, frozen=True, kw_only=True):
     # How many of the likeliest tokens to list beside each token's own logprob.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+
+    @property
+    def task(self) -> Task | None:
+        """None if it only tokenizes, which any model can do."""
+        if self.pooling:
+            return self.pooling.task
+        return None if self.max_tokens == 0 and self.prompt_logprobs is None else "generate"

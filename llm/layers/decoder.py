@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from llm.cache.specs import KvState, RecurrentState, State
 from llm.layers.block import Layer, declared
-from llm.ops.attention import AttentionSpec
+from llm.layers.network import Network, run_layer, states_of
 from llm.ops.linear import logits
 from llm.ops.norm import Norm, rms_norm
-from llm.ops.rope import Rope, rotation
+from llm.ops.rope import rotation
 from llm.ops.rows import embed, logit_rows
-from llm.ops.table import ForwardContext, Op, OpTrace
+from llm.ops.table import ForwardContext
 from llm.weights.reader import DeclaredWeights
 from llm.weights.specs import Matrix, Vector
 
@@ -29,24 +28,13 @@ class KeepLogitRows:
         return logit_rows(context, hidden)
 
 
-def run_layer(context: ForwardContext, layer: Layer, hidden: Tensor) -> Tensor:
-    for stage in layer:
-        hidden = stage.update(context, hidden)
-    return hidden
-
-
 @dataclass(frozen=True, kw_only=True)
-class Decoder:
-    embedding: Matrix
-    embedding_scale: float = 1.0
-    layers: tuple[Layer, ...]
+class Decoder(Network):
     final_norm: Norm
     head: Matrix
     is_tied: bool
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
-    # Regular expressions for the tensors that are left unread on purpose: towers and MTP heads.
-    skipped: tuple[str, ...] = ()
 
     def forward(
         self,
@@ -68,24 +56,15 @@ class Decoder:
             (layer_index, stage_index)
             for layer_index, layer in enumerate(self.layers)
             for stage_index, stage in enumerate(layer)
-            if _states_of(stage)
+            if states_of(stage)
         )
         stages = list(self.layers[last_layer])
         stages.insert(last_stage + 1, KeepLogitRows())
         return (*self.layers[:last_layer], tuple(stages), *self.layers[last_layer + 1 :])
 
-    @cached_property
-    def ropes(self) -> list[Rope]:
-        return declared(Rope, self.layers)
-
     @property
-    def short_limit(self) -> int | None:
-        """With LongRoPE, the longest sequence that has the short factors."""
-        return next((rope.short_limit for rope in self.ropes if rope.short_limit), None)
-
-    @property
-    def states(self) -> list[State]:
-        return _states_of(self.layers)
+    def output_width(self) -> int:
+        return self.head.outputs
 
     @property
     def weights(self) -> DeclaredWeights:
@@ -97,23 +76,3 @@ class Decoder:
             is_tied=self.is_tied,
             skipped=self.skipped,
         )
-
-    @property
-    def ops(self) -> list[Op[Any, Any]]:
-        """Every op that a forward pass calls."""
-        trace = OpTrace()
-        self.forward(ForwardContext(trace))
-        return list(trace.ops.values())
-
-    @property
-    def attention_break_even(self) -> float:
-        """The context length at which a token's attention costs as much as its matmuls."""
-        weights = sum(matrix.active_weights for matrix in declared(Matrix, self.layers))
-        specs = declared(AttentionSpec, self.layers)
-        # A window's cost stops growing, so it counts only where every layer has one.
-        growing = [spec for spec in specs if not spec.state.window] or specs
-        return weights / max(1, sum(spec.multiplications_per_key for spec in growing))
-
-
-def _states_of(blocks: Any) -> list[State]:
-    return [*declared(KvState, blocks), *declared(RecurrentState, blocks)]

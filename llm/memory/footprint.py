@@ -87,7 +87,7 @@ def footprint_of(
         },
         layout=CacheLayout(decoder.states, storage.kv_bytes),
         token_bytes=_widest(weights) * storage.activation_bytes,
-        vocab_size=config.vocab_size,
+        vocab_size=decoder.output_width,
         host_bytes=min(largest, WEIGHTS_AT_ONCE) * _FLOAT32_BYTES,
     )
 

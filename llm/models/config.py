@@ -1,7 +1,7 @@
 """A model's config.json, read with transformers' own defaults for its architecture."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import CONFIG_MAPPING
@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING
 from llm.errors import LoadError
 from llm.models.rope import refuse_unusable_rope, stretched_context
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.pooling_config import PoolingConfig, read_pooling_config
 
 _MOST_LAYERS = 4096
 _SIZES = {
@@ -26,6 +27,7 @@ class ModelConfig:
     whole: Any
     text: Any  # The text model's config, which is `whole` unless the model also sees or hears.
     is_quantized: bool = False  # Its safetensors hold codes and scales in place of some weights.
+    pooling: PoolingConfig | None = None  # None for a model that generates.
 
     @property
     def model_type(self) -> str:
@@ -37,12 +39,18 @@ class ModelConfig:
 
     @property
     def default_context(self) -> int:
-        return min(int(self.text.max_position_embeddings), self._plain_attention_limit)
+        if self.pooling and self.pooling.max_tokens:
+            return min(self.pooling.max_tokens, self._stated_context)
+        return self._stated_context
 
     @property
     def longest_context(self) -> int:
-        longest = max(self.default_context, stretched_context(self.text))
+        longest = max(self._stated_context, stretched_context(self.text))
         return min(longest, self._plain_attention_limit)
+
+    @property
+    def _stated_context(self) -> int:
+        return min(int(self.text.max_position_embeddings), self._plain_attention_limit)
 
     @property
     def _plain_attention_limit(self) -> int:
@@ -58,7 +66,8 @@ class ModelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
-    return parse_config(checkpoint.config())
+    config = parse_config(checkpoint.config())
+    return replace(config, pooling=read_pooling_config(checkpoint, config.whole))
 
 
 def parse_config(given: dict[str, Any]) -> ModelConfig:

@@ -23,6 +23,10 @@ class EncoderAttentionSpec:
     # later keys follow. It must cover the longest chunk.
     distance_bias: Vector | None = None
 
+    @property
+    def multiplications_per_key(self) -> int:
+        return 2 * self.heads * self.head_dim
+
 
 @dynamic_op
 def encoder_attention(

@@ -1,14 +1,11 @@
 """The ops that turn an input's rows into its one vector."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
 from llm.ops.context import EagerContext, TensorContext
 from llm.ops.table import dynamic_op, op
-
-PoolingMode = Literal["cls", "mean", "max", "lasttoken"]
+from llm.weights.pooling_config import PoolingMode
 
 
 @dynamic_op

@@ -18,6 +18,11 @@ class PositionSpec:
     # position of its id, and is not counted.
     padding_token: int | None = None
 
+    @property
+    def positions(self) -> int:
+        """How many tokens it can number."""
+        return self.table.shape[0] - (0 if self.padding_token is None else self.padding_token + 1)
+
 
 @dynamic_op
 def add_positions(context: EagerContext, x: Tensor, spec: PositionSpec) -> Tensor:

@@ -71,6 +71,8 @@ def cache_demand(
     context: int,
     draft_layout: CacheLayout | None = None,
 ) -> CacheDemand:
+    if not layout.groups:
+        return CacheDemand(least=0, context=0, wanted=0)
     page_bytes = _page_bytes(settings, layout, draft_layout, context)
 
     def sequence_bytes(tokens: int) -> int:
@@ -108,6 +110,8 @@ def plan_capacity(
     page_bytes = _page_bytes(settings, layout, draft_layout, context)
     demand = cache_demand(settings, layout, slots=slots, context=context, draft_layout=draft_layout)
     graph_bytes, step_tokens = graph_budget(settings, free_bytes), settings.max_num_batched_tokens
+    if not layout.groups:
+        return Capacity(pages=0, max_model_len=context, graph_bytes=graph_bytes)
     if settings.kv_cache_memory_bytes:
         left = free_bytes - max(0, settings.graph_memory_bytes or 0)
         if settings.kv_cache_memory_bytes > left:

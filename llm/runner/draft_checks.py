@@ -38,6 +38,8 @@ def draft_settings(settings: EngineSettings, model: str) -> EngineSettings:
 
 def refuse_other_backend(settings: EngineSettings, device_kind: str, config: ModelConfig) -> None:
     """Elsewhere, verifying a draft could change the last bits of the logits."""
+    if config.pooling:
+        raise LoadError(f"{settings.model} does not generate text")
     name = device_kind if settings.backend == "auto" else settings.backend
     try:
         describe(config)

@@ -9,7 +9,7 @@ from llm.errors import LoadError
 from llm.weights.gguf.source import GgufSource
 from llm.weights.location import ListedGguf, locate
 from llm.weights.quantized import Weight
-from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE
+from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE, Content
 from llm.weights.source import Source
 
 
@@ -83,6 +83,9 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         return self._safetensors.read_json(name)
+
+    def read_as(self, name: str, kind: type[Content]) -> Content:
+        return self._safetensors.read_as(name, kind)
 
     def has_file(self, name: str) -> bool:
         return not self.gguf_file and self._safetensors.has_file(name)

@@ -21,7 +21,12 @@ _ROOTS = {
     "model.language_model.": "",
     "model.text_model.": "",
     "backbone.": "",
+    "bert.": "",
+    "roberta.": "",
+    "mpnet.": "",
+    "": "",  # It was saved without a head.
 }
+_OUTSIDE_THE_ROOT = (OUTPUT_MATRIX, "classifier.", "head.")
 # Older checkpoints store RoPE's frequencies, which follow from the config.
 _DERIVED = r".*rotary_emb\.inv_freq"
 _NAMES_IN_A_MESSAGE = 3
@@ -40,8 +45,8 @@ class DeclaredWeights:
     matrices: list[Matrix]
     vectors: list[Vector]
     embedding: Matrix
-    head: Matrix
-    is_tied: bool  # Without an output matrix of its own, the model uses the embedding.
+    head: Matrix | None = None  # The output matrix, of a model that generates.
+    is_tied: bool = False  # Without an output matrix of its own, the model uses the embedding.
     skipped: tuple[str, ...]  # Regular expressions, found in the names of tensors left on purpose.
 
 
@@ -66,7 +71,7 @@ class _Reader:
         stored = [layout[0].name for layout in weights.embedding.layouts]
         roots = (root for root in _ROOTS for name in stored if root + name in names)
         self._root = next(roots, "model.")
-        has_head = self._full_name(weights.head.layouts[0][0].name) in names
+        has_head = weights.head and self._full_name(weights.head.layouts[0][0].name) in names
         self._shares_embedding = weights.is_tied and not has_head
         self._matrices = [
             matrix
@@ -83,7 +88,7 @@ class _Reader:
         matrices = [each for each in self._matrices if not (shares and each is weights.head)]
         for matrix in with_progress(matrices, "Loading weights", "matrix"):
             matrix.data = store.matrix(matrix, self._stack(checkpoint, matrix))
-        if shares:
+        if shares and weights.head:
             weights.head.data = weights.embedding.data
 
     def refuse_mismatch(self) -> None:
@@ -107,7 +112,7 @@ class _Reader:
             )
 
     def _full_name(self, name: str, index: int = 0) -> str:
-        prefix = _ROOTS[self._root] if name.startswith(OUTPUT_MATRIX) else self._root
+        prefix = _ROOTS[self._root] if name.startswith(_OUTSIDE_THE_ROOT) else self._root
         return prefix + name.format(index)
 
     def _layout(self, matrix: Matrix) -> tuple[Part, ...]:
@@ -115,6 +120,7 @@ class _Reader:
         return next(stored, matrix.layouts[0])
 
     def _head_is_a_copy(self, checkpoint: Checkpoint) -> bool:
+        assert self._weights.head
         [[head]], [[embedding]] = (
             self._stack(checkpoint, each) for each in (self._weights.head, self._weights.embedding)
         )

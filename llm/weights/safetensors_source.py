@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -15,6 +15,8 @@ from llm.weights.formats.detect import find_section, pick_format
 from llm.weights.quantized import Weight
 from llm.weights.tokenizer import load_tokenizer
 
+Content = TypeVar("Content")
+
 SMALL_FILES = (
     "*.json",
     "*.jinja",
@@ -22,6 +24,7 @@ SMALL_FILES = (
     "vocab.txt",
     "tokenizer.model",
     "additional_chat_templates/*.jinja",
+    "*_Pooling/config.json",
 )
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -104,9 +107,12 @@ class SafetensorsSource:
         return True
 
     def read_json(self, name: str) -> dict[str, Any]:
+        return self.read_as(name, dict[str, Any])
+
+    def read_as(self, name: str, kind: type[Content]) -> Content:
         try:
             text = (self._folder / name).read_text(encoding="utf-8-sig")
-            return msgspec.convert(json.loads(text, object_hook=_special_float), dict[str, Any])
+            return msgspec.convert(json.loads(text, object_hook=_special_float), kind)
         except FileNotFoundError:
             raise LoadError(f"{self._model} has no {name}") from None
         except (OSError, ValueError, msgspec.DecodeError) as error:

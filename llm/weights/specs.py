@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llm.weights.quantized import Weight, dense
 
-OUTPUT_MATRIX = "lm_head"  # The one name that lies outside the root.
+OUTPUT_MATRIX = "lm_head"  # It lies outside the root, as a classifier does.
 
 # A `precise` matrix is never quantized, and a `vocabulary` one keeps at least 8 bits.
 Role = Literal["plain", "precise", "vocabulary"]

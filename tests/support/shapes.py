@@ -2,6 +2,8 @@
 
 import json
 import re
+from array import array
+from base64 import b64decode
 from functools import cache
 
 import anthropic.types
@@ -14,6 +16,7 @@ from pydantic import BaseModel, TypeAdapter
 _ROUTES = {
     "chat/completions": (openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
     "completions": (openai.types.Completion, openai.types.Completion),
+    "embeddings": (openai.types.CreateEmbeddingResponse, None),
     "responses/input_tokens": (openai.types.responses.InputTokenCountResponse, None),
     "responses(/[^/]+)?": (
         openai.types.responses.Response,
@@ -69,6 +72,10 @@ def check_shape(body, sdk_type):
     """Validates strictly, so that no value is converted, and refuses unknown fields."""
     if sdk_type is openai.types.Completion:
         _remove_nulls_that_the_sdk_omits(body)
+    if sdk_type is openai.types.CreateEmbeddingResponse:
+        for item in body["data"]:  # The SDK's type is that of a reply whose base64 it has decoded.
+            if isinstance(item["embedding"], str):
+                item["embedding"] = array("f", b64decode(item["embedding"], validate=True)).tolist()
     _refuse_unknown_fields(_adapter(sdk_type).validate_python(body, strict=True))
 
 

@@ -3,7 +3,7 @@
 from app.wire import unsupported
 from app.wire.decoding import decode_body
 from app.wire.generation_body import GenerationBody, LogprobCount, TokenLimit
-from app.wire.token_ids import MAX_PROMPTS, Prompts
+from app.wire.token_ids import MAX_PROMPTS, Prompts, prompt_contents
 from llm.errors import RequestError
 from llm.frontend.request import MAX_CHARACTERS, Infill, Prompt, RawPrompt, Request
 
@@ -26,7 +26,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     add_special_tokens: bool | None = None
 
     def to_request(self) -> Request:
-        contents = self._contents()
+        contents = prompt_contents(self.prompt, "prompt")
         if len(contents) * (self.n or 1) > MAX_CHOICES:
             raise RequestError(f"Prompts times n may be at most {MAX_CHOICES}.", "prompt")
         if len(contents) * len(self.suffix or "") > MAX_CHARACTERS:
@@ -51,15 +51,6 @@ class CompletionBody(GenerationBody, kw_only=True):
         if self.echo or self.prompt_logprobs is not None:
             raise RequestError("suffix cannot be used with echo or prompt_logprobs.", "suffix")
         return Infill(prefix=content, suffix=self.suffix, add_special_tokens=adds_special)
-
-    def _contents(self) -> list[str | tuple[int, ...]]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        tokens = tuple(item for item in self.prompt if isinstance(item, int))
-        prompts = [item for item in self.prompt if not isinstance(item, int)]
-        if tokens and prompts:
-            raise RequestError("prompt mixes token ids with whole prompts.", "prompt")
-        return prompts or [tokens]
 
 
 def decode_completion(data: bytes) -> CompletionBody:

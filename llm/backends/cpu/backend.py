@@ -18,8 +18,9 @@ from llm.cache.specs import KvState
 from llm.device_lock import DEVICE_LOCKS
 from llm.errors import LoadError
 from llm.layers.block import declared
-from llm.layers.decoder import Decoder
 from llm.layers.mla import LatentAttention
+from llm.layers.network import Network
+from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
@@ -33,7 +34,7 @@ from llm.weights.specs import Matrix
 _INT8_COST = 0.65
 
 
-def refuse_unfit_shapes(decoder: Decoder, library: KernelLibrary) -> None:
+def refuse_unfit_shapes(decoder: Network, library: KernelLibrary) -> None:
     caches, scans = declared(KvState, decoder), declared(ScanSpec, decoder)
     depths = [matrix.inputs for matrix in declared(Matrix, decoder)]
     depths += [each.key_dim for each in caches] + [each.key_dim for each in scans]
@@ -44,6 +45,12 @@ def refuse_unfit_shapes(decoder: Decoder, library: KernelLibrary) -> None:
     widest_scan = max((max(each.key_dim, each.value_dim) for each in scans), default=0)
     layout = library.layout
     is_too_wide = widest_head > layout.max_head_dim or widest_scan > layout.max_scan_dim
+    encoder_dims = [each.head_dim for each in declared(EncoderAttentionSpec, decoder)]
+    if any(dim % 2 or dim > layout.max_encoder_head_dim for dim in encoder_dims):
+        raise LoadError(
+            "the cpu back end needs an encoder's heads to have an even width of at most "
+            f"{layout.max_encoder_head_dim}; use --backend torch"
+        )
     if is_too_wide or any(depth % 2 for depth in depths):
         raise LoadError(
             f"the cpu back end needs even widths, attention heads of at most {layout.max_head_dim} "
@@ -83,7 +90,7 @@ class CpuBackend:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        decoder: Decoder,
+        decoder: Network,
         library: KernelLibrary,
         threads: int,
         bits: int = 16,
@@ -112,7 +119,7 @@ class CpuBackend:
             self.cache_layout,
             slots,
             pages=pages,
-            vocab_size=self._decoder.head.outputs,
+            vocab_size=self._decoder.output_width,
             threads=self._pool.size,
             kv_bits=self._kv_bits,
         )

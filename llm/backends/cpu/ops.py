@@ -12,6 +12,7 @@ from llm.ops.encoder_attention import EncoderAttentionSpec, encoder_attention
 from llm.ops.positions import PositionSpec, add_positions
 from llm.ops.table import OpTable
 from llm.step import NO_TOKEN, Floats
+from llm.weights.pooling_config import PoolingMode
 from llm.weights.specs import Matrix, Vector
 
 KERNELS = OpTable(definitions="none")
@@ -53,9 +54,9 @@ def _add_positions(context: KernelContext, x: Buffer, spec: PositionSpec) -> Buf
 
 
 @KERNELS.implements(pooling.pool)
-def _pool(context: KernelContext, x: Buffer, mode: pooling.PoolingMode) -> Buffer:
+def _pool(context: KernelContext, x: Buffer, mode: PoolingMode) -> Buffer:
     output = context.floats(x.width, context.logit_rows)
-    number = get_args(pooling.PoolingMode).index(mode)
+    number = get_args(PoolingMode).index(mode)
     context.call("pool", step=context.step, input=x, output=output, mode=number)
     return output
 

@@ -14,7 +14,8 @@ from llm.backends.hpu.ops import KERNELS, StaticContext
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import Sampler, StepLogits
 from llm.layers.block import Layer
-from llm.layers.decoder import Decoder, run_layer
+from llm.layers.decoder import Decoder
+from llm.layers.network import run_layer
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport, StaticPolicy
 from llm.step import SlotTable

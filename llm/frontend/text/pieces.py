@@ -15,6 +15,7 @@ from typing import TypeAlias
 from tokenizers import Encoding, Tokenizer
 from tokenizers.models import BPE, Unigram
 
+from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 
 # A list would take ten times the memory.
@@ -39,6 +40,14 @@ class TooManyTokensError(Exception):
 
 class UnbrokenTextError(Exception):
     """A stretch of the text is too long for one window, and its tokens depend on all of it."""
+
+    def refusal(self, param: str) -> RequestError:
+        return RequestError(
+            f"The {param} has a run of over {LONGEST_RUN} characters that "
+            "this model's tokenizer can only read whole. Shorten the run, or break it up.",
+            param,
+            "context_length_exceeded",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

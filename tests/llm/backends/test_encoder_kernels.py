@@ -9,9 +9,10 @@ import torch
 from llm.ops.activation import Activation, gate
 from llm.ops.encoder_attention import EncoderAttentionSpec, encoder_attention
 from llm.ops.norm import LayerNorm, layer_norm
-from llm.ops.pooling import PoolingMode, pool
+from llm.ops.pooling import pool
 from llm.ops.positions import PositionSpec, add_positions
 from llm.step import Chunk
+from llm.weights.pooling_config import PoolingMode
 from tests.support.kernels import BUILDS
 from tests.support.ops import (
     Kernels,

@@ -10,9 +10,9 @@ from torch.nn import functional
 from llm.cache.specs import KvState, RecurrentState
 from llm.layers.attention import Attention
 from llm.layers.block import Residual, declared
-from llm.layers.decoder import run_layer
 from llm.layers.mlp import Mlp
 from llm.layers.moe import Moe
+from llm.layers.network import run_layer
 from llm.ops.activation import SILU
 from llm.ops.attention import AttentionSpec
 from llm.ops.conv import ConvSpec, causal_conv

@@ -1,7 +1,7 @@
 // Turns each chunk's rows into one. A task is one chunk.
 #include "activation.h"
 
-// In the order of `PoolingMode` in ops/pooling.py.
+// In the order of `PoolingMode` in weights/pooling_config.py.
 enum { FIRST_ROW, MEAN, LARGEST, LAST_ROW };
 
 STRUCT(Pool, const Step *step; Activation input, output; int32_t mode;);

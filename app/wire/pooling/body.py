@@ -1,0 +1,71 @@
+"""The fields that embeddings, reranking and scores share."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from app.wire.token_ids import MAX_PROMPTS
+from app.wire.unsupported import Unsupported
+from llm.frontend.request import Pooling, RawPrompt, Request
+
+MAX_INPUTS = MAX_PROMPTS
+
+UNSUPPORTED = Unsupported(
+    {
+        # vLLM's
+        "chat_template": (),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "instruction": ("",),
+        "max_tokens_per_query": (0,),
+        "messages": (),
+        "truncation_side": ("right",),
+        # Cohere's, Jina's and Voyage's
+        "input_type": (),
+        "late_chunking": (False,),
+        "max_chunks_per_doc": (),
+        "max_tokens_per_doc": (0,),
+        "output_dimension": (),
+        "output_dtype": ("float",),
+        "rank_fields": (["text"],),
+        "task": (),
+        # Text Embeddings Inference's and llama.cpp's
+        "embd_normalize": (),
+        "prompt_name": (),
+        "raw_scores": (False,),
+        "truncation_direction": ("right", "Right"),
+        "stream": (False,),
+    }
+)
+
+
+class PoolingBody(Struct, kw_only=True):
+    model: str | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=Pooling.WHOLE_CONTEXT)] | None = None
+    truncate: bool | None = None  # Text Embeddings Inference's.
+    use_activation: bool | None = None
+    normalize: bool | None = None  # vLLM's older name for it.
+    cache_salt: str | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    def _request(
+        self,
+        task: Literal["embed", "score"],
+        prompts: list[RawPrompt],
+        dimensions: int | None = None,
+    ) -> Request:
+        truncate_to = self.truncate_prompt_tokens
+        if truncate_to is None and self.truncate:
+            truncate_to = Pooling.WHOLE_CONTEXT
+        pooling = Pooling(
+            task=task,
+            truncate_to=truncate_to,
+            dimensions=dimensions,
+            has_activation=self.normalize if self.use_activation is None else self.use_activation,
+        )
+        return Request(
+            prompts=tuple(prompts),
+            pooling=pooling,
+            cache_scope=self.cache_salt or "",
+            priority=self.priority or 0,
+        )
