@@ -1,4 +1,4 @@
-"""Calls any OpenAI-compatible server, for `hotslot bench` and `hotslot chat`."""
+"""Calls any OpenAI-compatible server, for `hotslot batch`, `bench` and `chat`."""
 
 import argparse
 import os
@@ -94,10 +94,10 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("url", nargs="?", default="http://127.0.0.1:8000", help="Default: %(default)s.")
     add("--model", help="Default: the first that the server lists.")
     key = os.environ.get("OPENAI_API_KEY")
-    add("--api-key", type=_key, default=key, help="Default: OPENAI_API_KEY.")
+    add("--api-key", type=clean_key, default=key, help="Default: OPENAI_API_KEY.")
 
 
-def _key(text: str) -> str:
+def clean_key(text: str) -> str:
     if not text.strip().isprintable():
         raise argparse.ArgumentTypeError("the key holds a control character")
     return text.strip()
@@ -110,7 +110,9 @@ def api_root(url: str) -> str:
 
 
 @asynccontextmanager
-async def connect(root: str, api_key: str | None) -> AsyncIterator[aiohttp.ClientSession]:
+async def connect(
+    root: str, api_key: str | None, connector: aiohttp.BaseConnector | None = None
+) -> AsyncIterator[aiohttp.ClientSession]:
     """Whatever goes wrong with the server inside the block leaves it as a RemoteError."""
     if api_key and re.match(r"\w+://[^/]*@", root):
         raise RemoteError("give a password in the URL or an API key, not both")
@@ -118,7 +120,8 @@ async def connect(root: str, api_key: str | None) -> AsyncIterator[aiohttp.Clien
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_LIMIT_SECONDS),
-            connector=aiohttp.TCPConnector(force_close=True),  # Some servers close after a stream.
+            # Some servers close the connection after a stream.
+            connector=connector or aiohttp.TCPConnector(force_close=True),
         ) as http:
             yield http
     except aiohttp.ClientPayloadError as error:
@@ -133,7 +136,7 @@ async def connect(root: str, api_key: str | None) -> AsyncIterator[aiohttp.Clien
 
 async def first_model(http: aiohttp.ClientSession, root: str) -> str:
     async with http.get(f"{root}/models") as response:
-        await _check_status(response)
+        await check_status(response)
         return msgspec.json.decode(await response.read(), type=_Models).data[0].id
 
 
@@ -149,7 +152,7 @@ async def stream_chat(
     is_done = False
     reply.sent = time.perf_counter()
     async with http.post(f"{root}/chat/completions", json=body) as response:
-        await _check_status(response)
+        await check_status(response)
         async for line in response.content:
             name, _, data = line.partition(b":")
             if name != b"data" or not data.strip():
@@ -178,7 +181,7 @@ def _note(chunk: _Chunk, reply: Reply, on_text: Callable[[Delta], None]) -> None
         reply.output_tokens = chunk.usage.completion_tokens
 
 
-async def _check_status(response: aiohttp.ClientResponse) -> None:
+async def check_status(response: aiohttp.ClientResponse) -> None:
     if response.status == 200:
         return
     heading = f"{response.url} answered {response.status}"

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from app.cli.api_client import RemoteError
+from app.cli.batch import command as batch
 from app.cli.bench import command as bench
 from app.cli.chat import command as chat
 from app.cli.check import check
@@ -55,6 +56,11 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
     )
+    batch.add_flags(
+        commands.add_parser(
+            "batch", help="Answer a file of requests in OpenAI's batch format.", allow_abbrev=False
+        )
+    )
     chat.add_flags(
         commands.add_parser("chat", help="Chat with a running server.", allow_abbrev=False)
     )
@@ -96,8 +102,12 @@ def _run(flags: argparse.Namespace) -> int:
         return 0
     choose_gaudi_mode(os.environ)
     set_up_logs((read_environment(os.environ) | read_flags(flags)).get("log_format", "text"))
+    if flags.command == "batch" and flags.url is not None:
+        return batch.run_on_url(flags)
     config = LiveConfig(partial(resolve_config, flags, os.environ))
     set_up_logs(config.first.settings.log_format)
+    if flags.command == "batch":
+        return batch.run_on_models(flags, config)
     if flags.command == "check":
         verdicts = list(map(check, config.first.models.values()))
         return 0 if all(verdicts) else MISMATCH
