@@ -1,4 +1,4 @@
-"""`hotslot batch` on real models. test_batch_faults.py has what goes wrong with files and servers."""
+"""`hotslot batch` on real engines. test_batch_faults.py covers bad files and failing servers."""
 
 import os
 import signal
