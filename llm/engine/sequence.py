@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import time
 
 from llm.step import PAGE_TOKENS, PENDING, Chunk, SlotTable, Tokens
 
@@ -19,7 +20,11 @@ class Sequence:
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self._is_long = False
-        self.scope = ""
+        self.admitted_at = 0.0
+        self.scope = self.tenant = ""
+        self.priority = self.arrival = 0
+        self.expected_hit: int | None = None  # What the cache held of it when it began to wait.
+        self.was_interrupted = False
         self._digests: list[bytes] = []
 
     def reset(
@@ -32,8 +37,8 @@ class Sequence:
         self._longest = len(prompt) + max_tokens
         self.computed = 0
         self.logits_from = 0 if scores_prompt else self.length - 1
-        self.paused = False
-        self.cached_tokens = None
+        self.paused = self.was_interrupted = False
+        self.cached_tokens = self.expected_hit = None
         self.choose_rope_factors()
 
     def choose_rope_factors(self) -> None:
@@ -55,6 +60,11 @@ class Sequence:
         return min(self._longest - self.length - 1, self.room_for_rope_factors)
 
     @property
+    def tokens_left(self) -> int:
+        """How many of its tokens have yet to be computed."""
+        return self.length - (self.computed or self.expected_hit or 0)
+
+    @property
     def generated(self) -> int:
         return self.length - self.prompt_length
 
@@ -70,6 +80,9 @@ class Sequence:
     @property
     def ends_with_next_token(self) -> bool:
         return self.length + 1 >= self._longest
+
+    def note_admission(self) -> None:
+        self.admitted_at = time.perf_counter()
 
     def next_chunk(self, length: int, logits: int, is_prompt: bool) -> Chunk:
         return Chunk(self.slot, self.computed, length, logits, is_prompt, self._is_long)
