@@ -14,6 +14,7 @@ from app.cli.batch.output import Output
 from app.cli.batch.recorder import Recorder
 from app.cli.batch.sender import Sender, Target
 from app.cli.batch.targets import REMOTE_CONCURRENCY, own_server, running_server
+from app.cli.exiting import exit_now
 from app.cli.interruptible import run_interruptibly
 from app.config import sources
 from app.config.live import LiveConfig
@@ -21,7 +22,7 @@ from llm.errors import LoadError
 
 SOME_FAILED, TERMINATED = 4, 128 + signal.SIGTERM
 _MAX_CONCURRENCY = 8192
-_SETTINGS_WITH_URL = {"model", "api_key", "log_format"}
+_SETTINGS_WITH_URL = {"model", "api_key", "log_format", "log_level"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +78,7 @@ def _run(
     flags: argparse.Namespace, server: AbstractAsyncContextManager[Target], model: str | None
 ) -> int:
     # The first process of a container ignores a signal that it has no handler for.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(TERMINATED))
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(TERMINATED))
     try:
         backlog = _read_backlog(flags.input_file, flags.output_file, model)
         with closing(Output(flags.output_file)) as output:

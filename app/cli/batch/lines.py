@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from app.http.access import RESERVED_ROUTES
 from llm.errors import LoadError
 
 ID_PREFIX = "hotslot-"
@@ -17,8 +18,8 @@ MAX_LINE_CHARACTERS = 256 << 20
 # Without dots, colons and escapes, a path can name no other host and has only one spelling.
 _PATH = re.compile(r"/?([\w-]+(?:/[\w-]+)*)/?", re.ASCII)
 _MAX_PATH_CHARACTERS = 1024
-# The routes that administer a server lie under /v1/config.
-_ADMINISTRATION = "config"
+# These match under any prefix, since a proxy may add or remove one.
+_ADMINISTRATION = tuple(route.removeprefix("/v1") for route in RESERVED_ROUTES)
 
 CustomId = Annotated[str, Meta(min_length=1)] | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -94,9 +95,10 @@ def _path_of(request: _Request) -> str:
     found = _PATH.fullmatch(request.url.strip())
     if not found or len(request.url) > _MAX_PATH_CHARACTERS:
         raise ValueError("url must be a path on the server, such as /v1/chat/completions")
-    if _ADMINISTRATION in found[1].lower().split("/"):
+    path = f"/{found[1]}"
+    if path.lower().endswith(_ADMINISTRATION):
         raise ValueError("url names a route that administers the server")
-    return f"/{found[1]}"
+    return path
 
 
 def _id(*parts: object) -> str:
