@@ -1,24 +1,26 @@
 """A large body means what a small one does, and is refused before its values are built."""
 
+import gc
 import json
+import sys
 import threading
 import tracemalloc
-from concurrent.futures import CancelledError
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.wire import value_count
 from app.wire.anthropic.request import decode_messages
 from app.wire.chat.request import decode_chat
 from app.wire.completions.request import decode_completion
-from app.wire.pacing import PIECE_BYTES, paced
+from app.wire.pacing import PIECE_BYTES
 from app.wire.responses.request import decode_responses
 from app.wire.token_ids import MAX_PROMPTS, MAX_TOKEN_IDS
 from app.wire.tokenize import decode_detokenize
-from app.wire.value_count import MAX_VALUES, count_values
 from llm.errors import RequestError
+from llm.frontend import value_count
+from llm.frontend.abandonment import Abandoned, run_until
+from llm.frontend.value_count import MAX_FIELDS, MAX_VALUES, count_values
 
 HI = [{"role": "user", "content": "Hi"}]
 ARRAYS = "[" + "[]," * MAX_VALUES + "[]]"
@@ -67,7 +69,7 @@ def values_inside(value):
 @given(JSON, st.integers(1, 9))
 def test_values_and_keys_are_counted_wherever_a_piece_ends(value, piece_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(value_count, "PIECE_BYTES", piece_bytes)
+        patch.setattr(value_count, "_PIECE_BYTES", piece_bytes)
         assert count_values(json.dumps(value).encode(), 10_000) == values_inside(value)
 
 
@@ -128,6 +130,26 @@ def test_the_fields_of_a_request_share_the_limit_on_values():
     assert outcome(chat_request, body_of(fields | {"documents": [{"a": half}]}))[0] == "documents"
 
 
+def test_only_top_level_keys_count_as_fields():
+    names = ",".join(['"a":{"b":":"}'] * (MAX_FIELDS - 1))
+    most = b'{"tokens":[1],%b}' % names.encode()
+    assert decode_detokenize(most)[1].prompts[0].content == (1,)
+    assert "top level" in outcome(decode_detokenize, most[:-1] + b',"a":0}')[1]
+
+
+def test_a_large_value_adds_no_work_for_the_collector_and_is_freed_without_it():
+    data = body_of({"messages": HI, "chat_template_kwargs": {"a": [{"b": [[]]}] * 50_000}})
+    decode_chat(data)
+    gc.collect()
+    tracked, blocks = len(gc.get_objects()), sys.getallocatedblocks()
+    body = decode_chat(data)
+    assert sys.getallocatedblocks() > blocks + 100_000
+    assert len(gc.get_objects()) < tracked + 1000
+    del body
+    assert sys.getallocatedblocks() < blocks + 1000
+    assert gc.isenabled()
+
+
 def test_long_numbers_count_by_their_digits():
     numbers = f"[{','.join(['9' * 4000] * 300)}]"
     data = body_of({"messages": HI, "chat_template_kwargs": {"a": "LARGE"}}, numbers)
@@ -175,8 +197,8 @@ def test_long_salts_stay_apart_and_are_short_in_the_request():
 
 def test_decoding_stops_once_its_client_has_left():
     data, abandoned = body_of({"messages": HI * 19_000}), threading.Event()
-    body = paced(lambda: decode_chat(data), abandoned)
+    body = run_until(abandoned, lambda: decode_chat(data))
     abandoned.set()
     for work in (lambda: decode_chat(data), body.to_request):
-        with pytest.raises(CancelledError):
-            paced(work, abandoned)
+        with pytest.raises(Abandoned):
+            run_until(abandoned, work)
