@@ -55,7 +55,8 @@ class VisionLoader:
     def load(self, backend: object) -> None:
         """Call it before the cache is sized and the graphs are captured."""
         projector, model = self._checkpoint.projector_file, self._settings.model
-        if not (projector or getattr(self._config.whole, "vision_config", None)):
+        has_tower = projector or getattr(self._config.whole, "vision_config", None)
+        if not has_tower or self._config.pooling:
             return
         try:
             self._load(backend)

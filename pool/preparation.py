@@ -1,5 +1,6 @@
 """Turns requests into jobs, away from the event loop."""
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,8 @@ from llm.frontend.job_factory import JobFactory, PendingJob
 from llm.frontend.request import Request
 from pool.fair_threads import LARGE_BYTES, FairThreads
 
+_JOBS_AT_A_TIME = 256  # Copying this many takes the event loop a few milliseconds.
+
 
 class Preparation:
     """Grammars have threads of their own, so a slow one delays only other uncached grammars."""
@@ -17,7 +20,8 @@ class Preparation:
         self._jobs = jobs
         self._tokenizers = FairThreads("tokenizer")
         self._compilers = FairThreads("grammar")
-        jobs.vocabulary.warm_up()
+        if jobs.task == "generate":
+            jobs.vocabulary.warm_up()
 
     async def jobs_of(self, request: Request) -> list[Job]:
         """Returns a job for each prompt."""
@@ -25,7 +29,12 @@ class Preparation:
         # However small its file is, an image is large work.
         nbytes = request.nbytes + (LARGE_BYTES + 1 if request.images else 0)
         pending = await self._tokenizers.run(request.tenant, nbytes, prepare)
-        return [await self._with_grammar(each, request.tenant) for each in pending]
+        jobs: list[Job] = []
+        for each in pending:
+            jobs.append(await self._with_grammar(each, request.tenant))
+            if len(jobs) % _JOBS_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+        return jobs
 
     async def _with_grammar(self, pending: PendingJob, tenant: str) -> Job:
         if (compilation := pending.grammar) is None:

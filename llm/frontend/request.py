@@ -1,7 +1,7 @@
 """The one request that every wire format decodes into."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ MAX_GRAMMAR_BYTES = 1 << 20  # Of the schemas and the grammar together.
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME = "[A-Za-z0-9_.:/-]{1,256}"
 UNREAD_NOTE = "[The tool returned {kind} content here, which this model cannot read.]"
+
+Task = Literal["generate", "embed", "score"]
 
 
 class ToolCall(Struct, frozen=True):
@@ -77,6 +79,12 @@ class RawPrompt(Struct, frozen=True, tag=True):
     param: str = "prompt"
 
 
+class Pair(RawPrompt, frozen=True, tag=True, kw_only=True):
+    """A query, and the text that a cross-encoder scores against it."""
+
+    query: str
+
+
 class SourceFile(Struct, frozen=True):
     name: str
     text: str
@@ -125,10 +133,23 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
 
 
+class Pooling(Struct, frozen=True, kw_only=True):
+    """Asks for an embedding or a score of each prompt, in place of a reply."""
+
+    WHOLE_CONTEXT: ClassVar[int] = -1
+
+    task: Literal["embed", "score"]
+    truncate_to: int | None = None  # In tokens. Without it, a prompt that is too long is refused.
+    dimensions: int | None = None
+    # Whether an embedding gets a length of 1, or a score a sigmoid. None is the model's own way.
+    has_activation: bool | None = None
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt, numbered prompt after prompt."""
 
     prompts: tuple[Prompt, ...]
+    pooling: Pooling | None = None
     n: int = 1
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # 0, without prompt logprobs, only tokenizes.
@@ -154,3 +175,10 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def images(self) -> list[Image]:
         return [image for each in self.prompts if isinstance(each, Chat) for image in each.images]
+
+    @property
+    def task(self) -> Task | None:
+        """None if it only tokenizes, which any model can do."""
+        if self.pooling:
+            return self.pooling.task
+        return None if self.max_tokens == 0 and self.prompt_logprobs is None else "generate"

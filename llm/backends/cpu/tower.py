@@ -18,15 +18,12 @@ from llm.backends.cpu.workspace import Buffer, RowSet, Workspace
 from llm.backends.pieces import SHORTEST_SECONDS, Pieces
 from llm.cache.layout import CacheLayout
 from llm.device_lock import DEVICE_LOCKS
-from llm.errors import LoadError
-from llm.layers.block import declared
 from llm.layers.tower import Tower
 from llm.media import Embeddings, Positions, Tile
 from llm.ops import images
-from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.step import Chunk, Floats, SlotTable
-from llm.weights.specs import Matrix, Vector
+from llm.weights.specs import Vector
 
 # Fewer would leave threads idle at the end of a range of tasks.
 _FEWEST_TASKS_A_THREAD = 2
@@ -36,7 +33,6 @@ class CpuTowerRunner:
     """A tile is a step of one chunk. Its tokens are the patches, and its logits the merged rows."""
 
     def __init__(self, tower: Tower, library: KernelLibrary, pool: ThreadPool) -> None:
-        _refuse_unfit_shapes(tower, library)
         self._tower = tower
         self.store = PanelStore(library, pool, bits=16)
         self._library = library
@@ -82,14 +78,6 @@ class CpuTowerRunner:
             self._pool.run(CallList([part]))
             task_seconds[kind] = (time.perf_counter() - started) / count
             first += count
-
-
-def _refuse_unfit_shapes(tower: Tower, library: KernelLibrary) -> None:
-    most = library.layout.max_encoder_head_dim
-    heads = [spec.head_dim for spec in declared(EncoderAttentionSpec, tower)]
-    depths = [matrix.inputs for matrix in declared(Matrix, tower)]
-    if any(dim > most for dim in heads) or any(size % 2 for size in heads + depths):
-        raise LoadError(f"the cpu back end needs even widths, and heads of at most {most}")
 
 
 @KERNELS.implements(images.place_images)

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
-from llm.layers.tower import Merge, Normalize, Project, Tower
+from llm.layers.tower import ApplyNorm, Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.tower_builder import KEEP_BYTES, TowerBuilder
 from llm.models.vision import Vision, tower
@@ -35,9 +35,9 @@ def gemma3(build: TowerBuilder) -> Vision:
         positions=build.square_positions("vision_tower.embeddings.position_embedding", side),
         layers=build.siglip_layers("vision_tower"),
         projector=(
-            Normalize(build.layer_norm("vision_tower.post_layernorm", config.layer_norm_eps)),
+            ApplyNorm(build.layer_norm("vision_tower.post_layernorm", config.layer_norm_eps)),
             Merge(merged**2, averages=True),
-            Normalize(Norm(norm_weight, config.layer_norm_eps)),
+            ApplyNorm(Norm(norm_weight, config.layer_norm_eps)),
             Project(joined(projection)),
         ),
     )

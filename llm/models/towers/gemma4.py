@@ -12,7 +12,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from llm.errors import UnsupportedError
 from llm.layers.block import Layer, Residual
 from llm.layers.clipped import ClippedAttention, ClippedLinear, ClippedMlp, Limits
-from llm.layers.tower import Merge, Normalize, Patches, PositionTable, Project, Standardize, Tower
+from llm.layers.tower import ApplyNorm, Merge, Patches, PositionTable, Project, Standardize, Tower
 from llm.media import COLUMN, ROW, ImageFormat, Positions, Tiling
 from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, tower_activation, viewed
 from llm.models.vision import Vision, tower
@@ -157,9 +157,9 @@ def _projector(build: TowerBuilder) -> Layer:
     ones = Vector(name=None, shape=shape)
     matrix = linear_matrix("embed_vision.embedding_projection", build.text.hidden_size, hidden)
     if not config.standardize:
-        return merge, Normalize(Norm(ones, config.rms_norm_eps / hidden)), Project(matrix)
+        return merge, ApplyNorm(Norm(ones, config.rms_norm_eps / hidden)), Project(matrix)
     standardize = Standardize(
         means=Vector(name="vision_tower.std_bias", shape=shape, transform=lambda w: w / root),
         scales=Vector(name="vision_tower.std_scale", shape=shape, transform=lambda w: w * root),
     )
-    return merge, standardize, Normalize(Norm(ones, config.rms_norm_eps)), Project(matrix)
+    return merge, standardize, ApplyNorm(Norm(ones, config.rms_norm_eps)), Project(matrix)

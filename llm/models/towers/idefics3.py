@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from llm.layers.tower import Merge, Normalize, Project, Tower
+from llm.layers.tower import ApplyNorm, Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.tower_builder import KEEP_BYTES, TowerBuilder
 from llm.models.vision import Vision, tower
@@ -29,7 +29,7 @@ def idefics3(build: TowerBuilder) -> Vision:
         positions=build.square_positions("vision_model.embeddings.position_embedding", side),
         layers=build.siglip_layers("vision_model"),
         projector=(
-            Normalize(build.layer_norm("vision_model.post_layernorm", config.layer_norm_eps)),
+            ApplyNorm(build.layer_norm("vision_model.post_layernorm", config.layer_norm_eps)),
             Merge(merged**2),
             Project(projection),
         ),

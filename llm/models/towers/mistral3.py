@@ -8,7 +8,7 @@ from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImag
 from llm.errors import UnsupportedError
 from llm.layers.block import Layer, Residual
 from llm.layers.mlp import Mlp
-from llm.layers.tower import Merge, Normalize, Project, Tower
+from llm.layers.tower import ApplyNorm, Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.tower_builder import KEEP_BYTES, TowerBuilder, axial_rope, tower_activation, viewed
 from llm.models.vision import Vision, tower
@@ -28,7 +28,7 @@ def mistral3(build: TowerBuilder) -> Vision:
     blocks = Tower(
         patching=build.patching(processor, whole.spatial_merge_size),
         patch_embedding=build.patch_embedding("vision_tower.patch_conv"),
-        layers=((Normalize(build.rms_norm("vision_tower.ln_pre", _EPSILON)), *first), *others),
+        layers=((ApplyNorm(build.rms_norm("vision_tower.ln_pre", _EPSILON)), *first), *others),
         projector=_projector(build, "multi_modal_projector"),
     )
     token = build.token(whole.image_token_index)
@@ -79,7 +79,7 @@ def _projector(build: TowerBuilder, name: str) -> Layer:
         activation=tower_activation(build.whole.projector_hidden_act),
     )
     return (
-        Normalize(build.rms_norm(f"{name}.norm", build.text.rms_norm_eps)),
+        ApplyNorm(build.rms_norm(f"{name}.norm", build.text.rms_norm_eps)),
         Merge(count),
         Project(viewed(merging, hidden, count * hidden)),
         Project(mlp),

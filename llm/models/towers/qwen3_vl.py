@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from llm.layers.block import Layer
 from llm.layers.encoder import PreNorm
 from llm.layers.mlp import Mlp
-from llm.layers.tower import Merge, Normalize, Patches, PositionTable, Project, Tower
+from llm.layers.tower import ApplyNorm, Merge, Patches, PositionTable, Project, Tower
 from llm.media import ImageFormat, Positions, Tiling
 from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower
@@ -92,8 +92,8 @@ def _merger(build: TowerBuilder, name: str, normalizes_merged: bool) -> Layer:
     )
     if normalizes_merged:
         norm = build.layer_norm(f"{name}.norm", _EPSILON, width)
-        return Merge(count), Normalize(norm), Project(mlp)
-    return Normalize(build.layer_norm(f"{name}.norm", _EPSILON)), Merge(count), Project(mlp)
+        return Merge(count), ApplyNorm(norm), Project(mlp)
+    return ApplyNorm(build.layer_norm(f"{name}.norm", _EPSILON)), Merge(count), Project(mlp)
 
 
 def _bilinear_taps(side: int, patches: Patches) -> tuple[Positions, Floats]:
