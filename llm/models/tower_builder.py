@@ -9,18 +9,16 @@ from torch import Tensor
 
 from llm.errors import LoadError, UnsupportedError
 from llm.layers.block import Layer
-from llm.layers.encoder import EncoderAttention, PreNorm
+from llm.layers.encoder import PreNorm
 from llm.layers.mlp import Mlp
 from llm.layers.tower import Patches, Patching, PositionTable
 from llm.media import COLUMN, ROW, Positions
-from llm.models.builder import activation_named
+from llm.models.encoder_builder import EncoderBuilder
 from llm.models.options import Options
-from llm.ops.activation import Activation
-from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.norm import LayerNorm, Norm
 from llm.ops.rope import Rope
 from llm.step import Floats
-from llm.weights.specs import Matrix, Part, Vector, joined, linear_matrix, linear_part
+from llm.weights.specs import Matrix, Part, Vector, linear_matrix, linear_part
 
 CHANNELS = 3
 # A processor only resizes and cuts. Its tiles stay bytes, a quarter of the size of its floats.
@@ -34,6 +32,8 @@ class TowerBuilder:
         self.whole, self.text = whole, text
         self.config = Options(whole.vision_config, is_tied=False)
         self.hidden = int(self.config.hidden_size)
+        shared = EncoderBuilder(self.config, epsilon=0)
+        self.attention, self.activation = shared.attention, shared.activation
         self._processor = processor
         self._tokenizer = tokenizer
 
@@ -93,40 +93,25 @@ class TowerBuilder:
         frequencies: Tensor = 1 / parameters["rope_theta"] ** (torch.arange(pairs) / pairs)
         return frequencies
 
-    def attention(
-        self, inputs: list[str], output: str, heads: int, rope: Rope | None = None
-    ) -> EncoderAttention:
-        """`inputs` names the queries, the keys and the values, or one matrix of all three."""
-        dim, rows = self.hidden // heads, 3 * self.hidden // len(inputs)
-        return EncoderAttention(
-            spec=EncoderAttentionSpec(heads=heads, head_dim=dim, scale=dim**-0.5, rope=rope),
-            input=joined(*(linear_part(name, rows, self.hidden) for name in inputs)),
-            output=linear_matrix(output, self.hidden, self.hidden),
-        )
-
     def mlp(self, up: str, down: str) -> Mlp:
         width = self.config.intermediate_size
         return Mlp(
             up=linear_matrix(up, width, self.hidden),
             down=linear_matrix(down, self.hidden, width),
-            activation=tower_activation(self.config.hidden_act),
+            activation=self.activation(self.config.hidden_act),
         )
 
     def siglip_layers(self, root: str) -> tuple[Layer, ...]:
-        epsilon, heads, layers = self.config.layer_norm_eps, self.config.num_attention_heads, []
+        epsilon = self.config.layer_norm_eps
+        layers: list[Layer] = []
         for index in range(self.config.num_hidden_layers):
             name = f"{root}.encoder.layers.{index}"
             inputs = [f"{name}.self_attn.{each}_proj" for each in "qkv"]
-            attention = self.attention(inputs, f"{name}.self_attn.out_proj", heads)
+            attention = self.attention(inputs, f"{name}.self_attn.out_proj")
             mlp = self.mlp(f"{name}.mlp.fc1", f"{name}.mlp.fc2")
-            norms = [self.layer_norm(f"{name}.layer_norm{each}", epsilon) for each in (1, 2)]
-            layers.append(tuple(map(PreNorm, norms, (attention, mlp))))
+            first, second = (self.layer_norm(f"{name}.layer_norm{x}", epsilon) for x in (1, 2))
+            layers.append((PreNorm(first, attention), PreNorm(second, mlp)))
         return tuple(layers)
-
-
-def tower_activation(name: str) -> Activation:
-    """Unlike the decoders, some towers have the exact GELU."""
-    return Activation("gelu") if name == "gelu" else activation_named(name)
 
 
 def viewed(part: Part, outputs: int, inputs: int) -> Matrix:

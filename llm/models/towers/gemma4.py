@@ -14,7 +14,7 @@ from llm.layers.block import Layer, Residual
 from llm.layers.clipped import ClippedAttention, ClippedLinear, ClippedMlp, Limits
 from llm.layers.tower import ApplyNorm, Merge, Patches, PositionTable, Project, Standardize, Tower
 from llm.media import COLUMN, ROW, ImageFormat, Positions, Tiling
-from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, tower_activation, viewed
+from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower
 from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.norm import Norm
@@ -96,7 +96,7 @@ def _layer(build: TowerBuilder, index: int, rope: Rope) -> Layer:
         gates=_clipped(build, f"{name}.mlp.gate_proj", width, hidden),
         up=_clipped(build, f"{name}.mlp.up_proj", width, hidden),
         down=_clipped(build, f"{name}.mlp.down_proj", hidden, width),
-        activation=tower_activation(config.hidden_activation),
+        activation=build.activation(config.hidden_activation),
     )
 
     def norm(kind: str) -> Norm:

@@ -10,7 +10,7 @@ from llm.layers.block import Layer, Residual
 from llm.layers.mlp import Mlp
 from llm.layers.tower import ApplyNorm, Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
-from llm.models.tower_builder import KEEP_BYTES, TowerBuilder, axial_rope, tower_activation, viewed
+from llm.models.tower_builder import KEEP_BYTES, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower
 from llm.weights.specs import joined, linear_matrix, linear_part
 
@@ -54,12 +54,12 @@ def _layers(build: TowerBuilder) -> list[Layer]:
     for index in range(config.num_hidden_layers):
         name = f"vision_tower.transformer.layers.{index}"
         inputs = [f"{name}.attention.{each}_proj" for each in "qkv"]
-        attention = build.attention(inputs, f"{name}.attention.o_proj", heads, rope)
+        attention = build.attention(inputs, f"{name}.attention.o_proj", rope=rope)
         ups = (linear_part(f"{name}.feed_forward.{x}_proj", width, hidden) for x in ("gate", "up"))
         mlp = Mlp(
             up=joined(*ups, is_gated=True),
             down=linear_matrix(f"{name}.feed_forward.down_proj", hidden, width),
-            activation=tower_activation(config.hidden_act),
+            activation=build.activation(config.hidden_act),
         )
         first, second = (build.rms_norm(f"{name}.{x}_norm", _EPSILON) for x in ("attention", "ffn"))
         layers.append((Residual(norm=first, block=attention), Residual(norm=second, block=mlp)))
@@ -76,7 +76,7 @@ def _projector(build: TowerBuilder, name: str) -> Layer:
     mlp = Mlp(
         up=linear_matrix(f"{name}.linear_1", width, hidden),
         down=linear_matrix(f"{name}.linear_2", width, width),
-        activation=tower_activation(build.whole.projector_hidden_act),
+        activation=build.activation(build.whole.projector_hidden_act),
     )
     return (
         ApplyNorm(build.rms_norm(f"{name}.norm", build.text.rms_norm_eps)),

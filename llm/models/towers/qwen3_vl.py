@@ -69,15 +69,15 @@ def _patch_embedding(build: TowerBuilder) -> Matrix:
 
 
 def _layers(build: TowerBuilder) -> tuple[Layer, ...]:
-    heads, layers = build.config.num_heads, []
-    frequencies = build.rope_frequencies(build.hidden // heads // 4)
+    layers: list[Layer] = []
+    frequencies = build.rope_frequencies(build.hidden // build.config.num_heads // 4)
     rope = axial_rope(frequencies, frequencies)
     for index in range(build.config.depth):
         name = f"visual.blocks.{index}"
-        attention = build.attention([f"{name}.attn.qkv"], f"{name}.attn.proj", heads, rope)
+        attention = build.attention([f"{name}.attn.qkv"], f"{name}.attn.proj", rope=rope)
         mlp = build.mlp(f"{name}.mlp.linear_fc1", f"{name}.mlp.linear_fc2")
-        norms = [build.layer_norm(f"{name}.norm{each}", _EPSILON) for each in (1, 2)]
-        layers.append(tuple(map(PreNorm, norms, (attention, mlp))))
+        first, second = (build.layer_norm(f"{name}.norm{each}", _EPSILON) for each in (1, 2))
+        layers.append((PreNorm(first, attention), PreNorm(second, mlp)))
     return tuple(layers)
 
 

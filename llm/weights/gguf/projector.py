@@ -200,7 +200,8 @@ class Projector:
         )
 
     def _mistral3(self) -> _Tower:
-        vision = self._sizes() | {"hidden_act": "silu" if self._key("use_silu", False) else "gelu"}
+        vision = self._sizes()
+        vision["hidden_act"] = "silu" if self._key("use_silu", False) else "gelu"
         in_layer = {
             **{f"attn_{each}": f"attention.{each}_proj" for each in "qkv"},
             **{f"ffn_{each}": f"feed_forward.{each}_proj" for each in ("gate", "up", "down")},

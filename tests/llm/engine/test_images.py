@@ -84,12 +84,12 @@ def test_a_cached_prefix_needs_no_embeddings(harness):
 
 def test_a_preempted_reply_is_the_same(folder, harness):
     def jobs(engine):
-        return [job_for(engine, *each, max_tokens=100, cache_scope="long") for each in PROMPTS[:2]]
+        return [job_for(engine, *each, max_tokens=200, cache_scope="long") for each in PROMPTS[:2]]
 
     expected = harness.run(*jobs(harness))
     layout = harness.backend.cache_layout
-    size = layout.sequence_pages(224, 80) * layout.page_bytes
-    settings = {"max_model_len": 224, "max_num_batched_tokens": 80, "kv_cache_memory_bytes": size}
+    size = (layout.sequence_pages(320, 80) + 2 * layout.state_pages) * layout.page_bytes
+    settings = {"max_model_len": 320, "max_num_batched_tokens": 80, "kv_cache_memory_bytes": size}
     with Harness(folder, threads=1, **settings) as small:
         # Otherwise the first reply could end while the tower reads the second image.
         small.run(job_for(small, "Read", SECOND, cache_scope="long"))

@@ -123,13 +123,14 @@ _QWEN = {
     "settings": {"patch_size": 16, "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}},
 }
 _GEMMA_4 = {"settings": {"max_soft_tokens": 280}, "pad_token_id": 2}
-# A file does not state these, so they get the values of the published models.
+# A file does not state these, or the converter needs them. So they get values like those of the
+# published models.
 PUBLISHED = {
-    "idefics3": {},
+    "idefics3": {"architectures": ["LlamaForCausalLM"]},
     "qwen3_vl": _QWEN,
     "qwen3_5": _QWEN,
     "gemma3": {"num_hidden_layers": 6, "layer_types": None, "settings": {"image_seq_length": 49}},
-    "mistral3": {},
+    "mistral3": {"tower": {"num_hidden_layers": 3}},
     "gemma4": _GEMMA_4,
     "gemma4_small": _GEMMA_4,
 }
@@ -140,6 +141,10 @@ def converted(tmp_path_factory):
     root, lines = tmp_path_factory.mktemp("converted"), []
     for name, changes in PUBLISHED.items():
         original = make_vision_checkpoint(root / name / "original", name, **changes)
+        if name == "gemma3":  # The converter knows the published names.
+            tensors = load_file(path := original / "model.safetensors")
+            old = "vision_tower.vision_model."
+            save_file({n.replace("vision_tower.", old): x for n, x in tensors.items()}, path)
         common = [str(original), "--no-lazy", "--outtype", "f32", "--outfile"]
         text_only = ["--no-mtp"] if name == "qwen3_5" else []
         lines.append(json.dumps([*common, str(root / name / "M.gguf"), *text_only]))
@@ -156,5 +161,8 @@ def test_the_converters_files_give_the_originals_logits(converted, name):
     original = converted / name / "original"
     assert not (original / "error.txt").exists(), (original / "error.txt").read_text()
     # The converter is run without its part for tokenizers.
-    with mock.patch.object(GgufSource, "tokenizer", return_value=load_tokenizer(original)):
+    with (
+        mock.patch.object(GgufSource, "tokenizer", return_value=load_tokenizer(original)),
+        mock.patch.object(GgufSource, "generation_config", return_value={"eos_token_id": 2}),
+    ):
         assert_same_answer(converted / name / "M.gguf", original)
