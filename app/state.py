@@ -31,6 +31,7 @@ class ServerState:
         self.config = config
         self.settings: Settings = config.first.settings
         self.reloads = Counter({"applied": 0, "failed": 0})
+        self.adapter_bases: dict[str, str] = {}  # Those of the config that was applied last.
         self._applied: ResolvedConfig | None = None
         self._applying = asyncio.Lock()
 
@@ -40,6 +41,7 @@ class ServerState:
             resolved = self.config.latest
             before = {name: model.source for name, model in self.catalog.models.items()}
             changed = await self.catalog.apply(resolved.models)
+            self.adapter_bases = resolved.adapter_bases
             for name, model in self.catalog.models.items():
                 if model.source != before.get(name):
                     describe_model(name, model.stats())

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from llm.backends.adapters import AdapterLoader
 from llm.backends.device import Device
 from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
@@ -29,8 +30,9 @@ from llm.runner.capacity import Capacity, context_length, plan_capacity, split_o
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
-from llm.step import PAGE_TOKENS, SlotTable
+from llm.step import PAGE_TOKENS, Adapter, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.lora.source import base_of
 from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
 
@@ -43,7 +45,9 @@ class RunnerLoader:
     def __init__(
         self, settings: EngineSettings, device: Device, checkpoint: Checkpoint | None = None
     ) -> None:
-        self.checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
+        named = checkpoint or Checkpoint(settings.model, settings.revision)
+        self.own_adapter = named if named.is_adapter else None
+        self.checkpoint = base_of(named) if named.is_adapter else named
         self.config = config = _read_runnable_config(settings, self.checkpoint)
         self._settings = settings
         self._device = device
@@ -51,6 +55,18 @@ class RunnerLoader:
         self.decoder, self._build_backend = select_backend(settings, device, config)
         if self.decoder and (names := self.checkpoint.tensor_names()):
             check_tensor_names(self.decoder.weights, names)
+        self.adapters: dict[str, Adapter] = {}  # Filled when the weights load.
+        self.adapter_loader = None
+        if settings.lora_modules or self.own_adapter:
+            self.adapter_loader = AdapterLoader(
+                self.checkpoint, self.decoder, device, self.own_adapter
+            )
+            self._checked_adapters = self.adapter_loader.check(settings.lora_modules or {})
+
+    def tokenizer(self) -> Any:
+        """An adapter that is served in place of a model may bring its own."""
+        own = self.own_adapter
+        return (own if own and own.has_file("tokenizer.json") else self.checkpoint).tokenizer()
 
     def load(self, slot_count: int) -> ModelRunner:
         backend = self._load_weights()
@@ -90,7 +106,10 @@ class RunnerLoader:
     def _load_weights(self) -> Backend[Any]:
         self.checkpoint.fetch_weights()
         with self._device.holding("the weights"):
-            return self._build_backend(self.checkpoint)
+            backend = self._build_backend(self.checkpoint)
+        if self.adapter_loader:
+            self.adapters = self.adapter_loader.load(self._checked_adapters, backend, present={})
+        return backend
 
     def _plan(
         self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
@@ -149,6 +168,24 @@ class Model:
     jobs: JobFactory
     processor_factory: Factory | None
     facts: dict[str, str]  # For people to read.
+    adapter_loader: AdapterLoader | None
+
+    @property
+    def swaps_adapters(self) -> bool:
+        return bool(self.adapter_loader) and self.engine.core.backend.swaps_adapters
+
+    def load_adapters(self, paths: dict[str, str]) -> dict[str, Adapter]:
+        """Beside those in use, which only `use_adapters` replaces."""
+        loader, backend = self.adapter_loader, self.engine.core.backend
+        assert loader
+        return loader.load(loader.check(paths), backend, self.jobs.adapters)
+
+    def use_adapters(self, adapters: dict[str, Adapter]) -> None:
+        self.jobs.adapters = adapters
+        self.facts.pop("Adapters", None)
+        if adapters:
+            sizes = {name or "its own": each.weights.nbytes for name, each in adapters.items()}
+            self.facts["Adapters"] = ", ".join(f"{n} ({_size(size)})" for n, size in sizes.items())
 
     def build_context(self, slot: int) -> ExecutionContext:
         vocabulary, factory = self.jobs.vocabulary, self.processor_factory
@@ -164,7 +201,7 @@ def load_model(
 ) -> Model:
     """Everything that can be refused cheaply is refused before the weights are fetched."""
     loader = RunnerLoader(settings, device)
-    tokenizer = loader.checkpoint.tokenizer()
+    tokenizer = loader.tokenizer()
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
     if variables := settings.default_chat_template_kwargs:
@@ -216,7 +253,9 @@ def load_model(
     if disk:
         core.cache.add_disk(disk.storage(loader.config, backend))
         facts["Prompt cache"] = f"up to {_size(disk.folder.budget)} in {disk.folder.path}"
-    return Model(
+    if loader.own_adapter:
+        facts["Base model"] = str(loader.checkpoint.name)
+    model = Model(
         device=device,
         engine=Engine(core),
         jobs=JobFactory(
@@ -224,7 +263,10 @@ def load_model(
         ),
         processor_factory=processor_factory,
         facts=facts,
+        adapter_loader=loader.adapter_loader,
     )
+    model.use_adapters(loader.adapters)
+    return model
 
 
 def describe_files(checkpoint: Checkpoint) -> dict[str, str]:

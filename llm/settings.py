@@ -96,6 +96,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     draft_quantization: Annotated[
         Quantization, about("Quantizes the draft model's weights as they load.")
     ] = "int8"
+    lora_modules: Annotated[
+        dict[Name, Name] | None,
+        about(
+            "LoRA adapters, each as `NAME=PATH` with a folder or a Hugging Face id. A request "
+            "chooses one by giving its name as the `model`."
+        ),
+    ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "int8"],
         about("The type of the cached keys and values, on the `cpu` back end. `auto` is bf16."),

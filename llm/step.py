@@ -16,6 +16,8 @@ BANNED_LOGIT = -1e30
 PENDING = -2
 # Sampled in place of a token from logits that are not finite.
 NO_TOKEN = -1
+# The name of the adapter that is served in place of a model, and so is every request's default.
+OWN_ADAPTER = ""
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -65,6 +67,21 @@ class SampleRequest(NamedTuple):
     slot: int
 
 
+class AdapterWeights(NamedTuple):
+    """A LoRA adapter as a back end holds it."""
+
+    handle: int  # How the back end finds it. 0 stands for no adapter.
+    nbytes: int
+    memory: object = None  # What the handle points to.
+
+
+class Adapter(NamedTuple):
+    """Its weights last for as long as anything holds it, such as a job."""
+
+    digest: str  # Of its name and its files.
+    weights: AdapterWeights
+
+
 def pages_for(tokens: int, page_tokens: int = PAGE_TOKENS) -> int:
     return -(-tokens // page_tokens)
 
@@ -80,6 +97,7 @@ class SlotTable:
         # [table, slot, position // PAGE_TOKENS]. The cache's layout gives each layer its table.
         self.page_tables = np.zeros((tables, count, pages_for(max_model_len)), np.int32)
         self.sampling = np.zeros(count, SAMPLING)
+        self.adapters = np.zeros(count, np.int64)  # Their handles.
         # A bit for each token that may be drawn, the lowest first, in whole 32-bit words.
         self.masks = np.zeros((count, 4 * -(-vocab_size // 32)), np.uint8)
         self._is_masked = self.sampling["is_masked"]

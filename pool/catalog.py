@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
@@ -16,7 +16,7 @@ from pool.graph_queue import MovedError
 from pool.local_model import LocalModel
 from pool.service import Stats
 from pool.settings import ModelSettings, own_names
-from pool.source import naming, source_of
+from pool.source import Source, naming, source_of
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,15 @@ _POLL_SECONDS = 0.05
 class NamedModel:
     """Whichever model bears one name now. A request that waits follows the name."""
 
-    def __init__(self, local: LocalModel, source: object) -> None:
+    def __init__(self, local: LocalModel, source: Source) -> None:
         self.local = local
         self.source = source
+
+    def keeps_base_for(self, source: Source | None) -> bool:
+        """Whether it can go on serving, at most with other adapters."""
+        if source and self.local.swaps_adapters:
+            return source.base == self.source.base
+        return source == self.source
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
         arrived, waiting_since = time.monotonic(), None
@@ -75,11 +81,15 @@ class Catalog:
     async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
         """Whether anything changed. If a model cannot load, nothing does. One call at a time."""
         sources = {name: source_of(settings) for name, settings in wanted.items()}
-        kept = {name for name, model in self.models.items() if model.source == sources.get(name)}
+        kept = {
+            name for name, model in self.models.items() if model.keeps_base_for(sources.get(name))
+        }
         retuned = [name for name in kept if self.models[name].local.settings != wanted[name]]
         for name in retuned:
             with naming(name, wanted):
                 self.models[name].local.pool_size_for(wanted[name])  # May refuse.
+        readapted = [name for name in kept if self.models[name].source != sources[name]]
+        swaps = {name: await self._load_adapters(name, wanted) for name in readapted}
         loaded = {name: await self._load(name, wanted) for name in wanted if name not in kept}
         if self.is_draining or self.has_failed:
             raise LoadError("the server is shutting down")
@@ -92,6 +102,9 @@ class Catalog:
         for name in retuned:
             self.models[name].local.retune(wanted[name])
             log.info("Graph queue of %s: %s", name, self.models[name].local.queue.size)
+        for name, swap in swaps.items():
+            swap()
+            self.models[name].source = sources[name]
         for name, local in loaded.items():
             await local.__aenter__()
             if named := self.models.get(name):
@@ -101,7 +114,7 @@ class Catalog:
             else:
                 self.models[name] = NamedModel(local, sources[name])
         self.own_names = own_names(wanted)
-        return bool(gone or retuned or loaded)
+        return bool(gone or retuned or swaps or loaded)
 
     async def close(self) -> None:
         """Fails the requests that are still open."""
@@ -115,6 +128,17 @@ class Catalog:
         log.info("Loading %s", name if name == settings.model else f"{name} from {settings.model}")
         with naming(name, wanted):
             return await run(self._loader, LocalModel.load, settings)
+
+    async def _load_adapters(
+        self, name: str, wanted: Mapping[str, ModelSettings]
+    ) -> Callable[[], None]:
+        load, run = (
+            self.models[name].local.load_adapters,
+            asyncio.get_running_loop().run_in_executor,
+        )
+        log.info("Loading the adapters of %s", name)
+        with naming(name, wanted):
+            return await run(self._loader, load, wanted[name])
 
     def _retire(self, local: LocalModel) -> None:
         async def retire(local: LocalModel) -> None:

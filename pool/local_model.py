@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from itertools import chain
 from typing import Self
 
@@ -68,6 +69,16 @@ class LocalModel:
         """Applies new settings for the pool and its time limits. The engine's must be the same."""
         self.queue.resize(self.pool_size_for(settings), settings.max_waiting)
         self.settings = settings
+
+    @property
+    def swaps_adapters(self) -> bool:
+        """Whether its adapters can change while it serves."""
+        return self._model.swaps_adapters
+
+    def load_adapters(self, settings: ModelSettings) -> Callable[[], None]:
+        """Loads the new adapters, which is slow. Calling the result puts them to use."""
+        adapters = self._model.load_adapters(settings.lora_modules or {})
+        return partial(self._model.use_adapters, adapters)
 
     async def __aenter__(self) -> Self:
         self._model.engine.start(EventThrottle().post)

@@ -1,8 +1,9 @@
 """What a model is loaded from, and how a failed load names it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from llm.errors import LoadError
 from llm.settings import EngineSettings
@@ -20,17 +21,30 @@ def naming(name: str, wanted: Mapping[str, ModelSettings]) -> Iterator[None]:
         raise LoadError(f"{name}: {error}" if len(wanted) > 1 else str(error)) from error
 
 
-def source_of(settings: ModelSettings) -> object:
-    """Differs whenever the weights must be loaded again."""
-    stamps = []
-    for model in filter(None, [settings.model, settings.draft_model]):
-        with suppress(OSError, LoadError):  # The load reports what is wrong.
-            for path in _local_files(ModelName.parse(model)):
-                stamps.append((path.resolve(), path.stat().st_mtime_ns))
+class Source(NamedTuple):
+    """Each part differs whenever its weights must be loaded again."""
+
+    base: object
+    adapters: object
+
+
+def source_of(settings: ModelSettings) -> Source:
+    stamps = _stamps(filter(None, [settings.model, settings.draft_model]))
     with suppress(OSError, ValueError):  # A template may be given as its text.
         if template := settings.chat_template:
             stamps.append((Path(template), Path(template).expanduser().stat().st_mtime_ns))
-    return [getattr(settings, name) for name in EngineSettings.__struct_fields__], stamps
+    values = {name: getattr(settings, name) for name in EngineSettings.__struct_fields__}
+    adapters = values.pop("lora_modules") or {}
+    return Source(base=(values, stamps), adapters=(adapters, _stamps(adapters.values())))
+
+
+def _stamps(models: Iterable[str]) -> list[tuple[Path, int]]:
+    stamps = []
+    for model in models:
+        with suppress(OSError, LoadError):  # The load reports what is wrong.
+            for path in _local_files(ModelName.parse(model)):
+                stamps.append((path.resolve(), path.stat().st_mtime_ns))
+    return stamps
 
 
 def _local_files(name: ModelName) -> list[Path]:

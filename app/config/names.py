@@ -34,3 +34,10 @@ def refuse_shared_names(listed: Mapping[str, ModelSettings], path: str | None) -
         for name in (own_name(listed_as, model), *model.served_model_name):
             if (other := holders.setdefault(name, listed_as)) != listed_as:
                 raise LoadError(f"{path}: the name {name!r} is given to {other} and {listed_as}")
+    for listed_as, model in listed.items():
+        for name in model.lora_modules or ():
+            if name in holders:
+                raise LoadError(
+                    f"lora-modules has the name {name!r}, which {holders[name]} has too"
+                )
+            holders[name] = f"an adapter of {listed_as}"

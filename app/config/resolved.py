@@ -26,6 +26,11 @@ class ResolvedConfig:
     ovms_slots: dict[str, int]  # See ConfigFile.
 
     @property
+    def adapter_bases(self) -> dict[str, str]:
+        """The own name of each adapter's model, by the adapter's name."""
+        return {name: own for own, each in self.models.items() for name in each.lora_modules or ()}
+
+    @property
     def has_replicas(self) -> bool:
         counts = (each.replicas or each.max_replicas for each in self.models.values())
         return bool(self.settings.ray_address or any(counts))

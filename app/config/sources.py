@@ -9,12 +9,14 @@ from typing import Any
 import msgspec
 from msgspec.inspect import BoolType, IntType, StructType
 
+from app.config.lora_modules import read_lora_modules
 from app.config.settings import OPTIONS, Option
 from llm.errors import LoadError
 
 _PREFIX = "HOTSLOT_"
 CONFIG_VARIABLE = "HOTSLOT_CONFIG"
 NAMES = "served_model_name"
+_ADAPTERS = "lora_modules"
 # Kubernetes sets these for any service whose name starts with "hotslot".
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=(tcp|udp)://")
 # As in vLLM, lower case is decimal and upper case binary.
@@ -46,7 +48,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         if isinstance(option.kinds[0], BoolType):
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help_text)
         else:
-            listing: Any = {"action": "extend", "nargs": "+"} if option.is_list else {}
+            takes_several = option.is_list or option.name == _ADAPTERS
+            listing: Any = {"action": "extend", "nargs": "+"} if takes_several else {}
             if option.name == NAMES:  # A later flag replaces the names, as it does a single value.
                 listing["action"] = "store"
             parser.add_argument(*flags, metavar=_placeholder(option), help=help_text, **listing)
@@ -60,6 +63,8 @@ def with_dashed_flags(arguments: list[str]) -> list[str]:
 def _placeholder(option: Option) -> str:
     if option.choices:
         return "{" + ",".join(option.choices) + "}"
+    if option.name == _ADAPTERS:
+        return "NAME=PATH"
     if option.is_object:
         return "JSON"
     if option.name == NAMES:
@@ -127,6 +132,8 @@ def _reason(option: Option, error: Exception) -> str:
 
 
 def _convert(option: Option, value: Any) -> Any:
+    if option.name == _ADAPTERS:
+        return read_lora_modules(value) or None
     if option.is_object:
         text = value if isinstance(value, str) else msgspec.json.encode(value)
         return msgspec.json.decode(text, type=option.type, strict=False)

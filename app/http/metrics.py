@@ -26,7 +26,10 @@ class Metrics:
         self._requests = self._counter("http_requests", "Requests ended.", "route", "status")
         self._key_requests = self._counter("key_requests", "By API key.", "key", "model_name")
         self._key_tokens = self._counter("key_tokens", "By API key.", "key", "model_name", "kind")
-        for name in state.catalog.models:  # So that a rate can start from zero.
+        for name in [
+            *state.catalog.models,
+            *state.adapter_bases,
+        ]:  # So that a rate can start from zero.
             for each in (self._slot_wait, self._first_token, self._between_tokens):
                 each.labels(name)
             self._whole_request.labels(name)

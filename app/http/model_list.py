@@ -21,6 +21,7 @@ class ModelList:
 
     async def all(self, http: web.Request) -> web.Response:
         names = [name for name in self._state.catalog.own_names if name != ANY_NAME]
+        names += self._state.adapter_bases
         paging: Json = {}
         if _is_anthropic(http):
             names, paging = _page(names, http)
@@ -40,6 +41,8 @@ class ModelList:
             "owned_by": "hotslot",
             "max_model_len": context,
         }
+        if base := self._state.adapter_bases.get(name):
+            description["parent"] = base
         if not _is_anthropic(http):
             return description
         return description | {

@@ -8,6 +8,7 @@ from app.http.errors import ApiError, json_response
 from app.state import ServerState
 from app.wire.reply import Json
 from llm.errors import LoadError, UnavailableError
+from pool.adapted_model import AdaptedModel
 from pool.service import ModelService
 from pool.settings import ANY_NAME
 
@@ -17,6 +18,8 @@ _MAX_JOINED_NAMES = 16
 def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]:
     """Returns the model and its own name. With one model, or with `*`, `name` may be left out."""
     models, own_names = state.catalog.models, state.catalog.own_names
+    if name and (base := models.get(state.adapter_bases.get(name, ""))):
+        return name, AdaptedModel(base, name)
     if not name and len(models) == 1:
         [name] = models
     # HOTSLOT_SERVED_MODEL_NAME=a,b gives two names, but a client may ask for the whole value.
@@ -25,7 +28,7 @@ def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]
     own = name if name in models else own_names.get(asked or ANY_NAME, own_names.get(ANY_NAME))
     if own and own in models:
         return own, models[own]
-    served = ", ".join(map(repr, own_names))
+    served = ", ".join(map(repr, [*own_names, *state.adapter_bases]))
     if not name:
         raise ApiError(400, f"Name one of the served models: {served}.", "model")
     message = f"The model {name[:200]!r} is not served here. Served: {served}."
@@ -59,7 +62,8 @@ class Status:
         return json_response({"status": "ok"})
 
     async def model_ready(self, http: web.Request) -> web.Response:
-        return self._health_of(find_model(self._state, http.match_info["name"])[0])
+        name, _ = find_model(self._state, http.match_info["name"])
+        return self._health_of(self._state.adapter_bases.get(name, name))
 
     async def config(self, http: web.Request) -> web.Response:
         return self._config_status(200)

@@ -34,6 +34,8 @@ _SETTINGS_THAT_KEEP_THE_BITS = {
     "device",
     "backend",
     "instruction_set",
+    # An adapter is part of the digests of the pages that it computes.
+    "lora_modules",
     # These change only how work is batched, or which tokens are asked for.
     "speculation",
     "draft_model",

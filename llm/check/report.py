@@ -37,6 +37,7 @@ _MOST_KL = {"none": 0.01, "int8": 0.02, "int4": 0.6}
 _MOST_DRIFT = 0.1
 # SmolLM2-135M scores about 20. It only informs, since some chat models predict plain text badly.
 _SUSPECT_PERPLEXITY = 1000
+_NOT_CHECKED = ("draft_model", "prompt_cache_dir", "lora_modules")
 
 
 class Finding(NamedTuple):
@@ -50,8 +51,10 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     config = read_config(checkpoint)
     if config.default_context < PASSAGE_TOKENS:
         raise LoadError(f"the check needs a model with a context of {PASSAGE_TOKENS} tokens")
+    unused = [name for name in _NOT_CHECKED if getattr(settings, name)]
     settings = replace(
         settings,
+        lora_modules=None,
         max_model_len=PASSAGE_TOKENS,
         kv_cache_memory_bytes=None,
         max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
@@ -66,7 +69,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     yield from (Finding(*fact) for fact in describe_files(checkpoint).items())
     yield Finding("Device", device.name)
     yield Finding("Back end", runner.backend.description)
-    if unused := [name for name in ("draft_model", "prompt_cache_dir") if getattr(settings, name)]:
+    if unused:
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in unused)
         yield Finding("Left out", f"the checks and speeds below are without {flags}")
 

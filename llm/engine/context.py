@@ -65,7 +65,7 @@ class ExecutionContext:
     def begin(self, job: Job) -> None:
         self.job = job
         scores_prompt = job.prompt_logprobs is not None
-        self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope)
+        self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope, job.adapter)
         self._slots.sampling[self.slot] = (job.temperature, job.top_p, job.min_p, job.top_k, 0, 0)
         self._slots.abandoned[self.slot] = False
         self._writer.reset(job)

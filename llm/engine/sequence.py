@@ -3,7 +3,7 @@
 import hashlib
 import sys
 
-from llm.step import PAGE_TOKENS, PENDING, Chunk, SlotTable, Tokens
+from llm.step import PAGE_TOKENS, PENDING, Adapter, Chunk, SlotTable, Tokens
 
 
 class Sequence:
@@ -12,6 +12,7 @@ class Sequence:
     def __init__(self, slots: SlotTable, slot: int, short_limit: int | None = None) -> None:
         self.slot = slot
         self._tokens: Tokens = slots.tokens[slot]
+        self._adapters = slots.adapters
         self._short_limit = short_limit or sys.maxsize
         self.prompt_length = self.length = self.computed = self._longest = 0
         self.logits_from = 0  # The first position whose logits are still needed.
@@ -19,14 +20,21 @@ class Sequence:
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
         self.draft: list[int] = []  # Guesses at the next tokens, which this step verifies.
         self._is_long = False
-        self.scope = ""
+        self.scope = self._adapter_digest = ""
         self._digests: list[bytes] = []
 
     def reset(
-        self, prompt: Tokens, scores_prompt: bool = False, max_tokens: int = 0, scope: str = ""
+        self,
+        prompt: Tokens,
+        scores_prompt: bool = False,
+        max_tokens: int = 0,
+        scope: str = "",
+        adapter: Adapter | None = None,
     ) -> None:
-        """Starts a new text. Only sequences of one `scope` share cached pages."""
+        """Starts a new text. Only sequences of one `scope` and `adapter` share cached pages."""
         self.scope = scope
+        self._adapter_digest = adapter.digest if adapter else ""
+        self._adapters[self.slot] = adapter.weights.handle if adapter else 0
         self._tokens[: len(prompt)] = prompt
         self.prompt_length = self.length = len(prompt)
         self._longest = len(prompt) + max_tokens
@@ -106,4 +114,6 @@ class Sequence:
         return self._digests[index]
 
     def _first_parent(self) -> bytes:
-        return hashlib.sha256(f"{self._is_long} {self.scope}".encode()).digest()
+        return hashlib.sha256(
+            f"{self._is_long}{self._adapter_digest} {self.scope}".encode()
+        ).digest()

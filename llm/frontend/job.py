@@ -8,7 +8,7 @@ import numpy as np
 from llm.frontend.events import Echo, Event, Finished, Usage
 from llm.frontend.grammar.compiler import Grammar
 from llm.frontend.syntax.formats import ReplySyntax
-from llm.step import Tokens
+from llm.step import Adapter, Tokens
 
 
 class LogitBias:
@@ -32,6 +32,7 @@ class Job:
     choice: int = 0  # Its index among all the request's choices.
     sibling: int = 0  # Its index among the choices for its prompt.
     min_tokens: int = 0
+    adapter: Adapter | None = None
     cache_scope: str = ""
     tenant: str = ""
     priority: int = 0

@@ -21,7 +21,7 @@ from llm.frontend.text.reply_syntax import reply_syntax
 from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.frontend.truncation import encode_truncated, prompt_limit
-from llm.step import BANNED_LOGIT
+from llm.step import BANNED_LOGIT, Adapter
 
 # Below this, dividing by the temperature loses the logits' precision.
 _GREEDY_BELOW = 1e-5
@@ -50,6 +50,7 @@ class JobFactory:
     ) -> None:
         self.encoder = encoder
         self.vocabulary = vocabulary
+        self.adapters: dict[str, Adapter] = {}  # By name. A reload replaces it as a whole.
         self.max_model_len = max_model_len
         self._max_reply_tokens = min(
             max_reply_tokens or max_model_len, defaults.max_new_tokens or max_model_len
@@ -67,7 +68,7 @@ class JobFactory:
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self.vocabulary.trie()
         request = with_template_variables(request, self._template_defaults)
-        shared = self._sampling(request)
+        shared = self._sampling(request) | {"adapter": self._adapter(request.adapter)}
         seeds = random.Random(request.fallback_seed)
         pending, last_source, grammar = [], None, None
         for prompt in request.prompts:
@@ -78,6 +79,12 @@ class JobFactory:
             pending.append(PendingJob(job, grammar))
         _refuse_huge_echo([each.job for each in pending], request.n)
         return pending
+
+    def _adapter(self, name: str) -> Adapter | None:
+        adapter = self.adapters.get(name)
+        if name and not adapter:  # A reload has removed it since the request came.
+            raise RequestError(f"The adapter {name!r} is not served.", "model", "model_not_found")
+        return adapter
 
     def _sampling(self, request: Request) -> dict[str, Any]:
         """Returns the job's fields that are the same for every prompt. All jobs share them."""

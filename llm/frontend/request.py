@@ -103,6 +103,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt, numbered prompt after prompt."""
 
     prompts: tuple[Prompt, ...]
+    adapter: str = ""  # The name of one of the model's LoRA adapters, if it is to be used.
     n: int = 1
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # 0, without prompt logprobs, only tokenizes.

@@ -18,6 +18,7 @@ class TokenInputs(NamedTuple):
     positions: Tensor
     is_long: Tensor  # Whether the token's sequence has LongRoPE's long factors.
     logit_rows: Tensor  # The tokens whose logits the chunks ask for.
+    adapters: Any = None  # The handle of each token's adapter.
 
 
 class KvPages(NamedTuple):
@@ -57,6 +58,7 @@ class TensorContext(ForwardContext):
     def __init__(self, kernels: OpTable, inputs: TokenInputs) -> None:
         super().__init__(kernels)
         self.inputs = inputs
+        self.row_adapters: Tensor = inputs.adapters  # Those of the rows that are left.
 
 
 class EagerContext(TensorContext):

@@ -1,13 +1,13 @@
 """What the model runner and the engine ask of a back end."""
 
-from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from llm.cache.layout import CacheLayout
 from llm.device_lock import DeviceLock
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
-from llm.step import Floats, SampleRequest, SlotTable
+from llm.step import AdapterWeights, Floats, SampleRequest, SlotTable
 
 Logits = TypeVar("Logits")
 Logits_co = TypeVar("Logits_co", covariant=True)
@@ -34,8 +34,12 @@ class Backend(Protocol[Logits]):
     cache_layout: CacheLayout
     runs_ahead: bool  # A batch may start before `sample` is read, with PENDING for its tokens.
     is_batch_invariant: bool  # No bit of a token's logits depends on what shares its step.
+    swaps_adapters: bool  # `load_adapters` may be called again, even while steps run.
     attention_break_even: float  # This many tokens of context double the cost of a token.
     short_limit: int | None  # With LongRoPE, the longest sequence that has the short factors.
+
+    def load_adapters(self, adapters: Sequence[Iterable[Any]]) -> list[AdapterWeights]:
+        """Takes each adapter's `Update`s. If at all, it is first called before any capture."""
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         """Makes the cache, once the memory that the weights leave is known."""

@@ -29,6 +29,7 @@ def draft_settings(settings: EngineSettings, model: str) -> EngineSettings:
         settings,
         model=model,
         quantization=settings.draft_quantization,
+        lora_modules=None,
         max_model_len=None,
         max_num_batched_tokens=DRAFT_STEP_TOKENS,
         # Its steps are all small enough for graphs, so a bypass would save no memory.

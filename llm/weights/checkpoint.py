@@ -25,6 +25,7 @@ class Checkpoint:
         self.folder = location.folder
         self.commit = location.snapshot.commit if location.snapshot else None
         self.gguf_file = location.gguf[0] if location.gguf else None  # Within the folder.
+        self.is_adapter = location.is_adapter
         if self.gguf_file:
             return
         self._safetensors = location.safetensors()
@@ -48,7 +49,12 @@ class Checkpoint:
         if not self.gguf_file:
             self._safetensors.open_weights()
 
+    def fetch_adapter(self) -> None:
+        self._location.fetch_adapter()
+
     def config(self) -> dict[str, Any]:
+        if self.is_adapter:
+            raise LoadError(f"{self.name} is a LoRA adapter, but a whole model is needed here")
         return self._source.config()
 
     def generation_config(self) -> dict[str, Any] | None:

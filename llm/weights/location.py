@@ -12,8 +12,8 @@ from llm.errors import LoadError
 from llm.weights.gguf_names import gguf_models, listed_quants
 from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
 from llm.weights.hub_cache import RepoCache
-from llm.weights.model_name import ModelName
-from llm.weights.safetensors_source import SMALL_FILES, SafetensorsSource
+from llm.weights.model_name import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelName
+from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE, SMALL_FILES, SafetensorsSource
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ _FILES_THAT_MATTER = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    ADAPTER_CONFIG,
 )
 
 
@@ -33,6 +34,12 @@ class Location:
     folder: Path
     gguf: list[str]  # The model's GGUF files within the folder. Empty for safetensors.
     snapshot: Snapshot | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is a LoRA adapter. One that lies beside a whole model is ignored."""
+        names = self.snapshot.names if self.snapshot else [x.name for x in self.folder.glob("*")]
+        return ADAPTER_CONFIG in names and not (self.gguf or {SINGLE_FILE, SHARD_INDEX} & {*names})
 
     def safetensors(self) -> SafetensorsSource:
         on_hub = self.snapshot.names if self.snapshot else ()
@@ -46,12 +53,18 @@ class Location:
         if self.snapshot:
             self.snapshot.fetch(self._weight_files())
 
+    def fetch_adapter(self) -> None:
+        if self.snapshot:
+            self.snapshot.fetch([ADAPTER_WEIGHTS])
+
     def is_fetched(self) -> bool:
         assert self.snapshot
         small = [] if self.gguf else [n for n in _FILES_THAT_MATTER if n in self.snapshot.names]
         return all((self.folder / name).is_file() for name in small + self._weight_files())
 
     def _weight_files(self) -> list[str]:
+        if self.is_adapter:
+            return [ADAPTER_WEIGHTS]
         return self.gguf or self.safetensors().weight_files()
 
 

@@ -10,6 +10,8 @@ from urllib.parse import unquote
 from llm.errors import LoadError
 from llm.weights.gguf_names import choose_gguf, default_gguf, gguf_models, splits_of
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _GGUF_MAGIC = b"GGUF"
 # A repository's page, one of its files, or Ollama's name for it.
 _LINK = re.compile(
@@ -43,7 +45,7 @@ class ModelName(NamedTuple):
         models = gguf_models(names)
         if not self.quant:
             has_safetensors = any(n.endswith(".safetensors") and "/" not in n for n in names)
-            if not models or (has_safetensors and "config.json" in names):
+            if not models or (has_safetensors and {"config.json", ADAPTER_CONFIG} & {*names}):
                 return []
             if not self.path:
                 return splits_of(default_gguf(models))
@@ -56,7 +58,9 @@ class ModelName(NamedTuple):
             if self.path.is_dir():
                 paths = (*self.path.glob("*"), *self.path.glob("*/*"))
                 names = {path.relative_to(self.path).as_posix() for path in paths}
-                if not ((gguf := self.gguf_among(names)) or "config.json" in names):
+                if not (
+                    (gguf := self.gguf_among(names)) or names & {"config.json", ADAPTER_CONFIG}
+                ):
                     raise LoadError(
                         f"{self.place} has no config.json, and no GGUF file in it or one level down"
                     )

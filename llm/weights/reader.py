@@ -57,6 +57,23 @@ def read_weights(weights: DeclaredWeights, checkpoint: Checkpoint, store: Weight
     reader.read(checkpoint, store)
 
 
+def read_stored_parts(
+    weights: DeclaredWeights, checkpoint: Checkpoint, matrix: Matrix
+) -> list[StoredPart]:
+    """Reads one matrix that is no stack again, in the form that its file has."""
+    return _Reader(weights, checkpoint.tensor_names() or ()).stored_parts(checkpoint, matrix)
+
+
+def without_root(name: str) -> str:
+    """A name in a transformers model, as the weight specs have it."""
+    for root in sorted(_ROOTS, key=len, reverse=True):
+        if name == _ROOTS[root] + OUTPUT_MATRIX:
+            return OUTPUT_MATRIX
+        if name.startswith(root):
+            return name.removeprefix(root)
+    return name
+
+
 class _Reader:
     """Matches the declared weights with a checkpoint's tensor names."""
 
@@ -85,6 +102,10 @@ class _Reader:
             matrix.data = store.matrix(matrix, self._stack(checkpoint, matrix))
         if shares:
             weights.head.data = weights.embedding.data
+
+    def stored_parts(self, checkpoint: Checkpoint, matrix: Matrix) -> list[StoredPart]:
+        is_shared = matrix is self._weights.head and self._shares_embedding
+        return next(self._stack(checkpoint, self._weights.embedding if is_shared else matrix))
 
     def refuse_mismatch(self) -> None:
         required = [self._full_name(each.name) for each in self._weights.vectors if each.name]

@@ -72,6 +72,7 @@ class Matrix:
     is_gated: bool = False  # Its outputs are the gates and then the ups.
     role: Role = "plain"
     data: Any = field(default=None, repr=False)  # Set at load, in the back end's own form.
+    adapters: Any = field(default=None, repr=False)  # Likewise, if an adapter changes it.
 
     @property
     def active_weights(self) -> int:

@@ -148,6 +148,11 @@ def _portable(settings: ModelSettings) -> ModelSettings:
         for name, path in (places | {"chat_template": settings.chat_template}).items()
         if path and os.path.exists(path)  # noqa: PTH110 - Path would raise on a template's text.
     }
+    if adapters := settings.lora_modules:
+        changes["lora_modules"] = {
+            name: str(Path(path).absolute()) if os.path.exists(path) else path  # noqa: PTH110
+            for name, path in adapters.items()
+        }
     # This folder need not exist yet. Each replica expands a ~ to its own user's home.
     if (folder := settings.prompt_cache_dir) and not folder.startswith("~"):
         changes["prompt_cache_dir"] = str(Path(folder).absolute())

@@ -26,7 +26,7 @@ class Mark(NamedTuple):
 
 def marks_of(request: Request) -> list[Mark]:
     """The last few prefixes, and ever sparser ones before them, shortest first."""
-    running = hashlib.blake2b(request.cache_scope.encode(), digest_size=8)
+    running = hashlib.blake2b((request.adapter + request.cache_scope).encode(), digest_size=8)
     prefixes, size = [], 0
     for part in _parts(request):
         for start in range(0, len(part), _PIECE_BYTES):

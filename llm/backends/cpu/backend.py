@@ -1,9 +1,10 @@
 """Runs a model on the C kernels: one call for each kernel, or one for a whole captured graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 
+from llm.backends.cpu.adapters import AdapterPacker
 from llm.backends.cpu.context import KernelContext
 from llm.backends.cpu.library import Call, CallList, KernelLibrary
 from llm.backends.cpu.ops import KERNELS
@@ -24,8 +25,9 @@ from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
 from llm.runner.sampling.logprobs import ScoreRequest, Scores
-from llm.step import Floats, SampleRequest, SlotTable
+from llm.step import AdapterWeights, Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.lora.updates import Update, adaptable
 from llm.weights.reader import read_weights
 from llm.weights.specs import Matrix
 
@@ -77,7 +79,7 @@ class CpuBackend:
     kernels = KERNELS
     graphs = GraphSupport(kind="separate")
     runs_ahead = False
-    is_batch_invariant = True
+    is_batch_invariant = swaps_adapters = True
     lock = DEVICE_LOCKS["cpu"]
 
     def __init__(
@@ -105,6 +107,10 @@ class CpuBackend:
         has_integers = not kept[0].has_floats if kept else bits < 16
         cost = _INT8_COST if has_integers else 1
         self.attention_break_even = decoder.attention_break_even * cost
+
+    def load_adapters(self, adapters: Sequence[Iterable[Update]]) -> list[AdapterWeights]:
+        packer = AdapterPacker(adaptable(self._decoder.weights), self._library, self._pool)
+        return list(map(packer.pack, adapters))
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         self._state = SharedState(

@@ -6,7 +6,7 @@ from typing import Any
 from llm.backends.cpu.library import Call, KernelLibrary
 from llm.backends.cpu.memory import round_up
 from llm.backends.cpu.state import SharedState
-from llm.backends.cpu.workspace import Buffer, RowSet, Workspace
+from llm.backends.cpu.workspace import Allocation, Buffer, RowSet, Workspace
 from llm.ops.table import ForwardContext, OpTable
 from llm.step import Floats
 
@@ -33,6 +33,8 @@ class KernelContext(ForwardContext):
         self.workspace = Workspace()
         self.token_rows = RowSet(tokens, state.token_count_address)
         self.logit_rows = RowSet(min(tokens, state.slots.max_logits), state.logit_count_address)
+        self.adapter_rows: dict[RowSet, Any] = {}  # See lora.py.
+        self.shrunk: Allocation | None = None
         self._library = library
         self._emit = emit
 

@@ -10,7 +10,7 @@ Memory = NDArray[np.uint8]
 
 HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -40,5 +40,5 @@ class Arena:
     def take(self, size: int) -> Memory:
         if size > len(self._rest):
             self._rest = reserve(max(size, _ARENA_BYTES))
-        piece, self._rest = self._rest[:size], self._rest[round_up(size, _CACHE_LINE) :]
+        piece, self._rest = self._rest[:size], self._rest[round_up(size, CACHE_LINE) :]
         return piece

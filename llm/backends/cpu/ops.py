@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, get_args
 
 from llm.backends.cpu.context import KernelContext
+from llm.backends.cpu.lora import shrink
 from llm.backends.cpu.packing import PackedMatrix
 from llm.backends.cpu.workspace import Allocation, Buffer, RowSet
 from llm.ops import activation, attention, conv, linear, moe, norm, rope, rows, scan
@@ -88,6 +89,8 @@ def _matmul(
     **options: Any,
 ) -> Buffer:
     x = context.as_operands(x)
+    if packed.adapter_index is not None:
+        options["adaptation"] = shrink(context, x, packed.adapter_index)
     if packed.has_integers:
         quantized = (context.coded if packed.coding else context.quantized)(x.width, x.rows)
         context.call("quantize", input=x, output=quantized, matrix=packed.address)

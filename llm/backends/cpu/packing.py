@@ -41,6 +41,8 @@ class PackedMatrix:
         self.bits = form if isinstance(form, int) else form.format.codes.bits
         self.has_integers = not self.coding.format.has_floats if self.coding else self.bits < 16
         self.outputs = spec.outputs // 2 if spec.is_gated else spec.outputs
+        self.is_gated = spec.is_gated
+        self.adapter_index: int | None = None  # Set if the model is served with adapters.
         self._library = library
         self._struct = struct = library.structs.Matrix(
             inputs=spec.inputs, outputs=self.outputs, bits=self.bits, is_gated=spec.is_gated
@@ -71,7 +73,7 @@ class PackedMatrix:
         else:
             self._pack(index, one, dense_linear(parts, torch.bfloat16).weight, pool)
         if (bias := joined_bias(parts)) is not None:
-            ordered = self._in_panel_order(bias.float().numpy())
+            ordered = self.in_panel_order(bias.float().numpy())
             if self._biases is None:
                 self._biases = np.zeros((len(self._panels), len(ordered)), np.float32)
                 self._struct.bias = self._biases.ctypes.data
@@ -112,8 +114,9 @@ class PackedMatrix:
             self._struct.input_orders = self._input_orders.ctypes.data
         self._input_orders[index] = order.numpy()
 
-    def _in_panel_order(self, bias: Floats) -> Floats:
-        sections = bias.reshape(-1, self.outputs)
+    def in_panel_order(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Takes a value for each row of the unpacked matrix. Padding gets zeros."""
+        sections = values.reshape(-1, self.outputs)
         run = self._library.layout.panel // len(sections)
         padded = np.pad(sections, ((0, 0), (0, -self.outputs % run)))
         return padded.reshape(len(sections), -1, run).transpose(1, 0, 2).flatten()

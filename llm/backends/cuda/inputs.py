@@ -30,6 +30,7 @@ class BatchInputs(NamedTuple):
     token_slots: Tensor
     positions: Tensor
     is_long: Tensor
+    adapters: Tensor
     token_pages: Tensor  # Where `pages` lists the pages that its keys and values are written to.
     # For each token, if the model has recurrent layers:
     chunk_offsets: Tensor  # How many tokens of its chunk come before it.
@@ -58,6 +59,7 @@ class CudaContext(TensorContext):
             positions=batch.positions,
             is_long=batch.is_long,
             logit_rows=batch.logit_rows,
+            adapters=batch.adapters,
         )
         super().__init__(kernels, inputs)
         self.batch = batch
@@ -109,6 +111,7 @@ class InputBuffer:
             "token_slots": layout.token_slots,
             "positions": layout.positions,
             "is_long": layout.is_long,
+            "adapters": layout.adapters,
             "token_pages": np.repeat(chunk_pages, layout.lengths) + pages_before,
             "logit_rows": layout.logit_rows,
             "tiles": _tiles(layout, chunk_pages, self._tile_tokens(tokens)),
@@ -144,7 +147,7 @@ class InputBuffer:
         tiles = min(tokens, tokens // self._tile_tokens(tokens) + self._slots.count)
         sizes = {
             **dict.fromkeys(["tokens", "token_slots", "positions"], tokens),
-            **dict.fromkeys(["is_long", "token_pages"], tokens),
+            **dict.fromkeys(["is_long", "adapters", "token_pages"], tokens),
             **dict.fromkeys(["chunk_offsets", "sources", "targets"], recurrent_tokens),
             **dict.fromkeys(["chunk_firsts", "chunk_lengths"], chunks),
             "logit_rows": min(tokens, self._slots.max_logits),

@@ -83,7 +83,7 @@ class StaticBackend(DecoderBackend):
             build(self._cache, pages, positions, window=group.window, dtype=self._dtype)
             for group, pages in zip(self.cache_layout.groups, inputs.groups, strict=True)
         ]
-        context = StaticContext(inputs.tokens, attentions)
+        context = StaticContext(self.kernels, inputs.tokens, attentions)
         logits = self._decoder.forward(context, partial(self._launch_layer, run))
         self._logits.index_copy_(0, inputs.logit_targets, logits)
 

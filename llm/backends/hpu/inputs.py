@@ -43,6 +43,7 @@ class InputPacker:
             padded(layout.tokens, bucket.tokens, 0),
             padded(layout.positions, bucket.tokens, self._slots.max_model_len),
             padded(layout.is_long, bucket.tokens, 0),
+            padded(layout.adapters, bucket.tokens, 0),
             padded(layout.logit_rows, _logit_count(bucket), 0),
             padded(logit_targets, _logit_count(bucket), self._slots.max_logits),
         ]
@@ -51,12 +52,12 @@ class InputPacker:
         return np.concatenate(fields)
 
     def unpack(self, packed: Tensor, bucket: Bucket) -> StaticInputs:
-        sizes = [bucket.tokens] * 3 + [_logit_count(bucket)] * 2
+        sizes = [bucket.tokens] * 4 + [_logit_count(bucket)] * 2
         for group in self._groups:
             count = _listed_count(group, bucket)
             sizes += [group.entry_pages * bucket.tokens, group.entry_pages * count, count, count]
         fields = (field.long() for field in packed.split_with_sizes(sizes))
-        tokens, positions, is_long, logit_rows, logit_targets = islice(fields, 5)
+        tokens, positions, is_long, adapters, logit_rows, logit_targets = islice(fields, 6)
         groups = []
         for group in self._groups:
             written, listed, starts, owners = islice(fields, 4)
@@ -69,7 +70,11 @@ class InputPacker:
                 )
             )
         inputs = TokenInputs(
-            tokens=tokens, positions=positions, is_long=is_long, logit_rows=logit_rows
+            tokens=tokens,
+            positions=positions,
+            is_long=is_long,
+            logit_rows=logit_rows,
+            adapters=adapters,
         )
         return StaticInputs(tokens=inputs, logit_targets=logit_targets, groups=groups)
 

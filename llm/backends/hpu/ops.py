@@ -16,8 +16,10 @@ KERNELS = OpTable(definitions="static")
 
 
 class StaticContext(TensorContext):
-    def __init__(self, inputs: TokenInputs, attentions: list[GroupAttention]) -> None:
-        super().__init__(KERNELS, inputs)
+    def __init__(
+        self, kernels: OpTable, inputs: TokenInputs, attentions: list[GroupAttention]
+    ) -> None:
+        super().__init__(kernels, inputs)
         self.attentions = attentions  # One for each cache group.
 
 

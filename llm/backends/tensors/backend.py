@@ -1,13 +1,14 @@
 """The base of the back ends written in torch: the cache and sampling, on any device."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from llm.backends.device import Device, Recording
+from llm.backends.tensors.adapters import join_adapters, with_adapters
 from llm.backends.tensors.layout import TokenLayout
 from llm.backends.tensors.sampler import Sampler, StepLogits
 from llm.backends.tensors.weights import TensorStore
@@ -20,8 +21,9 @@ from llm.ops.table import OpTable
 from llm.runner.backend import Graph
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
-from llm.step import PAGE_TOKENS, Floats, SampleRequest, SlotTable
+from llm.step import PAGE_TOKENS, AdapterWeights, Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.lora.updates import Update
 from llm.weights.reader import read_weights
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ class TensorBackend:
     name: str
     kernels = OpTable(definitions="all")
     graphs = GraphSupport()
-    runs_ahead = is_batch_invariant = False
+    runs_ahead = is_batch_invariant = swaps_adapters = False
     short_limit: int | None = None
 
     def __init__(self, device: Device, states: list[State], dtype: torch.dtype) -> None:
@@ -58,6 +60,10 @@ class TensorBackend:
         self._device = device
         self._dtype = dtype
         self.cache_layout = CacheLayout(states, self._kv_bytes)
+
+    def load_adapters(self, adapters: Sequence[Iterable[Update]]) -> list[AdapterWeights]:
+        self.kernels = with_adapters(self.kernels)
+        return join_adapters(adapters, self._device, self._dtype)
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         self._slots = slots
@@ -109,6 +115,7 @@ class TensorBackend:
             positions=upload(layout.positions),
             is_long=upload(layout.is_long),
             logit_rows=upload(layout.logit_rows),
+            adapters=upload(layout.adapters),
         )
         return EagerContext(
             self.kernels,

@@ -32,6 +32,7 @@ class TokenLayout:
         self.firsts = ends - self.lengths  # Among the batch's tokens.
         self.token_slots = np.repeat(self.slots, self.lengths)
         self.is_long = np.repeat(is_long, self.lengths)
+        self.adapters = slots.adapters[self.token_slots]
         self.positions = runs(self.starts, self.lengths)
         self.tokens = slots.tokens[self.token_slots, self.positions]
         self.logit_rows = runs(ends - logits, logits)

@@ -15,7 +15,7 @@ from llm.weights.gguf.tokenizer import build_tokenizer
 from llm.weights.quantized import Weight
 
 _NOT_MODELS = {
-    "adapter": "a LoRA adapter, which is not supported; merge it into its model",
+    "adapter": "a LoRA adapter in GGUF, which is not supported; give --lora-modules PEFT's files",
     "mmproj": "a multimodal projector (mmproj); give the model's own file",
     "imatrix": "an importance matrix; give the model's own file",
 }

@@ -90,7 +90,8 @@ INLINE void multiply_rows(const Matmul *matmul, const Slice *slice, int row, int
 }
 
 INLINE void finish_rows(const Matmul *matmul, int matrix, int panel, int first, int rows,
-                        const float *sums, Finish finish) {
+                        float *sums, Finish finish) {
+    if (matmul->adaptation.adapters) expand_rows(&matmul->adaptation, panel, first, rows, sums);
     const float *bias = matmul->matrix->bias;
     if (bias) bias += ((size_t)matrix * panel_count(matmul->matrix) + panel) * PANEL;
     for (int row = 0; row < rows; row++, sums += PANEL) {

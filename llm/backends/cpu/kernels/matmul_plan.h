@@ -5,6 +5,7 @@
 // have a task of its own, with the same bits.
 #pragma once
 
+#include "lora.h"
 #include "matrix.h"
 #include "nonlinear.h"
 
@@ -24,6 +25,7 @@ STRUCT(Matmul,
     int32_t threads;
     float scale, soft_cap;
     Nonlinearity function;
+    Adaptation adaptation;  // All zero in a model without adapters.
     // Where a panel's slices have a task each: their sums, and how many of them are done.
     float *partials;  // [panel][slice][row][PANEL]
     int64_t partials_bytes;
