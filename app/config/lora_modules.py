@@ -9,8 +9,8 @@ from pool.settings import ANY_NAME
 
 
 class _Module(Struct, forbid_unknown_fields=True):
-    name: str
-    path: str
+    name: str = ""
+    path: str = ""
     base_model_name: str | None = None  # In vLLM it is only a label.
 
 
@@ -31,7 +31,7 @@ def _modules(value: Any) -> list[_Module]:
     if isinstance(value, list):
         return [module for entry in value for module in _modules(entry)]
     if isinstance(value, dict):
-        if {"name", "path"} <= value.keys():
+        if value.keys() & {"name", "path"}:
             return [msgspec.convert(value, _Module)]
         return [_Module(*pair) for pair in msgspec.convert(value, dict[str, str]).items()]
     text = msgspec.convert(value, str).strip()

@@ -36,7 +36,7 @@ _EXTENSIONS = {
     "MessageTokensCount": {"context_management"},
     "RawMessageDeltaEvent": {"context_management"},
     # Anthropic's clients get their own fields beside OpenAI's.
-    "Model": {"max_model_len", "type", "display_name", "created_at", "lifecycle"}
+    "Model": {"max_model_len", "parent", "type", "display_name", "created_at", "lifecycle"}
     | {"max_input_tokens", "max_tokens"},
     "Response": {"store"},
     "ResponseErrorEvent": {"error"},

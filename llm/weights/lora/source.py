@@ -115,4 +115,6 @@ def _module(name: str, tensors: dict[str, Tensor], config: LoraConfig) -> LoraMo
         )
     if magnitudes is not None and magnitudes.shape != (len(up),):
         raise LoadError(f"{name} has {list(magnitudes.shape)} magnitudes for {len(up)} outputs")
-    return LoraModule(down=down, up=up, scale=config.scale_of(name), magnitudes=magnitudes)
+    if not (up.float() * (scale := config.scale_of(name))).isfinite().all():
+        raise LoadError(f"the scale of {name}, {scale:g}, is too large")
+    return LoraModule(down=down, up=up, scale=scale, magnitudes=magnitudes)
