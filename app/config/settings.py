@@ -9,6 +9,11 @@ from msgspec import Meta
 from llm.settings import Bytes, Count, Name, Positive, about
 from pool.settings import ModelSettings
 
+# The names are vLLM's, and the numbers llama.cpp's.
+LogLevel = Literal[
+    "trace", "debug", "info", "warn", "warning", "error", "critical", "0", "1", "2", "3", "4", "5"
+]
+
 
 class Settings(ModelSettings, frozen=True, kw_only=True):
     host: Annotated[Name, about("The address to listen on.")] = "127.0.0.1"
@@ -36,7 +41,7 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         tuple[Name, ...], about("Keys that clients must bring, separated by commas.")
     ] = ()
     api_key_file: Annotated[
-        Name | None, about("A file with a name, a space and a key on each line.")
+        Name | None, about("A file with a name, a key and any limits on each line.")
     ] = None
     allowed_origins: Annotated[
         tuple[Name, ...],
@@ -54,6 +59,18 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         ),
     ] = None
     log_format: Annotated[Literal["text", "json"], about("How log lines are written.")] = "text"
+    log_level: Annotated[
+        LogLevel,
+        about(
+            "The least serious lines that are logged.",
+            "uvicorn_log_level",
+            "log_verbosity",
+            "verbosity",
+        ),
+    ] = "info"
+    otlp_traces_endpoint: Annotated[
+        Name | None, about("An OpenTelemetry collector, which gets a span for each request.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -96,4 +113,8 @@ def _option(field: msgspec.structs.FieldInfo) -> Option:
     )
 
 
-OPTIONS = [_option(field) for field in msgspec.structs.fields(Settings)]
+def options_of(settings: type[msgspec.Struct]) -> list[Option]:
+    return [_option(field) for field in msgspec.structs.fields(settings)]
+
+
+OPTIONS = options_of(Settings)

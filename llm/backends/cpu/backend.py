@@ -79,7 +79,7 @@ class CpuBackend:
     kernels = KERNELS
     graphs = GraphSupport(kind="separate")
     runs_ahead = False
-    is_batch_invariant = swaps_adapters = True
+    stops_early = is_batch_invariant = swaps_adapters = True
     lock = DEVICE_LOCKS["cpu"]
 
     def __init__(
