@@ -37,7 +37,9 @@ class ModelService(Protocol):
 
 
 class ServedModel(ModelService, Protocol):
-    source: object  # Changes when it has been loaded again.
+    @property
+    def source(self) -> object:
+        """Changes when it, or an adapter of it, has been loaded again."""
 
 
 class Models(Protocol):

@@ -23,7 +23,8 @@ class JoinedAdapters(NamedTuple):
 @op
 def adapt(context: TensorContext, x: Tensor, matrix: Matrix, products: Tensor) -> Tensor:
     """Takes the products of `x` and the matrix, with any bias. DoRA's gains spare that bias."""
-    down, up, owners, gains = matrix.adapters
+    joined: JoinedAdapters = matrix.adapters
+    down, up, owners, gains = joined
     handles = context.row_adapters
     shrunk = torch.where(handles[:, None] == owners, functional.linear(x, down), 0)
     adapted = products + functional.linear(shrunk, up)

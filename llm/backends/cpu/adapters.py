@@ -97,7 +97,7 @@ def _in_panel_order(rows: Tensor, piece: PackedMatrix) -> Tensor:
 
 def _bands(halves: Tensor) -> tuple[Tensor, int]:
     """For each half of a panel, where its nonzero columns start; and the width that holds any's."""
-    is_used = halves.any(dim=1).unflatten(1, (-1, 2)).any(dim=2)  # [half, pair]
+    is_used = halves.any(dim=1).view(len(halves), -1, 2).any(dim=2)  # [half, pair]
     pairs = torch.arange(count := is_used.shape[1])
     firsts = torch.where(is_used, pairs, count).amin(dim=1)
     ends = torch.where(is_used, pairs + 1, 0).amax(dim=1)

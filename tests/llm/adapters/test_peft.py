@@ -89,7 +89,7 @@ def test_a_gguf_file_whose_fused_parts_differ_in_type_takes_adapters(tmp_path):
 
 
 def test_an_adapter_fits_a_gguf_file_whose_converter_split_and_reordered_its_modules(tmp_path):
-    config = VARIANTS["granite_4"] | BLOCK_SHAPE | {"shared_intermediate_size": 64}
+    config = VARIANTS["granite_4_moe"] | BLOCK_SHAPE | {"shared_intermediate_size": 64}
     config |= {"mamba_n_heads": 8, "mamba_d_head": 16, "edit": exact_in_q8_0}
     base = make_small(tmp_path / "base", **config)
     file = write_model(tmp_path / "model.gguf", *convert(base), "Q8_0")
