@@ -12,6 +12,7 @@ from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.step import OWN_ADAPTER
 from tests.support.adapters import make_adapter
+from tests.support.engine import Harness
 from tests.support.families import VARIANTS
 from tests.support.hub import REPO, go_offline, serving_hub
 from tests.support.models import edit_json, make_small
@@ -133,3 +134,17 @@ def test_an_adapter_whose_base_is_unknown_says_what_to_do(folder, name, cause):
     edit_json(folder / CONFIG, base_model_name_or_path=name)
     with pytest.raises(LoadError, match=f"{cause}.*--lora-modules"):
         loader(folder)
+
+
+def test_adapters_count_among_the_weights_in_the_ledger(base, adapters, monkeypatch):
+    alone = loader(base).reserve(1).need.weights
+    parameters = sum(x.numel() for x in load_file(f"{adapters['plain']}/{WEIGHTS}").values())
+    assert loader(base, adapters["plain"]).reserve(1).need.weights == alone + 2 * parameters
+    model = Harness(base, lora_modules={"a": adapters["plain"]}, threads=1).model
+    model.use_adapters(model.load_adapters(adapters))
+    held = sum(adapter.weights.nbytes for adapter in model.jobs.adapters.values())
+    assert model.account.need.weights == alone + held
+    monkeypatch.setattr(Device, "free_memory", lambda _: 1000)
+    assert model.load_adapters(adapters) == model.jobs.adapters
+    with pytest.raises(LoadError, match="the new adapters need"):
+        model.load_adapters({"another": adapters["plain"]})
