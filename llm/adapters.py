@@ -59,7 +59,7 @@ class AdapterLoader:
     def reload(
         self, paths: Mapping[str, str], backend: Backend[Any], present: Mapping[str, Adapter]
     ) -> dict[str, Adapter]:
-        """Keeps each of the `present` adapters that is unchanged, and loads the rest beside them."""
+        """Keeps the `present` adapters that are unchanged, and loads the rest beside them."""
         checked = self._check_all(paths)
         digests = {adapter.digest for adapter in present.values()}
         new = {name: each for name, each in checked.items() if each.digest not in digests}
