@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llm.backends.device import Device
 from llm.errors import LoadError
 from llm.hardware import format_size
-from llm.layers.decoder import Decoder
+from llm.layers.network import Network
 from llm.memory.ledger import Ledger
 from llm.runner.backend import Backend
 from llm.step import OWN_ADAPTER, Adapter
@@ -39,12 +39,14 @@ class AdapterLoader:
         *,
         own: Checkpoint | None,
         base: Checkpoint,
-        decoder: Decoder | None,
+        decoder: Network | None,
         device: Device,
         ledger: Ledger,
     ) -> None:
         if not decoder:
             raise LoadError("this model runs on the transformers back end, which has no LoRA")
+        if not decoder.weights.head:
+            raise LoadError("only a model that generates text can have LoRA adapters")
         self._own = own
         self._base = base
         self._weights = decoder.weights

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from app.cli.api_client import RemoteError
+from app.cli.batch import command as batch
 from app.cli.bench import command as bench
 from app.cli.chat import command as chat
 from app.cli.check import check
@@ -54,6 +55,11 @@ def build_parser() -> argparse.ArgumentParser:
             "for a GGUF or quantized model the torch back end. Exits with 3 on a mismatch, or 1 "
             "if it could not run. The HTTP and queue options have no effect here.",
             allow_abbrev=False,
+        )
+    )
+    batch.add_flags(
+        commands.add_parser(
+            "batch", help="Answer a file of requests in OpenAI's batch format.", allow_abbrev=False
         )
     )
     chat.add_flags(
@@ -105,8 +111,12 @@ def _run(flags: argparse.Namespace) -> int:
     choose_gaudi_mode(os.environ)
     given = read_environment(os.environ) | read_flags(flags)
     set_up_logs(given.get("log_format", "text"), given.get("log_level", "info"))
+    if flags.command == "batch" and flags.url is not None:
+        return batch.run_on_url(flags)
     config = LiveConfig(partial(resolve_config, flags, os.environ))
     set_up_logs(config.first.settings.log_format, config.first.settings.log_level)
+    if flags.command == "batch":
+        return batch.run_on_models(flags, config)
     if flags.command == "check":
         verdicts = list(map(check, config.first.models.values()))
         return 0 if all(verdicts) else MISMATCH

@@ -26,6 +26,9 @@ _FILES_THAT_MATTER = (
     "tokenizer_config.json",
     "chat_template.jinja",
     ADAPTER_CONFIG,
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
 )
 
 

@@ -81,7 +81,8 @@ def _module_name(part: Part) -> str:
 
 
 def _vocabulary_matrices(weights: DeclaredWeights) -> dict[str, Matrix]:
-    return {_module_name(each.layouts[0][0]): each for each in (weights.embedding, weights.head)}
+    matrices = filter(None, (weights.embedding, weights.head))
+    return {_module_name(each.layouts[0][0]): each for each in matrices}
 
 
 def _adapted_layout(matrix: Matrix, adapter: StoredAdapter) -> tuple[Part, ...]:
