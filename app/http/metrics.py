@@ -37,7 +37,8 @@ class Metrics:
         self._requests = self._counter("http_requests", "Requests ended.", "route", "status")
         self._key_requests = self._counter("key_requests", "By API key.", "key", "model_name")
         self._key_tokens = self._counter("key_tokens", "By API key.", "key", "model_name", "kind")
-        for name in state.catalog.models:  # So that a rate can start from zero.
+        # So that a rate can start from zero.
+        for name in [*state.catalog.models, *state.adapter_bases]:
             for histogram in self._histograms:
                 histogram.labels(name)
             for reason in _VLLM_REASONS.values():

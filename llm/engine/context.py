@@ -76,7 +76,7 @@ class ExecutionContext:
     def begin(self, job: Job) -> None:
         self.job = job
         scores_prompt = job.prompt_logprobs is not None
-        self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope)
+        self.sequence.reset(job.prompt, scores_prompt, job.max_tokens, job.cache_scope, job.adapter)
         if job.media:
             self.sequence.add_media(job.media)
         self.sequence.tenant, self.sequence.priority = job.tenant, job.priority

@@ -10,7 +10,7 @@ from llm.frontend.grammar.compiler import Grammar
 from llm.frontend.pooled_output import PooledOutput
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.media import Media
-from llm.step import Tokens
+from llm.step import Adapter, Tokens
 
 
 class LogitBias:
@@ -35,6 +35,7 @@ class Job:
     choice: int = 0  # Its index among all the request's choices.
     sibling: int = 0  # Its index among the choices for its prompt.
     min_tokens: int = 0
+    adapter: Adapter | None = None
     cache_scope: str = ""
     tenant: str = ""
     priority: int = 0

@@ -31,7 +31,7 @@ from llm.frontend.text.template import ChatTemplate
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.frontend.truncation import encode_truncated, prompt_limit
 from llm.media import Media
-from llm.step import BANNED_LOGIT
+from llm.step import BANNED_LOGIT, Adapter
 
 # Below this, dividing by the temperature loses the logits' precision.
 _GREEDY_BELOW = 1e-5
@@ -72,6 +72,7 @@ class JobFactory:
         self.images = images
         self.encoder = encoder
         self.vocabulary = vocabulary
+        self.adapters: dict[str, Adapter] = {}  # By name. A reload replaces it as a whole.
         self.max_model_len = max_model_len
         self._max_reply_tokens = min(
             max_reply_tokens or max_model_len, defaults.max_new_tokens or max_model_len
@@ -95,7 +96,7 @@ class JobFactory:
         if request.logprobs is not None or request.prompt_logprobs is not None:
             self.vocabulary.trie()
         request = with_template_variables(request, self._template_defaults)
-        shared = self._sampling(request)
+        shared = self._sampling(request) | {"adapter": self._adapter(request.adapter)}
         seeds = random.Random(request.fallback_seed)
         pending, last_source, grammar = [], None, None
         for prompt in request.prompts:
@@ -108,6 +109,12 @@ class JobFactory:
             pending = self._with_echoes(pending, request.prompts)
         _refuse_huge_echo([each.job for each in pending], request.n)
         return pending
+
+    def _adapter(self, name: str) -> Adapter | None:
+        adapter = self.adapters.get(name)
+        if name and not adapter:  # A reload has removed it since the request came.
+            raise RequestError(f"The adapter {name!r} is not served.", "model", "model_not_found")
+        return adapter
 
     def _sampling(self, request: Request) -> dict[str, Any]:
         """Returns the job's fields that are the same for every prompt. All jobs share them."""

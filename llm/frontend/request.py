@@ -149,6 +149,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt, numbered prompt after prompt."""
 
     prompts: tuple[Prompt, ...]
+    adapter: str = ""  # The name of one of the model's LoRA adapters, if it is to be used.
     pooling: Pooling | None = None
     n: int = 1
     sampling: Sampling = Sampling()

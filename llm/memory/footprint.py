@@ -50,11 +50,12 @@ class Estimate:
     draft: Footprint | None
     slots: int
     context: int  # Unless the settings name one.
+    adapter_bytes: int = 0
 
     def need(self, settings: EngineSettings) -> Need:
         context = settings.max_model_len or self.context
         step_tokens = min(settings.max_num_batched_tokens, self.slots * context)
-        weights = self.model.weights[settings.quantization]
+        weights = self.model.weights[settings.quantization] + self.adapter_bytes
         buffers = self.model.buffers(self.slots, step_tokens)
         if draft := self.draft:
             weights += draft.weights[settings.draft_quantization]
@@ -66,7 +67,7 @@ class Estimate:
             context=context,
             draft_layout=draft.layout if draft else None,
         )
-        return Need(weights=weights, buffers=buffers, cache=cache)
+        return Need(weights=weights, buffers=buffers, cache=cache, adapters=self.adapter_bytes)
 
 
 def footprint_of(

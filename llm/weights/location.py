@@ -19,8 +19,8 @@ from llm.weights.gguf_names import (
 )
 from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
 from llm.weights.hub_cache import RepoCache
-from llm.weights.model_name import ModelName
-from llm.weights.safetensors_source import SMALL_FILES, SafetensorsSource
+from llm.weights.model_name import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelName
+from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE, SMALL_FILES, SafetensorsSource
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ _FILES_THAT_MATTER = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    ADAPTER_CONFIG,
     "modules.json",
     "sentence_bert_config.json",
     "1_Pooling/config.json",
@@ -48,6 +49,12 @@ class Location:
     folder: Path
     gguf: list[str]  # The model's GGUF files within the folder. Empty for safetensors.
     snapshot: Snapshot | None = None
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is a LoRA adapter. One that lies beside a whole model is ignored."""
+        names = self.snapshot.names if self.snapshot else [x.name for x in self.folder.glob("*")]
+        return ADAPTER_CONFIG in names and not (self.gguf or {SINGLE_FILE, SHARD_INDEX} & {*names})
 
     def safetensors(self) -> SafetensorsSource:
         on_hub = self.snapshot.names if self.snapshot else ()
@@ -67,6 +74,10 @@ class Location:
             return None
         names = self.snapshot.names if self.snapshot else (x.name for x in self.folder.glob("*"))
         return projector_for(self.gguf[0], names)
+
+    def fetch_adapter(self) -> None:
+        if self.snapshot:
+            self.snapshot.fetch([ADAPTER_WEIGHTS])
 
     def stored_bytes(self) -> int | None:
         """Of the weights' files. None if one is missing, which the load will report."""
@@ -92,6 +103,8 @@ class Location:
         return all((self.folder / name).is_file() for name in small + self._weight_files())
 
     def _weight_files(self) -> list[str]:
+        if self.is_adapter:
+            return [ADAPTER_WEIGHTS]
         return self.gguf or self.safetensors().weight_files()
 
 

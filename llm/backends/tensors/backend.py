@@ -1,7 +1,7 @@
 """The base of the back ends written in torch: the cache and sampling, on any device."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llm.backends.device import Device, Recording
+from llm.backends.tensors.adapters import join_adapters, with_adapters
 from llm.backends.tensors.layout import TokenLayout
 from llm.backends.tensors.sampler import Sampler, StepLogits
 from llm.backends.tensors.weights import TensorStore
@@ -21,8 +22,9 @@ from llm.ops.table import OpTable
 from llm.runner.backend import Graph
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
-from llm.step import PAGE_TOKENS, Floats, SampleRequest, SlotTable
+from llm.step import PAGE_TOKENS, AdapterWeights, Floats, SampleRequest, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.lora.updates import Update
 from llm.weights.reader import read_weights
 
 log = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ class TensorBackend:
     name: str
     kernels = OpTable(definitions="all")
     graphs = GraphSupport()
-    runs_ahead = stops_early = is_batch_invariant = False
+    runs_ahead = stops_early = is_batch_invariant = swaps_adapters = False
     short_limit: int | None = None
 
     def __init__(self, device: Device, states: list[State], dtype: torch.dtype) -> None:
@@ -64,6 +66,10 @@ class TensorBackend:
         self._device = device
         self._dtype = dtype
         self.cache_layout = CacheLayout(states, partial(kv_bytes, dtype))
+
+    def load_adapters(self, adapters: Sequence[Iterable[Update]]) -> list[AdapterWeights]:
+        self.kernels = with_adapters(self.kernels)
+        return join_adapters(adapters, self._device, self._dtype)
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         self._slots = slots
@@ -111,6 +117,7 @@ class TensorBackend:
             positions=upload(layout.positions),
             is_long=upload(layout.is_long),
             logit_rows=upload(layout.logit_rows),
+            adapters=upload(layout.adapters),
         )
         return EagerContext(
             self.kernels,
