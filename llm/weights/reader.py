@@ -70,7 +70,7 @@ def read_weights(weights: DeclaredWeights, checkpoint: Tensors, store: WeightSto
 
 
 def read_stored_parts(
-    weights: DeclaredWeights, checkpoint: Checkpoint, matrix: Matrix
+    weights: DeclaredWeights, checkpoint: Tensors, matrix: Matrix
 ) -> list[StoredPart]:
     """Reads one matrix that is no stack again, in the form that its file has."""
     return _Reader(weights, checkpoint.tensor_names() or ()).stored_parts(checkpoint, matrix)
@@ -115,7 +115,7 @@ class _Reader:
         if shares and weights.head:
             weights.head.data = weights.embedding.data
 
-    def stored_parts(self, checkpoint: Checkpoint, matrix: Matrix) -> list[StoredPart]:
+    def stored_parts(self, checkpoint: Tensors, matrix: Matrix) -> list[StoredPart]:
         is_shared = matrix is self._weights.head and self._shares_embedding
         return next(self._stack(checkpoint, self._weights.embedding if is_shared else matrix))
 
