@@ -7,6 +7,9 @@ from llm.step import Chunk
 
 # A step with prompt tokens may take as long as this many steps without.
 DECODE_STEPS_PER_PROMPT_STEP = 12
+# A reader notices a longer pause. A model that is too slow for it gets a few of its steps instead.
+PAUSE_SECONDS = 0.12
+_FEWEST_DECODE_STEPS = 4
 # Smaller chunks would spend their time reading the weights.
 MIN_CHUNK_TOKENS = 48
 # Even when nobody else waits, since somebody may come.
@@ -27,7 +30,10 @@ class Pacer:
     @property
     def allowance(self) -> float:
         """The work for a step that others wait for."""
-        seconds = min(DECODE_STEPS_PER_PROMPT_STEP * self._decode_seconds, self.max_step_seconds)
+        pause = max(PAUSE_SECONDS, _FEWEST_DECODE_STEPS * self._decode_seconds)
+        seconds = min(
+            DECODE_STEPS_PER_PROMPT_STEP * self._decode_seconds, pause, self.max_step_seconds
+        )
         return seconds * self._work_per_second or 4 * MIN_CHUNK_TOKENS
 
     @property

@@ -3,11 +3,14 @@
 import pytest
 
 from benchmarks.endurance.answers import answers
+from benchmarks.endurance.body_cases import CONTEXT, cases
 from benchmarks.endurance.burst import burst
-from benchmarks.endurance.client import write_keys
+from benchmarks.endurance.client import KEYS, write_keys
 from benchmarks.endurance.reloads import reloads, write_config
 from benchmarks.endurance.soak import soak
+from benchmarks.endurance.team_soak import TeamSoak, write_team_config
 from benchmarks.harness import HOTSLOT, launched, serving
+from tests.support.models import make_checkpoint
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -37,3 +40,17 @@ async def test_answers_are_the_same_when_keys_share_the_steps(tiny, tmp_path):
     with serving(str(tiny), *flags) as server:
         lengths = [900, 10, 700, 33, 1, 640, 64, 300]
         assert await answers(server, lengths, spread_seconds=0.01) == {"same": len(lengths)}
+
+
+async def test_four_keys_with_large_bodies_and_reloads_lose_nothing(tmp_path):
+    model = str(make_checkpoint(tmp_path / "model", max_position_embeddings=CONTEXT))
+    large = [case for case in cases() if case.path == "/detokenize"]
+    write_team_config(config := tmp_path / "hotslot.toml", model)
+    with launched([HOTSLOT, "serve", "--config", str(config), "--port", "0"]) as server:
+        trial = TeamSoak(server.with_key(KEYS["light"]), config, model, reload_seconds=1)
+        verdicts, (settled, at_end), held = await trial.run(large, settling_seconds=2, seconds=2)
+    assert set(verdicts["heavy"]) == set(verdicts["light"]) == {"whole"}
+    assert set(verdicts["mixed"]) <= {"whole", "bad request", "left"}
+    assert set(verdicts["large"]) == set(verdicts["reloads"]) == {"as expected"}
+    assert held == 0
+    assert at_end < 1.1 * settled

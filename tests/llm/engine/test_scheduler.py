@@ -93,3 +93,11 @@ def test_the_pacer_learns_the_cost_and_counts_context():
     assert pacer.longest_chunk(0, pacer.allowance) == pytest.approx(500, abs=1)
     assert pacer.longest_chunk(5000, pacer.allowance) == pytest.approx(103, abs=1)
     assert pacer.longest_chunk(10**6, pacer.allowance) == MIN_CHUNK_TOKENS
+
+
+@pytest.mark.parametrize(("decode", "paced"), [(0.002, 0.024), (0.02, 0.12), (0.5, 2), (5, 10)])
+def test_a_stream_pauses_briefly_unless_its_model_is_slow(decode, paced):
+    pacer = Pacer(break_even=float("inf"))
+    pacer.observe([Chunk(0, 0, 1000, 0, True)], 1)
+    pacer.observe([Chunk(0, 1000, 1, 1, False)], decode)
+    assert pacer.allowance == pytest.approx(1000 * paced)
