@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import secrets
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -29,12 +30,14 @@ async def flood(
 ) -> Flooded:
     """Keeps `requests` open. With one key for both, they go first come, first served."""
     rng, heavy_starts = random.Random(0), list[float]()
+    salt = secrets.token_hex()  # No round finds the prompts of an earlier one in the cache.
     statuses: Counter[int] = Counter()
     waits: list[tuple[float, float]] = []
 
     async def ask(http: aiohttp.ClientSession, is_heavy: bool) -> None:
         text = " ".join(rng.choices(WORDS, k=rng.randint(5, 40)))
         body = chat(text, max_tokens=rng.randint(8, 56), ignore_eos=True, stream=True)
+        body["cache_salt"] = salt
         sent = time.perf_counter()
         async with http.post(f"{server.url}/v1/chat/completions", json=body) as response:
             async for line in response.content:

@@ -6,11 +6,14 @@ from itertools import count
 
 from llm.cache.disk import Restore
 from llm.cache.manager import CacheManager
-from llm.engine.pacer import Pacer
+from llm.engine.pacer import MIN_CHUNK_TOKENS, Pacer
 from llm.engine.proposers.base import Proposer, propose_drafts
 from llm.engine.sequence import Sequence
 from llm.fairness import FairOrder, is_much_shorter, rank
 from llm.step import DRAFTING_STEP_TOKENS, PAGE_TOKENS, SPARE_LOGITS, Chunk, StepPlan
+
+# Scoring a prompt's token costs about as much again as computing it, which the pacer leaves out.
+_PACED_LOGITS = MIN_CHUNK_TOKENS // 2
 
 
 class Scheduler:
@@ -151,7 +154,7 @@ class Scheduler:
             return []
         is_paced = self._has_short_and_long(prompts) or is_awaited
         allowance = self.pacer.allowance if is_paced else self.pacer.full_allowance
-        chunks, spare_logits = [], SPARE_LOGITS
+        chunks, spare_logits = [], _PACED_LOGITS if is_awaited else SPARE_LOGITS
         being_filled: set[bytes] = set()
         while prompts and budget > 0 and allowance > 0:
             prompts.remove(sequence := self._order.choose(prompts))

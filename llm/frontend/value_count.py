@@ -9,7 +9,7 @@ from msgspec import Raw
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 
-# This is above 1 MiB of the densest schema, and above a bias on each of 500,000 tokens.
+# This is above 1 MiB of the densest schema, and above a bias on each of 300,000 tokens.
 MAX_VALUES = 1 << 20
 MAX_FIELDS = 1 << 19
 _PIECE_BYTES = 256 << 10
@@ -27,6 +27,7 @@ def count_values(data: bytes | Raw, most: int) -> int:
     for piece in _outside_strings(data):
         marks = piece.translate(_MARKS_AND_DIGITS)
         count += marks.count(b",") + len(_LONG_NUMBER) * marks.count(_LONG_NUMBER)
+        count += piece.count(b":")  # Keys count twice, since hashing makes them slow to build.
         if count > most:
             break
     return count

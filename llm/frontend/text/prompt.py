@@ -81,7 +81,6 @@ class ChatEncoder:
             messages, tools = with_tools_as_text(messages, tools, template.calls.example), ()
         conversation = template_messages(fitted(messages, template.abilities), template.style)
         self._typed.check_keys(conversation, chat.param)
-        conversation = marked(conversation, template.control_pattern)
         render = partial(self._render, chat, template, conversation)
         with suppress(RequestError):
             return render([tool_definition(tool) for tool in tools] or None)
@@ -95,7 +94,7 @@ class ChatEncoder:
         try:
             _make_stoppable(template.source)
             text: str = self._renderer.apply_chat_template(
-                conversation,
+                marked(conversation, template.control_pattern),
                 tools=marked(tools, template.control_pattern),
                 chat_template=template.source,
                 add_generation_prompt=chat.ending == "new_reply",

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import astuple, replace
+from functools import cached_property
 from typing import Any
 
 from llm.frontend.request import Message, ToolCall
@@ -61,7 +62,7 @@ class ChatTemplate:
         if calls:
             self.calls, self.answer = with_variants(prober, calls, self.answer, self.reasoning)
         self.source = prober.source
-        self.control_pattern = SlicedPattern.of_words(renderer._get_control_tokens(self.source))
+        self._renderer = renderer
         self.style = prober.style
         if self.calls.parameters and self.style.arguments == "decoded":
             self.style = replace(self.style, arguments="object")
@@ -69,6 +70,11 @@ class ChatTemplate:
         self.abilities = _abilities(prober, calls is not None)
         self.text_tokens = self._added_tokens(renderer, self.reasoning, self.answer)
         self.call_tokens = self._added_tokens(renderer, self.reasoning, self.answer, self.calls)
+
+    @cached_property
+    def control_pattern(self) -> SlicedPattern:
+        """Raises if the template is not valid Jinja."""
+        return SlicedPattern.of_words(self._renderer._get_control_tokens(self.source))
 
     def variables(self, given: dict[str, Any]) -> dict[str, Any]:
         """Some templates call the thinking switch `thinking`."""
