@@ -226,6 +226,16 @@ def test_a_text_model_fetches_nothing(tiny_server, forbidden):
     assert not forbidden.paths
 
 
+@pytest.mark.replicas
+def test_a_replica_reads_images_as_a_local_model_does(server, folder, allowed):
+    expected = chat(server, user([image(URL), TEXT]))
+    flags = ["--replicas", 1, "--allowed-media-domains", allowed.domain]
+    with Server(folder, *flags, is_fresh=True) as remote:
+        for url in (URL, f"{allowed.url}/cat.png"):
+            assert chat(remote, user([image(url), TEXT])) == expected
+        assert "decoded" in remote.chat(messages=user([image(URL[:600])])).error(400)["message"]
+
+
 def test_a_model_whose_tower_cannot_load_serves_text(folder, tmp_path):
     for path in folder.iterdir():
         if path.name != "preprocessor_config.json":
