@@ -1,13 +1,22 @@
 """Embeddings, reranking and scores, from real models beside one that generates."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.support.batch import Batch
 from tests.support.models import folder_of
-from tests.support.pooling import MINILM, RERANKER, by_transformers, cosines
+from tests.support.pooling import (
+    MINILM,
+    RERANKER,
+    by_transformers,
+    cosines,
+    make_pooling_model,
+    write_json,
+)
 from tests.support.server import Server, wait_until
 
 QUERY = "How many people live in Berlin?"
@@ -150,6 +159,28 @@ def test_the_wrong_task_names_the_model_that_has_it(server, route, fields, able)
     error = post(server, route, **fields).error(400)
     assert (error["code"], error["param"]) == ("wrong_task", "model")
     assert error["message"].endswith(f"Use '{able}'.")
+
+
+def test_a_batch_file_may_mix_the_routes(server, tmp_path):
+    bodies = {
+        "/v1/embeddings": {"model": "embed", "input": QUERY},
+        "/v1/score": {"model": "rerank", "text_1": QUERY, "text_2": TEXTS[0]},
+    }
+    with closing(Batch(tmp_path)) as batch:
+        batch.write({"custom_id": url, "url": url, "body": body} for url, body in bodies.items())
+        assert batch.run("--url", server.url) == 0
+        for url, body in bodies.items():
+            assert batch.responses[url]["body"]["data"] == server.request(url, body).json["data"]
+
+
+def test_a_changed_pooling_file_is_reloaded(tmp_path):
+    make_pooling_model(tmp_path, mode="mean")
+    with Server(tmp_path) as server:
+        [before] = embed(server, [5, 6, 7], model=None)
+        write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": "cls"})
+        assert server.request("/v1/config/reload", b"").status == 201
+        assert cosines(before, embed(server, [5, 6, 7], model=None)[0]) < 0.999
+        assert "v1/embeddings" in server.log  # The example that it prints at start.
 
 
 def test_a_task_that_no_model_has(tiny_server):

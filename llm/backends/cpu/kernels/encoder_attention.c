@@ -205,19 +205,36 @@ static void attend_span(Scratch *scratch, int first, int span_start, int span_en
                      scores + row * SCORES_STRIDE);
 }
 
+// Prefetches as many of the next task's rows as the tile from `first` is of this task's. They lie
+// too far apart for the processor to foresee.
+static void prefetch_next(const Scratch *scratch, const Task *next, int first) {
+    const EncoderAttention *attention = &scratch->attention;
+    const int dim = attention->head_dim, column = next->head * dim, own = scratch->task.queries;
+    const int end = min_int(first + TILE_ROWS, own) * next->queries / own;
+    for (int query = first * next->queries / own; query < end; query++) {
+        const int token = next->first_token + next->first_query + query;
+        prefetch_columns(&attention->queries.input, token, column, dim);
+        prefetch_columns(&attention->keys.input, token, column, dim);
+        prefetch_columns(&attention->values, token, column, dim);
+    }
+}
+
 static void run_encoder_attention(const EncoderAttention *attention, int index, int thread) {
     Scratch scratch;  // Too large to clear.
     scratch.attention = *attention;
     const Task task = scratch.task = locate_task(attention, index);
     scratch.value_dim = round_up(attention->head_dim, PANEL);
+    const Task next = locate_task(attention, min_int(index + 1, count_tasks(attention) - 1));
     load_queries(&scratch);
     const int end_key = end_visible(&scratch, task.first_query + task.queries - 1);
     for (int start = first_visible(&scratch, task.first_query); start < end_key; start += SPAN) {
         const int end = min_int(start + SPAN, end_key);
         pack_keys(&scratch, start, end - start);
         pack_values(&scratch, start, end - start);
-        for (int first = 0; first < task.queries; first += TILE_ROWS)
+        for (int first = 0; first < task.queries; first += TILE_ROWS) {
+            if (end == end_key) prefetch_next(&scratch, &next, first);
             attend_span(&scratch, first, start, end);
+        }
     }
 }
 

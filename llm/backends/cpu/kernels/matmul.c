@@ -173,6 +173,9 @@ INLINE void multiply_slice(const Matmul *matmul, RowBlock block, int panel, Slic
     for (int row = block.first; row < block.end; row += tile_rows, totals += tile_rows * PANEL) {
         const int rows = min_int(tile_rows, block.end - row);
         _Alignas(64) float sums[TILE_ROWS * PANEL];
+        // The output of many rows has left the L2 cache since it was last used.
+        for (int at = 0; finish && block.end - block.first > FEWEST_CHOSEN_ROWS && at < rows; at++)
+            prefetch_columns(&matmul->output, row + at, panel * PANEL, PANEL);
         multiply_rows(matmul, &slice, row, rows, is_first && !finish ? totals : sums);
         slice.next.from += slice.next.bytes;
         collect_rows(matmul, block.matrix, panel, row, rows, sums, totals, is_first, finish);
