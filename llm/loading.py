@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from llm.adapters import AdapterLoader, describe_adapters
 from llm.backends.device import Device
 from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
@@ -35,8 +36,9 @@ from llm.runner.capacity import Capacity, context_length, plan_capacity, split_o
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
-from llm.step import PAGE_TOKENS, SlotTable
+from llm.step import PAGE_TOKENS, Adapter, SlotTable
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.lora.source import base_of
 from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
 
@@ -53,7 +55,9 @@ class RunnerLoader:
         checkpoint: Checkpoint | None = None,
         ledger: Ledger | None = None,
     ) -> None:
-        self.checkpoint = checkpoint or Checkpoint(settings.model, settings.revision)
+        named = checkpoint or Checkpoint(settings.model, settings.revision)
+        self.own_adapter = named if named.is_adapter else None
+        self.checkpoint = base_of(named) if named.is_adapter else named
         self._ledger = ledger or Ledger()
         refuse_oversized_gguf(settings, self.checkpoint, device, self._ledger)
         self.config = config = _read_runnable_config(settings, self.checkpoint)
@@ -69,6 +73,22 @@ class RunnerLoader:
         self._draft: RunnerLoader | None = None
         if self.decoder and (names := self.checkpoint.tensor_names()):
             check_tensor_names(self.decoder.weights, names)
+        self.adapters: dict[str, Adapter] = {}  # Filled when the weights load.
+        self.adapter_loader = None
+        if settings.lora_modules or self.own_adapter:
+            self.adapter_loader = AdapterLoader(
+                settings.lora_modules or {},
+                own=self.own_adapter,
+                base=self.checkpoint,
+                decoder=self.decoder,
+                device=device,
+                ledger=self._ledger,
+            )
+
+    def tokenizer(self) -> Any:
+        """An adapter that is served in place of a model may bring its own."""
+        own = self.own_adapter
+        return (own if own and own.has_file("tokenizer.json") else self.checkpoint).tokenizer()
 
     def reserve(self, slot_count: int, is_alone: bool = False) -> Account:
         """Opens the model's account in the ledger, once. Refuses a model that cannot fit."""
@@ -82,6 +102,7 @@ class RunnerLoader:
             draft=draft._footprint() if draft else None,
             slots=slot_count,
             context=self._context,
+            adapter_bytes=self.adapter_loader.least_bytes if self.adapter_loader else 0,
         )
         refuse_unless_it_fits(settings, estimate, device, self._ledger)
         need = estimate.need(settings)
@@ -148,7 +169,10 @@ class RunnerLoader:
     def _load_weights(self) -> Backend[Any]:
         self.checkpoint.fetch_weights()
         with self.device.holding("the weights"):
-            return self._selection.build(self.checkpoint)
+            backend = self._selection.build(self.checkpoint)
+        if self.adapter_loader:
+            self.adapters = self.adapter_loader.load(backend)
+        return backend
 
     def _plan(
         self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
@@ -207,6 +231,21 @@ class Model:
     jobs: JobFactory
     processor_factory: Factory | None
     facts: dict[str, str]  # For people to read.
+    adapter_loader: AdapterLoader | None
+
+    @property
+    def swaps_adapters(self) -> bool:
+        return bool(self.adapter_loader) and self.engine.core.backend.swaps_adapters
+
+    def load_adapters(self, paths: dict[str, str]) -> dict[str, Adapter]:
+        """Beside those in use, which only `use_adapters` replaces."""
+        assert self.adapter_loader
+        return self.adapter_loader.reload(paths, self.engine.core.backend, self.jobs.adapters)
+
+    def use_adapters(self, adapters: dict[str, Adapter]) -> None:
+        self.jobs.adapters = adapters
+        self.account.note_adapters(sum(each.weights.nbytes for each in adapters.values()))
+        self.facts["Adapters"] = describe_adapters(adapters)
 
     def build_context(self, slot: int) -> ExecutionContext:
         vocabulary, factory = self.jobs.vocabulary, self.processor_factory
@@ -229,7 +268,7 @@ def load_model(
     account = loader.reserve(slot_count)
     if loader.config.pooling:
         settings, processor_factory = _without_generation(settings), None
-    tokenizer = loader.checkpoint.tokenizer()
+    tokenizer = loader.tokenizer()
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
     if variables := settings.default_chat_template_kwargs:
@@ -286,7 +325,9 @@ def load_model(
         core.cache.add_disk(disk.storage(loader.config, backend))
         facts["Prompt cache"] = f"up to {format_size(disk.folder.budget)} in {disk.folder.path}"
     _note_loaded(account, settings, core, draft.runner if draft else None)
-    return Model(
+    if loader.own_adapter:
+        facts["Base model"] = str(loader.checkpoint.name)
+    model = Model(
         device=device,
         account=account,
         engine=Engine(core),
@@ -301,7 +342,11 @@ def load_model(
         ),
         processor_factory=processor_factory,
         facts=facts,
+        adapter_loader=loader.adapter_loader,
     )
+    if loader.adapters:
+        model.use_adapters(loader.adapters)
+    return model
 
 
 def _note_loaded(

@@ -27,6 +27,7 @@ class Need:
     weights: int
     buffers: int
     cache: CacheDemand
+    adapters: int = 0  # Their part of the weights.
 
     @property
     def least(self) -> int:
@@ -67,6 +68,10 @@ class Account:
         """`more_buffers` is what the estimate left out, such as the graphs."""
         self.need = replace(self.need, buffers=self.need.buffers + more_buffers)
         self.cache = cache
+
+    def note_adapters(self, nbytes: int) -> None:
+        weights = self.need.weights - self.need.adapters + nbytes
+        self.need = replace(self.need, weights=weights, adapters=nbytes)
 
     @property
     def touched(self) -> int:
@@ -122,7 +127,10 @@ class Ledger:
     def open(self, account: Account) -> None:
         """The other models' default caches make room for it."""
         self._accounts.append(account)
-        for each, allowance in self._allowances(account.device).items():
+        self.fit_caches(account.device)
+
+    def fit_caches(self, device: Device) -> None:
+        for each, allowance in self._allowances(device).items():
             _set_allowance(each, allowance)
 
     def close(self, account: Account) -> None:

@@ -13,8 +13,8 @@ from llm.errors import LoadError
 from llm.weights.gguf_names import gguf_models, listed_quants, quant_choices, splits_of
 from llm.weights.hub import Snapshot, cached_snapshots, current_snapshot
 from llm.weights.hub_cache import RepoCache
-from llm.weights.model_name import ModelName
-from llm.weights.safetensors_source import SMALL_FILES, SafetensorsSource
+from llm.weights.model_name import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelName
+from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE, SMALL_FILES, SafetensorsSource
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ _FILES_THAT_MATTER = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    ADAPTER_CONFIG,
     "modules.json",
     "sentence_bert_config.json",
     "1_Pooling/config.json",
@@ -43,6 +44,12 @@ class Location:
     gguf: list[str]  # The model's GGUF files within the folder. Empty for safetensors.
     snapshot: Snapshot | None = None
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is a LoRA adapter. One that lies beside a whole model is ignored."""
+        names = self.snapshot.names if self.snapshot else [x.name for x in self.folder.glob("*")]
+        return ADAPTER_CONFIG in names and not (self.gguf or {SINGLE_FILE, SHARD_INDEX} & {*names})
+
     def safetensors(self) -> SafetensorsSource:
         on_hub = self.snapshot.names if self.snapshot else ()
         return SafetensorsSource(self.folder, str(self.name), on_hub)
@@ -54,6 +61,10 @@ class Location:
     def fetch_weights(self) -> None:
         if self.snapshot:
             self.snapshot.fetch(self._weight_files())
+
+    def fetch_adapter(self) -> None:
+        if self.snapshot:
+            self.snapshot.fetch([ADAPTER_WEIGHTS])
 
     def stored_bytes(self) -> int | None:
         """Of the weights' files. None if one is missing, which the load will report."""
@@ -79,6 +90,8 @@ class Location:
         return all((self.folder / name).is_file() for name in small + self._weight_files())
 
     def _weight_files(self) -> list[str]:
+        if self.is_adapter:
+            return [ADAPTER_WEIGHTS]
         return self.gguf or self.safetensors().weight_files()
 
 
