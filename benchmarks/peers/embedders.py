@@ -39,10 +39,12 @@ def onnx_runtime(model: SentenceTransformer, scratch: Path) -> Embedder:
 
 def openvino(model: SentenceTransformer, scratch: Path) -> Embedder:
     """It multiplies in bf16 where the processor can, and runs several batches at once."""
-    from openvino import AsyncInferQueue, Core
+    from openvino import AsyncInferQueue, Core, convert_model
 
+    # Straight from torch, as optimum-intel does, so that attention stays one operation.
+    converted = convert_model(_MeanPooled(model).eval(), example_input=_sample(model))
     hint = {"PERFORMANCE_HINT": "THROUGHPUT"}
-    queue = AsyncInferQueue(Core().compile_model(_exported(model, scratch), "CPU", hint))
+    queue = AsyncInferQueue(Core().compile_model(converted, "CPU", hint))
 
     def run(batches: list[Batch]) -> list[np.ndarray]:
         results = {}
@@ -58,9 +60,9 @@ def openvino(model: SentenceTransformer, scratch: Path) -> Embedder:
 
 
 class _MeanPooled(torch.nn.Module):
-    def __init__(self, encoder: torch.nn.Module) -> None:
+    def __init__(self, model: SentenceTransformer) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder = model.transformers_model
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         rows = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
@@ -68,16 +70,20 @@ class _MeanPooled(torch.nn.Module):
         return (rows * mask).sum(1) / mask.sum(1)
 
 
+def _sample(model: SentenceTransformer) -> dict[str, torch.Tensor]:
+    sample = model.tokenizer(["A", "A longer text"], padding=True, return_tensors="pt")
+    return {name: sample[name] for name in ("input_ids", "attention_mask")}
+
+
 def _exported(model: SentenceTransformer, scratch: Path) -> str:
     if not (path := scratch / "model.onnx").exists():
-        names = ["input_ids", "attention_mask"]
-        sample = model.tokenizer(["A", "A longer text"], padding=True, return_tensors="pt")
+        sample = _sample(model)
         torch.onnx.export(
-            _MeanPooled(model.transformers_model).eval(),
-            tuple(sample[name] for name in names),
+            _MeanPooled(model).eval(),
+            tuple(sample.values()),
             path,
-            input_names=names,
-            dynamic_axes={name: {0: "passages", 1: "tokens"} for name in names},
+            input_names=list(sample),
+            dynamic_axes={name: {0: "passages", 1: "tokens"} for name in sample},
             dynamo=False,
         )
     return str(path)

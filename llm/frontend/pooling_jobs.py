@@ -24,6 +24,9 @@ _CHARACTERS_A_TOKEN = 8
 _UNSETTLED_TOKENS = 128
 
 
+_Tokenize = Callable[[str, str], list[int]]  # From a prefix and a text.
+
+
 class _Input(NamedTuple):
     tokens: list[int]
     second_start: int | None = None
@@ -115,12 +118,10 @@ class PoolingJobs:
             )
         return pooling.truncate_to
 
-    def _single(
-        self, prompt: RawPrompt, tokenize: Callable[[str], list[int]], cut: int | None
-    ) -> _Input:
+    def _single(self, prompt: RawPrompt, tokenize: _Tokenize, cut: int | None) -> _Input:
         opening, _, closing = self._template.parts
         if isinstance(prompt.content, str):
-            tokens = tokenize(self._config.prefix + prompt.content)
+            tokens = tokenize(self._config.prefix, prompt.content)
             if prompt.add_special_tokens:
                 tokens = opening + tokens + closing
         else:
@@ -131,10 +132,10 @@ class PoolingJobs:
         ending = closing if closing and tokens[-len(closing) :] == closing else []
         return _Input(tokens[: cut - len(ending)] + ending)
 
-    def _pair(self, pair: Pair, tokenize: Callable[[str], list[int]], cut: int | None) -> _Input:
+    def _pair(self, pair: Pair, tokenize: _Tokenize, cut: int | None) -> _Input:
         assert isinstance(pair.content, str)
-        texts = (self._config.prefix + pair.query, pair.content)
-        query, document = (self._as_text(tokenize(text)) for text in texts)
+        query = self._as_text(tokenize(self._config.prefix, pair.query))
+        document = self._as_text(tokenize("", pair.content))
         if cut is not None:
             room = max(0, cut - len(self._template.tokens))
             kept = _kept_of_first(len(query), len(document), room)
@@ -148,13 +149,15 @@ class PoolingJobs:
             return tokens
         return list(chain.from_iterable(self._spellings.get(token, [token]) for token in tokens))
 
-    def _tokenize(self, text: str, limit: int) -> list[int]:
+    def _tokenize(self, prefix: str, text: str, limit: int) -> list[int]:
         """Returns a text's tokens. Of a long text it gives only the first, but over `limit`."""
         enough = limit + _UNSETTLED_TOKENS
         end = enough * _CHARACTERS_A_TOKEN
         while True:
-            start = text[:end].lower() if self._config.lowers_case else text[:end]
-            tokens = self._vocabulary.pieces.encode(start)
+            start = prefix + text[:end]
+            tokens = self._vocabulary.pieces.encode(
+                start.lower() if self._config.lowers_case else start
+            )
             if end >= len(text) or len(tokens) > enough:
                 return tokens[:enough].tolist()
             end *= 4
