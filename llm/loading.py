@@ -12,6 +12,7 @@ from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
+from llm.engine.image_encoder import ImageEncoder
 from llm.engine.loop import Engine
 from llm.engine.proposers.base import Proposer
 from llm.engine.proposers.draft_model import DraftModelProposer
@@ -37,6 +38,7 @@ from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, Adapter, SlotTable
+from llm.vision_loading import VisionLoader
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.lora.source import base_of
 from llm.weights.model_name import ModelName
@@ -65,6 +67,7 @@ class RunnerLoader:
         self.device = device
         self._selection = select_backend(settings, device, config)
         self.decoder = self._selection.decoder
+        self.vision: VisionLoader | None = None  # If set, it loads right after the weights.
         longest = config.longest_context
         if self.decoder:
             longest = min(longest, self.decoder.longest_input)
@@ -170,6 +173,8 @@ class RunnerLoader:
         self.checkpoint.fetch_weights()
         with self.device.holding("the weights"):
             backend = self._selection.build(self.checkpoint)
+        if self.vision:
+            self.vision.load(backend)
         if self.adapter_loader:
             self.adapters = self.adapter_loader.load(backend)
         return backend
@@ -288,6 +293,7 @@ def load_model(
         log.warning("draft-quantization has no effect: %s has no draft-model", settings.model)
     draft_loader = settings.draft_model and loader.draft_loader(settings.draft_model, tokenizer)
     disk = PromptCacheLoader(settings, loader.checkpoint) if settings.prompt_cache_dir else None
+    vision = loader.vision = VisionLoader(settings, loader.config, loader.checkpoint, tokenizer)
     if draft_loader:
         runner, draft = loader.load_pair(draft_loader, slot_count)
     else:
@@ -314,6 +320,7 @@ def load_model(
         f"{format_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
+    facts |= vision.facts
     pooling = _pooling_jobs(loader, tokenizer, vocabulary, context)
     if pooling:
         del facts["Chat"]
@@ -330,7 +337,7 @@ def load_model(
     model = Model(
         device=device,
         account=account,
-        engine=Engine(core),
+        engine=Engine(core, ImageEncoder(core, vision.encode) if vision.encode else None),
         jobs=JobFactory(
             encoder,
             vocabulary,
@@ -339,6 +346,7 @@ def load_model(
             settings.max_reply_tokens,
             variables,
             pooling=pooling,
+            images=vision.reader,
         ),
         processor_factory=processor_factory,
         facts=facts,

@@ -16,6 +16,7 @@ from pool.service import ModelService, Stats
 # These guess a request's tokens before it has run. Few replies reach their max_tokens.
 _BYTES_A_TOKEN = 4
 _TYPICAL_REPLY_TOKENS = 256
+_TYPICAL_IMAGE_TOKENS = 1024
 
 
 class KeysModel:
@@ -49,7 +50,7 @@ class KeysModel:
         bucket.refuse_if_spent()
         reply = min(request.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
         reply_guess = 0 if request.pooling else reply * request.n * len(request.prompts)
-        bucket.charge(charged := request.nbytes // _BYTES_A_TOKEN + reply_guess)
+        bucket.charge(charged := _prompt_guess(request) + reply_guess)
         prompt = generated = 0
         try:
             async with aclosing(self._model.generate(request)) as batches:
@@ -64,3 +65,9 @@ class KeysModel:
                     yield events
         finally:
             bucket.charge(prompt + generated - charged)
+
+
+def _prompt_guess(request: Request) -> int:
+    images = request.images
+    text_bytes = max(0, request.nbytes - sum(len(image.url) for image in images))
+    return text_bytes // _BYTES_A_TOKEN + len(images) * _TYPICAL_IMAGE_TOKENS

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from llm.engine.context import ExecutionContext
 from llm.engine.core import Deliveries, EngineCore
+from llm.engine.image_encoder import EncodedImage, ImageEncoder
 from llm.engine.pacer import MAX_STEP_SECONDS
 from llm.engine.stats import EngineStats
 from llm.errors import UnavailableError
@@ -52,14 +53,15 @@ class _Collect:
     """The prompt cache's workers may have results."""
 
 
-_Command = _Begin | _End | _Resume | _Collect | None
+_Command = _Begin | _End | _Resume | _Collect | EncodedImage | None
 
 
 class Engine:
     """Other threads only queue commands, so a slot's requests reach it strictly in order."""
 
-    def __init__(self, core: EngineCore) -> None:
+    def __init__(self, core: EngineCore, images: ImageEncoder | None = None) -> None:
         self.core = core
+        self.images = images
         self.has_failed = self.has_hung = False  # Failed: it died or hung, and was not stopped.
         self._commands: SimpleQueue[_Command] = SimpleQueue()
         self._slow_masks = ThreadPoolExecutor(1, "masks")
@@ -90,6 +92,8 @@ class Engine:
         if self._thread:
             self._thread.join(_STOP_SECONDS)
         self._slow_masks.shutdown(wait=False, cancel_futures=True)
+        if self.images:
+            self.images.stop()
         if disk := self.core.cache.disk:
             disk.stop()
 
@@ -144,6 +148,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             draft_tokens=core.draft_tokens,
             accepted_draft_tokens=core.accepted_draft_tokens,
+            encoded_images=self.images.encoded_images if self.images else 0,
             graph_bytes=core.runner.dispatcher.store.nbytes,
             graph_captures=core.runner.dispatcher.store.captures,
             graph_evictions=core.runner.dispatcher.store.evictions,
@@ -187,6 +192,8 @@ class Engine:
             self._is_stepping = True
             ran = self.core.step(lock.is_shared)
         self._is_stepping = False
+        if self.images:
+            self.images.take_wanted(self._commands.put)
         return ran
 
     def _next_command(self) -> _Command:
@@ -203,6 +210,8 @@ class Engine:
                 self.core.end(slot)
             case _Resume(context, guide) if context.guide is guide:
                 self.core.attempt(context, context.resume)
+            case EncodedImage() if self.images:
+                self.images.deliver(command)
             case _Collect() if self.core.cache.disk:
                 self.core.cache.disk.collect()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llm.layers.block import Layer, declared
 from llm.layers.network import Network, run_layer, states_of
+from llm.ops.images import place_images
 from llm.ops.linear import logits
 from llm.ops.norm import Norm, rms_norm
 from llm.ops.rope import rotation
@@ -35,6 +36,7 @@ class Decoder(Network):
     is_tied: bool
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
+    image_parts: int = 0  # Each of its first layers gets one part of a tower's embeddings.
 
     def forward(
         self,
@@ -44,7 +46,9 @@ class Decoder(Network):
         """A back end may wrap `run_layer`, to compile or launch a layer at a time."""
         context.rotations = {rope: rotation(context, rope) for rope in self.ropes}
         hidden = embed(context, self.embedding, self.embedding_scale)
-        for layer in self.executed_layers:
+        for index, layer in enumerate(self.executed_layers):
+            if index < self.image_parts:
+                hidden = place_images(context, hidden, index)
             hidden = run_layer(context, layer, hidden)
         x = rms_norm(context, hidden, self.final_norm)
         return logits(context, x, self.head, self.logit_scale, self.logit_soft_cap)

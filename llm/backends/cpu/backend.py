@@ -12,6 +12,7 @@ from llm.backends.cpu.packing import PanelStore
 from llm.backends.cpu.sampler import Sampler, score_rows
 from llm.backends.cpu.state import SharedState, kv_bytes
 from llm.backends.cpu.thread_pool import ThreadPool, shared_pool
+from llm.backends.cpu.tower import CpuTowerRunner
 from llm.backends.cpu.workspace import Workspace
 from llm.backends.rounding import warn_if_wider
 from llm.cache.layout import CacheLayout
@@ -21,6 +22,7 @@ from llm.errors import LoadError
 from llm.layers.block import declared
 from llm.layers.mla import LatentAttention
 from llm.layers.network import Network
+from llm.layers.tower import Tower
 from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
@@ -36,7 +38,7 @@ from llm.weights.specs import Matrix
 _INT8_COST = 0.65
 
 
-def refuse_unfit_shapes(decoder: Network, library: KernelLibrary) -> None:
+def refuse_unfit_shapes(decoder: Network | Tower, library: KernelLibrary) -> None:
     caches, scans = declared(KvState, decoder), declared(ScanSpec, decoder)
     depths = [matrix.inputs for matrix in declared(Matrix, decoder)]
     depths += [each.key_dim for each in caches] + [each.key_dim for each in scans]
@@ -161,6 +163,11 @@ class CpuBackend:
 
     def score_rows(self, requests: list[ScoreRequest]) -> list[Scores]:
         return score_rows(self._library, self._pool, requests)
+
+    def add_tower(self, tower: Tower) -> CpuTowerRunner:
+        refuse_unfit_shapes(tower, self._library)
+        self._decoder = tower.feeding(self._decoder)
+        return CpuTowerRunner(tower, self._library, self._pool)
 
     def _forward(self, tokens: int, emit: Callable[[Call], None]) -> Workspace:
         context = KernelContext(KERNELS, self._library, self._state, tokens, emit)
