@@ -1,7 +1,7 @@
 """Decides who is served next, for the waiting line and for a step's tokens."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 # Below this, a prompt delays nobody for long, and requests keep their order.
 _LEAST_LONG_TOKENS = 512
@@ -30,53 +30,57 @@ def rank(claim: Claim) -> tuple[int, int]:
     return claim.priority, claim.arrival
 
 
+class Choice(NamedTuple, Generic[AnyClaim]):
+    claim: AnyClaim
+    is_passing: bool  # It goes before its tenant's first claim, because it is much shorter.
+
+
 class FairOrder:
-    """Tenants take turns by the work that each has had, as in start-time fair queueing.
+    """Serves the tenant that has had the least work, as in start-time fair queueing.
 
     A tenant's own claims go by priority and arrival. A much shorter one may pass the first, but
     those that pass get only about as much work as the first does, so it never starves.
     """
 
     def __init__(self) -> None:
-        # Each tenant's next turn, on a clock that counts work. An absent tenant's turn is now.
-        self._now = 0.0
-        self._turns: dict[str, float] = {}
+        # Virtual time counts work. A tenant is due again when the work that it last had ends.
+        self._virtual_time = 0.0
+        self._finish_times: dict[str, float] = {}
         self._passing_credit: dict[str, float] = {}
-        self._is_passing = False
 
-    def choose(self, claims: Sequence[AnyClaim], held: Mapping[str, int] = {}) -> AnyClaim:
-        """The tenant that holds least goes first, whoever's turn it is."""
+    def choose(self, claims: Iterable[AnyClaim], held: Mapping[str, int] = {}) -> Choice[AnyClaim]:
+        """The tenant that holds least goes first, whichever is due."""
         by_tenant: dict[str, list[AnyClaim]] = {}
         for claim in claims:
             by_tenant.setdefault(claim.tenant, []).append(claim)
-        chosen, self._is_passing = min(
-            map(self._choose_within, by_tenant.values()),
-            key=lambda each: (held.get(each[0].tenant, 0), self._turn(each[0]), each[0].arrival),
-        )
-        return chosen
 
-    def charge(self, claim: Claim, work: float) -> None:
-        """Records that the claim which was chosen last has been served."""
-        tenant, self._now = claim.tenant, self._turn(claim)
-        self._turns[tenant] = self._now + work
+        def order(choice: Choice[AnyClaim]) -> tuple[int, float, int]:
+            tenant = choice.claim.tenant
+            return held.get(tenant, 0), self._start_time(tenant), choice.claim.arrival
+
+        return min(map(self._choose_within, by_tenant.values()), key=order)
+
+    def charge(self, choice: Choice[AnyClaim], work: float) -> None:
+        tenant = choice.claim.tenant
+        self._virtual_time = self._start_time(tenant)
+        self._finish_times[tenant] = self._virtual_time + work
         credit = self._passing_credit.get(tenant, 0)
-        self._passing_credit[tenant] = credit - work if self._is_passing else min(credit, 0) + work
+        self._passing_credit[tenant] = credit - work if choice.is_passing else min(credit, 0) + work
 
-    def refund(self, claim: Claim) -> None:
-        """Takes back the turn that its tenant has just had."""
-        self._turns.pop(claim.tenant, None)
+    def refund(self, tenant: str) -> None:
+        """Takes back the last charge, for work that was lost."""
+        self._finish_times.pop(tenant, None)
 
-    def _turn(self, claim: Claim) -> float:
-        return max(self._now, self._turns.get(claim.tenant, 0))
+    def _start_time(self, tenant: str) -> float:
+        return max(self._virtual_time, self._finish_times.get(tenant, 0))
 
-    def _choose_within(self, claims: list[AnyClaim]) -> tuple[AnyClaim, bool]:
-        """Returns one of a tenant's claims, and whether it passes the first."""
+    def _choose_within(self, claims: list[AnyClaim]) -> Choice[AnyClaim]:
         first = min(claims, key=rank)
-        if self._passing_credit.get(first.tenant, 0) < 0:
-            return first, False
-        peers = (each for each in claims if each.priority == first.priority)
-        short = [each for each in peers if is_much_shorter(each.tokens_left, first.tokens_left)]
-        return (min(short, key=_size_class), True) if short else (first, False)
+        if self._passing_credit.get(first.tenant, 0) >= 0:
+            peers = (each for each in claims if each.priority == first.priority)
+            if short := [x for x in peers if is_much_shorter(x.tokens_left, first.tokens_left)]:
+                return Choice(min(short, key=_size_class), is_passing=True)
+        return Choice(first, is_passing=False)
 
 
 def _size_class(claim: Claim) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """Runs slow work on threads, which tenants share and on which small work passes large work."""
 
 import asyncio
+import math
 import threading
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,26 +15,29 @@ Result = TypeVar("Result")
 
 # With few threads the kernels keep their cores, and the event loop its share of the GIL.
 THREADS_A_LANE = 2
-# Work on more input than this is large.
-LARGE_BYTES = 64 << 10
+# Each lane takes work on up to this much input: chats, agents' conversations, and the rest.
+LANE_BYTES = (64 << 10, 1 << 20, math.inf)
 
 
 class FairThreads:
-    """Lives on the event loop.
+    """Has a lane of threads for each size of work. Lives on the event loop.
 
     A tenant that has no thread in a lane gets one beyond the usual few, up to `most_a_lane`.
     """
 
     def __init__(self, name: str, most_a_lane: int = 8) -> None:
-        self._small, self._large = _Lane(name, most_a_lane), _Lane(f"large {name}", most_a_lane)
+        self._lanes = [_Lane(name, most_a_lane) for _ in LANE_BYTES]
 
     async def run(self, tenant: str, nbytes: int, work: Callable[[], Result]) -> Result:
         """Cancelling drops work that has not begun. Other work ends at `stop_if_abandoned`."""
-        return await (self._large if nbytes > LARGE_BYTES else self._small).run(tenant, work)
+        return await self._lanes[bisect_left(LANE_BYTES, nbytes)].run(tenant, work)
 
 
 class _Lane:
-    """Work waits here, not in the executor, whose backlog would starve the loop of the GIL."""
+    """Gives a free thread to the tenant that has the fewest.
+
+    Work waits here, not in the executor, whose backlog would starve the loop of the GIL.
+    """
 
     def __init__(self, name: str, most_threads: int) -> None:
         self._most_threads = most_threads
@@ -43,12 +48,12 @@ class _Lane:
 
     async def run(self, tenant: str, work: Callable[[], Result]) -> Result:
         loop = asyncio.get_running_loop()
-        self._waiting.setdefault(tenant, deque()).append(turn := loop.create_future())
+        self._waiting.setdefault(tenant, deque()).append(waiter := loop.create_future())
         self._grant()
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():
+            if not waiter.cancelled():
                 self._release(tenant)
             raise
         abandoned = threading.Event()
@@ -73,10 +78,10 @@ class _Lane:
             limit = THREADS_A_LANE if self._running[tenant] else self._most_threads
             if self._running.total() >= limit:
                 return
-            turns = self._waiting.pop(tenant)
-            turn = turns.popleft()
-            if turns:
-                self._waiting[tenant] = turns
-            if not turn.cancelled():
+            waiters = self._waiting.pop(tenant)
+            waiter = waiters.popleft()
+            if waiters:
+                self._waiting[tenant] = waiters
+            if not waiter.cancelled():
                 self._running[tenant] += 1
-                turn.set_result(None)
+                waiter.set_result(None)

@@ -9,10 +9,10 @@ from typing import Generic
 
 from llm.errors import OverloadedError
 from llm.fairness import FairOrder
+from pool.release_rate import ReleaseRate
 from pool.shares import has_room
 from pool.sizing import PoolSize
 from pool.slot import Context, Slot
-from pool.turnover import Turnover
 
 
 class Ticket:
@@ -21,6 +21,7 @@ class Ticket:
     def __init__(self, tenant: str, priority: int, arrival: int) -> None:
         self.tenant, self.priority, self.arrival = tenant, priority, arrival
         self.wanted = self.tokens_left = 0
+        self.blocked_at: int | None = None  # The lease that it would have had, with enough slots.
         self.rows: set[int] = set()
         self.newest_rows: list[int] = []
         self.granted = asyncio.Event()
@@ -38,11 +39,12 @@ class GraphQueue(Generic[Context]):
         self._build_context = build_context
         self._line: dict[Ticket, None] = {}  # An ordered set.
         self._places: Counter[str] = Counter()  # In the line, by tenant.
-        self._busy_rows: dict[int, int] = {}  # With the arrival of the ticket that holds each.
+        self._busy_rows: dict[int, int] = {}  # With the number of the lease.
+        self._leases = 0
         self._held: Counter[str] = Counter()  # Busy rows, by tenant.
         self._arrivals = count()
         self._order = FairOrder()
-        self._turnover = Turnover()
+        self._releases = ReleaseRate()
         self._slots: dict[int, Slot[Context]] = {}
         self._has_moved = False
         self.resize(size, max_waiting)
@@ -79,15 +81,16 @@ class GraphQueue(Generic[Context]):
         return len(self._line)
 
     def foreseen_wait(self, tenant: str, priority: int = 0) -> float:
-        """How many seconds a new request would wait, at the present rate.
-
-        It is 0 for a tenant that has no request here, since that one goes first.
-        """
-        if self.waiting < self.free or not (self._places[tenant] or self._held[tenant]):
+        """How many seconds a new request would wait, at the present rate."""
+        if self.waiting < self.free or not self.busy:
             return 0
+        # A tenant with no request here gets the next slot. Only a standstill tells when that is.
+        if not (self._places[tenant] or self._held[tenant]):
+            return self._releases.seconds_since_release
         own = 1 + sum(each.tenant == tenant and each.priority <= priority for each in self._line)
         others = sum(min(own, places) for name, places in self._places.items() if name != tenant)
-        return (own + others - self.free) / self.size.slots * self._turnover.lease_seconds
+        wait = self._releases.seconds_for(own + others - self.free, self.busy)
+        return max(wait, self._releases.seconds_since_release)
 
     @contextmanager
     def enter(
@@ -115,7 +118,9 @@ class GraphQueue(Generic[Context]):
         goes to the back of the line.
         """
         if ticket.newest_rows or not self._has_moved:
-            ticket.wanted, ticket.tokens_left = slots, prompt_tokens
+            ticket.wanted, ticket.tokens_left, ticket.blocked_at = slots, prompt_tokens, None
+            if not (self.busy or self.waiting > 1):
+                self._releases.restart()
             ticket.granted.clear()
             if ticket not in self._line:
                 ticket.arrival = next(self._arrivals)
@@ -134,11 +139,9 @@ class GraphQueue(Generic[Context]):
                 if slot.failed or not self.size.pooled or row >= self.size.slots:
                     del self._slots[row]
             del self._busy_rows[row]
-            self._turnover.note_release(row)
+            self._releases.note_release(self.size.slots)
         self._held -= Counter({ticket.tenant: len(rows)})
         self._grant()
-        if not self._line:
-            self._turnover.forget_if_idle()
 
     def _join(self, ticket: Ticket) -> None:
         self._line[ticket] = None
@@ -160,9 +163,11 @@ class GraphQueue(Generic[Context]):
     def _grant(self) -> None:
         ready = [ticket for ticket in self._line if ticket.wanted] if self.free else []
         while ready and self.free:
-            ready.remove(ticket := self._order.choose(ready, self._held))
+            choice = self._order.choose(ready, self._held)
+            ready.remove(ticket := choice.claim)
             # One that came before the pool shrank may want more than its size. It runs alone.
             if ticket.wanted <= self.free or not self.busy:
+                self._order.charge(choice, ticket.wanted)
                 self._hand_over(ticket)
             else:
                 ready = self._passing(ready, ticket)
@@ -170,21 +175,22 @@ class GraphQueue(Generic[Context]):
     def _passing(self, ready: list[Ticket], blocked: Ticket) -> list[Ticket]:
         """Who may use the free slots while a request for more slots waits.
 
-        They may only while older requests alone would keep it waiting, so it never starves.
+        They may only while the leases from before would keep it waiting anyway, so it never
+        starves.
         """
-        older = sum(arrival < blocked.arrival for arrival in self._busy_rows.values())
-        if not older or older + blocked.wanted <= self.size.slots:
+        if blocked.blocked_at is None:
+            blocked.blocked_at = self._leases
+        earlier = sum(lease < blocked.blocked_at for lease in self._busy_rows.values())
+        if not earlier or earlier + blocked.wanted <= self.size.slots:
             return []
         most = self._held[blocked.tenant] + blocked.wanted
         return [t for t in ready if t.wanted <= self.free and self._held[t.tenant] < most]
 
     def _hand_over(self, ticket: Ticket) -> None:
         self._leave(ticket)
-        self._order.charge(ticket, ticket.wanted)
         ticket.newest_rows = list(islice(self._free_rows(), ticket.wanted))
-        for row in ticket.newest_rows:
-            self._busy_rows[row] = ticket.arrival
-            self._turnover.note_lease(row)
+        self._busy_rows |= dict.fromkeys(ticket.newest_rows, self._leases)
+        self._leases += 1
         self._held[ticket.tenant] += ticket.wanted
         ticket.rows.update(ticket.newest_rows)
         ticket.granted.set()

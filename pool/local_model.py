@@ -3,15 +3,14 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from itertools import chain
-from typing import Self, TypeVar
+from typing import Self
 
 from llm.backends.find_device import find_device
 from llm.engine.trial import try_generating
 from llm.errors import LoadError, OverloadedError, RequestError
-from llm.frontend.events import Event, Started
+from llm.frontend.events import Event
 from llm.frontend.request import Chat, Request
 from llm.hardware import usable_threads
 from llm.loading import Model, RunnerLoader, load_model
@@ -21,13 +20,11 @@ from llm.runner.sampling.logits_processor import Factory, is_reusable, load_fact
 from pool.answer_validation import validated
 from pool.event_throttle import EventThrottle
 from pool.graph_queue import GraphQueue
-from pool.preparation import Preparation
+from pool.preparation import Preparation, events_without_model
 from pool.request_runner import RequestRunner
 from pool.service import Stats
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
-
-Item = TypeVar("Item")
 
 
 class LocalModel:
@@ -41,6 +38,7 @@ class LocalModel:
         self.open_requests = 0
         self._model = model
         self._preparation = Preparation(model.jobs)
+        model.engine.keep_steps_within(settings.max_step_seconds)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -85,6 +83,7 @@ class LocalModel:
     def retune(self, settings: ModelSettings) -> None:
         """Applies new settings for the pool and its time limits. The engine's must be the same."""
         self.queue.resize(self.pool_size_for(settings), settings.max_waiting)
+        self._model.engine.keep_steps_within(settings.max_step_seconds)
         self.settings = settings
 
     async def __aenter__(self) -> Self:
@@ -108,18 +107,13 @@ class LocalModel:
         self.open_requests += 1
         try:
             with self.queue.enter(request.tenant, request.priority, has_moved) as ticket:
-                jobs = await self._preparation.jobs_of(request)
-                numbered = _unhurried(enumerate(jobs))
-                groups = [job.as_choices(index, request.n) async for index, job in numbered]
-                if not jobs[0].needs_model:
-                    echoes = [
-                        job.events_without_model() async for job in _unhurried(chain(*groups))
-                    ]
-                    yield [Started(sum(len(job.prompt) for job in jobs)), *chain(*echoes)]
+                groups = await self._preparation.choices_of(request)
+                if not (first := groups[0][0]).needs_model:
+                    yield await events_without_model(groups)
                     return
                 runner = RequestRunner(self.queue, ticket, self._model.engine)
                 async with aclosing(runner.run(groups, since + limit if limit else None)) as run:
-                    async for events in validated(run, request, jobs[0].grammar):
+                    async for events in validated(run, request, first.grammar):
                         yield events
         finally:
             self.open_requests -= 1
@@ -161,14 +155,6 @@ class LocalModel:
                 "--graph-queue-size 0 and --trust-request-chat-template.",
                 "chat_template",
             )
-
-
-async def _unhurried(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """Lets the event loop run now and then. A request may have thousands of prompts."""
-    for count, item in enumerate(items, 1):
-        yield item
-        if count % 64 == 0:
-            await asyncio.sleep(0)
 
 
 def _pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) -> PoolSize:

@@ -84,5 +84,8 @@ def _name_and_key(words: list[str]) -> tuple[str, str]:
         raise LoadError("this is not UTF-8 text; save the file as UTF-8")
     name, key = [*words, ""][:2]
     if not _NAME.fullmatch(name) or len(key) < _MIN_KEY_LENGTH or is_option(key):
-        raise LoadError("give a name of up to 15 characters, a space, and a key of 16 or more")
+        raise LoadError(
+            "give a name of up to 15 characters (letters, digits and _ . @ -), a space, and a key "
+            "of 16 or more; any limits come after the key"
+        )
     return name, key

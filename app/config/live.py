@@ -41,7 +41,10 @@ class LiveConfig:
             self.keys = keys
         except BadKeyError as error:
             self.keys = error.good_keys  # A bad line must not keep a revoked key alive.
-            raise LoadError(f"{error}; only the keys of the good lines work now") from error
+            working = f"only the keys of the good lines work now ({len(self.keys)})"
+            raise LoadError(f"{error}; {working}") from error
+        except LoadError as error:
+            raise LoadError(f"{error}; the keys from before still work") from error
         finally:
             if self.keys:
                 self.requires_key = True

@@ -32,7 +32,7 @@ def read_rights(words: list[str]) -> Rights:
     for word in words:
         if not is_option(word):
             raise LoadError(
-                f"after the key, write NAME=VALUE without spaces; the names are "
+                f"after the key, a word must be NAME=VALUE with one of the names "
                 f"{', '.join(_OPTIONS)}. A remark starts with #"
             )
         name, _, text = word.partition("=")

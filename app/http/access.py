@@ -26,7 +26,8 @@ class Access:
             by_bearer, by_header = (find_key(keys, each.strip()) for each in offered)
             record.key = by_bearer or by_header
             if not record.key:
-                message = "Give a valid API key, as the header Authorization: Bearer KEY."
+                fault = "The key is not known." if any(offered) else "No key was sent."
+                message = f"{fault} Give a valid API key, as the header Authorization: Bearer KEY."
                 headers = {"WWW-Authenticate": "Bearer"}
                 raise ApiError(401, message, code="invalid_api_key", headers=headers)
             right = RESERVED_ROUTES.get(record.route)

@@ -18,7 +18,7 @@ _BYTES_A_TOKEN = 4
 _TYPICAL_REPLY_TOKENS = 256
 
 
-class KeysModel:
+class TenantModel:
     """A model as one HTTP request may use it."""
 
     def __init__(self, model: ModelService, http: web.Request) -> None:

@@ -23,6 +23,7 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     500: "api_error",
     503: "overloaded_error",
 }
+_QUOTING_STATUSES = (400, 404)  # Only these quote the request's body.
 _TOO_LONG = re.compile(r"context length is (\d+) tokens.* resulted in (\d+) tokens")
 
 
@@ -80,7 +81,7 @@ def json_response(body: Any, status: int = 200) -> web.Response:
 def as_api_error(error: Exception, request: web.Request) -> ApiError:
     """Returns what the client is told, and notes the cause in the request's record."""
     told = _converted(error, request)
-    if isinstance(error, ApiError | RequestError):  # Only these quote the request's body.
+    if isinstance(error, ApiError | RequestError) and told.status in _QUOTING_STATUSES:
         reason = redacted(str(told), told.param)
     elif isinstance(error, web.HTTPException) and not told.code:  # Its message has the path.
         reason = error.reason

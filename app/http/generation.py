@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
-from app.http.admission import KeysModel
+from app.http.admission import TenantModel
 from app.http.bodies import Bodies
 from app.http.errors import json_response
 from app.http.metrics import Metrics
@@ -101,7 +101,7 @@ class Generation:
         refuse_unless_ready(self._state)
         name, model = find_model(self._state, asked)
         http[RECORD].model = name
-        return ReplyName(http[RECORD].id, name), KeysModel(model, http)
+        return ReplyName(http[RECORD].id, name), TenantModel(model, http)
 
     async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool

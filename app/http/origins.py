@@ -16,7 +16,6 @@ _HEADER_NAMES = re.compile(r"[ -~]*")
 _EXPOSED_HEADERS = ", ".join(["Retry-After", "X-Request-Id", *TOKEN_HEADERS])
 # Apps and browser extensions have schemes of their own, which no web page can send.
 _PAGES_ORIGIN = re.compile(r"null|https?://.*", re.IGNORECASE)
-_NOT_ALLOWED = "This origin is not in the server's allowed-origins."
 
 
 class Origins:
@@ -30,7 +29,7 @@ class Origins:
         # A browser lets any page send a plain POST to its user's own machine, without asking.
         is_exposed = request.method == hdrs.METH_POST and not self._state.config.requires_key
         if is_exposed and _is_from_a_foreign_page(request) and not self._allowed_origin(request):
-            raise ApiError(403, _NOT_ALLOWED, code="origin_not_allowed")
+            raise _refusal(request)
         return await handler(request)
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -42,7 +41,7 @@ class Origins:
 
     def _preflight(self, request: web.Request) -> web.Response:
         if not self._allowed_origin(request):
-            raise ApiError(403, _NOT_ALLOWED, code="origin_not_allowed")
+            raise _refusal(request)
         asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
         headers = {
             hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST, DELETE",
@@ -55,6 +54,12 @@ class Origins:
         allowed = {each.lower().rstrip("/") for each in self._state.settings.allowed_origins}
         origin = request.headers.get(hdrs.ORIGIN, "").lower()
         return next((each for each in ("*", origin) if origin and each in allowed), None)
+
+
+def _refusal(request: web.Request) -> ApiError:
+    origin = request.headers.get(hdrs.ORIGIN, "")[:200]
+    message = f"The origin {origin!r} is not in the server's allowed-origins."
+    return ApiError(403, message, code="origin_not_allowed")
 
 
 def _is_from_a_foreign_page(request: web.Request) -> bool:

@@ -99,15 +99,17 @@ class Journal:
             is_quiet = record.route in self._quiet_routes
             if self._trace and not is_quiet:
                 self._trace(request, record)
-            _log(record, logging.DEBUG if is_quiet else logging.INFO)
+            is_denied = record.status in (401, 403)
+            _log(request, record, logging.DEBUG if is_quiet and not is_denied else logging.INFO)
 
 
-def _log(record: Record, level: int) -> None:
+def _log(request: web.Request, record: Record, level: int) -> None:
     fields = {"id": record.id, "route": record.route, "status": record.status}
     fields |= {"key": record.key and record.key.name, "model": record.model}
     fields |= {"client_request_id": record.client_id or None, "trace_id": record.trace_id}
     fields["finish_reason"] = ",".join(sorted(set(record.finish_reasons))) or None
-    fields |= record.failure._asdict() if record.failure else {}
+    if record.failure:
+        fields |= record.failure._asdict() | {"method": request.method, "address": request.remote}
     known = {name: value for name, value in fields.items() if value is not None}
     log.log(level, "Request", extra={"fields": known | record.counts | record.milliseconds})
 

@@ -17,7 +17,7 @@ _MAX_CHARACTERS = 600
 _MIN_PHRASE = 8
 _TYPES = r"`(?:int|float|str|bool|null|array|object| \| )+`"
 _MSGSPEC_PHRASE = re.compile(
-    rf"Expected {_TYPES}(?:, got {_TYPES}|(?: of length)? [<>]=? -?\d{{1,9}}(?:\.\d{{1,3}})?)?"
+    rf"Expected {_TYPES}(?:, got {_TYPES}|(?: of length)? [<>]=? -?\d{{1,20}}(?:\.\d{{1,3}})?)?"
     "|Object missing required field|Invalid enum value"
 )
 _NUMBER = re.compile(r"[0-9]{0,9}")
@@ -37,7 +37,7 @@ def redacted(message: str, param: str | None) -> str:
 
 
 def _redacted_gap(gap: str, param: str | None) -> str:
-    value = gap.strip(" .,:")
+    value = gap.strip(" .,:`")
     return gap if value == param or _NUMBER.fullmatch(value) else gap.replace(value, LEFT_OUT)
 
 

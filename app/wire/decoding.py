@@ -9,16 +9,16 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw, Struct, inspect
 from msgspec.structs import FieldInfo
 
-from app.wire.pacing import PIECE_BYTES, build_uncollected, long_call
+from app.wire.gil import build_uncollected, long_call
 from llm.errors import RequestError
-from llm.frontend.value_count import ValueBudget, refuse_too_many_fields
+from llm.frontend.value_count import PIECE_BYTES, ValueBudget, refuse_too_many_fields
 
 Body = TypeVar("Body", bound=Struct)
 Value = TypeVar("Value")
@@ -62,14 +62,10 @@ def decode_body(data: bytes, kind: type[Body]) -> Body:
 
 def decode_value(data: bytes | Raw, kind: type[Value], param: str = "") -> Value:
     """Decodes JSON in one call. The caller has bounded what that builds."""
-
-    def decode() -> Value:
-        with long_call():
-            value: Value = _decoder(cast(Hashable, kind)).decode(data)
-            return value
-
+    decode: Callable[[], Value] = partial(_decoder(cast(Hashable, kind)).decode, data)
     try:
-        return build_uncollected(decode) if len(data) > _COLLECTED_BYTES else decode()
+        with long_call():
+            return build_uncollected(decode) if len(data) > _COLLECTED_BYTES else decode()
     except msgspec.ValidationError as error:
         message = str(error)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

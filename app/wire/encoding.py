@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from msgspec import Raw
 
-from app.wire.pacing import PIECE_BYTES, long_call
+from app.wire.gil import long_call
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
+from llm.frontend.value_count import PIECE_BYTES
 
 _NUMBERS_A_PIECE = 1 << 15
 # JSON allows these raw, but some clients split a stream's lines on them.

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from app.wire.encoding import encode_given
-from app.wire.pacing import long_call
+from app.wire.gil import long_call
 from llm.errors import RequestError
 
 Value = TypeVar("Value")

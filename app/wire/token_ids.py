@@ -8,9 +8,8 @@ import msgspec
 from msgspec import Meta, Raw
 
 from app.wire.decoding import InPieces, decode_value
-from app.wire.pacing import PIECE_BYTES
 from llm.errors import RequestError
-from llm.frontend.value_count import count_values
+from llm.frontend.value_count import PIECE_BYTES, count_values
 
 MAX_TOKEN_IDS = 1 << 21  # In one prompt.
 MAX_PROMPTS = 4096

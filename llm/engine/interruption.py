@@ -9,7 +9,7 @@ from llm.step import Chunk, SlotTable
 
 
 class StepInterrupter:
-    """What an interrupted step has computed is lost, so no prompt is interrupted twice."""
+    """Ends a step early by marking its slots as abandoned for a moment. Its work is lost."""
 
     def __init__(self, slots: SlotTable) -> None:
         self._abandoned = slots.abandoned

@@ -93,14 +93,16 @@ class Engine:
         if disk := self.core.cache.disk:
             disk.stop()
 
+    def keep_steps_within(self, seconds: int) -> None:
+        """Not every back end shows progress inside a step, so steps stay well below a hang."""
+        self.core.scheduler.pacer.max_step_seconds = min(MAX_STEP_SECONDS, seconds / 4)
+
     def watch(self, seconds: int) -> None:
         """Fails the open requests if a step has not moved for this long.
 
         Call it once a second, on the observers' thread. Counting the calls leaves out the time
         for which the whole process was stopped.
         """
-        # Not every back end shows progress inside a step, so steps stay well below the limit.
-        self.core.scheduler.pacer.max_step_seconds = min(MAX_STEP_SECONDS, seconds / 4)
         progress, thread = (self._steps, self.core.slots.kernel_calls.item()), self._thread
         is_stalled = self._is_stepping and progress == self._seen_progress
         self._stalled_seconds = self._stalled_seconds + 1 if is_stalled else 0

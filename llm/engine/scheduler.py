@@ -19,7 +19,7 @@ _PACED_LOGITS = MIN_CHUNK_TOKENS // 2
 class Scheduler:
     """Each step spends one token budget: on decoding sequences first, then on prompts.
 
-    Prompts take their turns in a fair order, so several may be part-way at once.
+    Prompts are served in a fair order, so several may be part-way at once.
     """
 
     def __init__(
@@ -98,12 +98,13 @@ class Scheduler:
         slots = {chunk.slot for chunk in plan.chunks}
         sequences = [each for each in self.running if each.slot in slots]
         is_long = any(each.length > self._token_budget for each in sequences)
-        return is_long and not any(each.was_interrupted for each in sequences)
+        return is_long and not any(each.is_paced for each in sequences)
 
     def note_interruption(self, sequence: Sequence) -> None:
-        sequence.was_interrupted = True
+        """The prompt then makes headway in small steps, which nothing interrupts."""
+        sequence.paced_until = sequence.computed + 2 * self._token_budget
         self.cache.discard_uncommitted(sequence)
-        self._order.refund(sequence)
+        self._order.refund(sequence.tenant)
 
     def _restart_outgrown(self) -> None:
         """Recomputes each sequence that has just become long for LongRoPE, as transformers does."""
@@ -122,7 +123,7 @@ class Scheduler:
     def _preempt(self) -> None:
         """Sets aside the last sequence of the tenant with the most tokens.
 
-        The oldest of all is spared, so that it always finishes.
+        The oldest that runs is spared, so that it always finishes.
         """
         tokens: Counter[str] = Counter()
         for sequence in self.running:
@@ -157,22 +158,25 @@ class Scheduler:
         chunks, spare_logits = [], _PACED_LOGITS if is_awaited else SPARE_LOGITS
         being_filled: set[bytes] = set()
         while prompts and budget > 0 and allowance > 0:
-            prompts.remove(sequence := self._order.choose(prompts))
+            choice = self._order.choose(prompts)
+            prompts.remove(sequence := choice.claim)
             is_new = sequence not in started
             readiness = self._readiness(sequence) if is_new else Restore.DONE
             if readiness is Restore.IN_FLIGHT:
                 continue
-            if readiness is Restore.DONE:
-                if is_new and not self._attach(sequence, being_filled):
-                    break
-                end = self._chunk_end(sequence, budget, allowance, spare_logits)
-            if readiness is Restore.NO_ROOM or not self._reserve_prompt(sequence, end, is_new):
-                prompts = [p for p in prompts if p in started or self._may_pass(p, sequence)]
+            if readiness is Restore.NO_ROOM:
+                prompts = self._passing(prompts, sequence)
+                continue
+            if is_new and not self._attach(sequence, being_filled):
+                break
+            end = self._chunk_end(sequence, budget, allowance, spare_logits)
+            if not self._reserve_prompt(sequence, end, is_new):
+                prompts = self._passing(prompts, sequence)
                 continue
             start = sequence.computed
             logits = max(0, end - max(start, sequence.logits_from))
             chunks.append(sequence.next_chunk(end - start, logits, True))
-            self._order.charge(sequence, work := self.pacer.work(start, end - start))
+            self._order.charge(choice, work := self.pacer.work(start, end - start))
             if end < sequence.length:
                 break
             budget -= end - start
@@ -184,14 +188,13 @@ class Scheduler:
         return chunks
 
     def _has_short_and_long(self, prompts: list[Sequence]) -> bool:
-        """Whether a short prompt would wait for a long one's step, or once had to."""
+        """Whether a short prompt would wait for a long one's step, or lately had to."""
         if len(prompts) > 1:
             for sequence in prompts:
                 if sequence.expected_hit is None and not sequence.computed:
                     sequence.expected_hit, _ = self.cache.longest_hit(sequence)
         sizes = [sequence.tokens_left for sequence in prompts]
-        was_interrupted = any(sequence.was_interrupted for sequence in prompts)
-        return was_interrupted or is_much_shorter(min(sizes), max(sizes))
+        return any(each.is_paced for each in prompts) or is_much_shorter(min(sizes), max(sizes))
 
     def _readiness(self, sequence: Sequence) -> Restore:
         if self.cache.pool.available <= self._blocked.get(sequence, -1):
@@ -226,11 +229,18 @@ class Scheduler:
             self._blocked[sequence] = self.cache.pool.available
         return has_room
 
-    def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
-        """A short one may pass one that lacks pages, while that one waits for older ones too."""
-        return is_much_shorter(sequence.tokens_left, blocked.tokens_left) and any(
-            each.arrival < blocked.arrival for each in self.running
-        )
+    def _passing(self, prompts: list[Sequence], blocked: Sequence) -> list[Sequence]:
+        """Which prompts may go on while one lacks pages.
+
+        Those that have started may. Short ones may too, while it waits for older sequences anyway.
+        """
+        waits_anyway = any(each.arrival < blocked.arrival for each in self.running)
+        return [
+            each
+            for each in prompts
+            if each in self.running
+            or (waits_anyway and is_much_shorter(each.tokens_left, blocked.tokens_left))
+        ]
 
     def _admit(self, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:

@@ -24,7 +24,7 @@ class Sequence:
         self.scope = self.tenant = ""
         self.priority = self.arrival = 0
         self.expected_hit: int | None = None  # What the cache held of it when it began to wait.
-        self.was_interrupted = False
+        self.paced_until = 0  # After an interruption, its steps stay small up to this position.
         self._digests: list[bytes] = []
 
     def reset(
@@ -37,7 +37,8 @@ class Sequence:
         self._longest = len(prompt) + max_tokens
         self.computed = 0
         self.logits_from = 0 if scores_prompt else self.length - 1
-        self.paused = self.was_interrupted = False
+        self.paused = False
+        self.paced_until = 0
         self.cached_tokens = self.expected_hit = None
         self.choose_rope_factors()
 
@@ -63,6 +64,10 @@ class Sequence:
     def tokens_left(self) -> int:
         """How many of its tokens have yet to be computed."""
         return self.length - (self.computed or self.expected_hit or 0)
+
+    @property
+    def is_paced(self) -> bool:
+        return self.computed < self.paced_until
 
     @property
     def generated(self) -> int:

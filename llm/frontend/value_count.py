@@ -9,10 +9,11 @@ from msgspec import Raw
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 
-# This is above 1 MiB of the densest schema, and above a bias on each of 300,000 tokens.
+# This is above 1 MiB of the densest schema, and above a bias on each of 500,000 tokens.
 MAX_VALUES = 1 << 20
 MAX_FIELDS = 1 << 19
-_PIECE_BYTES = 256 << 10
+# A call into C takes a few milliseconds for this much JSON.
+PIECE_BYTES = 256 << 10
 # A value or a key follows each of these marks.
 _MARKS_AND_DIGITS = bytes.maketrans(b":[{123456789", b",,,000000000")
 # The time to read a number grows with the square of its length, so long ones count by the digit.
@@ -27,7 +28,6 @@ def count_values(data: bytes | Raw, most: int) -> int:
     for piece in _outside_strings(data):
         marks = piece.translate(_MARKS_AND_DIGITS)
         count += marks.count(b",") + len(_LONG_NUMBER) * marks.count(_LONG_NUMBER)
-        count += piece.count(b":")  # Keys count twice, since hashing makes them slow to build.
         if count > most:
             break
     return count
@@ -35,8 +35,8 @@ def count_values(data: bytes | Raw, most: int) -> int:
 
 def refuse_too_many_fields(body: bytes) -> None:
     """An unknown field is never built, but its name is compared with those of all known ones."""
-    starts = range(0, len(body), _PIECE_BYTES)
-    if sum(body.count(b":", start, start + _PIECE_BYTES) for start in starts) <= MAX_FIELDS:
+    starts = range(0, len(body), PIECE_BYTES)
+    if sum(body.count(b":", start, start + PIECE_BYTES) for start in starts) <= MAX_FIELDS:
         return
     depth = fields = 0
     for piece in _outside_strings(body):
@@ -51,9 +51,9 @@ def refuse_too_many_fields(body: bytes) -> None:
 def _outside_strings(data: bytes | Raw) -> Iterator[bytes]:
     """Yields the JSON without its strings, in pieces."""
     view, is_in_string, open_escape = memoryview(data), False, b""
-    for start in range(0, len(view), _PIECE_BYTES):
+    for start in range(0, len(view), PIECE_BYTES):
         stop_if_abandoned()
-        piece = open_escape + view[start : start + _PIECE_BYTES]
+        piece = open_escape + view[start : start + PIECE_BYTES]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
@@ -71,5 +71,5 @@ class ValueBudget:
     def spend(self, data: bytes | Raw, param: str) -> None:
         self._left -= count_values(data, self._left)
         if self._left < 0:
-            message = f"With {param}, the request has more than {MAX_VALUES} JSON values and keys."
-            raise RequestError(message, param)
+            message = f"The request has more than {MAX_VALUES} JSON values and keys"
+            raise RequestError(f"{message}, counting those of {param}.", param)

@@ -19,7 +19,7 @@ def reason_of(refuse, *arguments):
     [
         (b'{"temperature": -1}', "Invalid temperature: Expected `float` >= 0.0"),
         (b'{"messages": 1}', "Invalid messages: Expected `array`, got `int`"),
-        (b"{}", "Invalid messages: Object missing required field [...]"),
+        (b"{}", "Invalid messages: Object missing required field `messages`"),
         (b"private", "The body is not valid JSON: [...]"),
     ],
 )

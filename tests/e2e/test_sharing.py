@@ -138,6 +138,7 @@ def test_rights_are_withheld_only_from_the_keys_that_say_so(team):
         assert refused.error(403)["code"] == "insufficient_permissions"
         assert team.request(path, body, headers=bearer("light")).status == 200
     assert team.as_key("guest").status == 200
+    wait_until(lambda: re.search(r"route=/metrics .*key=guest .*metrics=no.*127.0.0.1", team.log))
 
 
 def test_a_process_that_was_stopped_has_not_hung(team, clients):

@@ -3,11 +3,12 @@
 import asyncio
 from collections import Counter
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from llm.errors import OverloadedError
-from pool import turnover
+from pool import release_rate
 from pool.graph_queue import GraphQueue
 from pool.sizing import PoolSize
 
@@ -107,21 +108,40 @@ async def test_a_heavy_tenant_does_not_pass_a_light_ones_wide_request():
     line.drain()
 
 
-async def test_the_foreseen_wait_follows_the_leases_and_spares_other_tenants(monkeypatch):
-    clock = type("Clock", (), {"now": 0, "monotonic": lambda self: self.now})()
-    monkeypatch.setattr(turnover, "time", clock)
-    line = Line(2)
-    for number in range(13):
-        await line.add(f"a{number}")
-    assert line.queue.foreseen_wait("a") == 0
-    clock.now = 10
-    line.end("a0")
-    line.end("a1")
-    assert line.queue.foreseen_wait("a") == 10 / 2 * 10
-    assert line.queue.foreseen_wait("a", priority=-1) == 1 / 2 * 10
-    assert line.queue.foreseen_wait("b") == 0
+async def test_a_key_that_holds_a_slot_gets_another_while_wide_requests_wait_for_it():
+    line = Line(8)
+    for number in range(3):
+        await line.add(f"wide{number}", slots=8)
+    await line.add("ana0")
+    line.end("wide0")
+    await line.add("ana1")
+    assert line.running == ["ana0", "ana1"]
     line.drain()
-    for number in range(13):
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(release_rate, "time", clock)
+    return clock
+
+
+async def test_the_foreseen_wait_follows_the_slots_that_come_free(clock):
+    line = Line(8)
+    for number in range(20):
+        await line.add(f"a{number}")
+    for number in range(20, 260):  # Six slots stay held, and one comes free each second.
+        clock.now += 1
+        line.end(line.running[6])
+        await line.add(f"a{number}")
+    assert 0.75 * 13 < line.queue.foreseen_wait("a") <= 13
+    assert line.queue.foreseen_wait("a", priority=-1) <= 1
+    assert line.queue.foreseen_wait("b") == 0
+    clock.now += 400
+    assert line.queue.foreseen_wait("b") == line.queue.foreseen_wait("a", priority=-1) == 400
+    line.drain()
+    clock.now += 400
+    for number in range(20):
         await line.add(f"a{number}")
     assert line.queue.foreseen_wait("a") == 0
     line.drain()

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from llm.frontend.abandonment import stop_if_abandoned
-from pool.fair_threads import LARGE_BYTES, THREADS_A_LANE, FairThreads
+from pool.fair_threads import LANE_BYTES, THREADS_A_LANE, FairThreads
 from tests.support.engine import DEADLINE
 
 
@@ -66,8 +66,8 @@ async def test_a_flood_holds_up_no_other_tenant(submit):
 
 
 async def test_small_work_passes_its_tenants_large_work(submit):
-    _, waiting = await flood(submit, "one", LARGE_BYTES + 1)
-    await submit("one", LARGE_BYTES).end()
+    _, waiting = await flood(submit, "one", LANE_BYTES[0] + 1)
+    await submit("one", LANE_BYTES[0]).end()
     assert none_begun(waiting)
 
 

@@ -147,7 +147,7 @@ QUADRATIC = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% end
         ((RawPrompt("a"),) * 100, "llm.frontend.text.pieces.PieceEncoder._ids"),
         ((RawPrompt("a " * 100_000),), "llm.frontend.text.pieces._Window.__init__"),
         ((said("<|im_end|>a" * 100),), "llm.frontend.text.pieces.PieceEncoder._ids"),
-        ((RawPrompt((100,) * 100_000),), "llm.frontend.text.decoding._is_safe_cut"),
+        ((RawPrompt((100,) * 100_000),), "llm.frontend.text.bulk_decode._is_safe_cut"),
         (
             (Chat((Message("user", "a"),) * 100, template=QUADRATIC),),
             "jinja2.sandbox.ImmutableSandboxedEnvironment.getattr",
@@ -169,14 +169,14 @@ async def test_work_stops_when_the_client_leaves(model, monkeypatch, prompts, st
     monkeypatch.setattr(step, held)
     preparation = Preparation(model._model.jobs)
     request = Request(prompts=prompts, max_tokens=0, echo=True)
-    await preparation.jobs_of(request)  # Learns the template.
+    await preparation.choices_of(request)  # Learns the template.
     is_armed = True
-    client = asyncio.create_task(preparation.jobs_of(request))
+    client = asyncio.create_task(preparation.choices_of(request))
     assert await asyncio.to_thread(entered.wait, DEADLINE)
     client.cancel()
     await asyncio.wait([client])
     left.set()
-    await asyncio.to_thread(preparation._tokenizers._small._threads.shutdown)
+    await asyncio.to_thread(preparation._tokenizers._lanes[0]._threads.shutdown)
     assert len(calls) == 1
 
 

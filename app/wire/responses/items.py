@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from app.wire.gil import long_call
 from app.wire.messages import Part, join_parts, join_result, needed
-from app.wire.pacing import long_call
 from app.wire.responses.custom_input import as_arguments
 from app.wire.responses.tools import Callee, Toolbox, WireTools
 from llm.errors import RequestError

@@ -91,7 +91,7 @@ class GrammarCompiler:
         if source.constraint:
             given[source.param] = [source.constraint.value]
         for param, value in given.items():
-            if self._is_ruinous(list(trial.long_patterns(value))):
+            if self._exceeds_limits(list(trial.long_patterns(value))):
                 return _refusal(f"A pattern in {param}", TOO_LARGE, param)
         for precision in precisions(source.constraint):
             try:
@@ -115,7 +115,7 @@ class GrammarCompiler:
             parts.append(answer := _answer_part(constraint, precision))
             is_written = constraint.kind in ("regex", "grammar")
             is_long = is_written and len(constraint.value) > trial.HARMLESS_CHARACTERS
-            if is_long and self._is_ruinous([answer.grammar]):
+            if is_long and self._exceeds_limits([answer.grammar]):
                 raise _refusal(answer.subject, TOO_LARGE, answer.param)
         forms = ReplyGrammar(syntax, tokens).forms(bool(constraint), source.forbidden_calls)
         options = {"no_forcing": self._spells_control_token(source)}
@@ -137,7 +137,7 @@ class GrammarCompiler:
             is_approximate=precision != "exact",
         )
 
-    def _is_ruinous(self, grammars: list[Json]) -> bool:
+    def _exceeds_limits(self, grammars: list[Json]) -> bool:
         if not grammars:
             return False
         vocabulary = self._vocabulary

@@ -11,9 +11,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from llm.frontend.abandonment import stop_if_abandoned
 
 # These are above llguidance's defaults, since agents bring hundreds of tools and wide schemas.
 LIMITS = LLParserLimits(
@@ -28,6 +31,7 @@ HARMLESS_CHARACTERS = 2048
 TRIAL_STACK_BYTES = 8 << 20
 _MAX_BYTES = 256 << 20
 _MAX_SECONDS = 20  # Of processor time.
+_POLL_SECONDS = 0.1
 
 
 def long_patterns(schema: Any) -> Iterator[dict[str, Any]]:
@@ -44,16 +48,26 @@ def long_patterns(schema: Any) -> Iterator[dict[str, Any]]:
 
 def are_harmless(grammars: list[dict[str, Any]], control_tokens: Iterable[str], size: int) -> bool:
     """Whether llguidance compiles or refuses each of the grammars within the trial's limits."""
-    trial = subprocess.run(
+    given = json.dumps([grammars, list(control_tokens), size]).encode()
+    with subprocess.Popen(
         [sys.executable, "-P", __file__],
-        input=json.dumps([grammars, list(control_tokens), size]).encode(),
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,  # Ctrl-C must not end it while the server finishes requests.
-        check=False,
-    )
+    ) as trial:
+        assert trial.stdin
+        try:
+            trial.stdin.write(given)
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    _, errors = trial.communicate(timeout=_POLL_SECONDS)
+                    break
+                stop_if_abandoned()
+        finally:
+            trial.kill()
     if trial.returncode > 0:  # Only a signal is the grammar's doing.
-        raise RuntimeError(f"A grammar's trial failed: {trial.stderr.decode()}")
+        raise RuntimeError(f"A grammar's trial failed: {errors.decode()}")
     return trial.returncode == 0
 
 

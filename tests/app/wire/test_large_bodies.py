@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 from app.wire.anthropic.request import decode_messages
 from app.wire.chat.request import decode_chat
 from app.wire.completions.request import decode_completion
-from app.wire.pacing import PIECE_BYTES
 from app.wire.responses.request import decode_responses
 from app.wire.token_ids import MAX_PROMPTS, MAX_TOKEN_IDS
 from app.wire.tokenize import decode_detokenize
 from llm.errors import RequestError
 from llm.frontend import value_count
 from llm.frontend.abandonment import Abandoned, run_until
-from llm.frontend.value_count import MAX_FIELDS, MAX_VALUES, count_values
+from llm.frontend.value_count import MAX_FIELDS, MAX_VALUES, PIECE_BYTES, count_values
 
 HI = [{"role": "user", "content": "Hi"}]
 ARRAYS = "[" + "[]," * MAX_VALUES + "[]]"
@@ -69,7 +68,7 @@ def values_inside(value):
 @given(JSON, st.integers(1, 9))
 def test_values_and_keys_are_counted_wherever_a_piece_ends(value, piece_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(value_count, "_PIECE_BYTES", piece_bytes)
+        patch.setattr(value_count, "PIECE_BYTES", piece_bytes)
         assert count_values(json.dumps(value).encode(), 10_000) == values_inside(value)
 
 

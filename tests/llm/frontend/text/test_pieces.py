@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from llm.frontend.text import pieces
-from llm.frontend.text.decoding import decoded_pieces
+from llm.frontend.text.bulk_decode import decoded_pieces
 from llm.frontend.text.pieces import PieceEncoder, TooManyTokensError, UnbrokenTextError
 from tests.support.tokenizer_kinds import BPE_KINDS, KINDS, LONGEST_TOKEN, runs, tokenizer_of
 

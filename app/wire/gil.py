@@ -14,8 +14,6 @@ from llm.frontend.abandonment import can_be_abandoned, stop_if_abandoned
 
 Value = TypeVar("Value")
 
-# A call into C takes a few milliseconds for this much JSON.
-PIECE_BYTES = 256 << 10
 _LONG_SECONDS = 0.01
 _building = threading.Lock()
 _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
