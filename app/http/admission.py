@@ -19,7 +19,7 @@ _TYPICAL_REPLY_TOKENS = 256
 _TYPICAL_IMAGE_TOKENS = 1024
 
 
-class KeysModel:
+class TenantModel:
     """A model as one HTTP request may use it."""
 
     def __init__(self, model: ModelService, http: web.Request) -> None:

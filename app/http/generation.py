@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
-from app.http.admission import KeysModel
+from app.http.admission import TenantModel
 from app.http.bodies import Bodies
 from app.http.errors import json_response
 from app.http.image_fetching import FetchingModel, HeldBytes
@@ -104,7 +104,7 @@ class Generation:
         name, model = find_model(self._state, asked)
         http[RECORD].model = name
         fetching = FetchingModel(model, self._state.settings, self._fetched)
-        return ReplyName(http[RECORD].id, name), KeysModel(fetching, http)
+        return ReplyName(http[RECORD].id, name), TenantModel(fetching, http)
 
     async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from app.wire.encoding import encode_given
-from app.wire.pacing import long_call
+from app.wire.gil import long_call
 from llm.errors import RequestError
 from llm.frontend.request import UNREAD_NOTE, Image
 
