@@ -143,6 +143,7 @@ def _omit_weights(decoder: Decoder, library: KernelLibrary, bits: int) -> None:
             struct=struct,
             address=addressof(struct),
             coding=None,
+            adapter_index=None,
             has_integers=struct.bits < 16,
             outputs=struct.outputs,
         )

@@ -13,13 +13,14 @@ class EncoderScheduler(Scheduler):
         chunks: list[Chunk] = []
         inputs = [*self.running, *self.waiting]  # One that is running has been interrupted.
         while inputs and allowance > 0:
-            inputs.remove(sequence := self._order.choose(inputs))
+            choice = self._order.choose(inputs)
+            inputs.remove(sequence := choice.claim)
             budget -= sequence.length
             if chunks and budget < 0:
                 break
             if sequence not in self.running:
                 self._admit(sequence)
             chunks.append(sequence.next_chunk(sequence.length, 1, True))
-            self._order.charge(sequence, work := self.pacer.work(0, sequence.length))
+            self._order.charge(choice, work := self.pacer.work(0, sequence.length))
             allowance -= work
         return chunks

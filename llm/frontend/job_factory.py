@@ -24,7 +24,7 @@ from llm.frontend.request import MAX_CHARACTERS, Chat, Infill, Prompt, RawPrompt
 from llm.frontend.syntax.formats import ReplySyntax
 from llm.frontend.template_variables import with_template_variables
 from llm.frontend.text.bulk_decode import decoded_pieces
-from llm.frontend.text.pieces import LONGEST_RUN, TokenIds, TooManyTokensError, UnbrokenTextError
+from llm.frontend.text.pieces import TokenIds, TooManyTokensError, UnbrokenTextError
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.reply_syntax import reply_syntax
 from llm.frontend.text.template import ChatTemplate
