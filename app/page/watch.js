@@ -11,8 +11,10 @@ const [picker, keyForm, keyField] = [byId("model"), byId("key-form"), byId("key"
 let models = [];
 
 async function loadModels() {
-  const chosen = picker.value;
+  const before = JSON.stringify(models);
   models = await fetchModels();
+  if (JSON.stringify(models) === before) return; // Rebuilding the list would close it.
+  const chosen = picker.value;
   picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
   picker.disabled = !models.length;
 }
@@ -23,8 +25,9 @@ async function refresh() {
   const metrics = metricsByModel(await fetchMetrics());
   if (metrics.size !== models.length || models.some(({ id }) => !metrics.has(id))) await loadModels();
   const model = models[picker.selectedIndex];
-  if (!metrics.has(model?.id)) return showConnection("lost", "No model is served");
-  showMetrics(model, metrics.get(model.id));
+  const own = metrics.get(model?.parent ?? model?.id); // An adapter runs on its base's engine.
+  if (!own) return showConnection("lost", "No model is served");
+  showMetrics(model, own);
   showConnection("live", "Live");
 }
 

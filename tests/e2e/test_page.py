@@ -393,6 +393,12 @@ def test_a_large_server_and_a_model_between_replicas(page, server):
     expect(page.locator("#slots")).to_have_text("0 of 0 busy")
     assert "NaN" not in page.locator("#live").inner_text()
 
+    models["data"].append({"id": "adapter", "parent": MODEL, "max_model_len": 9})
+    page.reload()
+    page.get_by_label("Model").select_option("adapter")
+    expect(page.locator("#context")).to_have_text("9-token context")
+    expect(page.locator("#slots")).to_have_text("1,000 of 4,096 busy")
+
 
 def test_a_hidden_tab_does_not_poll(page):
     # With the page's timers in hand, a poll is due exactly when the test says.

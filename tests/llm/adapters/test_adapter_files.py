@@ -15,7 +15,8 @@ from tests.support.adapters import make_adapter
 from tests.support.engine import Harness
 from tests.support.families import VARIANTS
 from tests.support.hub import REPO, go_offline, serving_hub
-from tests.support.models import edit_json, make_small
+from tests.support.models import copy_tokenizer, edit_json, make_small
+from tests.support.pooling import make_pooling_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -99,6 +100,9 @@ def test_missing_and_broken_files_are_named(base, folder):
 def test_what_cannot_run_an_adapter_says_so(base, folder, tmp_path):
     with pytest.raises(LoadError, match="transformers back end, which has no LoRA"):
         loader(base, folder, backend="transformers")
+    make_pooling_model(tmp_path / "embedder", mode="mean")
+    with pytest.raises(LoadError, match="only a model that generates text"):
+        loader(tmp_path / "embedder", folder)
     latent = make_small(tmp_path / "latent", **VARIANTS["deepseek_v2"])
     with pytest.raises(LoadError, match=r"adapts layers\.0\.self_attn\.kv_b_proj"):
         loader(latent, make_adapter(latent, tmp_path / "a", target_modules=["kv_b_proj"]))
@@ -127,6 +131,13 @@ def test_an_adapter_on_the_hub_loads_offline_too_and_in_place_of_its_base(base, 
         go_offline()
         assert loaded(base, REPO)["a"].digest == digest
         assert loaded(REPO).keys() == {OWN_ADAPTER}
+
+
+def test_an_adapters_chat_template_counts_only_in_place_of_its_base(base, folder):
+    copy_tokenizer(folder)
+    edit_json(folder / "tokenizer_config.json", chat_template="its own")
+    assert loader(folder).tokenizer().chat_template == "its own"
+    assert loader(base, folder).tokenizer().chat_template != "its own"
 
 
 @pytest.mark.parametrize(("name", "cause"), [(None, "names no base"), ("/no/such", "the base of")])

@@ -5,7 +5,7 @@
 enum { SHRINK_ROWS = TILE_ROWS < 8 ? TILE_ROWS : 8, EXPAND_ROWS = 4 };
 // With fewer blocks than threads, a block's ranks are shared among up to this many tasks.
 enum { MOST_TASKS_FOR_A_BLOCK = 8 };
-enum { DOWN_PREFETCH_BYTES = 2048 };
+enum { DOWN_PREFETCH_BYTES = 6144 };
 
 // The rows that have an adapter, sorted by it and cut into blocks of at most SHRINK_ROWS.
 STRUCT(AdapterRows,
@@ -32,7 +32,8 @@ static void run_sort(const SortByAdapter *sort, int task, int thread) {
     const LowRank *unsorted[count + 1];
     firsts[0] = 0;
     for (int c = 0; c < count; c++) {
-        firsts[c + 1] = firsts[c] + (sort->has_only_logit_rows ? chunks[c].logits : chunks[c].length);
+        const int length = sort->has_only_logit_rows ? chunks[c].logits : chunks[c].length;
+        firsts[c + 1] = firsts[c] + length;
         unsorted[c] = sort->slot_adapters[chunks[c].slot];
         for (int row = firsts[c]; row < firsts[c + 1]; row++) rows->adapters[row] = unsorted[c];
     }
@@ -74,7 +75,7 @@ static int count_shrink_tasks(const Shrink *shrink) {
 
 INLINE void add_pair(Vec *sums, const Bf16 *weights, const Operand *const *inputs, size_t at,
                      const int count) {
-    __builtin_prefetch((const char *)weights + DOWN_PREFETCH_BYTES);
+    __builtin_prefetch((const char *)weights + DOWN_PREFETCH_BYTES, 0, INTO_L2);
     UNROLLED for (int part = 0; part < PARTS; part++) {
         const Vec own = load_weights(weights, part);
         UNROLLED for (int row = 0; row < count; row++)
