@@ -20,10 +20,12 @@ def _open_model(folder, dtype):
 def _linear_layers(model):
     """All of the text model's that can be adapted, without the output matrix."""
     inside = set(model.get_decoder().modules())
+    # We refuse the first, and PEFT the second.
+    refused = ("kv_b_proj", "mixer.out_proj")
     return [
         name
         for name, module in model.named_modules()
-        if type(module) is torch.nn.Linear and module in inside and "kv_b_proj" not in name
+        if type(module) is torch.nn.Linear and module in inside and not name.endswith(refused)
     ]
 
 

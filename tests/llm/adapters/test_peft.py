@@ -131,7 +131,7 @@ def test_a_gaudi_gives_pefts_logits(base, adapters, monkeypatch, is_lazy):
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
 def test_on_real_weights_we_are_as_close_to_fp32_as_pefts_bf16_is(model, use_dora, tmp_path):
     base = folder_of(model)
-    adapter = make_adapter(base, tmp_path, strength=0.03, r=16, use_dora=use_dora)
+    adapter = make_adapter(base, tmp_path, strength=0.06, r=16, use_dora=use_dora)
     with Harness(base, lora_modules={"a": str(adapter)}, slots=2, max_model_len=128) as harness:
         text = "The lighthouse keeper climbed the stairs at dusk, as he had for thirty years, and"
         prompt = harness.model.jobs.vocabulary.encode(text)
