@@ -8,7 +8,7 @@ from llm.errors import RequestError
 from llm.frontend.job import Job
 from llm.frontend.job_factory import JobFactory, PendingJob
 from llm.frontend.request import Request
-from pool.fair_threads import FairThreads
+from pool.fair_threads import LARGE_BYTES, FairThreads
 
 _JOBS_AT_A_TIME = 256  # Copying this many takes the event loop a few milliseconds.
 
@@ -26,7 +26,9 @@ class Preparation:
     async def jobs_of(self, request: Request) -> list[Job]:
         """Returns a job for each prompt."""
         prepare = partial(self._jobs.prepare, request)
-        pending = await self._tokenizers.run(request.tenant, request.nbytes, prepare)
+        # However small its file is, an image is large work.
+        nbytes = request.nbytes + (LARGE_BYTES + 1 if request.images else 0)
+        pending = await self._tokenizers.run(request.tenant, nbytes, prepare)
         jobs: list[Job] = []
         for each in pending:
             jobs.append(await self._with_grammar(each, request.tenant))

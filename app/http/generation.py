@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from app.http.admission import KeysModel
 from app.http.bodies import Bodies
 from app.http.errors import json_response
+from app.http.image_fetching import FetchingModel, HeldBytes
 from app.http.metrics import Metrics
 from app.http.offload import decoding
 from app.http.record import RECORD
@@ -37,6 +38,7 @@ class Generation:
     def __init__(self, state: ServerState, metrics: Metrics) -> None:
         self._state = state
         self._metrics = metrics
+        self._fetched = HeldBytes()
         self._bodies = Bodies(state.settings.max_body_bytes)
 
     def with_body(
@@ -101,7 +103,8 @@ class Generation:
         refuse_unless_ready(self._state)
         name, model = find_model(self._state, asked)
         http[RECORD].model = name
-        return ReplyName(http[RECORD].id, name), KeysModel(model, http)
+        fetching = FetchingModel(model, self._state.settings, self._fetched)
+        return ReplyName(http[RECORD].id, name), KeysModel(fetching, http)
 
     async def answer(
         self, http: web.Request, model: ModelService, request: Request, reply: Reply, streams: bool

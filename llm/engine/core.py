@@ -79,6 +79,7 @@ class EngineCore:
             self.scheduler.remove(member.context.sequence)
             for proposer in self.scheduler.proposers:
                 proposer.end(member.context.sequence)
+            member.context.sequence.drop_media()
             member.context.clear()
             self._drop_from_step_ahead(slot)
 
@@ -152,6 +153,8 @@ class EngineCore:
                 continue
             self.cache.commit(sequence, length)
             ends_prompt = start + length == sequence.length
+            if ends_prompt and sequence.media:
+                sequence.media.embeddings.clear()
             scored = range(first, end - 1 if ends_prompt else end)
             rows = [self.backend.view(step.logits, index) for index in scored]
             if (not rows or self.attempt(context, context.score, rows)) and ends_prompt:

@@ -10,6 +10,7 @@ from llm.engine.pacer import MIN_CHUNK_TOKENS, Pacer
 from llm.engine.proposers.base import Proposer, propose_drafts
 from llm.engine.sequence import Sequence
 from llm.fairness import FairOrder, is_much_shorter, rank
+from llm.media import Span
 from llm.step import DRAFTING_STEP_TOKENS, PAGE_TOKENS, SPARE_LOGITS, Chunk, StepPlan
 
 # Scoring a prompt's token costs about as much again as computing it, which the pacer leaves out.
@@ -35,6 +36,8 @@ class Scheduler:
         self.proposers = list(proposers)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
+        # Waiting sequences that have just paused, each with the image that the tower must encode.
+        self.wanted_images: list[tuple[Sequence, Span]] = []
         self._order = FairOrder()
         self._arrivals = count()
         # The sequences that failed to start, and how many pages were available then. Looking a
@@ -158,6 +161,8 @@ class Scheduler:
         being_filled: set[bytes] = set()
         while prompts and budget > 0 and allowance > 0:
             prompts.remove(sequence := self._order.choose(prompts))
+            if sequence.media and budget < sequence.media.media.format.bidirectional_tokens:
+                continue  # Its chunk may have to hold a whole image.
             is_new = sequence not in started
             readiness = self._readiness(sequence) if is_new else Restore.DONE
             if readiness is Restore.IN_FLIGHT:
@@ -199,7 +204,17 @@ class Scheduler:
         readiness = self.cache.disk.restore(sequence) if self.cache.disk else Restore.DONE
         if readiness is Restore.NO_ROOM:
             self._blocked[sequence] = self.cache.pool.available
+        if readiness is Restore.DONE and self._pauses_for_image(sequence):
+            return Restore.IN_FLIGHT
         return readiness
+
+    def _pauses_for_image(self, sequence: Sequence) -> bool:
+        """A sequence starts once it has the embeddings of all images past its cached prefix."""
+        media = sequence.media
+        if span := media and media.first_missing(self.cache.longest_hit(sequence)[0]):
+            sequence.paused = True
+            self.wanted_images.append((sequence, span))
+        return sequence.paused
 
     def _attach(self, sequence: Sequence, being_filled: set[bytes]) -> bool:
         hit, fork = self.cache.longest_hit(sequence)
@@ -214,7 +229,8 @@ class Scheduler:
     def _chunk_end(self, sequence: Sequence, budget: int, allowance: float, spare: int) -> int:
         start = sequence.computed
         longest = min(budget, self.pacer.longest_chunk(start, allowance))
-        return min(sequence.length, start + longest, max(start, sequence.logits_from) + spare + 1)
+        end = min(sequence.length, start + longest, max(start, sequence.logits_from) + spare + 1)
+        return sequence.media.chunk_end(start, end) if sequence.media else end
 
     def _reserve_prompt(self, sequence: Sequence, end: int, is_new: bool) -> bool:
         if not is_new:

@@ -4,6 +4,7 @@ import hashlib
 import sys
 import time
 
+from llm.media import Media, SlotMedia
 from llm.step import PAGE_TOKENS, PENDING, Adapter, Chunk, SlotTable, Tokens
 
 
@@ -13,6 +14,7 @@ class Sequence:
     def __init__(self, slots: SlotTable, slot: int, short_limit: int | None = None) -> None:
         self.slot = slot
         self._tokens: Tokens = slots.tokens[slot]
+        self._slots_media = slots.media
         self._adapters = slots.adapters
         self._short_limit = short_limit or sys.maxsize
         self.prompt_length = self.length = self.computed = self._longest = 0
@@ -48,6 +50,20 @@ class Sequence:
         self.paused = self.was_interrupted = False
         self.cached_tokens = self.expected_hit = None
         self.choose_rope_factors()
+
+    @property
+    def media(self) -> SlotMedia | None:
+        return self._slots_media.get(self.slot)
+
+    def add_media(self, media: Media) -> None:
+        """Gives a new text its images, until `drop_media`."""
+        self._slots_media[self.slot] = SlotMedia(media)
+        if media.format.filler_id is not None:
+            for span in media.spans:
+                self._tokens[span.positions] = media.format.filler_id
+
+    def drop_media(self) -> None:
+        self._slots_media.pop(self.slot, None)
 
     def choose_rope_factors(self) -> None:
         """Picks the factors for the present length. State computed with the others is void."""
@@ -119,11 +135,14 @@ class Sequence:
         return tokens[: self.prompt_length], tokens[self.prompt_length :]
 
     def digest(self, index: int) -> bytes:
-        """Names a full page by every token up to its end. It is SHA-256, so a hit is a match."""
+        """Names a full page by all tokens and images up to its end. A SHA-256 hit is a match."""
         while (known := len(self._digests)) <= index:
             parent = self._digests[-1] if known else self._first_parent()
-            tokens = self._tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS]
-            self._digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            start, end = known * PAGE_TOKENS, (known + 1) * PAGE_TOKENS
+            content = self._tokens[start:end].tobytes()
+            if media := self.media:
+                content += media.digests_from(start, end)
+            self._digests.append(hashlib.sha256(parent + content).digest())
         return self._digests[index]
 
     def _first_parent(self) -> bytes:

@@ -15,6 +15,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from llm.errors import LoadError, RequestError, first_line
 from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar.schema_tree import Json
+from llm.frontend.images.prompt import PromptImages
 from llm.frontend.request import MAX_GRAMMAR_BYTES, Chat
 from llm.frontend.text.conversation import fitted, with_tools_as_text
 from llm.frontend.text.pieces import TokenIds
@@ -63,11 +64,18 @@ class ChatEncoder:
             )
         return template
 
-    def encode(self, chat: Chat, template: ChatTemplate, most: int | None = None) -> TokenIds:
+    def encode(
+        self,
+        chat: Chat,
+        template: ChatTemplate,
+        most: int | None = None,
+        images: PromptImages | None = None,
+    ) -> TokenIds:
         """Raises `TooManyTokensError` once it has over `most` tokens and more text to go."""
-        return self._typed.encode(self._text(chat, template), most, chat.param)
+        text = self._text(chat, template, images)
+        return self._typed.encode(images.expand(text) if images else text, most, chat.param)
 
-    def _text(self, chat: Chat, template: ChatTemplate) -> str:
+    def _text(self, chat: Chat, template: ChatTemplate, images: PromptImages | None) -> str:
         if reserved := sorted(self._reserved & chat.template_variables.keys()):
             raise RequestError(
                 f"'{reserved[0]}' is not a template variable: it belongs to the renderer.",
@@ -81,6 +89,8 @@ class ChatEncoder:
             messages, tools = with_tools_as_text(messages, tools, template.calls.example), ()
         conversation = template_messages(fitted(messages, template.abilities), template.style)
         self._typed.check_keys(conversation, chat.param)
+        if images:
+            conversation = images.shape(conversation, template)
         render = partial(self._render, chat, template, conversation)
         with suppress(RequestError):
             return render([tool_definition(tool) for tool in tools] or None)
