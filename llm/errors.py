@@ -9,6 +9,10 @@ class AbsentDeviceError(LoadError):
     """The machine has no such device, or nothing to reach it with."""
 
 
+class DownloadError(LoadError):
+    """The hub did not deliver. Another try may succeed."""
+
+
 class UnsupportedError(LoadError):
     """The model has a feature that hotslot's own blocks lack. The fallback may still run it."""
 

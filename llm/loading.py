@@ -1,7 +1,9 @@
 """Assembles a model from its settings."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,7 +28,7 @@ from llm.frontend.template_variables import check_template_defaults
 from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.hardware import format_size, resident_memory
-from llm.memory.footprint import Estimate, Footprint, footprint_of
+from llm.memory.footprint import Estimate, Footprint, footprint_of, tower_bytes
 from llm.memory.ledger import Account, Ledger, LiveCache
 from llm.memory.refusal import refuse_oversized_gguf, refuse_unless_it_fits
 from llm.models.config import ModelConfig, read_config
@@ -67,7 +69,7 @@ class RunnerLoader:
         self.device = device
         self._selection = select_backend(settings, device, config)
         self.decoder = self._selection.decoder
-        self.vision: VisionLoader | None = None  # If set, it loads right after the weights.
+        self.vision = VisionLoader(settings, config, self.checkpoint, self._selection)
         longest = config.longest_context
         if self.decoder:
             longest = min(longest, self.decoder.longest_input)
@@ -88,13 +90,17 @@ class RunnerLoader:
                 ledger=self._ledger,
             )
 
+    @cached_property
     def tokenizer(self) -> Any:
         """An adapter that is served in place of a model may bring its own."""
         own = self.own_adapter
         return (own if own and own.has_file("tokenizer.json") else self.checkpoint).tokenizer()
 
     def reserve(self, slot_count: int, is_alone: bool = False) -> Account:
-        """Opens the model's account in the ledger, once. Refuses a model that cannot fit."""
+        """Opens the model's account in the ledger, once. Refuses a model that cannot fit.
+
+        With `is_alone`, it has neither a draft model nor a vision tower.
+        """
         if self._account:
             return self._account
         settings, device = self._settings, self.device
@@ -108,6 +114,8 @@ class RunnerLoader:
             adapter_bytes=self.adapter_loader.least_bytes if self.adapter_loader else 0,
         )
         refuse_unless_it_fits(settings, estimate, device, self._ledger)
+        if not is_alone:
+            estimate = self._with_tower(estimate)
         need = estimate.need(settings)
         is_mapped = estimate.model.is_mapped and not device.is_accelerator
         self._account = Account(
@@ -120,7 +128,7 @@ class RunnerLoader:
         return self._account
 
     def load(self, slot_count: int) -> ModelRunner:
-        """Leaves out any draft model."""
+        """Leaves out any draft model, and any tower that has not been reserved."""
         self.reserve(slot_count, is_alone=True)
         backend = self._load_weights()
         return self._start(backend, slot_count, self._plan(backend, slot_count))
@@ -166,6 +174,25 @@ class RunnerLoader:
             self._draft = RunnerLoader(settings, self.device, checkpoint)
         return self._draft
 
+    def _with_tower(self, estimate: Estimate) -> Estimate:
+        """Adds a tower that can run and that fits. Only such a one is fetched."""
+        settings, vision = self._settings, self.vision
+        vision.describe(lambda: self.tokenizer)
+        if not vision.plan:
+            return estimate
+        whole = dataclasses.replace(estimate, tower_bytes=self._tower_bytes())
+        if self._ledger.room(self.device).after_restart().holds(whole.need(settings)):
+            # A reload that lacks room only beside the old model fails, and so loses no images.
+            refuse_unless_it_fits(settings, whole, self.device, self._ledger)
+            vision.fetch()
+        else:
+            size = format_size(whole.tower_bytes)
+            vision.give_up(f"its {size} do not fit in memory beside the model")
+        return whole if vision.plan else estimate
+
+    def _tower_bytes(self) -> int:
+        return tower_bytes(self.vision.plan.weights, self._selection) if self.vision.plan else 0
+
     def _footprint(self) -> Footprint:
         return footprint_of(self._settings, self._selection, self.config, self.checkpoint)
 
@@ -173,8 +200,11 @@ class RunnerLoader:
         self.checkpoint.fetch_weights()
         with self.device.holding("the weights"):
             backend = self._selection.build(self.checkpoint)
-        if self.vision:
+        counted = self._tower_bytes()
+        with self.device.holding("the vision tower"):
             self.vision.load(backend)
+        if self._account and not self.vision.plan:
+            self._account.note_left_out(counted)
         if self.adapter_loader:
             self.adapters = self.adapter_loader.load(backend)
         return backend
@@ -273,7 +303,7 @@ def load_model(
     account = loader.reserve(slot_count)
     if loader.config.pooling:
         settings, processor_factory = _without_generation(settings), None
-    tokenizer = loader.tokenizer()
+    tokenizer, vision = loader.tokenizer, loader.vision
     template = settings.chat_template and read_template(settings.chat_template, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
     if variables := settings.default_chat_template_kwargs:
@@ -293,7 +323,6 @@ def load_model(
         log.warning("draft-quantization has no effect: %s has no draft-model", settings.model)
     draft_loader = settings.draft_model and loader.draft_loader(settings.draft_model, tokenizer)
     disk = PromptCacheLoader(settings, loader.checkpoint) if settings.prompt_cache_dir else None
-    vision = loader.vision = VisionLoader(settings, loader.config, loader.checkpoint, tokenizer)
     if draft_loader:
         runner, draft = loader.load_pair(draft_loader, slot_count)
     else:
@@ -347,6 +376,7 @@ def load_model(
             variables,
             pooling=pooling,
             images=vision.reader,
+            why_text_only=vision.why_text_only,
         ),
         processor_factory=processor_factory,
         facts=facts,

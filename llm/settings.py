@@ -79,6 +79,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             "output matrix has 8 bits. A quantized file needs no flag."
         ),
     ] = "none"
+    language_model_only: Annotated[
+        bool, about("Leaves a model's vision tower out, so that it reads text only.")
+    ] = False
     speculation: Annotated[
         Literal["auto", "off", "ngram"],
         about(

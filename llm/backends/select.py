@@ -44,6 +44,7 @@ class Selection(NamedTuple):
     decoder: Network | None  # None on the transformers fallback.
     build: Callable[[Checkpoint], Backend[Any]]  # Reads the weights.
     storage: Storage | None = None  # For the decoder.
+    runs_towers: bool = False
 
 
 def select_backend(settings: EngineSettings, device: Device, config: ModelConfig) -> Selection:
@@ -91,7 +92,7 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
             activation_bytes=torch.float32.itemsize,
             has_codes=True,
         )
-        return Selection(decoder, build_on_cpu, storage)
+        return Selection(decoder, build_on_cpu, storage, runs_towers=True)
     dtype = dtype or torch.bfloat16
     arguments: dict[str, Any] = {"device": device, "dtype": dtype}
     kind: Any
@@ -111,7 +112,8 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
         activation_bytes=dtype.itemsize,
         has_codes=name == "cuda",
     )
-    return Selection(decoder, partial(kind, decoder=decoder, **arguments), storage)
+    build_tensors = partial(kind, decoder=decoder, **arguments)
+    return Selection(decoder, build_tensors, storage, runs_towers=name == "torch")
 
 
 def _describe_unless_fallback(

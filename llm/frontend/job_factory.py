@@ -64,12 +64,13 @@ class JobFactory:
         template_defaults: dict[str, Any] | None = None,
         *,
         pooling: PoolingJobs | None = None,
-        images: ImageReader | str = "",
+        images: ImageReader | None = None,
+        why_text_only: str = "",
     ) -> None:
-        """For a model that reads no images, `images` is what its refusals add, if anything."""
         self.task: Task = pooling.task if pooling else "generate"
         self._pooling = pooling
-        self.images = images
+        self._images = images
+        self._why_text_only = why_text_only
         self.encoder = encoder
         self.vocabulary = vocabulary
         self.adapters: dict[str, Adapter] = {}  # By name. A reload replaces it as a whole.
@@ -191,11 +192,11 @@ class JobFactory:
                 raise self._too_long(f"at least {count}", chat.param)
 
         images = None
-        if chat.images and isinstance(self.images, ImageReader):
-            images = PromptImages(self.images, chat, request, check_image_tokens)
+        if chat.images and self._images:
+            images = PromptImages(self._images, chat, request, check_image_tokens)
             chat = with_marks(chat)
         elif chat.images:
-            chat = with_notes(chat, str(self.images))
+            chat = with_notes(chat, self._why_text_only)
 
         def encode(kept: Chat) -> TokenIds:
             with self._bounded(kept, needs_model or chat.truncates) as most:

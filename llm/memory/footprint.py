@@ -51,11 +51,12 @@ class Estimate:
     slots: int
     context: int  # Unless the settings name one.
     adapter_bytes: int = 0
+    tower_bytes: int = 0
 
     def need(self, settings: EngineSettings) -> Need:
         context = settings.max_model_len or self.context
         step_tokens = min(settings.max_num_batched_tokens, self.slots * context)
-        weights = self.model.weights[settings.quantization] + self.adapter_bytes
+        weights = self.model.weights[settings.quantization] + self.adapter_bytes + self.tower_bytes
         buffers = self.model.buffers(self.slots, step_tokens)
         if draft := self.draft:
             weights += draft.weights[settings.draft_quantization]
@@ -91,6 +92,12 @@ def footprint_of(
         vocab_size=decoder.output_width,
         host_bytes=min(largest, WEIGHTS_AT_ONCE) * _FLOAT32_BYTES,
     )
+
+
+def tower_bytes(weights: DeclaredWeights, selection: Selection) -> int:
+    """No setting quantizes a vision tower."""
+    assert selection.storage
+    return _weight_bytes(weights, selection.storage, WEIGHT_BITS["none"], stored=None)
 
 
 def _widest(weights: DeclaredWeights) -> int:

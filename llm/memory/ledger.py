@@ -45,6 +45,10 @@ class Room(NamedTuple):
     def holds(self, need: Need) -> bool:
         return need.weights <= self.for_weights and need.least <= self.in_all
 
+    def after_restart(self) -> "Room":
+        """What there would be without the models that are about to retire."""
+        return self._replace(for_weights=self.for_weights + self.leaving)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LiveCache:
@@ -68,6 +72,10 @@ class Account:
         """`more_buffers` is what the estimate left out, such as the graphs."""
         self.need = replace(self.need, buffers=self.need.buffers + more_buffers)
         self.cache = cache
+
+    def note_left_out(self, nbytes: int) -> None:
+        """For weights that were counted, and then could not be loaded."""
+        self.need = replace(self.need, weights=self.need.weights - nbytes)
 
     def note_adapters(self, nbytes: int) -> None:
         weights = self.need.weights - self.need.adapters + nbytes

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from llm.errors import LoadError
+from llm.weights.gguf.file import GgufFile
+from llm.weights.gguf.header import PROJECTOR_HEADER_BYTES, parse_header
 from llm.weights.gguf.source import GgufSource
 from llm.weights.location import ListedGguf, locate
 from llm.weights.quantized import Weight
@@ -26,6 +28,7 @@ class Checkpoint:
         self.commit = location.snapshot.commit if location.snapshot else None
         self.gguf_file = location.gguf[0] if location.gguf else None  # Within the folder.
         self.projector_file = location.projector()
+        self.may_lack_projector = location.may_lack_projector
         self.is_adapter = location.is_adapter
         if self.gguf_file:
             return
@@ -50,8 +53,19 @@ class Checkpoint:
         if not self.gguf_file:
             self._safetensors.open_weights()
 
-    def fetch_projector(self) -> Path:
+    def open_projector(self) -> GgufFile:
+        """Asks the hub for the header alone. The tensors need `fetch_projector`."""
         assert self.projector_file
+        name, snapshot = self.projector_file, self._location.snapshot
+        if (path := self.folder / name).is_file() or not snapshot:
+            return GgufFile(path)
+        start = snapshot.read_start(name, PROJECTOR_HEADER_BYTES)
+        return GgufFile(path, parse_header(path, start, snapshot.sizes()[name]))
+
+    def fetch_projector(self) -> Path | None:
+        """None for a model that has no such file."""
+        if not self.projector_file:
+            return None
         if self._location.snapshot:
             self._location.snapshot.fetch([self.projector_file])
         return self.folder / self.projector_file

@@ -13,6 +13,7 @@ from huggingface_hub import (
     RepoFile,
     constants,
     get_session,
+    hf_hub_url,
     is_offline_mode,
     snapshot_download,
 )
@@ -23,9 +24,12 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+)
 
-from llm.errors import LoadError, first_line
+from llm.errors import DownloadError, first_line
 from llm.progress import bar_replacement
 from llm.weights.hub_cache import RepoCache
 
@@ -50,6 +54,18 @@ class Snapshot(NamedTuple):
                     allow_patterns=patterns,
                     tqdm_class=bar_replacement(),
                 )
+
+    def read_start(self, name: str, nbytes: int) -> bytes:
+        """A file's first bytes. They are not kept in the cache."""
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{nbytes - 1}"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with (
+            _asking(self.repo, self.commit),
+            get_session().stream("GET", url, headers=headers, timeout=timeout) as response,
+        ):
+            hf_raise_for_status(response)
+            return next(response.iter_bytes(nbytes), b"")  # A mirror may send the whole file.
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each file, as the hub lists them."""
@@ -81,7 +97,7 @@ def _asking(repo: str, revision: str) -> Iterator[None]:
         get_session().event_hooks["response"] = [_raise_if_rate_limited]
         yield
     except Exception as error:
-        raise LoadError(_explain(error, repo, revision)) from error
+        raise DownloadError(_explain(error, repo, revision)) from error
 
 
 def _raise_if_rate_limited(response: Any) -> None:

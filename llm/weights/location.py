@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +49,8 @@ class Location:
     folder: Path
     gguf: list[str]  # The model's GGUF files within the folder. Empty for safetensors.
     snapshot: Snapshot | None = None
+    # It comes from the cache, and must start even if its projector cannot be downloaded.
+    may_lack_projector: bool = False
 
     @property
     def is_adapter(self) -> bool:
@@ -134,8 +136,10 @@ def _locate_on_hub(name: ModelName, revision: str) -> Location:
             raise LoadError(f"{error}{_cached_quants(snapshots)}") from error
         if not (is_offline_mode() and RepoCache(name.place).is_at(revision, cached.folder.name)):
             log.warning("Using the cached commit %s: %s", cached.folder.name, error)
-        location = cached
+        location = replace(cached, may_lack_projector=True)
     else:
+        if cached and not _was_projector_fetched(location, snapshots):
+            location = replace(location, may_lack_projector=True)
         RepoCache(name.place).set_ref(revision, snapshot.commit)
     log.info("%s is at commit %s", name.place, location.folder.name)
     if location.gguf and not name.quant:
@@ -153,6 +157,12 @@ def _first_fetched(name: ModelName, snapshots: list[Snapshot]) -> Location | Non
             if (location := _within(name, snapshot)).is_fetched():
                 return location
     return None
+
+
+def _was_projector_fetched(location: Location, snapshots: list[Snapshot]) -> bool:
+    """If so, the model has read images before, and must not quietly stop at a new commit."""
+    name = location.projector()
+    return name is not None and any((each.folder / name).is_file() for each in snapshots)
 
 
 def _cached_quants(snapshots: list[Snapshot]) -> str:

@@ -72,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, {}, json.dumps(tree).encode())
         if name not in files:
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if first := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            return self._reply(206, {}, files[name][: int(first[1]) + 1])
         if self.command == "GET":
             hub.downloads.append(name)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{_hash(files[name])}"'}

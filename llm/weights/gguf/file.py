@@ -23,10 +23,13 @@ _CHECKED_AT_ONCE = 1 << 18
 
 
 class GgufFile:
-    """`path` may be any split. The others must lie beside it."""
+    """`path` may be any split. The others must lie beside it.
 
-    def __init__(self, path: Path | str) -> None:
-        headers = _read_splits(Path(path))
+    If its `header` is given, a file in one piece need not be on disk until a tensor is read.
+    """
+
+    def __init__(self, path: Path | str, header: Header | None = None) -> None:
+        headers = {Path(path): header} if header else _read_splits(Path(path))
         self.paths = list(headers)
         self.metadata: Mapping[str, Any] = headers[self.paths[0]].metadata
         self._tensors = _joined_tensors(headers)

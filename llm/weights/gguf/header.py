@@ -14,6 +14,7 @@ from llm.weights.gguf.types import TYPES, TensorType
 MOST_HEADER_BYTES = 128 << 20
 MOST_VALUES = 4 << 20
 MOST_ENTRIES = 1 << 16  # Of keys, and of tensors.
+PROJECTOR_HEADER_BYTES = 1 << 20  # A projector has no vocabulary, so its header is far shorter.
 _MOST_NAME_BYTES = 256
 _MOST_DIMENSIONS = 4
 _DEFAULT_ALIGNMENT = 32
@@ -49,9 +50,16 @@ def read_header(path: Path) -> Header:
             if cause := _other_format(file.read(64)):
                 raise LoadError(f"{path} {cause}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return _Parser(path, data, len(data)).header()
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
+
+
+def parse_header(path: Path, start: bytes, file_bytes: int) -> Header:
+    """For a file that is yet to be fetched to `path`, from its first bytes and its size."""
+    if cause := _other_format(start[:64]):
+        raise LoadError(f"{path} {cause}")
+    return _Parser(path, start, file_bytes).header()
 
 
 def _other_format(start: bytes) -> str | None:
@@ -76,9 +84,10 @@ def _other_format(start: bytes) -> str | None:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes, file_bytes: int) -> None:
         self._path = path
         self._data = data
+        self._file_bytes = file_bytes
         self._position = 8  # After the magic word and the version.
         self._end = min(len(data), MOST_HEADER_BYTES)
         self._values_left = MOST_VALUES
@@ -179,12 +188,12 @@ class _Parser:
             if gap := tensor.start - _padded(end, alignment):
                 raise self._corrupt(f"it has a gap of {gap} bytes after {previous}")
             end, previous = tensor.start + tensor.size, name
-        if base + end > len(self._data):
+        if base + end > self._file_bytes:
             raise LoadError(
-                f"{self._path} is truncated: it has {len(self._data)} bytes of {base + end}; "
+                f"{self._path} is truncated: it has {self._file_bytes} bytes of {base + end}; "
                 "download it again"
             )
-        if (extra := len(self._data) - base - _padded(end, alignment)) > 0:
+        if (extra := self._file_bytes - base - _padded(end, alignment)) > 0:
             raise self._corrupt(f"it has {extra} bytes after its last tensor")
         return {name: replace(each, start=base + each.start) for name, each in tensors.items()}
 

@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,8 +35,8 @@ class _Tower:
 class Projector:
     """`text` is the config of the model that it belongs to."""
 
-    def __init__(self, path: Path, text: Any, tokenizer: Any) -> None:
-        self._file = file = GgufFile(path)
+    def __init__(self, file: GgufFile, text: Any, tokenizer: Any) -> None:
+        self._file, path = file, file.paths[0]
         self._text = text
         self._tokenizer = tokenizer
         kind = file.metadata.get("clip.vision.projector_type") or self._key("projector_type", "")

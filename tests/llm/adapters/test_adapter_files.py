@@ -136,8 +136,8 @@ def test_an_adapter_on_the_hub_loads_offline_too_and_in_place_of_its_base(base, 
 def test_an_adapters_chat_template_counts_only_in_place_of_its_base(base, folder):
     copy_tokenizer(folder)
     edit_json(folder / "tokenizer_config.json", chat_template="its own")
-    assert loader(folder).tokenizer().chat_template == "its own"
-    assert loader(base, folder).tokenizer().chat_template != "its own"
+    assert loader(folder).tokenizer.chat_template == "its own"
+    assert loader(base, folder).tokenizer.chat_template != "its own"
 
 
 @pytest.mark.parametrize(("name", "cause"), [(None, "names no base"), ("/no/such", "the base of")])

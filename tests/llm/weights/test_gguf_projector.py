@@ -15,12 +15,16 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from llm.errors import RequestError
+from llm.backends.device import Device
+from llm.errors import LoadError, RequestError
+from llm.loading import RunnerLoader
+from llm.settings import EngineSettings
 from llm.weights.gguf.source import GgufSource
 from llm.weights.gguf_names import projector_for
 from llm.weights.tokenizer import load_tokenizer
 from tests.support.engine import Harness
 from tests.support.gguf_models import convert, write_model
+from tests.support.hub import REPO, go_offline, serving_hub
 from tests.support.models import SMOL_VOCAB, copy_tokenizer
 from tests.support.vision import FAMILIES, job_for, make_vision_checkpoint, picture
 
@@ -116,6 +120,54 @@ def test_with_an_unfit_projector_the_model_serves_text(idefics3, tmp_path, chang
         assert len(harness.run(job_for(harness, "Hi"))[0].tokens) == 4
         with pytest.raises(RequestError, match=words):
             job_for(harness, picture())
+
+
+MODEL, PROJECTOR = "M-F32.gguf", "mmproj-F32.gguf"
+
+
+@pytest.fixture
+def hub(idefics3, tmp_path):
+    _, text, projector = idefics3
+    (folder := tmp_path / "repo").mkdir()
+    write_model(folder / MODEL, *text)
+    write_model(folder / PROJECTOR, *projector)
+    with serving_hub(folder, tmp_path / "cache") as hub:
+        yield hub
+
+
+def reserved(**settings):
+    loader = RunnerLoader(EngineSettings(model=REPO, **settings), Device())
+    loader.reserve(1)
+    return loader.vision
+
+
+def test_only_a_projector_that_will_be_used_is_downloaded(idefics3, hub):
+    original, _, (clip, tower) = idefics3
+    reserved(language_model_only=True)
+    write_model(hub.folder / PROJECTOR, clip | {"clip.projector_type": "llama4"}, tower)
+    assert "'llama4'" in reserved().why_text_only
+    assert hub.fetched_weights() == {MODEL}
+    write_model(hub.folder / PROJECTOR, clip, tower)
+    assert_same_answer(REPO, original)
+
+
+def test_a_failed_download_fails_the_load_unless_the_model_has_served_text(hub):
+    hub.refusals["mmproj"] = 403, {}
+    with pytest.raises(LoadError, match=r"403.*--language-model-only does without mmproj"):
+        reserved()
+    assert "403" in reserved().why_text_only
+    go_offline()
+    assert "HF_HUB_OFFLINE" in reserved().why_text_only
+
+
+def test_a_new_commit_does_not_quietly_lose_the_projector(idefics3, hub):
+    assert reserved().plan
+    clip, tower = idefics3[2]
+    write_model(hub.folder / PROJECTOR, clip | {"general.name": "new"}, tower)
+    hub.refusals["mmproj"] = 403, {}
+    for _ in ("a reload", "the next"):
+        with pytest.raises(LoadError, match="403"):
+            reserved()
 
 
 _QWEN = {
