@@ -322,7 +322,9 @@ def load_model(
     ):
         log.warning("draft-quantization has no effect: %s has no draft-model", settings.model)
     draft_loader = settings.draft_model and loader.draft_loader(settings.draft_model, tokenizer)
-    disk = PromptCacheLoader(settings, loader.checkpoint) if settings.prompt_cache_dir else None
+    disk = None
+    if settings.prompt_cache_dir:
+        disk = PromptCacheLoader(settings, loader.checkpoint, vision.projector)
     if draft_loader:
         runner, draft = loader.load_pair(draft_loader, slot_count)
     else:
@@ -358,7 +360,8 @@ def load_model(
         facts["Draft model"] = _describe_draft(draft.runner, settings)
     core = EngineCore(runner, settings.max_num_batched_tokens, proposers)
     if disk:
-        core.cache.add_disk(disk.storage(loader.config, backend))
+        image_settings = vision.plan.processor if vision.plan else None
+        core.cache.add_disk(disk.storage(loader.config, backend, image_settings))
         facts["Prompt cache"] = f"up to {format_size(disk.folder.budget)} in {disk.folder.path}"
     _note_loaded(account, settings, core, draft.runner if draft else None)
     if loader.own_adapter:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llm.errors import LoadError
 from llm.settings import EngineSettings
+from llm.weights.gguf_names import projector_beside
 from llm.weights.model_name import ModelName
 from pool.settings import ModelSettings
 
@@ -51,5 +52,8 @@ def _stamps(models: Iterable[str]) -> list[tuple[Path, int]]:
 def _local_files(name: ModelName) -> list[Path]:
     if not name.path:
         return []
+    if gguf := name.local_gguf():
+        projector = projector_beside(gguf[0])
+        return [*gguf, gguf[0].with_name(projector)] if projector else gguf
     paths = sorted(path for pattern in _PATTERNS for path in name.path.glob(pattern))
-    return name.local_gguf() or [x for x in paths if x.suffix in _SUFFIXES]
+    return [path for path in paths if path.suffix in _SUFFIXES]

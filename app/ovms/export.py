@@ -3,10 +3,11 @@
 import argparse
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
-from llm.errors import LoadError
+from llm.errors import DownloadError, LoadError
 from llm.weights.gguf_names import stem_of
 from pool.sizing import read_size
 
@@ -47,6 +48,13 @@ def run(flags: argparse.Namespace) -> None:
     checkpoint = Checkpoint(flags.model, flags.revision)
     read_config(checkpoint)
     checkpoint.fetch_weights()
+    files = checkpoint.files()
+    try:
+        files |= set(filter(None, [checkpoint.fetch_projector()]))
+    except DownloadError as error:
+        if not checkpoint.may_lack_projector:
+            raise
+        print(f"The copy lacks {checkpoint.projector_file}: {error}", file=sys.stderr)
     gguf, local = checkpoint.gguf_file, checkpoint.name.path
     base = stem_of(Path(gguf).name) if gguf else (local or Path(flags.model)).resolve().name
     name = flags.served_model_name or (base if local else flags.model)
@@ -56,7 +64,7 @@ def run(flags: argparse.Namespace) -> None:
         # A copy that breaks off leaves nothing behind.
         with tempfile.TemporaryDirectory(dir=output) as scratch:
             (folder := Path(scratch, base)).mkdir()
-            for path in checkpoint.files():
+            for path in files:
                 copy = folder / (_gguf_name(path) if gguf else path.relative_to(checkpoint.folder))
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)

@@ -73,7 +73,9 @@ class _Stamp(NamedTuple):
 class PromptCacheLoader:
     """Made before the back end reads the weights, so that it notices if they change meanwhile."""
 
-    def __init__(self, settings: EngineSettings, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, settings: EngineSettings, checkpoint: Checkpoint, projector: Path | None = None
+    ) -> None:
         assert settings.prompt_cache_dir
         try:
             path = Path(settings.prompt_cache_dir).expanduser().absolute()
@@ -82,10 +84,13 @@ class PromptCacheLoader:
         self.folder = CacheFolder(path, settings.prompt_cache_bytes or DEFAULT_BUDGET)
         self._settings = settings
         checkpoint.fetch_weights()
-        weights = filter(_decides_weights, checkpoint.files())
+        weights = [*filter(_decides_weights, checkpoint.files()), *filter(None, [projector])]
         self._stamps = {each: _stamp(each) for each in sorted(weights)}
 
-    def storage(self, config: ModelConfig, backend: Backend[Any]) -> Storage:
+    def storage(
+        self, config: ModelConfig, backend: Backend[Any], processor: dict[str, Any] | None = None
+    ) -> Storage:
+        """`processor` holds the settings by which images are resized, if the model reads any."""
         assert isinstance(backend, CpuBackend)  # Choosing any other has refused the setting.
         layout = backend.cache_layout
         least = layout.sequence_pages(SHORTEST_TOKENS, SHORTEST_TOKENS) * layout.page_bytes
@@ -102,6 +107,7 @@ class PromptCacheLoader:
                 for name in EngineSettings.__struct_fields__
                 if name not in _SETTINGS_THAT_KEEP_THE_BITS
             },
+            "images": None if processor is None else [processor, version("pillow")],
             "instruction set": backend.instruction_set,
             "layout": [layout.page_bytes, *layout.placements.values()],
             "code": code_digest(),

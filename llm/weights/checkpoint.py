@@ -91,8 +91,8 @@ class Checkpoint:
         return self._source.read(name)
 
     def files(self) -> set[Path]:
-        projector = [self.folder / self.projector_file] if self.projector_file else []
-        return self._source.files() | set(filter(Path.is_file, projector))
+        """Without any projector, which is fetched apart."""
+        return self._source.files()
 
     def stored_bytes(self) -> int | None:
         """The size of the weights' files, fetched or not."""

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from llm.errors import LoadError
 
@@ -98,6 +98,10 @@ def projector_for(model: str, names: Iterable[str]) -> str | None:
     paths = (path for path in map(PurePosixPath, names) if path.parent in folders)
     found = (str(path) for path in paths if _PROJECTOR.fullmatch(path.name))
     return min((name for name in found if letters(name) in letters(model)), key=rank, default=None)
+
+
+def projector_beside(model: Path) -> str | None:
+    return projector_for(model.name, (path.name for path in model.parent.glob("*")))
 
 
 def listed_quants(models: list[str]) -> str:

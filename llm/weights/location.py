@@ -13,6 +13,7 @@ from llm.errors import LoadError
 from llm.weights.gguf_names import (
     gguf_models,
     listed_quants,
+    projector_beside,
     projector_for,
     quant_choices,
     splits_of,
@@ -74,8 +75,9 @@ class Location:
         """The file of a GGUF model's vision tower, within the folder. It may not be here yet."""
         if not self.gguf:
             return None
-        names = self.snapshot.names if self.snapshot else (x.name for x in self.folder.glob("*"))
-        return projector_for(self.gguf[0], names)
+        if not self.snapshot:
+            return projector_beside(self.folder / self.gguf[0])
+        return projector_for(self.gguf[0], self.snapshot.names)
 
     def fetch_adapter(self) -> None:
         if self.snapshot:

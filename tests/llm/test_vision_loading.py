@@ -7,12 +7,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from llm import vision_loading
+from llm.backends import prompt_cache
 from llm.backends.device import Device
 from llm.errors import LoadError, RequestError
 from llm.loading import RunnerLoader
 from llm.memory.ledger import Ledger
 from llm.settings import EngineSettings
-from tests.support.engine import Harness
+from tests.support.engine import Harness, prompt_cache_key
 from tests.support.memory import set_free_memory
 from tests.support.models import edit_json
 from tests.support.vision import job_for, make_vision_checkpoint, picture
@@ -82,6 +83,17 @@ def test_a_processor_with_odd_settings_serves_text(folder, needs, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "preprocessor_config.json", image_mean=[1, 2])
     assert_serves_text(copy, needs, "settings are not valid")
+
+
+def test_the_prompt_caches_key_holds_all_that_turns_a_file_into_tiles(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    first = prompt_cache_key(folder, tmp_path / "cache")
+    assert prompt_cache_key(copy, tmp_path / "cache") == first
+    edit_json(copy / "preprocessor_config.json", resample=0)
+    assert prompt_cache_key(copy, tmp_path / "cache") != first
+    real = prompt_cache.version
+    with mock.patch.object(prompt_cache, "version", lambda x: "1" if x == "pillow" else real(x)):
+        assert prompt_cache_key(folder, tmp_path / "cache") != first
 
 
 def test_a_lack_of_memory_while_the_tower_loads_fails_the_load(folder):

@@ -10,6 +10,7 @@ import numpy as np
 
 from llm import loading
 from llm.backends.find_device import find_device
+from llm.cache.manager import CacheManager
 from llm.frontend.events import ends_choice
 from llm.frontend.job import Job, LogitBias
 from llm.settings import EngineSettings
@@ -117,6 +118,12 @@ class Harness:
                 yield token
 
         return read()
+
+
+def prompt_cache_key(model, folder):
+    with mock.patch.object(CacheManager, "add_disk") as add_disk:
+        Harness(model, slots=1, threads=1, enforce_eager=True, prompt_cache_dir=str(folder))
+    return add_disk.call_args.args[0].fingerprint
 
 
 def assert_close(results, references, tolerance):

@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from app.cli.commands import build_parser
+from app.ovms import export
 from llm.backends.device import Device
 from llm.errors import LoadError, RequestError
 from llm.loading import RunnerLoader
@@ -22,7 +24,9 @@ from llm.settings import EngineSettings
 from llm.weights.gguf.source import GgufSource
 from llm.weights.gguf_names import projector_for
 from llm.weights.tokenizer import load_tokenizer
-from tests.support.engine import Harness
+from pool.settings import ModelSettings
+from pool.source import source_of
+from tests.support.engine import Harness, prompt_cache_key
 from tests.support.gguf_models import convert, write_model
 from tests.support.hub import REPO, go_offline, serving_hub
 from tests.support.models import SMOL_VOCAB, copy_tokenizer
@@ -168,6 +172,29 @@ def test_a_new_commit_does_not_quietly_lose_the_projector(idefics3, hub):
     for _ in ("a reload", "the next"):
         with pytest.raises(LoadError, match="403"):
             reserved()
+
+
+@pytest.mark.cpu_backend
+def test_the_prompt_caches_key_holds_the_projector_from_the_first_start(idefics3, hub, tmp_path):
+    first = prompt_cache_key(REPO, tmp_path / "prompts")
+    assert prompt_cache_key(REPO, tmp_path / "prompts") == first
+    clip, tower = idefics3[2]
+    write_model(hub.folder / PROJECTOR, clip, {name: -each for name, each in tower.items()})
+    assert prompt_cache_key(REPO, tmp_path / "prompts") != first
+
+
+def test_an_export_brings_the_projector(hub, tmp_path):
+    export.run(build_parser().parse_args(["export", REPO, "--output", str(tmp_path / "out")]))
+    assert {path.name for path in (tmp_path / "out").rglob("*.gguf")} == {MODEL, PROJECTOR}
+
+
+def test_a_changed_projector_is_a_reason_to_reload(tmp_path):
+    (tmp_path / MODEL).touch()
+    sources = [source_of(settings := ModelSettings(model=str(tmp_path / MODEL)))]
+    (tmp_path / PROJECTOR).touch()
+    sources.append(source_of(settings))
+    os.utime(tmp_path / PROJECTOR, (1, 1))
+    assert sources[0] != sources[1] != source_of(settings)
 
 
 _QWEN = {
