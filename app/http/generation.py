@@ -26,6 +26,7 @@ from app.wire.chat.request import ChatBody, decode_chat
 from app.wire.completions.reply import CompletionReply
 from app.wire.completions.request import decode_completion
 from app.wire.encoding import Numbers
+from app.wire.image_limit import within_image_limit
 from app.wire.reply import Reply, ReplyName
 from app.wire.tokenize import decode_detokenize, decode_tokenize
 from llm.errors import RequestError
@@ -53,7 +54,7 @@ class Generation:
     async def chat(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = await decoding(http, partial(decode_chat, data))
         name, model = self.model(http, body.model)
-        request = await decoding(http, body.to_request)
+        request = await _conversation(http, model, body.to_request)
         if body.documents:
             await _refuse_unread_documents(http, model, body, request)
         kind = FunctionCallReply if body.functions else ChatReply
@@ -70,7 +71,7 @@ class Generation:
     async def message(self, http: web.Request, data: bytes) -> web.StreamResponse:
         body = await decoding(http, partial(decode_messages, data))
         name, model = self.model(http, body.model)
-        request, applied_edits = await decoding(http, body.to_request), None
+        request, applied_edits = await _conversation(http, model, body.to_request), None
         if edits := body.context_management:
             request, applied_edits, _ = await _edit(http, model, edits, request)
         reply = MessagesReply(name, body.hides_thinking, applied_edits)
@@ -79,7 +80,7 @@ class Generation:
     async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
         body = await decoding(http, partial(decode_messages, data))
         _, model = self.model(http, body.model)
-        request = await decoding(http, body.to_request)
+        request = await _conversation(http, model, body.to_request)
         original = await count_prompt_tokens(model, request)
         if not (edits := body.context_management):
             return json_response({"input_tokens": original})
@@ -88,8 +89,9 @@ class Generation:
         return json_response({"input_tokens": tokens, "context_management": report})
 
     async def tokenize(self, http: web.Request, data: bytes) -> web.Response:
-        name, request = await decoding(http, partial(decode_tokenize, data))
+        name, given = await decoding(http, partial(decode_tokenize, data))
         _, model = self.model(http, name)
+        request = await _conversation(http, model, lambda: given)
         tokens, limit = (await echo_of(model, request)).tokens, model.stats().max_model_len
         body = {"count": len(tokens), "max_model_len": limit, "tokens": Numbers(tokens)}
         return await sized_response(http, tokens.nbytes, lambda: body)
@@ -131,6 +133,13 @@ async def count_prompt_tokens(model: ModelService, request: Request) -> int:
     return len((await echo_of(model, replace(request, n=1, max_tokens=0))).tokens)
 
 
+async def _conversation(
+    http: web.Request, model: ModelService, to_request: Callable[[], Request]
+) -> Request:
+    reads_images = model.stats().reads_images
+    return await decoding(http, lambda: within_image_limit(to_request(), reads_images))
+
+
 async def _edit(
     http: web.Request,
     model: ModelService,
@@ -148,7 +157,7 @@ async def _refuse_unread_documents(
     """Most templates skip documents, and the model would answer without having seen them."""
     variables = (body.chat_template_kwargs or {}) | {"documents": None}
     bare = replace(body, documents=None, chat_template_kwargs=variables)
-    without = await decoding(http, bare.to_request)
+    without = await _conversation(http, model, bare.to_request)
     if await count_prompt_tokens(model, request) == await count_prompt_tokens(model, without):
         message = "This model's chat template does not read documents. Put them in a message."
         raise RequestError(message, "documents", "unsupported_parameter")

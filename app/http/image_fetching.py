@@ -80,32 +80,41 @@ class _Fetch:
         self._files: dict[str, bytes] = {}
 
     async def request(self, request: Request) -> Request:
-        remote = [image for image in request.images if _is_remote(image)]
+        [chat] = request.prompts
+        assert isinstance(chat, Chat)
+        messages = list(chat.messages)
+        places = [index for index, message in enumerate(messages) if message.images]
         # No cookie is kept, and nothing is decompressed: the limit is on the bytes as they come.
         async with aiohttp.ClientSession(
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             headers={"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "hotslot"},
         ) as session:
-            for image in remote:
-                if image.url not in self._files:
-                    self._files[image.url] = await self._file(session, image)
-        prompts = tuple(
-            replace(each, messages=tuple(map(self._message, each.messages)))
-            if isinstance(each, Chat)
-            else each
-            for each in request.prompts
-        )
+            # Tools' images come last, so that they never use up what a user's image needs.
+            for index in sorted(places, key=lambda index: messages[index].role == "tool"):
+                messages[index] = await self._message(session, messages[index])
+        prompts = (replace(chat, messages=tuple(messages)),)
         return replace(request, prompts=prompts, nbytes=request.nbytes + self.nbytes)
 
-    def _message(self, message: Message) -> Message:
-        images = (replace(each, fetched=self._files.get(each.url)) for each in message.images)
+    async def _message(self, session: aiohttp.ClientSession, message: Message) -> Message:
+        """A tool's image that cannot be fetched keeps its URL, and the model gets a note for it."""
+        images = []
+        for image in message.images:
+            try:
+                file = await self._file(session, image) if _is_remote(image) else None
+            except RequestError:
+                if message.role != "tool":
+                    raise
+                file = None
+            images.append(replace(image, fetched=file))
         return replace(message, images=tuple(images))
 
     async def _file(self, session: aiohttp.ClientSession, image: Image) -> bytes:
         try:
-            async with asyncio.timeout_at(self._deadline):
-                return await self._follow(session, URL(image.url.strip()))
+            if image.url not in self._files:
+                async with asyncio.timeout_at(self._deadline):
+                    self._files[image.url] = await self._follow(session, URL(image.url.strip()))
+            return self._files[image.url]
         except TimeoutError:
             reason = f"a request's images must all arrive within {FETCH_SECONDS} seconds"
         except aiohttp.ClientError as error:

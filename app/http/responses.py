@@ -11,11 +11,13 @@ from app.http.offload import decoding
 from app.http.record import RECORD
 from app.http.replies import response_of, sized_response
 from app.wire import unsupported
+from app.wire.image_limit import within_image_limit
 from app.wire.responses.input_items import page_of
 from app.wire.responses.reply import ResponsesReply
 from app.wire.responses.request import Context, ResponsesBody, decode_responses
 from app.wire.responses.store import ResponseStore, Shelf, not_stored
 from llm.frontend.request import Request
+from pool.service import ModelService
 
 
 class Responses:
@@ -36,7 +38,7 @@ class Responses:
         body = await decoding(http, partial(decode_responses, data))
         name, model = self._generation.model(http, body.model)
         shelf = self._store.shelf(http[RECORD].scope)
-        context, request = await _read(http, body, shelf)
+        context, request = await _read(http, body, model, shelf)
         is_kept = body.store is not False and shelf.is_open
         keep = partial(shelf.put, context.items) if is_kept else None
         reply = ResponsesReply(name, await decoding(http, body.echo), context.toolbox, keep)
@@ -45,7 +47,7 @@ class Responses:
     async def count_tokens(self, http: web.Request, data: bytes) -> web.Response:
         body = await decoding(http, partial(decode_responses, data))
         _, model = self._generation.model(http, body.model)
-        _, request = await _read(http, body, self._store.shelf(http[RECORD].scope))
+        _, request = await _read(http, body, model, self._store.shelf(http[RECORD].scope))
         count = await count_prompt_tokens(model, request)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -70,11 +72,15 @@ class Responses:
         return json_response({"id": name, "object": "response", "deleted": True})
 
 
-async def _read(http: web.Request, body: ResponsesBody, shelf: Shelf) -> tuple[Context, Request]:
+async def _read(
+    http: web.Request, body: ResponsesBody, model: ModelService, shelf: Shelf
+) -> tuple[Context, Request]:
+    reads_images = model.stats().reads_images
+
     def read() -> tuple[Context, Request]:
-        context = body.context(shelf)
-        nbytes = http.content.total_bytes + context.stored_bytes
-        return context, replace(body.to_request(context), nbytes=nbytes)
+        context = body.context(shelf, reads_images)
+        request = within_image_limit(body.to_request(context), reads_images)
+        return context, replace(request, nbytes=http.content.total_bytes + context.stored_bytes)
 
     stored_bytes = await decoding(http, lambda: shelf.nbytes_of(body.stored_ids()))
     return await decoding(http, read, stored_bytes)

@@ -12,7 +12,6 @@ from llm.errors import RequestError
 from llm.frontend.request import Chat, Request, ToolUse
 
 MAX_MESSAGES = 20_000
-MAX_IMAGES = 500
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # In tokens. The higher efforts set no limit.
@@ -47,8 +46,6 @@ class ConversationBody(GenerationBody, kw_only=True):
     ) -> Request:
         if len(chat.messages) > MAX_MESSAGES:
             raise RequestError(f"A conversation may have {MAX_MESSAGES} messages.", chat.param)
-        if len(chat.images) > MAX_IMAGES:
-            raise RequestError(f"A conversation may have {MAX_IMAGES} images.", chat.param)
         self._refuse_zero("n_predict")
         check_tool_use(tool_use, chat.tools)
         if chat.ending == "continue" and (self.constraint() or tool_use.mode == "required"):

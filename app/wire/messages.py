@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -29,20 +29,13 @@ def needed(value: Value | None, param: str) -> Value:
     return value
 
 
-_Detail = Literal["auto", "low", "high", "original"]
-
-
-class _ImageUrl(Struct):
-    url: str | None = None
-    detail: _Detail | None = None
-
-
-class Part(Struct):
+class Part(Struct, omit_defaults=True):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: str | _ImageUrl | None = None  # An object in chat completions.
-    detail: _Detail | None = None
+    # A tool may return anything in these two, and that must not get its conversation refused.
+    image_url: Any = None  # A URL. In chat completions, an object with `url` and `detail`.
+    detail: Any = None
 
     @property
     def is_text(self) -> bool:
@@ -50,14 +43,18 @@ class Part(Struct):
 
     def image(self, param: str) -> Image | None:
         """None for any other part, and for an image that is named by a file's id."""
-        if self.type not in _IMAGE_PARTS or (url := self._url()) is None:
+        if self.type not in _IMAGE_PARTS or not isinstance(url := self._url(), str):
             return None
-        detail = self.image_url.detail if isinstance(self.image_url, _ImageUrl) else None
+        detail = self.image_url.get("detail") if isinstance(self.image_url, dict) else None
         is_low_detail = (detail or self.detail) == "low"
         return Image(url=url, is_low_detail=is_low_detail, param=param, part_type=self.type)
 
-    def _url(self) -> str | None:
-        return self.image_url.url if isinstance(self.image_url, _ImageUrl) else self.image_url
+    def _url(self) -> object:
+        return self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+
+    def piece(self, param: str, is_result: bool) -> str | Image:
+        """For a part of a user's message, or of a tool's result."""
+        return self.image(param) or (self.read_in_result(param) if is_result else self.read(param))
 
     def read(self, param: str) -> str:
         if self.type in _IMAGE_PARTS:
@@ -112,11 +109,7 @@ def join_with_images(content: str | Sequence[Part], param: str, is_result: bool 
     """Joins the parts of a user's message, or those of a tool's result."""
     if isinstance(content, str):
         return Joined(content)
-    placed = ((part, f"{param}[{i}]") for i, part in enumerate(content))
-    return join_pieces(
-        part.image(at) or (part.read_in_result(at) if is_result else part.read(at))
-        for part, at in placed
-    )
+    return join_pieces(part.piece(f"{param}[{i}]", is_result) for i, part in enumerate(content))
 
 
 def join_parts(content: str | Sequence[Part], param: str) -> str:

@@ -10,6 +10,7 @@ MAX_GRAMMAR_BYTES = 1 << 20  # Of the schemas and the grammar together.
 INSTRUCTION_ROLES = ("system", "developer")
 TOOL_NAME = "[A-Za-z0-9_.:/-]{1,256}"
 UNREAD_NOTE = "[The tool returned {kind} content here, which this model cannot read.]"
+UNREAD_IMAGE = UNREAD_NOTE.format(kind="image")
 
 Task = Literal["generate", "embed", "score"]
 

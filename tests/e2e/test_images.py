@@ -9,6 +9,7 @@ import pytest
 from PIL import Image as Pillow
 from PIL import ImageDraw, ImageFont
 
+from llm.frontend.request import UNREAD_IMAGE
 from tests.support.server import Server, user
 from tests.support.vision import SMOL_VLM, data_url, make_vision_checkpoint, picture, saved
 
@@ -128,6 +129,53 @@ def test_a_tools_result_may_hold_an_image(server):
     result = {"type": "tool_result", "tool_use_id": "a", "content": [TEXT, anthropic_image(FILE)]}
     turns = [*user("Look"), {"role": "assistant", "content": [use]}, *user([result])]
     assert message(server, turns) == expected
+
+
+def with_result(server, *parts):
+    """The prompt of a chat in which a tool has returned these parts."""
+    messages = [*user("Look"), {"role": "tool", "content": list(parts)}]
+    tokens = server.request("/tokenize", {"messages": messages}).json["tokens"]
+    return server.request("/detokenize", {"tokens": tokens}).json["prompt"]
+
+
+def test_a_tools_image_that_cannot_be_read_becomes_a_note(server, allowed, forbidden):
+    expected = with_result(server, TEXT, TEXT | {"text": UNREAD_IMAGE}, TEXT, image(URL))
+    urls = [f"{forbidden.url}/unseen", f"{allowed.url}/missing", f"{allowed.url}/endless", "a.png"]
+    urls += [URL[:600], data_url(b"<svg></svg>"), data_url(saved(picture(), "BMP")), 5, None]
+    for url in urls:
+        assert with_result(server, TEXT, image(url), TEXT, image(URL)) == expected
+    assert not forbidden.paths
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [anthropic_image(b"<svg/>")]}
+    output = {"type": "function_call_output", "output": [INPUT_IMAGE | {"image_url": urls[0]}]}
+    expected = chat(server, [{"role": "tool", "content": UNREAD_IMAGE}])
+    assert message(server, user([result])) == response(server, [output]) == expected
+
+
+def test_a_tools_download_leaves_room_for_a_users(server, allowed):
+    result = {"role": "tool", "content": [image(f"{allowed.url}/endless")]}
+    assert server.chat(messages=[result, *user([image(f"{allowed.url}/cat.png")])]).status == 200
+
+
+def test_of_too_many_images_a_tools_oldest_become_notes(server):
+    prompt = with_result(server, *[image(data_url(picture(4, 4)), detail="low")] * 502)
+    assert prompt.count(UNREAD_IMAGE) == 2
+    assert prompt.count("<global-img>") == 500
+    assert prompt.rindex(UNREAD_IMAGE) < prompt.index("<global-img>")
+
+
+def test_a_text_model_neither_counts_nor_stores_a_tools_images(tiny_server):
+    assert with_result(tiny_server, *[image("data:,")] * 501).count(UNREAD_IMAGE) == 501
+    output = {"type": "function_call_output", "call_id": "a", "output": [INPUT_IMAGE]}
+    stored = respond(tiny_server, [output])
+    [item] = tiny_server.request(f"/v1/responses/{stored.id}/input_items").json["data"]
+    assert item["output"] == UNREAD_IMAGE
+
+
+@pytest.mark.parametrize("detail", ["medium", 3, {}])
+def test_an_unknown_detail_is_the_default(server, detail):
+    text = TEXT | {"detail": detail}
+    usual = with_result(server, TEXT, image(URL))
+    assert with_result(server, text, image(URL, detail=detail)) == usual
 
 
 def test_a_stored_response_keeps_its_image_and_the_next_turn_encodes_nothing(server):

@@ -15,7 +15,7 @@ _Join = Callable[[str | Sequence[Part], str], str]
 class _Source(Struct):
     type: str
     data: str | None = None
-    url: str | None = None
+    url: Any = None
     content: str | list[Part] | None = None
 
 
@@ -35,7 +35,7 @@ class Content(Part):
             return self.source.type in ("text", "content")
         return self.type in ("document", "search_result") or super().is_text
 
-    def _url(self) -> str | None:
+    def _url(self) -> object:
         match self.source:
             case _Source("base64", str(data)):
                 return f"data:;base64,{data}"  # A file's own first bytes tell its type.

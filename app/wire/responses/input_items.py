@@ -13,7 +13,6 @@ from app.wire.reply import Json
 from app.wire.responses.items import Item
 from app.wire.responses.tools import echo_tools
 from llm.errors import RequestError
-from llm.frontend.request import Image, Message
 
 MAX_PAGE_SIZE = 100
 
@@ -55,12 +54,8 @@ def _listed(item: Item) -> Json:
     """Writes a checked item in full: the API lets a client leave out more than it may return."""
     listed = {name: value for name, value in asdict(item).items() if value is not None}
     listed["status"] = "completed"
-    if images := listed.pop("checked_images"):
-        field = "content" if item.type == "message" else "output"
-        pieces = Message("user", listed[field], images=images).pieces()
-        listed[field] = list(map(_listed_part, pieces))
     match item.type:
-        case "message" if item.checked_images:
+        case "message" if isinstance(item.content, list):
             return listed
         case "message" if item.role == "assistant":
             part = {"type": "output_text", "text": item.content, "annotations": []}
@@ -78,10 +73,3 @@ def _listed(item: Item) -> Json:
         case "tool_search_output":
             return {"execution": "client"} | listed | {"tools": echo_tools(item.tools or [])}
     return {"call_id": ""} | listed
-
-
-def _listed_part(piece: str | Image) -> Json:
-    if isinstance(piece, str):
-        return {"type": "input_text", "text": piece}
-    detail = "low" if piece.is_low_detail else "auto"
-    return {"type": "input_image", "image_url": piece.url, "detail": detail}

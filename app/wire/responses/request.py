@@ -42,6 +42,7 @@ class Context(NamedTuple):
     """All that the model is given: the stored and the new items, and the tools of both."""
 
     items: list[Item]
+    params: list[str]  # The field that brought each item.
     toolbox: Toolbox
     stored_bytes: int
 
@@ -92,18 +93,22 @@ class ResponsesBody(ConversationBody, kw_only=True):
             if item.id and item.kind == "item_reference":
                 yield item.id
 
-    def context(self, shelf: Shelf) -> Context:
+    def context(self, shelf: Shelf, reads_images: bool) -> Context:
         recall = Recall(shelf)
         before = recall.conversation(self.previous_response_id) if self.previous_response_id else []
         given = (
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
         placed = [(item, "previous_response_id") for item in before]
-        placed += read_items(given or [], recall.item)
+        placed += read_items(given or [], recall.item, reads_images)
         brought = [(item.tools, f"{param}.tools") for item, param in placed if item.tools]
         toolbox = Toolbox([(self.tools or [], "tools"), *brought])
-        items = [item for item, _ in placed]
-        return Context(items=items, toolbox=toolbox, stored_bytes=recall.nbytes)
+        return Context(
+            items=[item for item, _ in placed],
+            params=[param for _, param in placed],
+            toolbox=toolbox,
+            stored_bytes=recall.nbytes,
+        )
 
     def to_request(self, context: Context) -> Request:
         if self.text and self.text.type not in (None, "text"):
@@ -144,7 +149,7 @@ class ResponsesBody(ConversationBody, kw_only=True):
     def _messages(self, context: Context) -> tuple[Message, ...]:
         """Instructions are no item, so they are not passed on to later turns."""
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += as_turns(context.items, context.toolbox)
+        messages += as_turns(zip(context.items, context.params, strict=True), context.toolbox)
         if not messages:
             raise RequestError("Give some input.", "input")
         if not (style := _VERBOSITY_INSTRUCTIONS.get(self._verbosity())):

@@ -2,14 +2,14 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import count
 
 from msgspec.structs import replace
 
 from llm.errors import RequestError
 from llm.frontend.grammar.schema_tree import Json
-from llm.frontend.request import UNREAD_NOTE, Chat, Message
+from llm.frontend.request import UNREAD_IMAGE, Chat, Message
 
 # An image's mark survives whatever rearranges the messages. Users cannot type one: it is secret.
 _SECRET = secrets.token_hex(8)
@@ -24,8 +24,7 @@ def with_notes(chat: Chat, reason: str) -> Chat:
             image = message.images[0]
             refusal = f"This model reads text only, not {image.part_type!r} parts."
             raise RequestError(f"{refusal} {reason}".strip(), image.param)
-        note = UNREAD_NOTE.format(kind="image")
-        return "\n".join(each if isinstance(each, str) else note for each in message.pieces())
+        return "\n".join(x if isinstance(x, str) else UNREAD_IMAGE for x in message.pieces())
 
     return _rewritten(chat, noted)
 
@@ -41,6 +40,19 @@ def with_marks(chat: Chat) -> Chat:
         )
 
     return _rewritten(chat, marked)
+
+
+def with_unread_noted(message: Json, unread: Collection[int]) -> Json:
+    """The marks with these numbers become notes, each on a line of its own."""
+
+    def noted(mark: re.Match[str]) -> str:
+        if int(mark[1]) not in unread:
+            return mark[0]
+        before = "\n" if mark.start() else ""
+        after = "\n" if mark.end() < len(mark.string) else ""
+        return before + UNREAD_IMAGE + after
+
+    return message | {"content": MARK.sub(noted, message["content"])}
 
 
 def with_image_parts(message: Json) -> Json:

@@ -9,7 +9,7 @@ import numpy as np
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar.schema_tree import Json
-from llm.frontend.images.messages import MARK, with_image_parts
+from llm.frontend.images.messages import MARK, with_image_parts, with_unread_noted
 from llm.frontend.images.reader import ImageReader, ReadImage
 from llm.frontend.request import Chat, Request
 from llm.frontend.text.pieces import TokenIds
@@ -34,6 +34,8 @@ class PromptImages:
         check_tokens: Callable[[int], None],
     ) -> None:
         self._images = chat.images
+        self._is_tools = [each.role == "tool" for each in chat.messages for _ in each.images]
+        self._unread: set[int] = set()  # Tools' images that the model gets as notes.
         self._reader = reader
         self._format = reader.format
         self._scope = request.cache_scope
@@ -49,12 +51,12 @@ class PromptImages:
         self._shown, tokens = [], 0
         for message in conversation:
             for number in map(int, MARK.findall(message["content"])):
-                if number not in self._read:
-                    stop_if_abandoned()
-                    self._read[number] = self._reader.read(self._images[number], self._scope)
-                self._shown.append(self._read[number])
-                self._check_tokens(tokens := tokens + self._read[number].token_count)
+                if image := self._image(number):
+                    self._shown.append(image)
+                    self._check_tokens(tokens := tokens + image.token_count)
         self._shown_by_tokens[tokens] = self._shown
+        if self._unread:
+            conversation = [with_unread_noted(each, self._unread) for each in conversation]
         # A template for text alone gets the marks, and they are replaced afterwards.
         takes_parts = self._format.placeholder in template.with_image
         return list(map(with_image_parts, conversation)) if takes_parts else conversation
@@ -90,6 +92,18 @@ class PromptImages:
             rope_positions=_rope_positions(len(tokens), spans, columns) if all(columns) else None,
             format=self._format,
         )
+
+    def _image(self, number: int) -> ReadImage | None:
+        """A client cannot take back what its tool returned, so only a user's image is refused."""
+        if number not in self._read and number not in self._unread:
+            stop_if_abandoned()
+            try:
+                self._read[number] = self._reader.read(self._images[number], self._scope)
+            except RequestError:
+                if not self._is_tools[number]:
+                    raise
+                self._unread.add(number)
+        return self._read.get(number)
 
 
 def _rope_positions(length: int, spans: tuple[Span, ...], columns: list[int]) -> Positions:
