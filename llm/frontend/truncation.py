@@ -8,6 +8,7 @@ from itertools import accumulate
 import msgspec
 
 from llm.errors import RequestError
+from llm.frontend.images.messages import MARK
 from llm.frontend.request import INSTRUCTION_ROLES, Chat, Message
 from llm.frontend.text.pieces import TokenIds
 
@@ -15,6 +16,8 @@ _MOST_REPLY_ROOM = 4096
 # Few texts have more, so the first try usually bounds the search.
 _BYTES_A_TOKEN = 8
 _MARKUP_BYTES = 16  # For the role and the markers that a template puts around a message.
+# About the most tokens that an image has. Its true count would need the whole history decoded.
+_IMAGE_BYTES = 4096
 
 
 def prompt_limit(context: int, reply_tokens: int) -> int:
@@ -57,7 +60,8 @@ def encode_truncated(chat: Chat, encode: Callable[[Chat], TokenIds], limit: int)
 
 def _size(message: Message) -> int:
     texts = (message.content, message.reasoning or "", *(c.arguments for c in message.tool_calls))
-    return _MARKUP_BYTES + sum(len(text.encode()) for text in texts)
+    images = len(MARK.findall(message.content))
+    return _MARKUP_BYTES + sum(len(text.encode()) for text in texts) + images * _IMAGE_BYTES
 
 
 def _turn_starts(messages: Sequence[Message], first: int) -> list[int]:

@@ -4,8 +4,9 @@ import pytest
 
 from llm.errors import RequestError
 from llm.frontend.generation_config import GenerationDefaults
+from llm.frontend.images.messages import MARK, with_marks
 from llm.frontend.job_factory import JobFactory
-from llm.frontend.request import Chat, Message, Request, ToolCall
+from llm.frontend.request import Chat, Image, Message, Request, ToolCall
 from llm.frontend.text.prompt import ChatEncoder
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.frontend.truncation import encode_truncated
@@ -49,6 +50,17 @@ def kept_of(messages, limit):
         return [numbers[id(message)] for message in chat.messages for _ in message.content]
 
     return sorted(set(encode_truncated(Chat(messages), encode, limit)))
+
+
+@pytest.mark.parametrize("image_tokens", [256, 1024, 4096])
+def test_short_turns_with_images_keep_half_of_a_large_context(image_tokens):
+    turn = (Message("user", "This?", images=(Image(url=""),)), Message("assistant", "A cat."))
+
+    def encode(chat):
+        return range(sum(8 + image_tokens * len(MARK.findall(x.content)) for x in chat.messages))
+
+    chat, limit = with_marks(Chat(turn * 300)), 60_000
+    assert limit / 2 - image_tokens < len(encode_truncated(chat, encode, limit)) <= limit
 
 
 def test_a_chat_that_fits_is_unchanged(jobs):
