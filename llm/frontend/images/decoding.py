@@ -16,7 +16,7 @@ from llm.errors import RequestError, first_line
 from llm.frontend.request import Image
 
 MAX_PIXELS = 25_000_000
-# A baseline JPEG is decoded at down to an eighth of its size, so it may have more.
+# A JPEG in one scan is decoded at down to an eighth of its size, so it may have more.
 MAX_JPEG_PIXELS = 256_000_000
 MAX_SIDE = 65_535
 # A larger image is shrunk before the processor copies it several times.
@@ -35,6 +35,9 @@ _TURNS = {
     7: Pillow.Transpose.TRANSVERSE,
     8: Pillow.Transpose.ROTATE_90,
 }
+# What precedes a sequential JPEG's first scan: its frame, tables, metadata and comments.
+_SEQUENTIAL_MARKERS = {0xC0, 0xC1, 0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}
+_START_OF_SCAN = b"\xff\xda"
 _DATA_URL = re.compile(r"\s{0,16}data:[^,]{0,256},", re.IGNORECASE)
 _BASE64_PIECE = 1 << 20
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -72,7 +75,7 @@ def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow
     """An animation gives its first frame. What is transparent becomes white."""
     try:
         with Pillow.open(io.BytesIO(file), formats=_FORMATS) as opened:
-            _refuse_huge(opened, param)
+            _refuse_huge(opened, file, param)
             size = _fitted(opened.size, most_pixels)
             opened.draft(None, size)
             opened.load()
@@ -93,10 +96,18 @@ def _turn_of(opened: Pillow.Image) -> Pillow.Transpose | None:
     return None
 
 
-def _refuse_huge(opened: Pillow.Image, param: str) -> None:
+def _is_one_scan(jpeg: bytes, channels: int) -> bool:
+    """With several scans, the decoder holds the coefficients of the whole image at full size."""
+    at = 2
+    while jpeg[at] == 0xFF and jpeg[at + 1] in _SEQUENTIAL_MARKERS:
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return jpeg[at : at + 2] == _START_OF_SCAN and jpeg[at + 4] == channels
+
+
+def _refuse_huge(opened: Pillow.Image, file: bytes, param: str) -> None:
     width, height = opened.size
-    is_baseline = opened.format in ("JPEG", "MPO") and not opened.info.get("progressive")
-    most = MAX_JPEG_PIXELS if is_baseline else MAX_PIXELS
+    is_light = opened.format in ("JPEG", "MPO") and _is_one_scan(file, len(opened.getbands()))
+    most = MAX_JPEG_PIXELS if is_light else MAX_PIXELS
     if width * height > most or max(width, height) > MAX_SIDE:
         raise RequestError(
             f"The image has {width} by {height} pixels. Such a file may have {most} pixels, and "

@@ -12,6 +12,7 @@ from PIL import ExifTags, ImageOps
 from PIL import Image as Pillow
 
 from llm.errors import RequestError
+from llm.frontend.images import decoding
 from llm.frontend.images.decoding import decode, file_of
 from llm.frontend.request import Image
 from tests.support.vision import picture, saved
@@ -107,6 +108,17 @@ def test_a_bad_file_is_refused_with_the_cause(file, words):
     with pytest.raises(RequestError, match=words) as refusal:
         decode(file, "messages[0]")
     assert refusal.value.param == "messages[0]"
+
+
+def test_only_a_jpeg_in_one_scan_may_have_more_pixels(monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 100)
+    file = saved(PICTURE, "JPEG", comment=b"\xff\xda")
+    assert decode(file, "p").size == PICTURE.size
+    scan = file.rindex(b"\xff\xda")
+    one_channel = file[:scan] + b"\xff\xda\x00\x08\x01\x01\x00\x00\x3f\x00" + file[scan + 14 :]
+    for other in (one_channel, saved(PICTURE, "JPEG", progressive=True)):
+        with pytest.raises(RequestError, match="may have 100 pixels"):
+            decode(other, "p")
 
 
 FILES = [saved(picture(16, 12), kind) for kind in ("PNG", "JPEG", "WEBP", "GIF")]
