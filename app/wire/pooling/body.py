@@ -3,12 +3,15 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from app.wire.token_ids import MAX_PROMPTS
 from app.wire.unsupported import Unsupported
-from llm.frontend.request import Pooling, RawPrompt, Request
+from llm.errors import RequestError
+from llm.frontend.request import MAX_CHARACTERS, Pair, Pooling, RawPrompt, Request
 
 MAX_INPUTS = MAX_PROMPTS
+MAX_REPEATED_CHARACTERS = MAX_CHARACTERS  # In the copies of a query beyond the first.
 
 UNSUPPORTED = Unsupported(
     {
@@ -47,6 +50,22 @@ class PoolingBody(Struct, kw_only=True):
     normalize: bool | None = None  # vLLM's older name for it.
     cache_salt: str | None = None
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    def _score_request(
+        self, queries: list[str], documents: list[str], *, query_param: str, param: str
+    ) -> Request:
+        """Takes a query for each document, or one for all. A short body can repeat it often."""
+        copies = len(documents) // len(queries)
+        query_characters = sum(map(len, queries))
+        if (copies - 1) * query_characters > MAX_REPEATED_CHARACTERS:
+            raise RequestError(
+                f"The query is repeated for each of {copies} texts, and the repeats may total "
+                f"{MAX_REPEATED_CHARACTERS} characters. Shorten it, or send fewer texts.",
+                query_param,
+            )
+        pairs = zip(queries * copies, documents, strict=True)
+        request = self._request("score", [Pair(query=q, content=d, param=param) for q, d in pairs])
+        return replace(request, nbytes=copies * query_characters + sum(map(len, documents)))
 
     def _request(
         self,

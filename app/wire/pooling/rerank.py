@@ -8,7 +8,7 @@ from app.wire.pooling.body import MAX_INPUTS, PoolingBody
 from app.wire.pooling.reply import PoolingReply, floats_in
 from app.wire.reply import Json, ReplyName
 from llm.errors import RequestError
-from llm.frontend.request import Pair, Request
+from llm.frontend.request import Request
 
 
 class _Document(Struct):
@@ -29,8 +29,7 @@ class RerankBody(PoolingBody, kw_only=True):
 
     def to_request(self) -> Request:
         param = "documents" if self.documents else "texts"
-        pairs = [Pair(query=self.query, content=text, param=param) for text in self._texts()]
-        return self._request("score", [*pairs])
+        return self._score_request([self.query], self._texts(), query_param="query", param=param)
 
     def reply(self, name: ReplyName) -> PoolingReply:
         texts = None if self.return_documents is False else self._texts()

@@ -1,7 +1,6 @@
 """The body and the reply of POST /v1/score."""
 
 import time
-from itertools import cycle
 from typing import Annotated
 
 from msgspec import Meta
@@ -10,7 +9,7 @@ from app.wire.pooling.body import MAX_INPUTS, PoolingBody
 from app.wire.pooling.reply import PoolingReply, floats_in
 from app.wire.reply import Json, ReplyName
 from llm.errors import RequestError
-from llm.frontend.request import Pair, Request
+from llm.frontend.request import Request
 
 _Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_INPUTS)] | None
 
@@ -31,8 +30,7 @@ class ScoreBody(PoolingBody, kw_only=True):
         second, documents = self._side("text_2", "data_2", "documents", "items")
         if len(queries) not in (1, len(documents)):
             raise RequestError(f"{first} must have one text, or as many as {second}.", first)
-        pairs = zip(cycle(queries), documents, strict=False)
-        return self._request("score", [Pair(query=q, content=d, param=second) for q, d in pairs])
+        return self._score_request(queries, documents, query_param=first, param=second)
 
     def reply(self, name: ReplyName) -> PoolingReply:
         return _ScoreReply(name)
