@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from llm.frontend.request import Chat, Infill, Request
+from llm.frontend.request import Chat, Image, Infill, Request
 
 _PIECE_BYTES = 512
 _NEWEST_MARKS = 32
 # Marks are made on the event loop. This much of a prompt fills a context of a million tokens.
 _MOST_BYTES = 4 << 20
+# An image weighs as much as a text of about as many tokens.
+_IMAGE_BYTES = 4096
 # Less than this share of a prompt is not worth a longer line.
 _LEAST_SHARE = 0.1
 _MOST_MARKS = 200_000
@@ -48,11 +51,19 @@ def _parts(request: Request) -> Iterator[bytes]:
     prompt, encode = request.prompts[0], msgspec.json.encode
     if isinstance(prompt, Chat):
         yield encode(prompt.tools) * bool(prompt.tools)
-        yield from map(encode, prompt.messages)
+        for message in prompt.messages:
+            yield encode(replace(message, images=()))
+            yield from map(_sample, message.images)
     elif isinstance(prompt, Infill):
         yield from map(encode, (*prompt.files, prompt.prefix, prompt.suffix))
     else:
         yield encode(prompt.content)
+
+
+def _sample(image: Image) -> bytes:
+    """Tells files apart by their size and by evenly spread bytes. Hashing all would take long."""
+    file = image.fetched or image.url
+    return msgspec.msgpack.encode((len(file), file[:: len(file) // _IMAGE_BYTES + 1]))
 
 
 class PrefixTable:

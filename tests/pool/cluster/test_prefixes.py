@@ -1,4 +1,7 @@
-from llm.frontend.request import Chat, Message, RawPrompt, Request
+import random
+import tracemalloc
+
+from llm.frontend.request import Chat, Image, Message, RawPrompt, Request
 from pool.cluster import prefixes
 from pool.cluster.prefixes import PrefixTable, marks_of
 
@@ -13,6 +16,20 @@ def test_the_replica_with_the_longest_prefix_comes_first():
     table.note(chat("system", "first"), "a")
     table.note(chat("system", "other"), "b")
     assert list(table.holders(chat("system", "first", "second"))) == [("a",), ("b", "a")]
+
+
+def test_images_are_told_apart_without_copying_their_files():
+    def showing(file):
+        images = (Image(url="https://example.com/a.png", fetched=file),) * 20
+        return marks_of(Request(prompts=(Chat((Message("user", "", images=images),)),)))
+
+    first, second = (random.Random(seed).randbytes(1 << 20) for seed in (0, 1))
+    tracemalloc.start()
+    marks = showing(first)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(first)
+    assert showing(first) == marks != showing(second)
 
 
 def test_keys_share_no_prefix():
