@@ -28,7 +28,7 @@ class FairThreads:
     def __init__(self, name: str, most_a_lane: int = 8) -> None:
         self._lanes = [_Lane(name, most_a_lane) for _ in LANE_BYTES]
 
-    async def run(self, tenant: str, nbytes: int, work: Callable[[], Result]) -> Result:
+    async def run(self, tenant: str, nbytes: float, work: Callable[[], Result]) -> Result:
         """Cancelling drops work that has not begun. Other work ends at `stop_if_abandoned`."""
         return await self._lanes[bisect_left(LANE_BYTES, nbytes)].run(tenant, work)
 

@@ -1,6 +1,7 @@
 """Turns requests into jobs, away from the event loop."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from llm.frontend.grammar.compiler import Compilation
 from llm.frontend.job import Job
 from llm.frontend.job_factory import JobFactory, PendingJob
 from llm.frontend.request import Request
-from pool.fair_threads import LANE_BYTES, FairThreads
+from pool.fair_threads import FairThreads
 
 Item = TypeVar("Item")
 
@@ -37,8 +38,8 @@ class Preparation:
     async def choices_of(self, request: Request) -> list[list[Job]]:
         """Returns each prompt's jobs, one for each of its choices."""
         prepare = partial(self._jobs.prepare, request)
-        # However small its file is, an image is work for the last lane.
-        nbytes = int(LANE_BYTES[-2]) + 1 if request.images else request.nbytes
+        # The size of an image's file sets no bound on the work of decoding it.
+        nbytes = math.inf if request.images else request.nbytes
         pending = await self._tokenizers.run(request.tenant, nbytes, prepare)
         return [
             (await self._with_grammar(each, request.tenant)).as_choices(index, request.n)

@@ -111,7 +111,11 @@ class _Fetch:
 
     async def _file(self, session: aiohttp.ClientSession, image: Image) -> bytes:
         try:
-            if image.url not in self._files:
+            if (file := self._files.get(image.url)) is not None:
+                # Each use is hashed, and sent to a replica.
+                self._check_size(self.nbytes + len(file))
+                self._count(len(file))
+            else:
                 async with asyncio.timeout_at(self._deadline):
                     self._files[image.url] = await self._follow(session, URL(image.url.strip()))
             return self._files[image.url]
@@ -143,12 +147,15 @@ class _Fetch:
         self._check_size(self.nbytes + (response.content_length or 0))
         async for piece in response.content.iter_any():
             pieces.append(piece)
-            self.nbytes += len(piece)
-            self._held.count += len(piece)
-            self._check_size(self.nbytes)
-            if self._held.count > _REQUESTS_AT_ONCE * self._most_bytes:
-                raise OverloadedError("The server holds too many fetched images.")
+            self._count(len(piece))
         return b"".join(pieces)
+
+    def _count(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        self._held.count += nbytes
+        self._check_size(self.nbytes)
+        if self._held.count > _REQUESTS_AT_ONCE * self._most_bytes:
+            raise OverloadedError("The server holds too many fetched images.")
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > self._most_bytes:

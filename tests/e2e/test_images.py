@@ -267,6 +267,22 @@ def test_a_fetch_has_limits(server, allowed, path, words):
     assert words in reply.error(400)["message"]
 
 
+def test_a_repeated_url_is_fetched_once_and_counted_each_time(server, allowed):
+    copies = [image(f"{allowed.url}/repeated")] * (MOST_BYTES // len(FILE) + 1)
+    refusal = server.chat(messages=user(copies)).error(400)["message"]
+    assert f"may total {MOST_BYTES} bytes" in refusal
+    assert allowed.paths.count("/repeated") == 1
+
+
+def test_a_requests_pixels_are_limited_even_if_it_only_counts_tokens(server):
+    large = [image(data_url(Pillow.new("1", (5000, 5000))), detail="low")] * 41
+    refusal = server.request("/tokenize", {"messages": user(large)}).error(400)["message"]
+    assert "may total 1000000000 pixels" in refusal
+    prompt = with_result(server, *large)
+    assert prompt.count(UNREAD_IMAGE) == 1
+    assert prompt.index(UNREAD_IMAGE) < prompt.index("<global-img>")
+
+
 def test_a_text_model_fetches_nothing(tiny_server, forbidden):
     remote = image(f"{forbidden.url}/unseen")
     assert "text only" in tiny_server.chat(messages=user([remote])).error(400)["message"]

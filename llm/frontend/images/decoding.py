@@ -90,6 +90,16 @@ def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow
     return picture if turn is None else picture.transpose(turn)
 
 
+def pixels_of(image: Image) -> int:
+    """Reads the file's header alone. One that would be refused for that costs nothing to decode."""
+    with suppress(Exception):
+        file = file_of(image)
+        with Pillow.open(io.BytesIO(file), formats=_FORMATS) as opened:
+            _refuse_huge(opened, file, image.param)
+            return opened.width * opened.height
+    return 0
+
+
 def _turn_of(opened: Pillow.Image) -> Pillow.Transpose | None:
     with suppress(Exception):  # Damaged metadata leaves the picture as it is stored.
         return _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))

@@ -9,12 +9,15 @@ import numpy as np
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar.schema_tree import Json
+from llm.frontend.images.decoding import pixels_of
 from llm.frontend.images.messages import MARK, with_image_parts, with_unread_noted
 from llm.frontend.images.reader import ImageReader, ReadImage
 from llm.frontend.request import Chat, Request
 from llm.frontend.text.pieces import TokenIds
 from llm.frontend.text.template import ChatTemplate
 from llm.media import Media, Positions, Span
+
+MAX_REQUEST_PIXELS = 1_000_000_000
 
 _TYPED = "\U000f0000"  # The renderer puts it before each control token that a user has typed.
 
@@ -35,13 +38,13 @@ class PromptImages:
     ) -> None:
         self._images = chat.images
         self._is_tools = [each.role == "tool" for each in chat.messages for _ in each.images]
-        self._unread: set[int] = set()  # Tools' images that the model gets as notes.
         self._reader = reader
         self._format = reader.format
         self._scope = request.cache_scope
         self._param = chat.param
         self._check_tokens = check_tokens
         self._read: dict[int, ReadImage] = {}
+        self._unread = self._past_pixel_limit()  # Tools' images that the model gets as notes.
         self._shown: list[ReadImage] = []
         # Each rendering shows the chat's last few images, so their tokens tell which.
         self._shown_by_tokens: dict[int, list[ReadImage]] = {}
@@ -92,6 +95,19 @@ class PromptImages:
             rope_positions=_rope_positions(len(tokens), spans, columns) if all(columns) else None,
             format=self._format,
         )
+
+    def _past_pixel_limit(self) -> set[int]:
+        """Users' images count first, and then tools' from the newest back."""
+        room, past = MAX_REQUEST_PIXELS, set()
+        for number in sorted(reversed(range(len(self._images))), key=self._is_tools.__getitem__):
+            stop_if_abandoned()
+            if (room := room - pixels_of(self._images[number])) >= 0:
+                continue
+            if not self._is_tools[number]:
+                message = f"A request's images may total {MAX_REQUEST_PIXELS} pixels."
+                raise RequestError(message, self._param)
+            past.add(number)
+        return past
 
     def _image(self, number: int) -> ReadImage | None:
         """A client cannot take back what its tool returned, so only a user's image is refused."""
