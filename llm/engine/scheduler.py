@@ -43,6 +43,7 @@ class Scheduler:
         # The sequences that failed to start, and how many pages were available then. Looking a
         # long prompt up again on every step would slow all the running ones.
         self._blocked: dict[Sequence, int] = {}
+        self._has_displaced = False  # In the last step, an image took the place of streams.
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
@@ -73,6 +74,8 @@ class Scheduler:
         while not (prompts or decoding) and len(self.running) > 1:
             self._preempt()
             prompts = self._prompt_chunks(budget, is_awaited, may_admit=False)
+        room = self._token_budget - sum(chunk.length for chunk in prompts)
+        self._has_displaced, ready = room < len(ready), ready[:room]
         if self.proposers and not prompts and not self.waiting:
             return self.cache.plan(self._drafted_chunks(ready))
         return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in ready] + prompts)
@@ -163,8 +166,6 @@ class Scheduler:
         while prompts and budget > 0 and allowance > 0:
             choice = self._order.choose(prompts)
             prompts.remove(sequence := choice.claim)
-            if sequence.media and budget < sequence.media.media.format.bidirectional_tokens:
-                continue  # Its chunk may have to hold a whole image.
             is_new = sequence not in started
             readiness = self._readiness(sequence) if is_new else Restore.DONE
             if readiness is Restore.IN_FLIGHT:
@@ -175,6 +176,12 @@ class Scheduler:
             if is_new and not self._attach(sequence, being_filled):
                 break
             end = self._chunk_end(sequence, budget, allowance, spare_logits)
+            # An image that must be computed whole may never fit beside the streams. They then sit
+            # a step out, but never two in a row.
+            if end - sequence.computed > budget and (chunks or self._has_displaced):
+                if is_new:
+                    self.cache.release(sequence)
+                continue
             if not self._reserve_prompt(sequence, end, is_new):
                 prompts = self._passing(prompts, sequence)
                 continue

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -80,6 +81,20 @@ def test_a_cached_prefix_needs_no_embeddings(harness):
     with mock.patch.object(harness.engine.images._cache, "get", return_value=None):
         harness.run(job_for(harness, *question, "and more", cache_scope="prefix"))
     assert encoded(harness) == before
+
+
+def test_a_stream_does_not_starve_an_image_that_needs_a_whole_step(folder, harness, alone):
+    budget = job_for(harness, FIRST).media.format.bidirectional_tokens or 49
+    with Harness(folder, threads=1, max_num_batched_tokens=budget, speculation="off") as small:
+        # With its embeddings at hand, the prompt waits for the scheduler alone.
+        small.run(job_for(small, "Read", FIRST, SECOND))
+        stream = job(random_prompt(8), max_tokens=60)
+        _, result = small.run(stream, job_for(small, *PROMPTS[2]))
+    assert result.same_as(alone[2])
+    assert max(sum(chunk.length for chunk in step) for step in small.step_chunks) <= budget
+    slots = [{chunk.slot for chunk in step} for step in small.step_chunks]
+    assert slots[-1] == {0}
+    assert all(0 in first | second for first, second in pairwise(slots))
 
 
 def test_a_preempted_reply_is_the_same(folder, harness):
