@@ -79,18 +79,22 @@ TEXT_ALONE = MediaInputs()
 class SlotMedia:
     """A running prompt's media, with the embeddings that the tower has made for it so far."""
 
-    media: Media
+    prompt: Media
     embeddings: dict[Span, Embeddings] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.embeddings.values())
+
     def spans_within(self, start: int, end: int) -> list[Span]:
-        spans = self.media.spans
+        spans = self.prompt.spans
         if start >= spans[-1].end:  # As on every step of the reply.
             return []
         return [span for span in spans if span.start < end and start < span.end]
 
     def first_missing(self, start: int) -> Span | None:
         """The first image to encode, if the prompt is to be computed from `start` on."""
-        needed = (span for span in self.media.spans if span.end > start)
+        needed = (span for span in self.prompt.spans if span.end > start)
         return next((span for span in needed if span not in self.embeddings), None)
 
     def digests_from(self, start: int, end: int) -> bytes:
@@ -100,7 +104,7 @@ class SlotMedia:
 
     def chunk_end(self, start: int, end: int) -> int:
         """Moves a chunk's end out of an image whose tokens must be computed together."""
-        cut = self.spans_within(end, end) if self.media.format.bidirectional_tokens else []
+        cut = self.spans_within(end, end) if self.prompt.format.bidirectional_tokens else []
         if not cut:
             return end
         return cut[0].start if cut[0].start > start else cut[0].end

@@ -2,33 +2,40 @@
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple
 
 from llm.engine.core import EngineCore
 from llm.engine.sequence import Sequence
+from llm.fairness import FairOrder
 from llm.lru import LruCache
 from llm.media import Embeddings, SlotMedia, Span, Tile
 
 # A new question about an image resumes before the image's end, so it needs the embeddings again.
 _CACHE_BYTES = 128 << 20
+# A prompt holds all its embeddings until it is computed. This is for all but the oldest prompt.
+_HELD_BYTES = 512 << 20
 
 # Takes an image's tiles. It raises `CancelledError` once its second argument returns False.
 Encode = Callable[[list[Tile], Callable[[], bool]], Embeddings]
 
 
-class EncodedImage(NamedTuple):
+class _Wanted(NamedTuple):
     sequence: Sequence
     media: SlotMedia  # By now the sequence may hold another request.
     span: Span
+
+    @property
+    def is_current(self) -> bool:
+        return self.sequence.media is self.media
+
+
+class EncodedImage(NamedTuple):
+    wanted: _Wanted
     result: Embeddings | Exception
 
 
 class ImageEncoder:
-    """Its methods are for the engine's thread.
-
-    A sequence asks for its images one after another, so the waiting sequences take turns.
-    """
+    """Its methods are for the engine's thread. The tower gets one image at a time, fairly."""
 
     def __init__(self, core: EngineCore, encode: Encode) -> None:
         self.encoded_images = 0
@@ -36,58 +43,76 @@ class ImageEncoder:
         self._encode = encode
         self._thread = ThreadPoolExecutor(1, "tower")
         self._cache = LruCache[Embeddings](_CACHE_BYTES)
+        self._order = FairOrder()
+        self._waiting: dict[Sequence, _Wanted] = {}
+        self._running: _Wanted | None = None
+
+    @property
+    def is_encoding(self) -> bool:
+        return self._running is not None
 
     def take_wanted(self, report: Callable[[EncodedImage], None]) -> None:
         """Starts on the images for which sequences have paused. Any thread may call `report`."""
-        wanted, self._core.scheduler.wanted_images = self._core.scheduler.wanted_images, []
-        for sequence, span in wanted:
-            if not (media := sequence.media):
-                continue
-            if (cached := self._cache.get(span.digest)) is None:
-                self._thread.submit(self._run, sequence, media, span, report)
+        asked, self._core.scheduler.wanted_images = self._core.scheduler.wanted_images, []
+        for sequence, span in asked:
+            if media := sequence.media:
+                self._waiting[sequence] = _Wanted(sequence, media, span)
+        self._waiting = {each: x for each, x in self._waiting.items() if x.is_current}
+        uncached = []
+        for sequence in self._within_budget():
+            if (cached := self._cache.get(self._waiting[sequence].span.digest)) is None:
+                uncached.append(sequence)
             else:
-                report(EncodedImage(sequence, media, span, cached))
+                report(EncodedImage(self._waiting.pop(sequence), cached))
+        if uncached and not self._running:
+            choice = self._order.choose(uncached)
+            self._running = wanted = self._waiting.pop(choice.claim)
+            self._order.charge(choice, len(wanted.span.positions))
+            self._thread.submit(self._run, wanted, report)
 
     def deliver(self, encoded: EncodedImage) -> None:
         """Lets the sequence go on, or fails it."""
+        wanted, result = encoded
 
         def accept() -> None:
-            if isinstance(encoded.result, Exception):
-                raise encoded.result
-            encoded.media.embeddings[encoded.span] = encoded.result
-            encoded.sequence.paused = False
+            if isinstance(result, Exception):
+                raise result
+            wanted.media.embeddings[wanted.span] = result
+            wanted.sequence.paused = False
 
-        if encoded.sequence.media is encoded.media:
-            self._core.attempt(self._core.members[encoded.sequence.slot].context, accept)
+        if wanted is self._running:
+            self._running = None
+        if wanted.is_current and not isinstance(result, CancelledError):
+            self._core.attempt(self._core.members[wanted.sequence.slot].context, accept)
 
     def stop(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _run(
-        self,
-        sequence: Sequence,
-        media: SlotMedia,
-        span: Span,
-        report: Callable[[EncodedImage], None],
-    ) -> None:
-        def is_wanted() -> bool:
-            return sequence.media is media and not self._core.slots.abandoned[sequence.slot]
+    def _within_budget(self) -> list[Sequence]:
+        """The waiting sequences that may hold more. The oldest prompt may, so it always ends."""
+        if not self._waiting:
+            return []
+        sequences = (member.context.sequence for member in self._core.members.values())
+        held = {x: x.media.nbytes for x in sequences if x.media and not x.is_decoding}
+        oldest = min(held, key=lambda each: each.arrival)
+        has_room = sum(held.values()) - held[oldest] < _HELD_BYTES
+        return [each for each in self._waiting if has_room or each is oldest]
 
-        ended = partial(EncodedImage, sequence, media, span)
+    def _run(self, wanted: _Wanted, report: Callable[[EncodedImage], None]) -> None:
+        """It always reports, since only then does the next image start."""
         try:
-            if is_wanted():
-                report(ended(self._embeddings(span, is_wanted)))
-        except CancelledError:
-            pass  # Its client has left.
+            report(EncodedImage(wanted, self._embeddings(wanted)))
         except Exception as error:
-            report(ended(error))
+            report(EncodedImage(wanted, error))
 
-    def _embeddings(self, span: Span, is_wanted: Callable[[], bool]) -> Embeddings:
-        # Another sequence may have had the same image encoded while this one waited.
-        if (embeddings := self._cache.get(span.digest)) is None:
-            embeddings = self._encode(span.tiles(), is_wanted)
-            if len(embeddings) != len(span.positions):  # The kernels would read past their end.
-                raise ValueError(f"{len(embeddings)} embeddings for {len(span.positions)} tokens")
-            self._cache.put(span.digest, embeddings, embeddings.nbytes)
-            self.encoded_images += 1
+    def _embeddings(self, wanted: _Wanted) -> Embeddings:
+        def is_wanted() -> bool:
+            return wanted.is_current and not self._core.slots.abandoned[wanted.sequence.slot]
+
+        span = wanted.span
+        embeddings = self._encode(span.tiles(), is_wanted)
+        if len(embeddings) != len(span.positions):  # The kernels would read past their end.
+            raise ValueError(f"{len(embeddings)} embeddings for {len(span.positions)} tokens")
+        self._cache.put(span.digest, embeddings, embeddings.nbytes)
+        self.encoded_images += 1
         return embeddings

@@ -19,10 +19,10 @@ def media_inputs(slots: dict[int, SlotMedia], chunks: list[Chunk]) -> MediaInput
     embedding_rows = rope_positions = last_visible = None
     for slot, chunk, rows in held:
         start, end = chunk.start, chunk.start + chunk.length
-        if slot.media.rope_positions is not None:
+        if slot.prompt.rope_positions is not None:
             if rope_positions is None:
                 rope_positions = _positions(chunks)[:, None].repeat(3, axis=1)
-            _write_rope_positions(rope_positions[rows], slot.media.rope_positions, start)
+            _write_rope_positions(rope_positions[rows], slot.prompt.rope_positions, start)
         for span in slot.spans_within(start, end):
             low, high = np.searchsorted(span.positions, [start, end])
             in_chunk, before = span.positions[low:high] - start, sum(map(len, embeddings))
@@ -30,7 +30,7 @@ def media_inputs(slots: dict[int, SlotMedia], chunks: list[Chunk]) -> MediaInput
                 embedding_rows = np.full(first, -1, np.int32)
             embedding_rows[rows][in_chunk] = before + np.arange(high - low)
             embeddings.append(slot.embeddings[span][low:high])
-            if slot.media.format.bidirectional_tokens:
+            if slot.prompt.format.bidirectional_tokens:
                 last_visible = _positions(chunks) if last_visible is None else last_visible
                 last_visible[rows][in_chunk] = span.end - 1
     return MediaInputs(

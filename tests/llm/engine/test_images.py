@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from llm.backends import pieces
+from llm.engine import image_encoder
 from llm.frontend.events import Failed, ends_choice
 from tests.support.engine import DEADLINE, Harness, job, random_prompt
 from tests.support.server import wait_until
@@ -153,6 +154,46 @@ def test_the_tower_stops_for_a_client_that_has_left(harness):
     assert ends_choice(result.events)
     assert encoded(harness) == before + 1
     assert events.empty()
+
+
+def order_of_encoding(harness, jobs):
+    """All jobs wait while the tower reads the first one's first image. Returns their numbers."""
+    images, order, ended = harness.engine.images, [], queue.SimpleQueue()
+    embeddings = images._embeddings
+
+    def watched(wanted):
+        if not order:
+            for slot, each in enumerate(jobs[1:], 1):
+                submit(slot, each)
+            wait_until(lambda: len(images._waiting) == len(jobs) - 1)
+        order.append(wanted.sequence.slot)
+        return embeddings(wanted)
+
+    def submit(slot, each):
+        harness.engine.submit(harness.contexts[slot], each, lambda x: ended.put(ends_choice(x)))
+
+    with mock.patch.object(images, "_embeddings", watched):
+        submit(0, jobs[0])
+        for _ in jobs:
+            while not ended.get(timeout=DEADLINE):
+                pass
+    return order
+
+
+def test_the_tower_serves_another_key_before_one_keys_backlog(harness):
+    tenants = ["busy"] * 4 + ["other"]
+    jobs = [job_for(harness, FIRST, tenant=x, cache_scope=f"f{i}") for i, x in enumerate(tenants)]
+    assert order_of_encoding(harness, jobs) == [0, 4, 1, 2, 3]
+
+
+def test_past_the_budget_only_the_oldest_prompt_gets_more_embeddings(harness):
+    def order(scope):
+        jobs = [job_for(harness, FIRST, SECOND, tenant=x, cache_scope=scope + x) for x in "abc"]
+        return order_of_encoding(harness, jobs)
+
+    assert order("roomy")[:3] == [0, 1, 2]
+    with mock.patch.object(image_encoder, "_HELD_BYTES", 1):
+        assert order("tight")[:3] == [0, 1, 0]
 
 
 def test_a_tower_that_fails_fails_only_its_request(harness, alone):
