@@ -7,13 +7,12 @@ from typing import Self
 
 from llm.device_lock import DeviceLock
 
-# A piece lasts this many times as long as it had to wait for the device, within these limits.
-_WAITS_IN_A_PIECE = 4
+# A piece lasts as long as it had to wait for the device, within these limits.
 SHORTEST_SECONDS, _LONGEST_SECONDS = 0.05, 1.0
 
 
 class Pieces:
-    """A context manager. Between two pieces, whoever waits for the device takes a step."""
+    """A context manager. Others that want the device get it for as long as each piece took."""
 
     def __init__(self, lock: DeviceLock, is_wanted: Callable[[], bool]) -> None:
         self._lock = lock
@@ -22,13 +21,18 @@ class Pieces:
     def __enter__(self) -> Self:
         asked = time.perf_counter()
         self._lock.__enter__()
-        now = time.perf_counter()
-        seconds = _WAITS_IN_A_PIECE * (now - asked)
-        self._deadline = now + min(max(seconds, SHORTEST_SECONDS), _LONGEST_SECONDS)
+        self._began = time.perf_counter()
+        self._waited = self._began - asked
+        self._deadline = self._began + min(max(self._waited, SHORTEST_SECONDS), _LONGEST_SECONDS)
         return self
 
     def __exit__(self, *_: object) -> None:
+        is_shared, held = self._lock.is_shared, time.perf_counter() - self._began
         self._lock.__exit__()
+        # Asking again at once would leave a stream one step, however short. The wait before this
+        # piece was the others' time too.
+        if is_shared and held > self._waited:
+            time.sleep(min(held - self._waited, _LONGEST_SECONDS))
 
     def go_on(self) -> None:
         """Starts the next piece if this one is over. Raises once nobody wants the result."""

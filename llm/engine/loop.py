@@ -192,7 +192,8 @@ class Engine:
         with (lock := self.core.backend.lock):
             self._steps += 1
             self._is_stepping = True
-            ran = self.core.step(lock.is_shared)
+            # Between two pieces, the tower is not in the lock's line.
+            ran = self.core.step(lock.is_shared or bool(self.images and self.images.is_encoding))
         self._is_stepping = False
         if self.images:
             self.images.take_wanted(self._commands.put)
