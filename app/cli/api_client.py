@@ -63,6 +63,7 @@ class _Chunk(msgspec.Struct):
 
 class _Model(msgspec.Struct):
     id: str
+    task: Any = None  # Other servers have other values.
 
 
 class _Models(msgspec.Struct):
@@ -92,7 +93,7 @@ class Reply:
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", nargs="?", default="http://127.0.0.1:8000", help="Default: %(default)s.")
-    add("--model", help="Default: the first that the server lists.")
+    add("--model", help="Default: the server's first model that generates text.")
     key = os.environ.get("OPENAI_API_KEY")
     add("--api-key", type=clean_key, default=key, help="Default: OPENAI_API_KEY.")
 
@@ -137,7 +138,8 @@ async def connect(
 async def first_model(http: aiohttp.ClientSession, root: str) -> str:
     async with http.get(f"{root}/models") as response:
         await check_status(response)
-        return msgspec.json.decode(await response.read(), type=_Models).data[0].id
+        models = msgspec.json.decode(await response.read(), type=_Models).data
+    return min(models, key=lambda each: each.task in ("embed", "score")).id
 
 
 async def stream_chat(

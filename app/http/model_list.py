@@ -33,7 +33,8 @@ class ModelList:
 
     def _description(self, name: str, http: web.Request) -> Json:
         own_name, model = find_model(self._state, name)
-        context = model.stats().max_model_len
+        stats = model.stats()
+        context = stats.max_model_len
         description: Json = {
             "id": name,
             "object": "model",
@@ -41,6 +42,8 @@ class ModelList:
             "owned_by": "hotslot",
             "max_model_len": context,
         }
+        if stats.task != "generate":
+            description["task"] = stats.task
         if base := self._state.adapter_bases.get(name):
             description["parent"] = base
         if not _is_anthropic(http):

@@ -14,7 +14,8 @@ async function loadModels() {
   const before = JSON.stringify(models);
   models = await fetchModels();
   if (JSON.stringify(models) === before) return; // Rebuilding the list would close it.
-  const chosen = picker.value;
+  // Only a model that cannot chat has a task.
+  const chosen = (models.find(({ id }) => id === picker.value) ?? models.find(({ task }) => !task))?.id;
   picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
   picker.disabled = !models.length;
 }

@@ -1,5 +1,6 @@
 """Embeddings, reranking and scores, from real models beside one that generates."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from app.cli.api_client import api_root, connect, first_model
 from tests.support.batch import Batch
 from tests.support.models import folder_of
 from tests.support.pooling import (
@@ -159,6 +161,16 @@ def test_the_wrong_task_names_the_model_that_has_it(server, route, fields, able)
     error = post(server, route, **fields).error(400)
     assert (error["code"], error["param"]) == ("wrong_task", "model")
     assert error["message"].endswith(f"Use '{able}'.")
+
+
+def test_the_terminal_chat_defaults_to_the_model_that_generates(server):
+    async def default():
+        async with connect(root := api_root(server.url), None) as http:
+            return await first_model(http, root)
+
+    listed = server.request("/v1/models").json["data"]
+    assert [each.get("task") for each in listed] == ["embed", "score", None]
+    assert asyncio.run(default()) == "chat"
 
 
 def test_a_batch_file_may_mix_the_routes(server, tmp_path):

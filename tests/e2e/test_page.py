@@ -400,6 +400,13 @@ def test_a_large_server_and_a_model_between_replicas(page, server):
     expect(page.locator("#slots")).to_have_text("1,000 of 4,096 busy")
 
 
+def test_the_first_model_that_can_chat_is_chosen(page):
+    models = [{"id": "embedder", "task": "embed"}, {"id": MODEL, "max_model_len": 8}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+    page.reload()
+    expect(page.get_by_label("Model")).to_have_value(MODEL)
+
+
 def test_a_hidden_tab_does_not_poll(page):
     # With the page's timers in hand, a poll is due exactly when the test says.
     page.evaluate("""() => {
