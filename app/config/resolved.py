@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from yarl import URL
+
 from app.config.config_file import ConfigFile
 from app.config.files import ConfigFiles
 from app.config.names import own_name, refuse_shared_names, with_table_name, with_trailing_model
@@ -70,7 +72,7 @@ def resolve_config(
         if not _ORIGIN.fullmatch(origin):
             raise LoadError(f"allowed-origins has {origin!r}; write one as https://example.com")
     for domain in settings.allowed_media_domains:
-        if not _HOST_AND_PORT.fullmatch(domain):
+        if not _is_host(domain):
             example = "example.com or example.com:8080"
             raise LoadError(f"allowed-media-domains has {domain!r}; write one as {example}")
     ovms_slots = {own_name(n, listed[n]): size for n, size in config_file.ovms_slots.items()}
@@ -80,6 +82,14 @@ def resolve_config(
         names_models=bool(config_file.models) or "model" in given,
         ovms_slots=ovms_slots,
     )
+
+
+def _is_host(domain: str) -> bool:
+    """Whether it is a host, with or without a port, that a URL can have."""
+    try:
+        return bool(_HOST_AND_PORT.fullmatch(domain)) and URL(f"//{domain}").explicit_port != 0
+    except ValueError:
+        return False
 
 
 def _read_config_file(path: Path, environment: Mapping[str, str], files: ConfigFiles) -> ConfigFile:

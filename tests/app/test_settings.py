@@ -123,6 +123,13 @@ def test_replicas_that_cannot_be_are_refused():
         read("--ray-address", "ray://head:10001")
 
 
+@pytest.mark.parametrize("domain", ["a.example:99999", "a.example:0", "[:::]", "https://a.example"])
+def test_a_media_domain_that_no_url_can_have_is_refused(domain):
+    assert read("--allowed-media-domains", "a.example:65535", "[::1]").allowed_media_domains
+    with pytest.raises(LoadError, match="allowed-media-domains has"):
+        read("--allowed-media-domains", domain)
+
+
 def test_a_bad_variable_is_named():
     with pytest.raises(LoadError, match="HOTSLOT_PROT is not a setting"):
         read(HOTSLOT_PROT="1")
