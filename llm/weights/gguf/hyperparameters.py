@@ -22,8 +22,8 @@ _HARMLESS = re.compile(
     r"vocab_size|(expert_(shared_)?)?feed_forward_length|expert_(shared_|used_)?count"
     r"|attention\.(head_count_kv|value_length(_swa)?|recurrent_layers)|full_attention_interval"
     r"|interleave_moe_layer_step|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)"
-    # These are for images and embeddings, or only say how the model was trained.
-    r"|rope\.section_order|n_deepstack_layers|deepstack_mapping|pooling_type"
+    # These are for images, or only say how the model was trained.
+    r"|rope\.section_order|n_deepstack_layers|deepstack_mapping"
     r"|rope\.scaling\.(finetuned|original_context_length)|(vision|audio|mm)\..*"
 )
 # These lie outside the architecture's keys, and say that the weights were rotated.
@@ -116,6 +116,12 @@ class Hyperparameters:
     def refusal(self, key: str, reason: str) -> LoadError:
         name = f"{self.architecture}.{key}"
         return LoadError(f"{name} = {self._file.metadata.get(name)!r:.80} {reason}")
+
+    def refuse_embedder(self) -> None:
+        """llama.cpp's 0 and -1 mean that a model does not pool."""
+        if self.get("pooling_type", int, 0) > 0:
+            reason = "marks an embedder or a reranker, and those load only from safetensors"
+            raise self.refusal("pooling_type", reason)
 
     def refuse_unread(self) -> None:
         for name in sorted(self._unread):

@@ -29,6 +29,7 @@ class GgufSource:
         self._file = file = GgufFile(path)
         try:
             given = Hyperparameters(file, _architecture(file.metadata))
+            given.refuse_embedder()
             conversion = ARCHITECTURES[given.architecture](given)
             given.refuse_unread()
             self._origins = find_origins(given, conversion)

@@ -158,6 +158,12 @@ def test_towers_in_the_same_file_are_left_unread(originals, changed):
     assert_same(changed("gemma3", keys, towers), originals("gemma3")[2])
 
 
+def test_an_embedder_does_not_pass_for_a_model_that_generates(originals, changed):
+    assert_same(changed("llama", {"llama.pooling_type": 0}), originals("llama")[2])
+    with pytest.raises(LoadError, match="pooling_type = 3 marks an embedder"):
+        GgufSource(changed("llama", {"llama.pooling_type": 3}))
+
+
 def test_keys_that_older_files_lack_have_defaults(originals, changed):
     keys = ("rope.freq_base", "rope.dimension_count", "attention.key_length")
     assert_same(changed("llama", {f"llama.{key}": None for key in keys}), originals("llama")[2])
