@@ -43,11 +43,18 @@ def _answers(flags: argparse.Namespace) -> None:
 
 
 def _bodies(flags: argparse.Namespace) -> None:
-    chosen = (case for case in body_cases.cases() if re.search(flags.only, case.name))
-    with serving(bodies.MODEL, *bodies.FLAGS) as server:
-        print(bodies.HEADING)
-        for result in bodies.bodies(server, chosen):
-            print(result.row(), flush=True)
+    def send(cases: Iterator[body_cases.Case], *arguments: str) -> None:
+        if chosen := [case for case in cases if re.search(flags.only, case.name)]:
+            command = [HOTSLOT, "serve", *arguments, "--port", "0", "--speculation", "off"]
+            with launched(command) as server:
+                for result in bodies.bodies(server, chosen):
+                    print(result.row(), flush=True)
+
+    print(bodies.HEADING)
+    send(body_cases.cases(), bodies.MODEL, *bodies.FLAGS)
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "hotslot.toml")).write_text(bodies.POOLING_CONFIG)
+        send(body_cases.pooling_cases(), "--config", str(config))
 
 
 def _burst(flags: argparse.Namespace) -> None:

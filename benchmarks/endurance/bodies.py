@@ -21,6 +21,20 @@ from benchmarks.harness import Server
 MODEL = "ibm-granite/granite-4.0-350m"
 # The cache is small, so that the warm-up touches all of it.
 FLAGS = ("--max-model-len", str(CONTEXT), "--kv-cache-memory-bytes", "160M")
+# The stream that runs beside each case names no model.
+POOLING_CONFIG = f"""
+[models.chat]
+model = "{MODEL}"
+served_model_name = ["chat", "*"]
+max_model_len = {CONTEXT}
+kv_cache_memory_bytes = "160M"
+
+[models.embed]
+model = "sentence-transformers/all-MiniLM-L6-v2"
+
+[models.rerank]
+model = "cross-encoder/ms-marco-MiniLM-L6-v2"
+"""
 MOST_DELAY_S = 0.25
 MOST_CPU_AFTER_S = 1.0
 HEADING = (

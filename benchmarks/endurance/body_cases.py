@@ -1,7 +1,7 @@
 """For every route, the largest legal bodies and those just past a limit.
 
 The statuses are those of a model with tools, documents and fill-in-the-middle, a context of
-`CONTEXT` tokens, and the default limits.
+`CONTEXT` tokens, and the default limits. `pooling_cases` need models named `embed` and `rerank`.
 """
 
 import gzip
@@ -358,6 +358,40 @@ def _of_tokenizer() -> Iterator[Case]:
     yield case("most token ids", 200, lambda: {"tokens": _many(1000, _TOKEN_IDS)})
     yield case("an id too many", 400, lambda: {"tokens": _many(1000, _TOKEN_IDS + 1)})
     yield case("a body of token ids", 400, lambda: {"tokens": _many(300)})
+
+
+def _of_inputs(path: str, base: Json, field: str) -> Iterator[Case]:
+    case = partial(_case, path, base)
+    yield case("most inputs", 200, lambda: {field: _many("a", _PROMPTS)})
+    yield case("an input too many", 400, lambda: {field: _many("a", _PROMPTS + 1)})
+    yield case("millions of inputs", 400, lambda: {field: _many("")})
+    yield case("a body of text", 400, lambda: {field: [_text(_FULL)]})
+    yield case("a body of text, cut", 200, lambda: {field: [_text(_FULL)], "truncate": True})
+    yield case("a body of token ids", 400, lambda: {field: _many(1000)})
+
+
+def _of_pairs(path: str, base: Json, field: str) -> Iterator[Case]:
+    case = partial(_case, path, base | {"truncate_prompt_tokens": 8})
+
+    def repeated(characters: int) -> Json:
+        return {field: _text(characters, "a "), "documents": _many("a", _PROMPTS)}
+
+    longest = MAX_CHARACTERS // (_PROMPTS - 1)
+    yield case("longest query for most inputs", 200, lambda: repeated(longest))
+    yield case("a longer query for most inputs", 400, lambda: repeated(longest + 2))
+    yield case("a body of a query for most inputs", 400, lambda: repeated(_FULL))
+
+
+def pooling_cases() -> Iterator[Case]:
+    base: Json = {"model": "embed", "input": "Hi"}
+    yield from _of_any_route("/v1/embeddings", base)
+    yield from _of_inputs("/v1/embeddings", base, "input")
+    queries = {"/v1/rerank": "query", "/v2/rerank": "query", "/v1/score": "text_1"}
+    for path, query in queries.items():
+        base = {"model": "rerank", query: "Hi", "documents": ["Hi"]}
+        yield from _of_any_route(path, base)
+        yield from _of_inputs(path, base, "documents")
+        yield from _of_pairs(path, base, query)
 
 
 def cases() -> Iterator[Case]:

@@ -9,6 +9,7 @@ import pytest
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from app.cli.api_client import api_root, connect, first_model
+from benchmarks.endurance.body_cases import pooling_cases
 from tests.support.batch import Batch
 from tests.support.models import folder_of
 from tests.support.pooling import (
@@ -183,6 +184,11 @@ def test_a_batch_file_may_mix_the_routes(server, tmp_path):
         assert batch.run("--url", server.url) == 0
         for url, body in bodies.items():
             assert batch.responses[url]["body"]["data"] == server.request(url, body).json["data"]
+
+
+def test_bodies_just_past_a_limit_are_refused(server):
+    past = [each for each in pooling_cases() if each.shape.startswith(("an input", "a longer"))]
+    assert [server.request(each.path, each.body()).status for each in past] == [400] * 7
 
 
 def test_a_changed_pooling_file_is_reloaded(tmp_path):

@@ -7,7 +7,7 @@ from app.http.connections import Connections
 from app.http.routes import build_app
 from app.state import ServerState
 from benchmarks.endurance.bodies import bodies
-from benchmarks.endurance.body_cases import cases
+from benchmarks.endurance.body_cases import cases, pooling_cases
 from benchmarks.harness import Server as Measured
 from pool.catalog import Catalog
 from tests.support.settings import resolved_config
@@ -26,7 +26,7 @@ def test_every_route_that_reads_a_body_has_cases():
     routes = build_app(state, Connections(int)).router.routes()
     posts = {route.resource.canonical for route in routes if route.method == "POST"}
     bare = {path.removeprefix("/v1").removeprefix("/v3") for path in posts} - {"/config/reload"}
-    assert bare <= {case.path.removeprefix("/v1") for case in cases()}
+    assert bare <= {case.path.removeprefix("/v1") for case in (*cases(), *pooling_cases())}
 
 
 @pytest.mark.cpu_backend
