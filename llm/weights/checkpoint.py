@@ -63,12 +63,7 @@ class Checkpoint:
         return GgufFile(path, parse_header(path, start, snapshot.sizes()[name]))
 
     def fetch_projector(self) -> Path | None:
-        """None for a model that has no such file."""
-        if not self.projector_file:
-            return None
-        if self._location.snapshot:
-            self._location.snapshot.fetch([self.projector_file])
-        return self.folder / self.projector_file
+        return self._location.fetch_projector()
 
     def fetch_adapter(self) -> None:
         self._location.fetch_adapter()

@@ -50,7 +50,7 @@ class Location:
     folder: Path
     gguf: list[str]  # The model's GGUF files within the folder. Empty for safetensors.
     snapshot: Snapshot | None = None
-    # It comes from the cache, and must start even if its projector cannot be downloaded.
+    # It was in the cache, so it must start even if its projector cannot be downloaded.
     may_lack_projector: bool = False
 
     @property
@@ -78,6 +78,12 @@ class Location:
         if not self.snapshot:
             return projector_beside(self.folder / self.gguf[0])
         return projector_for(self.gguf[0], self.snapshot.names)
+
+    def fetch_projector(self) -> Path | None:
+        """None for a model that has no such file."""
+        if (name := self.projector()) and self.snapshot:
+            self.snapshot.fetch([name])
+        return self.folder / name if name else None
 
     def fetch_adapter(self) -> None:
         if self.snapshot:
@@ -133,20 +139,20 @@ def _locate_on_hub(name: ModelName, revision: str) -> Location:
         # A failure later would be too late to go back, since the config would have been read.
         if cached:
             location.fetch_weights()
+            if (projector := cached.projector()) and (cached.folder / projector).is_file():
+                location.fetch_projector()  # A new commit must not take its images away.
     except LoadError as error:
         if not cached:
             raise LoadError(f"{error}{_cached_quants(snapshots)}") from error
         if not (is_offline_mode() and RepoCache(name.place).is_at(revision, cached.folder.name)):
             log.warning("Using the cached commit %s: %s", cached.folder.name, error)
-        location = replace(cached, may_lack_projector=True)
+        location = cached
     else:
-        if cached and not _was_projector_fetched(location, snapshots):
-            location = replace(location, may_lack_projector=True)
         RepoCache(name.place).set_ref(revision, snapshot.commit)
     log.info("%s is at commit %s", name.place, location.folder.name)
     if location.gguf and not name.quant:
         log.info("Chose %s; %s:QUANT names another file", location.gguf[0], name.place)
-    return location
+    return replace(location, may_lack_projector=cached is not None)
 
 
 def _within(name: ModelName, snapshot: Snapshot) -> Location:
@@ -159,12 +165,6 @@ def _first_fetched(name: ModelName, snapshots: list[Snapshot]) -> Location | Non
             if (location := _within(name, snapshot)).is_fetched():
                 return location
     return None
-
-
-def _was_projector_fetched(location: Location, snapshots: list[Snapshot]) -> bool:
-    """If so, the model has read images before, and must not quietly stop at a new commit."""
-    name = location.projector()
-    return name is not None and any((each.folder / name).is_file() for each in snapshots)
 
 
 def _cached_quants(snapshots: list[Snapshot]) -> str:

@@ -164,14 +164,12 @@ def test_a_failed_download_fails_the_load_unless_the_model_has_served_text(hub):
     assert "HF_HUB_OFFLINE" in reserved().why_text_only
 
 
-def test_a_new_commit_does_not_quietly_lose_the_projector(idefics3, hub):
-    assert reserved().plan
+def test_a_new_commit_whose_projector_cannot_be_had_is_passed_over(idefics3, hub):
+    assert (first := reserved().projector)
     clip, tower = idefics3[2]
     write_model(hub.folder / PROJECTOR, clip | {"general.name": "new"}, tower)
     hub.refusals["mmproj"] = 403, {}
-    for _ in ("a reload", "the next"):
-        with pytest.raises(LoadError, match="403"):
-            reserved()
+    assert [reserved().projector for _ in range(2)] == [first, first]
 
 
 @pytest.mark.cpu_backend
