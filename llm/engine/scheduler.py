@@ -161,7 +161,8 @@ class Scheduler:
             return []
         is_paced = self._has_short_and_long(prompts) or is_awaited
         allowance = self.pacer.allowance if is_paced else self.pacer.full_allowance
-        chunks, spare_logits = [], _PACED_LOGITS if is_awaited else SPARE_LOGITS
+        chunks: list[Chunk] = []
+        spare_logits = _PACED_LOGITS if is_awaited else SPARE_LOGITS
         being_filled: set[bytes] = set()
         while prompts and budget > 0 and allowance > 0:
             choice = self._order.choose(prompts)

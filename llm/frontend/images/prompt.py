@@ -99,7 +99,7 @@ class PromptImages:
     def _past_pixel_limit(self) -> set[int]:
         """Users' images count first, and then tools' from the newest back."""
         room, past = MAX_REQUEST_PIXELS, set()
-        for number in sorted(reversed(range(len(self._images))), key=self._is_tools.__getitem__):
+        for number in sorted(range(len(self._images)), key=lambda n: (self._is_tools[n], -n)):
             stop_if_abandoned()
             if (room := room - pixels_of(self._images[number])) >= 0:
                 continue
