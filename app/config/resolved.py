@@ -1,6 +1,7 @@
 """Merges the settings: flags beat the environment, which beats the config file."""
 
 import argparse
+import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -87,7 +88,10 @@ def resolve_config(
 def _is_host(domain: str) -> bool:
     """Whether it is a host, with or without a port, that a URL can have."""
     try:
-        return bool(_HOST_AND_PORT.fullmatch(domain)) and URL(f"//{domain}").explicit_port != 0
+        url = URL(f"//{domain}")
+        if domain.startswith("["):
+            ipaddress.IPv6Address(url.host)
+        return bool(_HOST_AND_PORT.fullmatch(domain)) and url.explicit_port != 0
     except ValueError:
         return False
 

@@ -48,8 +48,9 @@ def with_unread_noted(message: Json, unread: Collection[int]) -> Json:
     def noted(mark: re.Match[str]) -> str:
         if int(mark[1]) not in unread:
             return mark[0]
-        before = "\n" if mark.start() else ""
-        after = "\n" if mark.end() < len(mark.string) else ""
+        text, start, end = mark.string, mark.start(), mark.end()
+        before = "\n" if start and text[start - 1] != "\n" else ""
+        after = "\n" if end < len(text) and text[end] != "\n" else ""
         return before + UNREAD_IMAGE + after
 
     return message | {"content": MARK.sub(noted, message["content"])}
