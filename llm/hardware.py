@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ASSUMED_THREADS = 16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT_BYTES = 2 << 20  # Above a row of logits, which may be copied for every token.
 
 
 def usable_threads(root: Path = Path("/")) -> int:
@@ -41,6 +43,13 @@ def free_memory(root: Path = Path("/")) -> int:
 
 def resident_memory() -> int:
     return _figure(Path("/proc/self/status"), "VmRSS:") * 1024
+
+
+def keep_heaps_small() -> None:
+    """By itself glibc learns from a large request to keep up to 64 MB in every thread's heap."""
+    with contextlib.suppress(AttributeError):
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, _LARGEST_KEPT_BYTES)
 
 
 def return_freed_memory() -> None:

@@ -16,11 +16,11 @@ Result = TypeVar("Result")
 
 # Work on this much takes a few milliseconds at worst, and often less than a switch of threads.
 INLINE_BYTES = 16 << 10
-_TRIMMED_BYTES = 4 << 20
+_TRIMMED_BYTES = 1 << 20
 
 
 class _Trimmer:
-    """Gives back what a large request has freed. Each thread's heap would keep its own peak."""
+    """Gives back what a large request has freed. The heap would otherwise keep its peak."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "trimmer")

@@ -129,8 +129,9 @@ def _serving_keys(*flags: str) -> Iterator[Server]:
 
 
 def _growth(resident_mb: list[float]) -> str:
-    before, after = resident_mb
-    return f"Resident: {before:,.0f} MB, then {after:,.0f} MB ({after / before - 1:+.1%})"
+    first, *later = resident_mb
+    changes = (f", then {mb:,.0f} MB ({mb / first - 1:+.1%})" for mb in later)
+    return f"Resident: {first:,.0f} MB{''.join(changes)}"
 
 
 _TRIALS = {

@@ -26,7 +26,7 @@ _MESSAGES, _TOOLS, _PROMPTS, _TOKEN_IDS, _VALUES, _LEVELS = 20_000, 1024, 4096, 
 _FIELDS = 1 << 19
 _TEMPLATE_VALUES = 1 << 18
 _FULL = BODY_BYTES - (64 << 10)
-_NEARLY_ALL_VALUES = _VALUES - 1000
+_NEARLY_ALL_VALUES, _NEARLY_ALL_KEYS = _VALUES - 1000, 300_000 - 100
 _HALFWAY = b"1.00000000000000011102230246251565"  # Between two floats.
 _HI = [{"role": "user", "content": "Hi"}]
 
@@ -148,7 +148,7 @@ def _of_conversations(path: str, base: Json, form: _Format, only_counts: bool) -
     yield case("most messages, with calls", past_context, lambda: calls(_MESSAGES))
     yield case("a message too many", 400, lambda: calls(_MESSAGES + 1))
     yield case("a million messages", 400, lambda: {form.field: _many(_HI[0])})
-    yield case("most parts", past_context, lambda: parts(_NEARLY_ALL_VALUES // 5))
+    yield case("most parts", past_context, lambda: parts(_NEARLY_ALL_KEYS // 2))
     yield case("a million parts", 400, lambda: parts(None))
     yield case("most tools", past_context, lambda: tools(_TOOLS, 6))
     yield case("a tool too many", 400, lambda: tools(_TOOLS + 1, 6))
@@ -193,11 +193,12 @@ def _of_chat(path: str, base: Json) -> Iterator[Case]:
     yield case("a body of wide text", 400, lambda: said(_text(_FULL) + "🦙"))
     stamp = "x-anthropic-billing-header:"
     yield case("an endless stamp", 400, lambda: said(stamp + _text(_FULL, " a=b;"), "system"))
-    yield case("most calls", 400, lambda: calls(_NEARLY_ALL_VALUES // 5))
+    yield case("most calls", 400, lambda: calls(_NEARLY_ALL_KEYS // 2))
     yield case("a million calls", 400, lambda: calls(None))
     yield case("arrays in a variable", 400, lambda: variable(_many([])))
     yield case("most arrays in a variable", 400, lambda: variable(_many([], _VALUES // 2 - 500)))
-    yield case("most keys in a variable", 400, lambda: variable(_keys(_VALUES // 2 - 500)))
+    yield case("most keys in a variable", 400, lambda: variable(_keys(_NEARLY_ALL_KEYS)))
+    yield case("too many keys in a variable", 400, lambda: variable(_keys(_VALUES // 2 - 500)))
     yield case("most deep values in a variable", 400, lambda: variable(_many(deep, 16_000)))
     yield case("deepest variable", 200, lambda: variable(_nested(_LEVELS)))
     yield case("too deep a variable", 400, lambda: variable(_nested(_LEVELS + 1)))

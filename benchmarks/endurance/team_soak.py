@@ -25,7 +25,7 @@ _SIGHUPS = 100
 
 class TeamSoaked(NamedTuple):
     verdicts: dict[str, Counter[str]]  # By key, and for the reloads.
-    resident_mb: list[float]  # At rest with a full cache: once settled, and at the end.
+    resident_mb: list[float]  # At rest with a full cache, after each of the three rounds.
     held: float  # Slots and pages still in use at the end.
 
 
@@ -55,12 +55,14 @@ class TeamSoak:
     async def run(
         self, cases: Sequence[Case], settling_seconds: float, seconds: float
     ) -> TeamSoaked:
-        """After settling, it lasts for `seconds`, or until every case has been sent."""
+        """Settles, then sends every case once, and then goes on for the rest of `seconds`."""
         async with session(KEYS["light"]) as http:
             self._expected = [(await ask(http, self._server.url, b)).text for b in self._bodies]
-        settled = await self._round(cases, settling_seconds, least_cases=0)
-        at_end = await self._round(cases, seconds, least_cases=len(cases))
-        return TeamSoaked(self._verdicts, [settled, at_end], await still_held(self._server))
+        resident = [await self._round(cases, settling_seconds, least_cases=0)]
+        end = time.monotonic() + seconds
+        resident.append(await self._round(cases, 0, least_cases=len(cases)))
+        resident.append(await self._round(cases, end - time.monotonic(), least_cases=1))
+        return TeamSoaked(self._verdicts, resident, await still_held(self._server))
 
     async def _round(self, cases: Sequence[Case], seconds: float, least_cases: int) -> float:
         """Returns the resident MB after it."""

@@ -9,8 +9,10 @@ from msgspec import Raw
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 
-# This is above 1 MiB of the densest schema, and above a bias on each of 500,000 tokens.
+# This is above 1 MiB of the densest schema, and above a full bias beside 20,000 messages.
 MAX_VALUES = 1 << 20
+# Keys are the slowest to build, and a field is built in one call. This is above any vocabulary.
+MAX_KEYS = 300_000
 MAX_FIELDS = 1 << 19
 # A call into C takes a few milliseconds for this much JSON.
 PIECE_BYTES = 256 << 10
@@ -73,3 +75,5 @@ class ValueBudget:
         if self._left < 0:
             message = f"The request has more than {MAX_VALUES} JSON values and keys"
             raise RequestError(f"{message}, counting those of {param}.", param)
+        if sum(piece.count(b":") for piece in _outside_strings(data)) > MAX_KEYS:
+            raise RequestError(f"There are more than {MAX_KEYS} JSON keys in {param}.", param)

@@ -48,7 +48,7 @@ async def test_four_keys_with_large_bodies_and_reloads_lose_nothing(tmp_path):
     write_team_config(config := tmp_path / "hotslot.toml", model)
     with launched([HOTSLOT, "serve", "--config", str(config), "--port", "0"]) as server:
         trial = TeamSoak(server.with_key(KEYS["light"]), config, model, reload_seconds=1)
-        verdicts, (settled, at_end), held = await trial.run(large, settling_seconds=2, seconds=2)
+        verdicts, (settled, _, at_end), held = await trial.run(large, settling_seconds=1, seconds=1)
     assert set(verdicts["heavy"]) == set(verdicts["light"]) == {"whole"}
     assert set(verdicts["mixed"]) <= {"whole", "bad request", "left"}
     assert set(verdicts["large"]) == set(verdicts["reloads"]) == {"as expected"}

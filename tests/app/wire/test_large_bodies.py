@@ -19,7 +19,7 @@ from app.wire.tokenize import decode_detokenize
 from llm.errors import RequestError
 from llm.frontend import value_count
 from llm.frontend.abandonment import Abandoned, run_until
-from llm.frontend.value_count import MAX_FIELDS, MAX_VALUES, PIECE_BYTES, count_values
+from llm.frontend.value_count import MAX_FIELDS, MAX_KEYS, MAX_VALUES, PIECE_BYTES, count_values
 
 HI = [{"role": "user", "content": "Hi"}]
 ARRAYS = "[" + "[]," * MAX_VALUES + "[]]"
@@ -208,3 +208,12 @@ def test_decoding_stops_once_its_client_has_left():
     for work in (lambda: decode_chat(data), body.to_request):
         with pytest.raises(Abandoned):
             run_until(abandoned, work)
+
+
+def test_a_field_may_have_only_so_many_keys():
+    def body(keys):
+        return body_of({"chat_template_kwargs": dict.fromkeys(map(str, range(keys)), "a:b")})
+
+    assert len(decode_chat(body(MAX_KEYS)).chat_template_kwargs) == MAX_KEYS
+    with pytest.raises(RequestError, match="JSON keys in chat_template_kwargs"):
+        decode_chat(body(MAX_KEYS + 1))
