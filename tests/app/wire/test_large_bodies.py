@@ -212,7 +212,9 @@ def test_decoding_stops_once_its_client_has_left():
 
 def test_a_field_may_have_only_so_many_keys():
     def body(keys):
-        return body_of({"chat_template_kwargs": dict.fromkeys(map(str, range(keys)), "a:b")})
+        variables = dict.fromkeys(map(str, range(keys)), "a:b")
+        messages = [{"role": "user", "content": "Hi"}]
+        return body_of({"messages": messages, "chat_template_kwargs": variables})
 
     assert len(decode_chat(body(MAX_KEYS)).chat_template_kwargs) == MAX_KEYS
     with pytest.raises(RequestError, match="JSON keys in chat_template_kwargs"):
