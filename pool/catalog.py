@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
-from functools import partial
 
 from llm.errors import LoadError
 from llm.frontend.events import Event
@@ -120,11 +119,11 @@ class Catalog:
     async def _load(
         self, names: list[str], wanted: Mapping[str, ModelSettings]
     ) -> dict[str, LocalModel]:
-        load = partial(self._load_together, names, wanted, is_reload=bool(self.models))
+        is_reload = bool(self.models)
 
         def load_or_let_go() -> dict[str, LocalModel]:
             try:
-                return load()
+                return self._load_together(names, wanted, is_reload)
             except LoadError as error:
                 cause = str(error)
             # The error's frames hold the weights, which are slow to free: not on the event loop.

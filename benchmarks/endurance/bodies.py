@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.endurance.body_cases import CONTEXT, STORED_ID, Case
+from benchmarks.endurance.client import slowest_health
 from benchmarks.harness import Server
 
 MODEL = "ibm-granite/granite-4.0-350m"
@@ -105,7 +106,7 @@ def _measure(server: Server, case: Case) -> Result:
             stream = threads.submit(_longest_gap, server.url, is_streaming, is_over)
             stream.add_done_callback(lambda _: is_streaming.set())
             is_streaming.wait()
-            health = threads.submit(_slowest_health, server.url, is_over)
+            health = threads.submit(slowest_health, server.url, is_over)
             for process in _processes(server):
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets VmHWM.
             before, started = _memory_mb(server, "VmRSS"), time.perf_counter()
@@ -134,15 +135,6 @@ def warm_up(server: Server) -> None:
     fields = {"max_tokens": 1, "logprobs": 1, "guided_regex": "a+"}
     body = json.dumps({"prompt": prompts} | fields).encode()
     server.open("/v1/completions", body).close()
-
-
-def _slowest_health(url: str, is_over: threading.Event) -> float:
-    slowest = 0.0
-    while not is_over.wait(0.02):
-        started = time.perf_counter()
-        urllib.request.urlopen(f"{url}/health").close()
-        slowest = max(slowest, time.perf_counter() - started)
-    return slowest
 
 
 def _longest_gap(url: str, is_streaming: threading.Event, is_over: threading.Event) -> float:

@@ -3,12 +3,10 @@
 import asyncio
 import resource
 import threading
-import time
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.endurance.client import ask, chat, session
+from benchmarks.endurance.client import ask, chat, session, slowest_health
 from benchmarks.harness import Server
 
 
@@ -18,19 +16,11 @@ async def burst(server: Server, connections: int) -> tuple[Counter[str], float]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     is_over = threading.Event()
 
-    def watch_health() -> float:
-        slowest = 0.0
-        while not is_over.wait(0.05):
-            started = time.perf_counter()
-            urllib.request.urlopen(f"{server.url}/health").close()
-            slowest = max(slowest, time.perf_counter() - started)
-        return slowest
-
     async with session() as http:
         expected = (await ask(http, server.url, chat("Hi", max_tokens=3))).text
         bodies = (chat("Hi", max_tokens=3, stream=n % 2 == 0) for n in range(connections))
         with ThreadPoolExecutor() as threads:
-            slowest = threads.submit(watch_health)
+            slowest = threads.submit(slowest_health, server.url, is_over)
             try:
                 outcomes = await asyncio.gather(*(ask(http, server.url, body) for body in bodies))
             finally:

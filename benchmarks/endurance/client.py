@@ -1,6 +1,9 @@
 """One chat request, and a verdict on how it ended."""
 
 import json
+import threading
+import time
+import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,3 +54,13 @@ async def ask(http: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Ou
         return Outcome("refused" if not chunks and "server_overloaded" in last else "cut stream")
     deltas = (choice["delta"] for chunk in chunks for choice in json.loads(chunk)["choices"])
     return Outcome("whole", "".join(delta.get("content", "") for delta in deltas))
+
+
+def slowest_health(url: str, is_over: threading.Event) -> float:
+    """Polls /health until the event is set, and returns its slowest answer in seconds."""
+    slowest = 0.0
+    while not is_over.wait(0.02):
+        started = time.perf_counter()
+        urllib.request.urlopen(f"{url}/health").close()
+        slowest = max(slowest, time.perf_counter() - started)
+    return slowest
