@@ -121,6 +121,13 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             "usable hardware thread. Replicas share out the hardware threads."
         ),
     ] = None
+    tensor_parallel_size: Annotated[
+        Annotated[int, Meta(ge=1, le=64)],
+        about(
+            "Splits the model over this many cards, or NUMA nodes of a CPU, with a process for "
+            "each. They share out `threads`."
+        ),
+    ] = 1
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
         about("Context length in tokens. Default: the model's, or what the KV cache holds."),
