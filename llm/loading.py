@@ -1,6 +1,5 @@
 """Assembles a model from its settings."""
 
-import dataclasses
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,13 +28,14 @@ from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.hardware import format_size, resident_memory
 from llm.memory.footprint import Estimate, Footprint, footprint_of, tower_bytes
-from llm.memory.ledger import Account, Ledger, LiveCache
-from llm.memory.refusal import refuse_oversized_gguf, refuse_unless_it_fits
+from llm.memory.ledger import Account, Ledger
+from llm.memory.refusal import refuse_oversized_gguf
+from llm.memory.reservation import Reservation
 from llm.models.config import ModelConfig, read_config
 from llm.models.registry import describe_network
 from llm.runner import draft_checks
 from llm.runner.backend import Backend
-from llm.runner.capacity import Capacity, context_length, plan_capacity, split_off_draft
+from llm.runner.capacity import Capacity, context_length, split_off_draft
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
@@ -74,7 +74,7 @@ class RunnerLoader:
         if self.decoder:
             longest = min(longest, self.decoder.longest_input)
         self._context = context_length(settings, min(config.default_context, longest), longest)
-        self._account: Account | None = None
+        self._reservation: Reservation | None = None
         self._draft: RunnerLoader | None = None
         if self.decoder and (names := self.checkpoint.tensor_names()):
             check_tensor_names(self.decoder.weights, names)
@@ -96,36 +96,28 @@ class RunnerLoader:
         own = self.own_adapter
         return (own if own and own.has_file("tokenizer.json") else self.checkpoint).tokenizer()
 
-    def reserve(self, slot_count: int, is_alone: bool = False) -> Account:
-        """Opens the model's account in the ledger, once. Refuses a model that cannot fit.
+    def reserve(self, slot_count: int, is_alone: bool = False) -> Reservation:
+        """Sets the model's memory aside, once. Refuses a model that cannot fit.
 
         With `is_alone`, it has neither a draft model nor a vision tower.
         """
-        if self._account:
-            return self._account
-        settings, device = self._settings, self.device
+        if self._reservation:
+            return self._reservation
+        settings, vision = self._settings, self.vision
         draft_model = None if is_alone else settings.draft_model
         draft = self._open_draft(draft_model) if draft_model else None
+        if not is_alone:
+            vision.describe(lambda: self.tokenizer)
         estimate = Estimate(
             model=self._footprint(),
             draft=draft._footprint() if draft else None,
             slots=slot_count,
             context=self._context,
             adapter_bytes=self.adapter_loader.least_bytes if self.adapter_loader else 0,
+            tower_bytes=tower_bytes(vision.plan.weights, self._selection) if vision.plan else 0,
         )
-        refuse_unless_it_fits(settings, estimate, device, self._ledger)
-        if not is_alone:
-            estimate = self._with_tower(estimate)
-        need = estimate.need(settings)
-        is_mapped = estimate.model.is_mapped and not device.is_accelerator
-        self._account = Account(
-            model=settings.model,
-            device=device,
-            need=need,
-            mapped_bytes=need.weights if is_mapped else 0,
-        )
-        self._ledger.open(self._account)
-        return self._account
+        self._reservation = Reservation(settings, estimate, self.device, self._ledger, vision)
+        return self._reservation
 
     def load(self, slot_count: int) -> ModelRunner:
         """Leaves out any draft model, and any tower that has not been reserved."""
@@ -174,25 +166,6 @@ class RunnerLoader:
             self._draft = RunnerLoader(settings, self.device, checkpoint)
         return self._draft
 
-    def _with_tower(self, estimate: Estimate) -> Estimate:
-        """Adds a tower that can run and that fits. Only such a one is fetched."""
-        settings, vision = self._settings, self.vision
-        vision.describe(lambda: self.tokenizer)
-        if not vision.plan:
-            return estimate
-        whole = dataclasses.replace(estimate, tower_bytes=self._tower_bytes())
-        if self._ledger.room(self.device).after_restart().holds(whole.need(settings)):
-            # A reload that lacks room only beside the old model fails, and so loses no images.
-            refuse_unless_it_fits(settings, whole, self.device, self._ledger)
-            vision.fetch()
-        else:
-            size = format_size(whole.tower_bytes)
-            vision.give_up(f"its {size} do not fit in memory beside the model")
-        return whole if vision.plan else estimate
-
-    def _tower_bytes(self) -> int:
-        return tower_bytes(self.vision.plan.weights, self._selection) if self.vision.plan else 0
-
     def _footprint(self) -> Footprint:
         return footprint_of(self._settings, self._selection, self.config, self.checkpoint)
 
@@ -200,11 +173,10 @@ class RunnerLoader:
         self.checkpoint.fetch_weights()
         with self.device.holding("the weights"):
             backend = self._selection.build(self.checkpoint)
-        counted = self._tower_bytes()
         with self.device.holding("the vision tower"):
             self.vision.load(backend)
-        if self._account and not self.vision.plan:
-            self._account.note_left_out(counted)
+        if self._reservation and not self.vision.plan:
+            self._reservation.note_no_tower()
         if self.adapter_loader:
             self.adapters = self.adapter_loader.load(backend)
         return backend
@@ -212,18 +184,9 @@ class RunnerLoader:
     def _plan(
         self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
     ) -> Capacity:
-        settings, device, account = self._settings, self.device, self.reserve(slot_count)
-        return plan_capacity(
-            settings,
-            backend.cache_layout,
-            slots=slot_count,
-            context=self._context,
-            free_bytes=self._ledger.room(device, account).in_all - account.mapped_bytes,
-            cache_share=device.cache_share,
-            allowance=account.allowance,
-            graphs_hold_memory=backend.graphs.holds_memory,
-            draft_layout=draft.cache_layout if draft else None,
-        )
+        draft_layout = draft.cache_layout if draft else None
+        reservation = self.reserve(slot_count)
+        return reservation.plan(backend.cache_layout, backend.graphs.holds_memory, draft_layout)
 
     def _start(self, backend: Backend[Any], slot_count: int, capacity: Capacity) -> ModelRunner:
         settings, device = self._settings, self.device
@@ -300,7 +263,7 @@ def load_model(
     Models that share a ledger each bring their `loader`.
     """
     loader = loader or RunnerLoader(settings, device)
-    account = loader.reserve(slot_count)
+    reservation = loader.reserve(slot_count)
     if loader.config.pooling:
         settings, processor_factory = _without_generation(settings), None
     tokenizer, vision = loader.tokenizer, loader.vision
@@ -363,12 +326,15 @@ def load_model(
         image_settings = vision.plan.processor if vision.plan else None
         core.cache.add_disk(disk.storage(loader.config, backend, image_settings))
         facts["Prompt cache"] = f"up to {format_size(disk.folder.budget)} in {disk.folder.path}"
-    _note_loaded(account, settings, core, draft.runner if draft else None)
+    more_buffers = graphs.nbytes
+    if draft:
+        more_buffers += draft.runner.capacity.pages * draft.runner.backend.cache_layout.page_bytes
+    reservation.note_loaded(core.cache.pool, backend.cache_layout, runner.capacity, more_buffers)
     if loader.own_adapter:
         facts["Base model"] = str(loader.checkpoint.name)
     model = Model(
         device=device,
-        account=account,
+        account=reservation.account,
         engine=Engine(core, ImageEncoder(core, vision.encode) if vision.encode else None),
         jobs=JobFactory(
             encoder,
@@ -388,23 +354,6 @@ def load_model(
     if loader.adapters:
         model.use_adapters(loader.adapters)
     return model
-
-
-def _note_loaded(
-    account: Account, settings: EngineSettings, core: EngineCore, draft: ModelRunner | None
-) -> None:
-    layout, capacity = core.backend.cache_layout, core.runner.capacity
-    context_pages = layout.sequence_pages(capacity.max_model_len, settings.max_num_batched_tokens)
-    cache = LiveCache(
-        pool=core.cache.pool,
-        page_bytes=layout.page_bytes,
-        least_pages=capacity.pages if settings.kv_cache_memory_bytes else context_pages,
-        most_pages=capacity.pages,
-    )
-    more_buffers = core.runner.dispatcher.store.nbytes
-    if draft:  # Its cache never shrinks, so it counts among the buffers.
-        more_buffers += draft.capacity.pages * draft.backend.cache_layout.page_bytes
-    account.note_loaded(cache, more_buffers)
 
 
 def _without_generation(settings: EngineSettings) -> EngineSettings:

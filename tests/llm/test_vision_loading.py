@@ -38,7 +38,7 @@ def loader_of(folder, ledger=None, **settings):
 @pytest.fixture(scope="module")
 def needs(folder):
     """Without the tower, and with it."""
-    return [loader_of(folder, language_model_only=x).reserve(1).need for x in (True, False)]
+    return [loader_of(folder, language_model_only=x).reserve(1).account.need for x in (True, False)]
 
 
 def assert_serves_text(folder, needs, reason, **settings):
@@ -66,7 +66,7 @@ def test_a_model_that_fits_only_without_its_tower_serves_text(folder, needs, mon
 
 
 def test_a_reload_fails_if_only_the_old_model_keeps_the_tower_out(folder, needs, monkeypatch):
-    old = loader_of(folder, ledger := Ledger()).reserve(1)
+    old = loader_of(folder, ledger := Ledger()).reserve(1).account
     set_free_memory(monkeypatch, needs[1].weights - 1)
     monkeypatch.setattr(type(old), "held", needs[1].least)
     with pytest.raises(LoadError, match="a restart would also free"), ledger.replacing([old]):

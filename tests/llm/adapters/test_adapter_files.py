@@ -148,9 +148,9 @@ def test_an_adapter_whose_base_is_unknown_says_what_to_do(folder, name, cause):
 
 
 def test_adapters_count_among_the_weights_in_the_ledger(base, adapters, monkeypatch):
-    alone = loader(base).reserve(1).need.weights
+    alone = loader(base).reserve(1).account.need.weights
     parameters = sum(x.numel() for x in load_file(f"{adapters['plain']}/{WEIGHTS}").values())
-    assert loader(base, adapters["plain"]).reserve(1).need.weights == alone + 2 * parameters
+    assert loader(base, adapters["plain"]).reserve(1).account.need.weights == alone + 2 * parameters
     model = Harness(base, lora_modules={"a": adapters["plain"]}, threads=1).model
     model.use_adapters(model.load_adapters(adapters))
     held = sum(adapter.weights.nbytes for adapter in model.jobs.adapters.values())

@@ -39,7 +39,7 @@ def packed(monkeypatch):
 
 def estimate_and_load(model, **settings):
     loader = RunnerLoader(EngineSettings(model=str(model), **settings), Device())
-    return loader.reserve(4).need, loader.load(4)
+    return loader.reserve(4).account.need, loader.load(4)
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
@@ -94,7 +94,7 @@ def test_a_card_that_dequantizes(wide, tmp_path, monkeypatch):
     Gaudi(256 * MB, is_lazy=True).install(monkeypatch)
     settings = EngineSettings(model=str(folder))
     loader = RunnerLoader(settings, device := find_device(settings))
-    before, need = device.free_memory(), loader.reserve(1).need
+    before, need = device.free_memory(), loader.reserve(1).account.need
     backend = loader._load_weights()
     assert "dequantized" in backend.description
     assert need.weights == pytest.approx(before - device.free_memory(), rel=0.01)
@@ -123,7 +123,7 @@ def own_memory():
 )
 def test_real_models_against_the_processs_memory(model, settings):
     loader = RunnerLoader(EngineSettings(model=model, **settings), Device())
-    need, before = loader.reserve(4).need, own_memory()
+    need, before = loader.reserve(4).account.need, own_memory()
     runner = loader.load(4)
     print(model, need.weights / MB, (own_memory() - before) / MB, runner.backend.description)
     assert 0.9 < need.weights / (own_memory() - before) < 1.02

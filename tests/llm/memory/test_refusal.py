@@ -82,7 +82,7 @@ def test_each_advice_is_then_accepted(hub, monkeypatch, free, settings, changed)
     assert [set(each) for each in options[: len(changed)]] == changed
     for option in options:
         loader = RunnerLoader(EngineSettings(model=REPO, **settings | option), Device())
-        assert free / 2 * GB < loader.reserve(8).need.least < free * GB
+        assert free / 2 * GB < loader.reserve(8).account.need.least < free * GB
 
 
 def test_a_cache_too_small_for_the_context_that_was_asked_for(hub):

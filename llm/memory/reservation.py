@@ -1,0 +1,97 @@
+"""A model's way through the ledger: its account is opened, its cache planned, its load noted."""
+
+from dataclasses import replace
+
+from llm.backends.device import Device
+from llm.cache.layout import CacheLayout
+from llm.cache.pages import PagePool
+from llm.hardware import format_size
+from llm.memory.footprint import Estimate
+from llm.memory.ledger import Account, Ledger, LiveCache
+from llm.memory.refusal import refuse_unless_it_fits
+from llm.runner.capacity import Capacity, plan_capacity
+from llm.settings import EngineSettings
+from llm.vision_loading import VisionLoader
+
+
+class Reservation:
+    """Making it opens the model's account, or refuses a model that cannot fit.
+
+    `estimate` counts any tower that `vision` has planned. Only a tower that fits is fetched.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        estimate: Estimate,
+        device: Device,
+        ledger: Ledger,
+        vision: VisionLoader,
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        text_only = replace(estimate, tower_bytes=0)
+        refuse_unless_it_fits(settings, text_only, device, ledger)
+        if vision.plan:
+            _fetch_tower_if_it_fits(settings, estimate, device, ledger, vision)
+        self._estimate = estimate if vision.plan else text_only
+        need = self._estimate.need(settings)
+        is_mapped = estimate.model.is_mapped and not device.is_accelerator
+        self.account = Account(
+            model=settings.model,
+            device=device,
+            need=need,
+            mapped_bytes=need.weights if is_mapped else 0,
+        )
+        ledger.open(self.account)
+
+    def note_no_tower(self) -> None:
+        """For a tower that was counted, and then could not be loaded."""
+        self.account.note_left_out(self._estimate.tower_bytes)
+
+    def plan(
+        self, layout: CacheLayout, graphs_hold_memory: bool, draft_layout: CacheLayout | None
+    ) -> Capacity:
+        """Call it once the weights have loaded, so that free memory shows them."""
+        account, device = self.account, self.account.device
+        return plan_capacity(
+            self._settings,
+            layout,
+            slots=self._estimate.slots,
+            context=self._estimate.context,
+            free_bytes=self._ledger.room(device, account).in_all - account.mapped_bytes,
+            cache_share=device.cache_share,
+            allowance=account.allowance,
+            graphs_hold_memory=graphs_hold_memory,
+            draft_layout=draft_layout,
+        )
+
+    def note_loaded(
+        self, pool: PagePool, layout: CacheLayout, capacity: Capacity, more_buffers: int
+    ) -> None:
+        """`more_buffers` is what never shrinks: the graphs, and any draft model's cache."""
+        settings = self._settings
+        context = layout.sequence_pages(capacity.max_model_len, settings.max_num_batched_tokens)
+        cache = LiveCache(
+            pool=pool,
+            page_bytes=layout.page_bytes,
+            least_pages=capacity.pages if settings.kv_cache_memory_bytes else context,
+            most_pages=capacity.pages,
+        )
+        self.account.note_loaded(cache, more_buffers)
+
+
+def _fetch_tower_if_it_fits(
+    settings: EngineSettings,
+    estimate: Estimate,
+    device: Device,
+    ledger: Ledger,
+    vision: VisionLoader,
+) -> None:
+    if ledger.room(device).after_restart().holds(estimate.need(settings)):
+        # A reload that lacks room only beside the old model fails, and so loses no images.
+        refuse_unless_it_fits(settings, estimate, device, ledger)
+        vision.fetch()
+    else:
+        size = format_size(estimate.tower_bytes)
+        vision.give_up(f"its {size} do not fit in memory beside the model")
