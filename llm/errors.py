@@ -38,6 +38,10 @@ class UnavailableError(Exception):
     """The engine has stopped."""
 
 
+class RankLostError(Exception):
+    """One of the ranks that share a model has ended, so no step can finish."""
+
+
 def is_panic(error: BaseException) -> bool:
     """A panic in a Rust library is no `Exception`, and its class cannot be imported."""
     return type(error).__name__ == "PanicException"

@@ -19,6 +19,7 @@ from llm.layers.network import Network
 from llm.models.config import ModelConfig
 from llm.models.registry import describe_network
 from llm.ops.table import OpTable
+from llm.rank import Rank
 from llm.runner.backend import Backend
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
@@ -47,8 +48,13 @@ class Selection(NamedTuple):
     runs_towers: bool = False
 
 
-def select_backend(settings: EngineSettings, device: Device, config: ModelConfig) -> Selection:
-    """Refuses a model or a setting that the back end cannot run. Needs no weights."""
+def select_backend(
+    settings: EngineSettings, device: Device, config: ModelConfig, rank: Rank | None = None
+) -> Selection:
+    """Refuses a model or a setting that the back end cannot run. Needs no weights.
+
+    With a `rank`, the selection is of that rank's part of the model.
+    """
     decoder, missing = _describe_unless_fallback(settings, config)
     name: str = settings.backend
     if name == "auto":
@@ -58,6 +64,8 @@ def select_backend(settings: EngineSettings, device: Device, config: ModelConfig
     if config.pooling and name not in ("cpu", "torch"):
         raise LoadError(f"the {name} back end can only generate; leave --backend out")
     _refuse_settings(name, settings, device, config)
+    if rank and rank.count > 1:
+        raise LoadError("this model cannot be shared among ranks")
     threads, dtype = settings.threads or default_threads(), DTYPES[settings.dtype]
     torch.set_num_threads(threads)
     # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
