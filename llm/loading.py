@@ -226,6 +226,7 @@ class Model:
     device: Device
     account: Account
     engine: Engine
+    backend: Backend[Any]  # For adapters. The engine knows only its executor.
     jobs: JobFactory
     processor_factory: Factory | None
     facts: dict[str, str]  # For people to read.
@@ -233,12 +234,12 @@ class Model:
 
     @property
     def swaps_adapters(self) -> bool:
-        return bool(self.adapter_loader) and self.engine.core.backend.swaps_adapters
+        return bool(self.adapter_loader) and self.backend.swaps_adapters
 
     def load_adapters(self, paths: dict[str, str]) -> dict[str, Adapter]:
         """Beside those in use, which only `use_adapters` replaces."""
         assert self.adapter_loader
-        return self.adapter_loader.reload(paths, self.engine.core.backend, self.jobs.adapters)
+        return self.adapter_loader.reload(paths, self.backend, self.jobs.adapters)
 
     def use_adapters(self, adapters: dict[str, Adapter]) -> None:
         self.jobs.adapters = adapters
@@ -335,6 +336,7 @@ def load_model(
     model = Model(
         device=device,
         account=reservation.account,
+        backend=backend,
         engine=Engine(core, ImageEncoder(core, vision.encode) if vision.encode else None),
         jobs=JobFactory(
             encoder,
@@ -391,7 +393,7 @@ def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
-    layout, pages = runner.backend.cache_layout, runner.capacity.pages
+    layout, pages = runner.traits.cache_layout, runner.capacity.pages
     if not layout.groups:
         return "none, since an encoder keeps no state"
     tokens = layout.longest_sequence(pages, settings.max_num_batched_tokens, pages * PAGE_TOKENS)

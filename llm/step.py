@@ -1,11 +1,12 @@
 """The plain data that passes between the engine and a back end."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.media import SlotMedia
+from llm.media import TEXT_ALONE, MediaInputs, SlotMedia
 
 PAGE_TOKENS = 32
 # A step has logits for every slot, and this many more for prompt logprobs and drafts.
@@ -18,6 +19,9 @@ BANNED_LOGIT = -1e30
 PENDING = -2
 # Sampled in place of a token from logits that are not finite.
 NO_TOKEN = -1
+# A logprob is never lower, nor NaN.
+LOWEST_LOGPROB = -9999.0
+MAX_TOP_LOGPROBS = 20
 # The name of the adapter that is served in place of a model, and so is every request's default.
 OWN_ADAPTER = ""
 
@@ -60,6 +64,7 @@ class StepPlan(NamedTuple):
 
     chunks: list[Chunk]
     states: list[ChunkStates]  # One for each chunk, or none if the model has no recurrent layer.
+    media: MediaInputs = TEXT_ALONE
 
 
 class SampleRequest(NamedTuple):
@@ -67,6 +72,66 @@ class SampleRequest(NamedTuple):
 
     logits_index: int
     slot: int
+
+
+class ScoreRequest(NamedTuple):
+    """Asks for a known token's `Scores` in one row of a step's logits."""
+
+    logits_index: int
+    token: int
+    top_count: int
+
+
+class Draft(NamedTuple):
+    """Guesses at a slot's next tokens. Their logits lie in the rows after the one it samples."""
+
+    tokens: list[int]
+    draws: list[float]  # The random number for the token after each.
+
+
+class PenaltySettings(NamedTuple):
+    """A request's bias and penalties. The sampler counts the tokens that it draws for them."""
+
+    repetition: float
+    presence: float
+    frequency: float
+    prompt: Tokens  # It counts for the repetition penalty alone.
+    biased_tokens: Tokens
+    biases: Floats
+    min_tokens: int
+    end_tokens: list[int]  # They are banned until there are `min_tokens`.
+
+
+class SamplePlan(NamedTuple):
+    """What to take from a step's logits."""
+
+    samples: Sequence[SampleRequest] = ()
+    drafts: Mapping[int, Draft] = {}  # By slot. A slot with a mask has none.
+    scores: Sequence[ScoreRequest] = ()
+    reads: Sequence[SampleRequest] = ()  # Rows to bring to the host, with their penalties.
+    edited: Sequence[Floats] = ()  # If any, such a row for each sample, which is drawn from it.
+    # By slot, for the requests that have begun since the last plan.
+    penalties: Mapping[int, PenaltySettings | None] = {}
+
+
+class Scores(NamedTuple):
+    """A token's place in the model's own distribution, before any bias, penalty or filter."""
+
+    token: int
+    logprob: float
+    rank: int
+    likeliest: list[int]  # Of equal logits, the lower id comes first.
+    likeliest_logprobs: list[float]
+
+
+class StepResult(NamedTuple):
+    """The answer to a `SamplePlan`."""
+
+    tokens: Sequence[int] = ()  # One for each of its samples.
+    accepted: Mapping[int, list[int]] = {}  # By slot, the token after each guess that was right.
+    logprobs: Mapping[int, list[Scores]] = {}  # Of all these tokens, for the slots that want them.
+    scores: Sequence[Scores] = ()
+    rows: Sequence[Floats] = ()  # They must not be written to, and last until the next step.
 
 
 class AdapterWeights(NamedTuple):
@@ -89,27 +154,43 @@ def pages_for(tokens: int, page_tokens: int = PAGE_TOKENS) -> int:
 
 
 class SlotTable:
-    """The arrays that hold one row for each slot. Back ends read them in place."""
+    """The arrays that hold one row for each slot. Back ends read them in place.
 
-    def __init__(self, count: int, max_model_len: int, vocab_size: int, tables: int = 1) -> None:
+    `zeros` makes each array from a shape and a type, so that they can lie in shared memory.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        max_model_len: int,
+        vocab_size: int,
+        tables: int = 1,
+        zeros: Callable[[tuple[int, ...], Any], NDArray[Any]] = np.zeros,
+    ) -> None:
         self.count = count
         self.max_model_len = max_model_len
+        self.vocab_size = vocab_size
         self.max_logits = count + SPARE_LOGITS
-        self.tokens = np.zeros((count, max_model_len), np.int32)
+        self.tokens: Tokens = zeros((count, max_model_len), np.int32)
         # [table, slot, position // PAGE_TOKENS]. The cache's layout gives each layer its table.
-        self.page_tables = np.zeros((tables, count, pages_for(max_model_len)), np.int32)
+        self.page_tables: Tokens = zeros((tables, count, pages_for(max_model_len)), np.int32)
         # Where the second text of a pair starts, for a model that has token types.
-        self.second_starts = np.full(count, max_model_len, np.int32)
-        self.media: dict[int, SlotMedia] = {}  # Of the slots whose prompts have images.
-        self.sampling = np.zeros(count, SAMPLING)
-        self.adapters = np.zeros(count, np.int64)  # Their handles.
+        self.second_starts: Tokens = zeros((count,), np.int32)
+        self.second_starts[:] = max_model_len
+        # Of the slots whose prompts have images. A back end gets what it needs in the step plan.
+        self.media: dict[int, SlotMedia] = {}
+        self.sampling = zeros((count,), SAMPLING)
+        # How many of the likeliest tokens a slot's logprobs list, or -1 for no logprobs.
+        self.top_logprobs: Tokens = zeros((count,), np.int32)
+        self.top_logprobs[:] = -1
+        self.adapters = zeros((count,), np.int64)  # Their handles.
         # A bit for each token that may be drawn, the lowest first, in whole 32-bit words.
-        self.masks = np.zeros((count, 4 * -(-vocab_size // 32)), np.uint8)
+        self.masks = zeros((count, 4 * -(-vocab_size // 32)), np.uint8)
         self._is_masked = self.sampling["is_masked"]
         # Set from outside the engine's thread, so that a step nobody waits for can end early.
-        self.abandoned = np.zeros(count, np.int32)
+        self.abandoned = zeros((count,), np.int32)
         # A back end whose steps can be slow counts its kernels here, to show that it has not hung.
-        self.kernel_calls = np.zeros(1, np.uint32)
+        self.kernel_calls = zeros((1,), np.uint32)
 
     def set_mask(self, slot: int, mask: bytes | None) -> None:
         self._is_masked[slot] = mask is not None

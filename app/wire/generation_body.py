@@ -9,18 +9,18 @@ from app.wire import unsupported
 from app.wire.constraints import ConstraintFields
 from llm.errors import RequestError
 from llm.frontend.request import Constraint, Request, Sampling
+from llm.step import MAX_TOP_LOGPROBS
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
-MAX_LOGPROBS = 20
 _LONGEST_PLAIN_SALT = 1024
 NO_LIMIT = -1  # llama.cpp's value for a token limit that is off.
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 TokenLimit = Annotated[int, Meta(ge=NO_LIMIT)]
-LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+LogprobCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 # Larger keys could be chosen to share one hash, which makes building a dict quadratic.
 _TokenId = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]

@@ -5,7 +5,6 @@ from llm.backends.tensors.sampler import StepLogits
 from llm.backends.tensors.tower import TensorTowerRunner
 from llm.layers.tower import Tower
 from llm.runner.graphs.buckets import ForwardBatch
-from llm.runner.media_inputs import media_inputs
 
 
 class TorchBackend(DecoderBackend):
@@ -13,7 +12,7 @@ class TorchBackend(DecoderBackend):
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
         context = self._eager_context(batch)
-        context.media = media_inputs(self._slots.media, batch.chunks)
+        context.media = batch.media
         return StepLogits(self._decoder.forward(context))
 
     def add_tower(self, tower: Tower) -> TensorTowerRunner:

@@ -242,7 +242,7 @@ class TransformersBackend(TensorBackend):
             for start in range(0, _PROBE_TOKENS, size):
                 chunk = Chunk(slot=0, start=start, length=size, logits=size, is_prompt=True)
                 chunks = [chunk._replace(slot=1, logits=0), chunk, chunk._replace(slot=2, logits=0)]
-                found.append(self.run_eager(ForwardBatch(chunks, Bucket(3 * size))).values)
+                found.append(self.run_eager(ForwardBatch(chunks, Bucket(3 * size))))
         return torch.cat(found)
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
 from llm.frontend.job import Job, LogitBias
 from llm.frontend.text.vocabulary import Vocabulary
-from llm.runner.model_runner import ModelRunner
+from llm.runner.executor import Executor
 from llm.step import Floats, Tokens
 
 _PROMPT_TOKENS = 20
@@ -16,7 +16,7 @@ _TOP_K = 5
 _BIAS = 100.0
 
 
-def token_shortfall(runner: ModelRunner, vocabulary: Vocabulary, texts: Tokens) -> float:
+def token_shortfall(runner: Executor, vocabulary: Vocabulary, texts: Tokens) -> float:
     """How far a reply's tokens score below those allowed, as a share of the logits' spread.
 
     The worst mean of four requests in one batch: greedy, sampled, biased and masked.
@@ -47,7 +47,7 @@ def token_shortfall(runner: ModelRunner, vocabulary: Vocabulary, texts: Tokens) 
     return float(max(shortfalls))
 
 
-def _generate(runner: ModelRunner, vocabulary: Vocabulary, jobs: list[Job]) -> list[Tokens]:
+def _generate(runner: Executor, vocabulary: Vocabulary, jobs: list[Job]) -> list[Tokens]:
     """The last request may draw only even tokens."""
     core = EngineCore(runner, token_budget=runner.capacity.max_model_len)
     contexts = [ExecutionContext(runner, slot, vocabulary, None) for slot in range(len(jobs))]

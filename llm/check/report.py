@@ -71,13 +71,13 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
     yield Finding("Model", settings.model)
     yield from (Finding(*fact) for fact in describe_files(checkpoint).items())
     yield Finding("Device", device.name)
-    yield Finding("Back end", runner.backend.description)
+    yield Finding("Back end", runner.traits.description)
     if unused:
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in unused)
         yield Finding("Left out", f"the checks and speeds below are without {flags}")
 
     drift = batch_drift(Stepper(runner), texts)
-    most_drift = 0 if runner.backend.is_batch_invariant else _MOST_DRIFT
+    most_drift = 0 if runner.traits.is_batch_invariant else _MOST_DRIFT
     text = f"logits change by {drift:.2g} of their spread (at most {most_drift})"
     yield Finding(
         "Batching", text if drift else "identical alone and in a batch", drift <= most_drift

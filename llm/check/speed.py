@@ -27,7 +27,7 @@ def measure_speed(stepper: Stepper, text: Tokens) -> Speed:
     def run(steps: int, length: int) -> None:
         for _ in range(steps):
             stepper.execute(stepper.chunk(0, length))
-        stepper.runner.backend.wait()
+        stepper.runner.wait()
 
     prompts = timeit.repeat(
         lambda: run(1, len(text)), lambda: stepper.begin(0, text), number=1, repeat=_TRIES

@@ -4,24 +4,23 @@ import numpy as np
 
 from llm.cache.manager import CacheManager
 from llm.engine.sequence import Sequence
-from llm.runner.model_runner import ModelRunner
-from llm.step import SPARE_LOGITS, Chunk, Floats, Tokens
+from llm.runner.executor import Executor
+from llm.step import SPARE_LOGITS, Chunk, Floats, SamplePlan, SampleRequest, Tokens
 
 
 class Stepper:
     """Takes the scheduler's place. It reuses no prefix, so every token is computed."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: Executor) -> None:
         self.runner = runner
-        backend, slots = runner.backend, runner.slots
-        self._cache = CacheManager(backend.cache_layout, runner.capacity.pages, slots)
+        self._cache = CacheManager(runner.traits.cache_layout, runner.capacity.pages, runner.slots)
         self._sequences: dict[int, Sequence] = {}
 
     def begin(self, slot: int, tokens: Tokens) -> None:
         """Gives a slot a new text, of which nothing is computed yet."""
         if slot in self._sequences:
             self._cache.release(self._sequences[slot])
-        sequence = Sequence(self.runner.slots, slot, self.runner.backend.short_limit)
+        sequence = Sequence(self.runner.slots, slot, self.runner.traits.short_limit)
         sequence.reset(tokens)
         self._cache.attach(sequence)
         self._sequences[slot] = sequence
@@ -31,21 +30,24 @@ class Stepper:
         sequence = self._sequences[slot]
         return sequence.next_chunk(length, logits, is_prompt=length > 1 or not sequence.computed)
 
-    def execute(self, *chunks: Chunk) -> object:
+    def execute(self, *chunks: Chunk) -> None:
         """Starts a step, without waiting for its logits."""
         for chunk in chunks:
             if not self._cache.reserve(self._sequences[chunk.slot], chunk.start + chunk.length):
                 raise MemoryError("the KV cache is too small for these texts")
-        logits = self.runner.execute(self._cache.plan(list(chunks)))
+        self.runner.step(self._cache.plan(list(chunks)), None)
         for chunk in chunks:
             self._cache.commit(self._sequences[chunk.slot], chunk.length)
-        return logits
 
     def step(self, *chunks: Chunk) -> Floats:
         """Runs a step, and returns the logits that its last chunk asks for."""
-        logits, end = self.execute(*chunks), sum(chunk.logits for chunk in chunks)
-        rows = range(end - chunks[-1].logits, end)
-        return np.array([self.runner.backend.view(logits, row) for row in rows])
+        self.execute(*chunks)
+        end, slot = sum(chunk.logits for chunk in chunks), chunks[-1].slot
+        reads = [SampleRequest(row, slot) for row in range(end - chunks[-1].logits, end)]
+        # The slot may have had a request with penalties.
+        return np.array(
+            self.runner.step(None, SamplePlan(reads=reads, penalties={slot: None})).rows
+        )
 
     def logits(self, tokens: Tokens) -> Floats:
         """The logits after each token of a text."""

@@ -1,7 +1,9 @@
 """The execution context: all that one choice needs for itself. Built once, then reused."""
 
 import hashlib
+import sys
 import time
+from collections.abc import Iterable
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,13 +23,12 @@ from llm.frontend.grammar.guide import Guide
 from llm.frontend.job import Job
 from llm.frontend.text.reply_writer import ReplyWriter
 from llm.frontend.text.vocabulary import Vocabulary
-from llm.runner.model_runner import ModelRunner
+from llm.runner.executor import Executor
 from llm.runner.sampling.logits_processor import LogitsProcessor
-from llm.runner.sampling.logprobs import ScoreRequest, Scores, scorer_for, to_logprobs
-from llm.runner.sampling.penalties import Penalties
-from llm.step import NO_TOKEN, Floats
+from llm.step import Draft, Floats, ScoreRequest, Scores
 
 _IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
+_RANKS = range(1, sys.maxsize)
 
 
 def random_draw(seed: int, choice: int, position: int) -> float:
@@ -37,41 +38,32 @@ def random_draw(seed: int, choice: int, position: int) -> float:
 
 
 class ExecutionContext:
-    """Any thread may build one; only the engine's thread calls its methods.
-
-    For each token the engine calls `process_logits` if `reads_logits`, samples, and calls
-    `score_sampled` and `accept`.
-    """
+    """Any thread may build one; only the engine's thread calls its methods."""
 
     def __init__(
         self,
-        runner: ModelRunner,
+        runner: Executor,
         slot: int,
         vocabulary: Vocabulary,
         processor: LogitsProcessor | None,
     ) -> None:
         self.slot = slot
-        self.sequence = Sequence(runner.slots, slot, runner.backend.short_limit)
+        self.sequence = Sequence(runner.slots, slot, runner.traits.short_limit)
         self._slots = runner.slots
         self._draws = runner.slots.sampling["draw"]
         self._vocabulary = vocabulary
         self._writer = ReplyWriter(vocabulary)
-        self._processor = processor
-        self._score_rows = scorer_for(runner.backend)
-        self._runs_ahead = runner.backend.runs_ahead
+        self.processor = processor
         self.clear()
 
     def clear(self) -> None:
         self.job = _IDLE
         self.guide: Guide | None = None
-        self._penalties: Penalties | None = None
-        self._raw_logits: Floats | None = None
-        self._scored: tuple[ScoreRequest, Scores] | None = None
         self._prompt_logprobs: list[Logprobs] = []
         self._forced: list[int] = []  # The rest of the markup that ends the reasoning.
         self._writer.reset(_IDLE)
-        if self._processor:
-            self._processor.reset()
+        if self.processor:
+            self.processor.reset()
 
     def begin(self, job: Job) -> None:
         self.job = job
@@ -85,47 +77,35 @@ class ExecutionContext:
         self._slots.second_starts[self.slot] = job.second_start or len(job.prompt)
         self._writer.reset(job)
         self.guide = Guide(job.grammar) if job.grammar else None
-        self._penalties = (
-            Penalties(job, self._vocabulary.size) if Penalties.is_needed(job) else None
-        )
-        self.reads_logits = bool(self._penalties or self._processor or job.logprobs is not None)
+        self._slots.top_logprobs[self.slot] = -1 if job.logprobs is None else job.logprobs
         self._masks = bool(self.guide) or job.reasoning_budget is not None
         self._prepare_draw()
 
-    def score(self, rows: list[Floats]) -> None:
-        """Takes the logits that predict the next unscored tokens of the prompt."""
+    def prompt_scores_wanted(self, indices: range) -> list[ScoreRequest]:
+        """Takes the rows of logits that predict the next unscored tokens of the prompt."""
         first, count = self.sequence.logits_from + 1, self.job.prompt_logprobs or 0
-        self.sequence.logits_from += len(rows)
-        requests = [
-            ScoreRequest(logits=row, token=int(self.job.prompt[position]), top_count=count)
-            for position, row in enumerate(rows, first)
+        tokens = self.job.prompt[first : first + len(indices)].tolist()
+        return [ScoreRequest(at, token, count) for at, token in zip(indices, tokens, strict=True)]
+
+    def add_prompt_scores(self, scores: Iterable[Scores]) -> None:
+        self._prompt_logprobs += [self._logprobs(each) for each in scores]
+
+    def draft_to_verify(self, tokens: list[int]) -> Draft | None:
+        """None if the host has a say in each token, so that they must be sampled one by one."""
+        if self._masks or self.processor:
+            return None
+        job, first = self.job, self.sequence.length + 1
+        positions = range(first, first + len(tokens))
+        draws = [
+            random_draw(job.seed, job.sibling, at) if job.temperature else 0 for at in positions
         ]
-        for request, scores in zip(requests, self._score_rows(requests), strict=True):
-            self._prompt_logprobs.append(to_logprobs(request, scores, self._vocabulary))
+        return Draft(tokens, draws)
 
     def process_logits(self, logits: Floats) -> None:
-        if self.job.logprobs is not None:
-            is_overwritten = self._penalties or self._processor or self._masks or self._runs_ahead
-            self._raw_logits = logits.copy() if is_overwritten else logits
-        if self._penalties:
-            self._penalties.apply(logits)
-        if self._processor:
-            self._processor.apply(*self.sequence.prompt_and_reply(), logits)
+        assert self.processor
+        self.processor.apply(*self.sequence.prompt_and_reply(), logits)
 
-    @staticmethod
-    def score_sampled(contexts: list["ExecutionContext"], tokens: list[int]) -> None:
-        """Scores a step's new tokens in one call, for the contexts that want logprobs."""
-        requests = {
-            context: ScoreRequest(logits=logits, token=token, top_count=context.job.logprobs or 0)
-            for context, token in zip(contexts, tokens, strict=True)
-            if (logits := context._raw_logits) is not None and token != NO_TOKEN
-        }
-        if requests:
-            results = contexts[0]._score_rows(list(requests.values()))
-            for (context, request), scores in zip(requests.items(), results, strict=True):
-                context._scored = request, scores
-
-    def accept(self, token: int) -> list[Event]:
+    def accept(self, token: int, scores: Scores | None = None) -> list[Event]:
         job, sequence, writer = self.job, self.sequence, self._writer
         events = [] if sequence.generated else self._end_prefill()
         if not job.max_tokens:
@@ -137,10 +117,9 @@ class ExecutionContext:
         is_over = is_whole or writer.stops.stopped or sequence.generated >= job.max_tokens
         if is_over:
             pieces += writer.flush()
-        events.append(Token(job.choice, pieces, self._logprobs(is_end)))
+        logprobs = writer.release_logprobs(self._logprobs(scores, is_end)) if scores else ()
+        events.append(Token(job.choice, pieces, logprobs))
         if not is_over:
-            if self._penalties:
-                self._penalties.observe(token)
             self._prepare_draw()
         elif is_whole and writer.parser.has_whole_calls:
             events.append(self._finished("tool_calls"))
@@ -196,11 +175,11 @@ class ExecutionContext:
             self._forced = self._vocabulary.encode(syntax.reasoning.closer + opener)
         return self._forced.pop(0) if self._forced else None
 
-    def _logprobs(self, is_end: bool) -> tuple[Logprobs, ...]:
-        if not self._scored:
-            return ()
-        request, scores = self._scored
-        return self._writer.release_logprobs(to_logprobs(request, scores, self._vocabulary, is_end))
+    def _logprobs(self, scores: Scores, is_end: bool = False) -> Logprobs:
+        token, logprob, rank, tokens, logprobs = scores
+        token_bytes = self._vocabulary.token_bytes
+        likeliest = map(Candidate, tokens, map(token_bytes, tokens), logprobs, _RANKS)
+        return Logprobs(Candidate(token, token_bytes(token), logprob, rank), (*likeliest,), is_end)
 
     def _end_prefill(self) -> list[Event]:
         self._first_token_at = time.perf_counter()

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +17,21 @@ from llm.engine.scheduler import Scheduler
 from llm.errors import GenerationError, RequestError
 from llm.frontend.events import Event, Failed, Observer, ends_choice
 from llm.frontend.job import Job
-from llm.runner.model_runner import ModelRunner
-from llm.step import NO_TOKEN, SampleRequest, StepPlan
+from llm.runner.executor import Executor
+from llm.runner.media_inputs import media_inputs
+from llm.runner.sampling.penalties import penalty_settings
+from llm.step import (
+    NO_TOKEN,
+    Draft,
+    Floats,
+    PenaltySettings,
+    SamplePlan,
+    SampleRequest,
+    ScoreRequest,
+    Scores,
+    StepPlan,
+    StepResult,
+)
 
 log = logging.getLogger(__name__)
 
@@ -29,33 +43,29 @@ class _Member(NamedTuple):
     observer: Observer
 
 
-class _PendingSample(NamedTuple):
-    """A token to sample, and how much of its sequence's draft has been right so far."""
-
-    request: SampleRequest
-    draft: list[int]
-    accepted: int
-
-
-class _ExecutedStep(NamedTuple):
+@dataclass(slots=True)
+class _Step:
     plan: StepPlan
-    logits: Any
     # The slots that still need its output. If it started ahead, some may have ended or paused.
     slots: set[int]
+    started: float
+    scored: dict[int, int]  # By slot, how many of a prompt's tokens it scores.
+    drafted: set[int]  # The slots whose chunks hold a draft.
+    is_sent: bool = False
 
 
 class EngineCore:
     """Lives on the engine's thread. What fails for one choice fails that choice only."""
 
     def __init__(
-        self, runner: ModelRunner, token_budget: int, proposers: Iterable[Proposer] = ()
+        self, runner: Executor, token_budget: int, proposers: Iterable[Proposer] = ()
     ) -> None:
         self.runner = runner
         self.slots = runner.slots
-        self.backend = runner.backend
-        self.cache = CacheManager(self.backend.cache_layout, runner.capacity.pages, self.slots)
-        pacer = Pacer(self.backend.attention_break_even)
-        scheduler = Scheduler if self.backend.cache_layout.groups else EncoderScheduler
+        traits = runner.traits
+        self.cache = CacheManager(traits.cache_layout, runner.capacity.pages, self.slots)
+        pacer = Pacer(traits.attention_break_even)
+        scheduler = Scheduler if traits.cache_layout.groups else EncoderScheduler
         self.scheduler = scheduler(self.cache, token_budget, pacer, proposers)
         self.interrupter = StepInterrupter(self.slots)
         self.members: dict[int, _Member] = {}
@@ -65,13 +75,16 @@ class EngineCore:
         self.prompt_tokens = self.generation_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
         self._accepted: dict[int, int] = {}  # By slot, this step's drafted tokens that were right.
-        self._ahead: _ExecutedStep | None = None
+        self._ahead: _Step | None = None
+        # What the next sample plan must tell the runner of the requests that have begun.
+        self._new_penalties: dict[int, PenaltySettings | None] = {}
 
     def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
         self.members[context.slot] = _Member(context, observer)
         self.scheduler.add(context.sequence)
         for proposer in self.scheduler.proposers:
             proposer.begin(context.sequence, partial(random_draw, job.seed, job.sibling))
+        self._new_penalties[context.slot] = penalty_settings(job)
         self.attempt(context, context.begin, job)
 
     def end(self, slot: int) -> None:
@@ -85,19 +98,17 @@ class EngineCore:
 
     def step(self, shares_device: bool = False) -> bool:
         """Runs one step. Returns whether any choice could run."""
-        ahead, self._ahead = self._ahead, None
-        plan = ahead.plan if ahead else self.scheduler.schedule(shares_device)
-        if not plan.chunks:
+        step, self._ahead = self._ahead, None
+        if not (step := step or self._new_step(self.scheduler.schedule(shares_device))):
             return False
-        slots = ahead.slots if ahead else {chunk.slot for chunk in plan.chunks}
         try:
-            started = time.perf_counter()
-            self._apply(ahead or self._execute(plan), started)
+            self._run(step, shares_device)
         except Exception:
             log.exception("A step failed")
-            for slot in slots & self.members.keys():
+            failed, self._ahead = step.slots | (self._ahead.slots if self._ahead else set()), None
+            for slot in failed & self.members.keys():
                 self._emit(slot, [Failed("The model failed while computing this request.")])
-            self.backend.wait()  # A card that is lost for good ends the engine here.
+            self.runner.wait()  # A card that is lost for good ends the engine here.
         for slot in self.members.keys() & self.interrupter.take_interrupted():
             self.scheduler.note_interruption(self.members[slot].context.sequence)
         return True
@@ -115,112 +126,201 @@ class EngineCore:
             self._emit(context.slot, events)
         return context.slot in self.members
 
-    def _execute(self, plan: StepPlan) -> _ExecutedStep:
+    def _new_step(self, plan: StepPlan) -> _Step | None:
+        if not plan.chunks:
+            return None
+        if self.slots.media:
+            plan = plan._replace(media=media_inputs(self.slots.media, plan.chunks))
         slots = {chunk.slot for chunk in plan.chunks}
-        if not (self.backend.stops_early and self.scheduler.may_interrupt(plan)):
-            return _ExecutedStep(plan, self.runner.execute(plan), slots)
-        with self.interrupter.allowing(plan.chunks):
-            return _ExecutedStep(plan, self.runner.execute(plan), slots)
+        return _Step(plan, slots, time.perf_counter(), scored={}, drafted=set())
 
-    def _apply(self, step: _ExecutedStep, started: float) -> None:
-        self._accepted = {}
-        pending = self._sample(step.logits, self._finish_pooled(step.logits, self._commit(step)))
+    def _run(self, step: _Step, shares_device: bool) -> None:
+        """Most steps are one call of the executor, which also starts the next step if it can."""
+        chunks, runs_ahead = step.plan.chunks, self.runner.traits.runs_ahead
+        if not step.is_sent:
+            self._send_early(step)
+        sampling = self._plan_sampling(step)
+        if step.is_sent:
+            self._commit(step)
+        sampling = self._with_processed_logits(step, sampling)
+        if runs_ahead and not self._has_abandoned(step):
+            self._ahead = self._new_step(self.scheduler.schedule_ahead(shares_device))
+        result = self._exchange(step, sampling, self._ahead)
         # On a card, the step has surely ended only once its tokens have been read.
-        if not self.slots.abandoned[step.plan.chunks[0].slot]:
-            self.scheduler.pacer.observe(step.plan.chunks, time.perf_counter() - started)
-        while pending:
-            pending = self._sample(step.logits, pending)
+        ended = time.perf_counter()
+        if self._ahead:
+            self._ahead.is_sent, self._ahead.started = True, ended
+        if not self.slots.abandoned[chunks[0].slot]:
+            self.scheduler.pacer.observe(chunks, ended - step.started)
+        self._accepted = {}
+        if sampling.scores:
+            self._take_prompt_scores(step, result)
+        if sampling.reads:
+            self._finish_pooled(step, sampling, result)
+        while following := self._take_tokens(step, sampling, result):
+            sampling = self._with_processed_logits(step, SamplePlan(following))
+            result = self._exchange(step, sampling)
         if proposers := self.scheduler.proposers:
-            outcome = StepOutcome(step.plan.chunks, self._accepted, time.perf_counter() - started)
+            outcome = StepOutcome(chunks, self._accepted, time.perf_counter() - step.started)
             for proposer in proposers:
                 proposer.observe(outcome)
 
-    def _commit(self, step: _ExecutedStep) -> list[_PendingSample]:
-        """Records what the step computed, scores prompts, and lists the tokens to sample."""
-        pending, end = [], 0
+    def _send_early(self, step: _Step) -> None:
+        """Sends a step without its sampling, to run ahead of it or so that it can be cut short."""
+        traits = self.runner.traits
+        if traits.runs_ahead:
+            self.runner.step(step.plan, None)
+        elif traits.stops_early and self.scheduler.may_interrupt(step.plan):
+            with self.interrupter.allowing(step.plan.chunks):
+                self.runner.step(step.plan, None)
+        else:
+            return
+        step.is_sent = True
+
+    def _exchange(
+        self, step: _Step, sampling: SamplePlan, ahead: _Step | None = None
+    ) -> StepResult:
+        """Has the runner sample, after computing the step if that is still to be done."""
+        if self._new_penalties:
+            sampling = sampling._replace(penalties=self._new_penalties)
+        plan = None if step.is_sent else step.plan
+        result = self.runner.step(plan, sampling, ahead.plan if ahead else None)
+        self._new_penalties = {}
+        if plan:
+            step.is_sent = True
+            self._commit(step)
+        return result
+
+    def _has_abandoned(self, step: _Step) -> bool:
+        """A chunk that was not committed must not be planned again before its slot has ended."""
+        slots = [chunk.slot for chunk in step.plan.chunks if chunk.is_prompt]
+        return bool(slots and self.slots.abandoned[slots].any())
+
+    def _plan_sampling(self, step: _Step) -> SamplePlan:
+        samples: list[SampleRequest] = []
+        reads: list[SampleRequest] = []
+        scores: list[ScoreRequest] = []
+        drafts: dict[int, Draft] = {}
+        end, is_abandoned = 0, self.slots.abandoned.item
         for slot, start, length, logit_count, is_prompt, _ in step.plan.chunks:
             first, end = end, end + logit_count
-            # The back end may have cut the step short, so this chunk's pages cannot be trusted.
-            if self.slots.abandoned[slot] or slot not in step.slots:
+            if is_abandoned(slot) or slot not in step.slots:
+                step.slots.discard(slot)
+                continue
+            if not is_prompt:
+                samples.append(SampleRequest(first, slot))
+                if length > 1:
+                    step.drafted.add(slot)
+                    context = self.members[slot].context
+                    if draft := context.draft_to_verify(context.sequence.draft):
+                        drafts[slot] = draft
                 continue
             context = self.members[slot].context
-            sequence = context.sequence
+            ends_prompt = start + length == context.sequence.length
+            if scored := range(first, end - 1 if ends_prompt else end):
+                scores += context.prompt_scores_wanted(scored)
+                step.scored[slot] = len(scored)
+            if ends_prompt:
+                # A pooling model samples nothing: a prompt's last row is its result.
+                (reads if context.job.pooled_output else samples).append(
+                    SampleRequest(end - 1, slot)
+                )
+        return SamplePlan(samples, drafts, scores, reads)
+
+    def _commit(self, step: _Step) -> None:
+        """Records what the step computes."""
+        is_abandoned = self.slots.abandoned.item
+        for slot, _, length, _, is_prompt, _ in step.plan.chunks:
+            # The back end may have cut the step short, so this chunk's pages cannot be trusted.
+            if is_abandoned(slot) or slot not in step.slots:
+                step.slots.discard(slot)
+                continue
+            sequence = self.members[slot].context.sequence
             if not is_prompt:
                 self.cache.commit(sequence, 1)
                 self.draft_tokens += length - 1
-                draft = sequence.draft[: length - 1]
-                pending.append(_PendingSample(SampleRequest(first, slot), draft, accepted=0))
                 continue
             self.cache.commit(sequence, length)
-            ends_prompt = start + length == sequence.length
-            if ends_prompt and sequence.media:
+            sequence.logits_from += step.scored.get(slot, 0)
+            if sequence.awaits_token and sequence.media:
                 sequence.media.embeddings.clear()
-            scored = range(first, end - 1 if ends_prompt else end)
-            rows = [self.backend.view(step.logits, index) for index in scored]
-            if (not rows or self.attempt(context, context.score, rows)) and ends_prompt:
-                pending.append(_PendingSample(SampleRequest(end - 1, slot), [], accepted=0))
-        return pending
 
-    def _finish_pooled(self, logits: Any, pending: list[_PendingSample]) -> list[_PendingSample]:
-        """A pooling model samples nothing: a prompt's last row is its result. Returns the rest."""
-        if not (pending and self.members[pending[0].request.slot].context.job.pooled_output):
-            return pending
-        requests = [each.request for each in pending]
-        self.backend.fetch(logits, [index for index, _ in requests])
-        for index, slot in requests:
-            context = self.members[slot].context
-            self.prompt_tokens += context.sequence.prompt_length
-            self.attempt(context, context.finish_pooled, self.backend.view(logits, index))
-        return []
+    def _with_processed_logits(self, step: _Step, sampling: SamplePlan) -> SamplePlan:
+        """Brings the rows to the operator's logits processor, which every context has or none."""
+        requests = sampling.samples
+        if not (requests and self.members[requests[0].slot].context.processor):
+            return sampling
+        samples: list[SampleRequest] = []
+        edited: list[Floats] = []
+        rows = self._exchange(step, SamplePlan(reads=requests)).rows
+        for request, row in zip(requests, rows, strict=True):
+            context, row = self.members[request.slot].context, row.copy()
+            if request.slot in step.slots and self.attempt(context, context.process_logits, row):
+                samples.append(request)
+                edited.append(row)
+        return sampling._replace(samples=samples, edited=edited)
 
-    def _sample(self, logits: Any, pending: list[_PendingSample]) -> list[_PendingSample]:
-        """Samples one token for each sequence, exactly as if there were no drafts.
+    def _take_prompt_scores(self, step: _Step, result: StepResult) -> None:
+        end = 0
+        for slot, count in step.scored.items():
+            first, end = end, end + count
+            if slot in step.slots and slot in self.members:
+                context = self.members[slot].context
+                self.attempt(context, context.add_prompt_scores, result.scores[first:end])
 
-        Where that token is the drafted one, the logits after it are ready. Those are returned.
-        """
-        requests = [each.request for each in pending]
-        read = [index for index, slot in requests if self.members[slot].context.reads_logits]
-        self.backend.fetch(logits, read)
-        if not (pending := [each for each in pending if self._process(logits, each.request)]):
-            self.backend.wait()
-            return []
-        tokens = self.backend.sample(logits, [each.request for each in pending])
-        if self.backend.runs_ahead and (plan := self.scheduler.schedule_ahead(len(pending))).chunks:
-            self._ahead = self._execute(plan)
-        tokens = list(tokens)
-        contexts = [self.members[each.request.slot].context for each in pending]
-        ExecutionContext.score_sampled(contexts, tokens)
-        following = []
-        for ((index, slot), draft, accepted), token in zip(pending, tokens, strict=True):
-            context = self.members[slot].context
-            sequence = context.sequence
-            if not self.attempt(context, self._accept, context, token):
+    def _finish_pooled(self, step: _Step, sampling: SamplePlan, result: StepResult) -> None:
+        for (_, slot), row in zip(sampling.reads, result.rows, strict=True):
+            if slot in step.slots:
+                context = self.members[slot].context
+                self.prompt_tokens += context.sequence.prompt_length
+                self.attempt(context, context.finish_pooled, row)
+
+    def _take_tokens(
+        self, step: _Step, sampling: SamplePlan, result: StepResult
+    ) -> list[SampleRequest]:
+        """Returns the rows that follow a right guess and that are still to be sampled."""
+        following, logprobs = [], result.logprobs
+        for (index, slot), token in zip(sampling.samples, result.tokens, strict=True):
+            if slot not in step.slots or not (member := self.members.get(slot)):
                 continue
-            if sequence.paused:
-                self.newly_paused.append(context)
-                self._drop_from_step_ahead(slot)
-            if accepted < len(draft) and token == draft[accepted] and not sequence.paused:
-                self.cache.commit(sequence, 1)
-                self.accepted_draft_tokens += 1
-                self._accepted[slot] = accepted + 1
-                request = SampleRequest(index + 1, slot)
-                following.append(_PendingSample(request, draft, accepted=accepted + 1))
-            elif draft:
-                self.cache.discard_uncommitted(sequence)
+            context, scores = member.context, logprobs.get(slot)
+            goes_on = self._take_token(context, token, scores[0] if scores else None)
+            if not (goes_on and slot in step.drafted):
+                continue
+            is_right = self._follow_draft(context, token)
+            for depth, token in enumerate(result.accepted.get(slot, ()), 1):
+                goes_on = self._take_token(context, token, scores[depth] if scores else None)
+                if not (is_right := goes_on and self._follow_draft(context, token)):
+                    break
+            if is_right:
+                following.append(SampleRequest(index + 1, slot))
         return following
+
+    def _take_token(self, context: ExecutionContext, token: int, scores: Scores | None) -> bool:
+        """Returns whether the choice goes on."""
+        if not self.attempt(context, self._accept, context, token, scores):
+            return False
+        if context.sequence.paused:
+            self.newly_paused.append(context)
+            self._drop_from_step_ahead(context.slot)
+        return True
+
+    def _follow_draft(self, context: ExecutionContext, token: int) -> bool:
+        """Returns whether the token is the drafted one, so that the logits after it stand."""
+        sequence, accepted = context.sequence, self._accepted.get(context.slot, 0)
+        if sequence.paused or sequence.draft[accepted : accepted + 1] != [token]:
+            self.cache.discard_uncommitted(sequence)
+            return False
+        self.cache.commit(sequence, 1)
+        self.accepted_draft_tokens += 1
+        self._accepted[context.slot] = accepted + 1
+        return True
 
     def _drop_from_step_ahead(self, slot: int) -> None:
         if self._ahead:
             self._ahead.slots.discard(slot)
 
-    def _process(self, logits: Any, request: SampleRequest) -> bool:
-        context = self.members[request.slot].context
-        if not context.reads_logits:
-            return True
-        row = self.backend.view(logits, request.logits_index)
-        return self.attempt(context, context.process_logits, row)
-
-    def _accept(self, context: ExecutionContext, token: int) -> list[Event]:
+    def _accept(self, context: ExecutionContext, token: int, scores: Scores | None) -> list[Event]:
         if token == NO_TOKEN:
             log.error("The model produced logits that are not finite; its weights may be damaged")
             raise GenerationError("The model produced logits that are not finite.")
@@ -228,7 +328,7 @@ class EngineCore:
             self.prompt_tokens += context.sequence.prompt_length
         if context.job.max_tokens:
             self.generation_tokens += 1
-        return context.accept(token)
+        return context.accept(token, scores)
 
     def _emit(self, slot: int, events: list[Event]) -> None:
         context, observer = self.members[slot]

@@ -11,7 +11,8 @@ class EncoderScheduler(Scheduler):
         """Takes inputs in their fair order while they fit. The first always does."""
         allowance = self.pacer.allowance if is_awaited else self.pacer.full_allowance
         chunks: list[Chunk] = []
-        inputs = [*self.running, *self.waiting]  # One that is running has been interrupted.
+        interrupted = [each for each in self.running if not each.awaits_token]
+        inputs = [*interrupted, *self.waiting]
         while inputs and allowance > 0:
             choice = self._order.choose(inputs)
             inputs.remove(sequence := choice.claim)

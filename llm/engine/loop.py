@@ -137,6 +137,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         core, scheduler = self.core, self.core.scheduler
+        runner = core.runner.stats()
         stats = EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -151,10 +152,10 @@ class Engine:
             draft_tokens=core.draft_tokens,
             accepted_draft_tokens=core.accepted_draft_tokens,
             encoded_images=self.images.encoded_images if self.images else 0,
-            graph_bytes=core.runner.dispatcher.store.nbytes,
-            graph_captures=core.runner.dispatcher.store.captures,
-            graph_evictions=core.runner.dispatcher.store.evictions,
-            steps={phase: dict(paths) for phase, paths in core.runner.dispatcher.steps.items()},
+            graph_bytes=runner.graph_bytes,
+            graph_captures=runner.graph_captures,
+            graph_evictions=runner.graph_evictions,
+            steps=runner.steps,
         )
         if not (disk := core.cache.disk):
             return stats
@@ -189,7 +190,7 @@ class Engine:
     def _step(self) -> bool:
         if not self.core.members:
             return False
-        with (lock := self.core.backend.lock):
+        with (lock := self.core.runner.lock):
             self._steps += 1
             self._is_stepping = True
             # Between two pieces, the tower is not in the lock's line.

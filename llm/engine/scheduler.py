@@ -74,28 +74,33 @@ class Scheduler:
         while not (prompts or decoding) and len(self.running) > 1:
             self._preempt()
             prompts = self._prompt_chunks(budget, is_awaited, may_admit=False)
-        room = self._token_budget - sum(chunk.length for chunk in prompts)
-        self._has_displaced, ready = room < len(ready), ready[:room]
-        if self.proposers and not prompts and not self.waiting:
-            return self.cache.plan(self._drafted_chunks(ready))
-        return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in ready] + prompts)
+        return self._plan(ready, prompts)
 
-    def schedule_ahead(self, sampling: int) -> StepPlan:
-        """Plans the next step while `sampling` sequences still await this step's tokens.
+    def schedule_ahead(self, shares_device: bool = False) -> StepPlan:
+        """Plans the next step while sequences still await this step's tokens.
 
-        It has no chunks unless it can only be those sequences decoding, with nothing to admit,
-        preempt or restart.
+        It has no chunks if that takes those tokens: to draft, or to preempt or restart a sequence.
         """
-        if self.proposers or self.waiting or sampling < len(self.running):
+        if self.proposers:
             return self.cache.plan([])
-        going_on = [sequence for sequence in self.running if not sequence.ends_with_next_token]
-        for sequence in going_on:
-            has_room = sequence.room_for_rope_factors > 0
-            if not (has_room and self.cache.reserve(sequence, sequence.length + 1)):
+        ready, is_awaited = [], shares_device
+        for sequence in self.running:
+            if sequence.awaits_token:
+                if sequence.ends_with_next_token:
+                    continue
+                sequence.write_pending()
+                rope_room = sequence.room_for_rope_factors - 1
+            elif sequence.is_decoding:
+                rope_room = sequence.room_for_rope_factors
+            else:
+                continue
+            if rope_room < 0 or not self.cache.reserve(sequence, sequence.computed + 1):
                 return self.cache.plan([])
-        for sequence in going_on:
-            sequence.write_pending()
-        return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in going_on])
+            is_awaited = True
+            if not sequence.paused:
+                ready.append(sequence)
+        budget = max(0, self._token_budget - len(ready))
+        return self._plan(ready, self._prompt_chunks(budget, is_awaited, may_admit=True))
 
     def may_interrupt(self, plan: StepPlan) -> bool:
         """Whether the step is part of a long prompt, and no stream would lose a token with it."""
@@ -111,6 +116,14 @@ class Scheduler:
         sequence.paced_until = sequence.computed + 2 * self._token_budget
         self.cache.discard_uncommitted(sequence)
         self._order.refund(sequence.tenant)
+
+    def _plan(self, ready: list[Sequence], prompts: list[Chunk]) -> StepPlan:
+        room = self._token_budget - sum(chunk.length for chunk in prompts)
+        self._has_displaced = bool(prompts) and room < len(ready)
+        ready = ready[:room]
+        if self.proposers and not prompts and not self.waiting:
+            return self.cache.plan(self._drafted_chunks(ready))
+        return self.cache.plan([sequence.next_chunk(1, 1, False) for sequence in ready] + prompts)
 
     def _restart_outgrown(self) -> None:
         """Recomputes each sequence that has just become long for LongRoPE, as transformers does."""
@@ -155,7 +168,7 @@ class Scheduler:
 
     def _prompt_chunks(self, budget: int, is_awaited: bool, may_admit: bool) -> list[Chunk]:
         """Gives each prompt in turn as much as still fits in the step."""
-        started = {each for each in self.running if not each.is_decoding}
+        started = {each for each in self.running if not (each.is_decoding or each.awaits_token)}
         prompts = [*started, *(each for each in self.waiting if may_admit and not each.paused)]
         if not prompts:
             return []

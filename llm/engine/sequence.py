@@ -102,6 +102,11 @@ class Sequence:
         return self.computed + 1 == self.length > self.prompt_length
 
     @property
+    def awaits_token(self) -> bool:
+        """All its tokens are computed, and the next is being sampled."""
+        return self.computed == self.length
+
+    @property
     def reusable_pages(self) -> int:
         """How many pages may come from the prefix cache, which holds no logits."""
         return self.logits_from // PAGE_TOKENS

@@ -1,13 +1,13 @@
-"""What the model runner and the engine ask of a back end."""
+"""What the model runner asks of a back end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from llm.cache.layout import CacheLayout
 from llm.device_lock import DeviceLock
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
-from llm.step import AdapterWeights, Floats, SampleRequest, SlotTable
+from llm.step import AdapterWeights, Floats, SamplePlan, SlotTable, StepResult
 
 Logits = TypeVar("Logits")
 Logits_co = TypeVar("Logits_co", covariant=True)
@@ -32,7 +32,7 @@ class Backend(Protocol[Logits]):
     lock: DeviceLock  # Whoever runs anything on the device holds it.
     graphs: GraphSupport
     cache_layout: CacheLayout
-    runs_ahead: bool  # A batch may start before `sample` is read, with PENDING for its tokens.
+    runs_ahead: bool  # A batch may start before the last samples are read; see PENDING.
     stops_early: bool  # A step ends as soon as all its slots are abandoned.
     is_batch_invariant: bool  # No bit of a token's logits depends on what shares its step.
     swaps_adapters: bool  # `load_adapters` may be called again, even while steps run.
@@ -52,15 +52,16 @@ class Backend(Protocol[Logits]):
     def wait(self) -> None:
         """Waits until all batches have ended. Raises if the device is lost."""
 
-    def fetch(self, logits: Logits, indices: list[int]) -> None:
-        """Brings rows that are about to be viewed to the host, all at once."""
+    def capture_sampling(self, budget: float) -> int:
+        """Gives sampling graphs of its own where that pays, and returns their bytes."""
 
     def view(self, logits: Logits, index: int) -> Floats:
-        """One row of the logits. What is written to it counts in `sample`."""
+        """One row of the logits, on the host."""
 
-    def sample(self, logits: Logits, requests: list[SampleRequest]) -> Iterable[int]:
-        """Applies each slot's mask, temperature, top-k, top-p and min-p, in that order.
+    def sample(self, logits: Logits, plan: SamplePlan) -> Callable[[], StepResult]:
+        """Starts on the plan. Calling the result waits for it and its step, and for nothing later.
 
-        Tokens tied at a cut-off are all kept. The slot's draw then picks along the kept
+        A slot's penalties and bias apply first, and then its mask, temperature, top-k, top-p and
+        min-p. Tokens tied at a cut-off are all kept. The slot's draw then picks along the kept
         tokens in the order of their ids.
         """

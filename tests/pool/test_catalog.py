@@ -36,7 +36,7 @@ async def until(condition):
 
 
 def backend_of(catalog):
-    return catalog.models["a"].local._model.engine.core.backend
+    return catalog.models["a"].local._model.backend
 
 
 async def test_a_retired_models_weights_are_freed(tiny):

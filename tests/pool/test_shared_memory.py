@@ -36,7 +36,9 @@ def model(folder, **settings):
 
 def caches(catalog):
     cores = {name: each.local._model.engine.core for name, each in catalog.models.items()}
-    return {n: x.cache.pool.size * x.backend.cache_layout.page_bytes for n, x in cores.items()}
+    return {
+        n: x.cache.pool.size * x.runner.traits.cache_layout.page_bytes for n, x in cores.items()
+    }
 
 
 async def answers(catalog, name, tokens):

@@ -3,7 +3,7 @@
 import queue
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import numpy as np
@@ -58,10 +58,13 @@ class Harness:
         with using_build(build), cached:
             self.model = loading.load_model(settings, find_device(settings), slots)
         self.engine = self.model.engine
-        self.backend = self.engine.core.backend
+        self.backend = self.engine.core.runner.backend
         self.contexts = [self.model.build_context(slot) for slot in range(slots)]
         self._results = defaultdict(Result)
-        self._sample, self.backend.sample = self.backend.sample, self._record
+        self._unaccepted_logits = {}  # By slot, the rows that were last sampled.
+        self._sample, self.backend.sample = self.backend.sample, self._keep_logits
+        for context in self.contexts:
+            context.accept = partial(self._record, context.slot, context.accept)
 
     def __enter__(self):
         self.engine.start(lambda deliver, is_urgent: deliver())
@@ -107,17 +110,17 @@ class Harness:
     def steps(self, phase):
         return self.engine.stats().steps[phase]
 
-    def _record(self, logits, requests):
-        for index, slot in requests:
-            self._results[slot].logits.append(self.backend.view(logits, index).copy())
-        tokens = self._sample(logits, requests)
+    def _keep_logits(self, logits, plan):
+        for index, slot in plan.samples:
+            count = 1 + len(plan.drafts[slot].tokens) if slot in plan.drafts else 1
+            rows = [self.backend.view(logits, index + each).copy() for each in range(count)]
+            self._unaccepted_logits[slot] = rows
+        return self._sample(logits, plan)
 
-        def read():  # No sooner than the engine does, which may start the next step first.
-            for (_, slot), token in zip(requests, tokens, strict=True):
-                self._results[slot].tokens.append(token)
-                yield token
-
-        return read()
+    def _record(self, slot, accept, token, scores):
+        self._results[slot].tokens.append(token)
+        self._results[slot].logits.append(self._unaccepted_logits[slot].pop(0))
+        return accept(token, scores)
 
 
 def prompt_cache_key(model, folder):

@@ -9,7 +9,7 @@ from llm.backends.cpu.context import KernelContext
 from llm.backends.cpu.library import Call, CallList, KernelLibrary
 from llm.backends.cpu.ops import KERNELS
 from llm.backends.cpu.packing import PanelStore
-from llm.backends.cpu.sampler import Sampler, score_rows
+from llm.backends.cpu.sampler import Sampler
 from llm.backends.cpu.state import SharedState, kv_bytes
 from llm.backends.cpu.thread_pool import ThreadPool, shared_pool
 from llm.backends.cpu.tower import CpuTowerRunner
@@ -27,8 +27,7 @@ from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.scan import ScanSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
-from llm.runner.sampling.logprobs import ScoreRequest, Scores
-from llm.step import AdapterWeights, Floats, SampleRequest, SlotTable
+from llm.step import AdapterWeights, Floats, SamplePlan, SlotTable, StepResult
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.lora.updates import Update, adaptable
 from llm.weights.reader import read_weights
@@ -151,18 +150,16 @@ class CpuBackend:
     def wait(self) -> None:
         pass
 
-    def fetch(self, logits: Floats, indices: list[int]) -> None:
-        pass
+    def capture_sampling(self, budget: float) -> int:
+        return 0
 
     def view(self, logits: Floats, index: int) -> Floats:
         row: Floats = logits[index]
         return row
 
-    def sample(self, logits: Floats, requests: list[SampleRequest]) -> list[int]:
-        return self._sampler.sample(requests)
-
-    def score_rows(self, requests: list[ScoreRequest]) -> list[Scores]:
-        return score_rows(self._library, self._pool, requests)
+    def sample(self, logits: Floats, plan: SamplePlan) -> Callable[[], StepResult]:
+        result = self._sampler.sample(plan)
+        return lambda: result
 
     def add_tower(self, tower: Tower) -> CpuTowerRunner:
         refuse_unfit_shapes(tower, self._library)

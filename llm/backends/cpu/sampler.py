@@ -1,6 +1,8 @@
 """Samples from the shared logits, and scores tokens for logprobs, in C."""
 
+from collections.abc import Sequence
 from ctypes import addressof
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,15 +10,34 @@ from llm.backends.cpu import memory
 from llm.backends.cpu.library import CallList, KernelLibrary
 from llm.backends.cpu.state import write_records
 from llm.backends.cpu.thread_pool import ThreadPool
-from llm.runner.sampling.logprobs import ScoreRequest, Scores
-from llm.step import Floats, SampleRequest, SlotTable
+from llm.runner.sampling.penalties import Penalties
+from llm.step import (
+    LOWEST_LOGPROB,
+    NO_TOKEN,
+    Floats,
+    SamplePlan,
+    SampleRequest,
+    Scores,
+    SlotTable,
+    StepResult,
+)
+
+
+class RowToScore(NamedTuple):
+    logits: Floats
+    token: int
+    top_count: int
 
 
 class Sampler:
     def __init__(
         self, library: KernelLibrary, pool: ThreadPool, logits: Floats, slots: SlotTable
     ) -> None:
+        self._library = library
         self._pool = pool
+        self._logits = logits
+        self._slots = slots
+        self._penalties: dict[int, Penalties] = {}
         self._requests = np.zeros(slots.count * len(SampleRequest._fields), np.int32)
         self._tokens = np.zeros(slots.count, np.int32)
         self._scratch = memory.reserve(2 * pool.size * logits.strides[0])
@@ -33,16 +54,88 @@ class Sampler:
         )
         self._arguments, self._calls = call.arguments, CallList([call])
 
-    def sample(self, requests: list[SampleRequest]) -> list[int]:
+    def sample(self, plan: SamplePlan) -> StepResult:
+        samples, drafts, scored, reads, edited, penalties = plan
+        for slot, settings in penalties.items():
+            self._penalties.pop(slot, None)
+            if settings:
+                self._penalties[slot] = Penalties(settings, self._logits.shape[1])
+        rows = [self._read(request) for request in reads] if reads else ()
+        scores: Sequence[Scores] = ()
+        if scored:
+            wanted = [RowToScore(self._logits[at], token, count) for at, token, count in scored]
+            scores = score_rows(self._library, self._pool, wanted)
+        logprobs: dict[int, list[Scores]] = {}
+        tokens = self._draw(samples, logprobs, edited) if samples else []
+        accepted = self._verify(plan, tokens, logprobs) if drafts else {}
+        return StepResult(tokens, accepted, logprobs, scores, rows)
+
+    def _read(self, request: SampleRequest) -> Floats:
+        row: Floats = self._logits[request.logits_index]
+        if penalties := self._penalties.get(request.slot):
+            penalties.apply(row := row.copy())
+        return row
+
+    def _verify(
+        self, plan: SamplePlan, tokens: list[int], logprobs: dict[int, list[Scores]]
+    ) -> dict[int, list[int]]:
+        """Samples along the drafts one position at a time, so no row after a miss costs time."""
+        accepted: dict[int, list[int]] = {}
+        requests, depth, draws = plan.samples, 0, self._slots.sampling["draw"]
+        while True:
+            following = []
+            for (index, slot), token in zip(requests, tokens, strict=True):
+                draft = plan.drafts.get(slot)
+                if draft and depth < len(draft.tokens) and token == draft.tokens[depth]:
+                    draws[slot] = draft.draws[depth]
+                    following.append(SampleRequest(index + 1, slot))
+            if not following:
+                return accepted
+            requests, depth, tokens = following, depth + 1, self._draw(following, logprobs)
+            for (_, slot), token in zip(requests, tokens, strict=True):
+                accepted.setdefault(slot, []).append(token)
+
+    def _draw(
+        self,
+        requests: Sequence[SampleRequest],
+        logprobs: dict[int, list[Scores]],
+        edited: Sequence[Floats] = (),
+    ) -> list[int]:
+        """Draws a token for each request, and adds its scores to `logprobs` if they are wanted."""
+        top_count, raw_rows = self._slots.top_logprobs.item, {}
+        for number, (index, slot) in enumerate(requests):
+            penalties = self._penalties.get(slot)
+            if top_count(slot) >= 0:
+                row = self._logits[index]
+                is_overwritten = penalties or edited or self._slots.sampling["is_masked"][slot]
+                raw_rows[number] = row.copy() if is_overwritten else row
+            if edited:
+                self._logits[index] = edited[number]
+            elif penalties:
+                penalties.apply(self._logits[index])
         write_records(self._requests, requests)
         self._arguments.request_count = len(requests)
         self._pool.run(self._calls)
         tokens: list[int] = self._tokens[: len(requests)].tolist()
+        if self._penalties:
+            for (_, slot), token in zip(requests, tokens, strict=True):
+                if token != NO_TOKEN and (penalties := self._penalties.get(slot)):
+                    penalties.observe(token)
+        if raw_rows:
+            slots = [requests[number].slot for number in raw_rows]
+            rows = [
+                RowToScore(row, max(0, tokens[number]), top_count(slot))
+                for slot, (number, row) in zip(slots, raw_rows.items(), strict=True)
+            ]
+            for slot, scores in zip(
+                slots, score_rows(self._library, self._pool, rows), strict=True
+            ):
+                logprobs.setdefault(slot, []).append(scores)
         return tokens
 
 
 def score_rows(
-    library: KernelLibrary, pool: ThreadPool, requests: list[ScoreRequest]
+    library: KernelLibrary, pool: ThreadPool, requests: list[RowToScore]
 ) -> list[Scores]:
     """Scores contiguous rows of one length; see kernels/logprobs.c."""
     structs, vocab = library.structs, len(requests[0].logits)
@@ -63,12 +156,21 @@ def score_rows(
         "max_count": max_count,
     }
     pool.run(CallList([library.call(name, **arguments) for name in ("score_parts", "merge_parts")]))
-    return [
-        Scores(
-            largest=row.largest,
-            log_total=row.log_total,
-            rank=row.rank,
-            likeliest=tokens[: row.found],
+    results = []
+    for row, (logits, token, _), tokens in zip(rows, requests, likeliest.tolist(), strict=True):
+        tokens, largest, log_total = tokens[: row.found], row.largest, row.log_total
+        # With the floor first, it also replaces a NaN.
+        chosen, *others = (
+            max(LOWEST_LOGPROB, logits.item(each) - largest - log_total)
+            for each in (token, *tokens)
         )
-        for row, tokens in zip(rows, likeliest.tolist(), strict=True)
-    ]
+        results.append(
+            Scores(
+                token=token,
+                logprob=chosen,
+                rank=row.rank,
+                likeliest=tokens,
+                likeliest_logprobs=others,
+            )
+        )
+    return results

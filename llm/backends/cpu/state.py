@@ -14,7 +14,6 @@ from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState
 from llm.media import TEXT_ALONE, MediaInputs
 from llm.runner.graphs.buckets import ForwardBatch
-from llm.runner.media_inputs import media_inputs
 from llm.runner.state_indices import index_states
 from llm.step import Chunk, SlotTable, Tokens
 
@@ -101,8 +100,8 @@ class SharedState:
             step.state_pages = self._states.pages.ctypes.data
             step.state_sources = self._states.sources.ctypes.data
             step.state_targets = self._states.targets.ctypes.data
-        if (media := media_inputs(self.slots.media, batch.chunks)) is not self._media:
-            self.stage_media(media)
+        if batch.media is not self._media:
+            self.stage_media(batch.media)
 
     def stage_media(self, media: MediaInputs) -> None:
         self._media = media  # Kept alive for the kernels.

@@ -12,7 +12,7 @@ from llm.backends.hpu.cache import StripCache
 from llm.backends.hpu.inputs import InputPacker
 from llm.backends.hpu.ops import KERNELS, StaticContext
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
-from llm.backends.tensors.sampler import Sampler, StepLogits
+from llm.backends.tensors.sampler import StepLogits
 from llm.layers.block import Layer
 from llm.layers.decoder import Decoder
 from llm.layers.network import run_layer
@@ -64,9 +64,6 @@ class StaticBackend(DecoderBackend):
 
     def _make_cache(self, pages: int) -> None:
         self._cache = StripCache(self._device, self.cache_layout, pages, self._dtype)
-
-    def _make_sampler(self) -> Sampler:
-        return Sampler(self._device, self._slots, has_static_shapes=self.graphs.compiles_shapes)
 
     def _stage(self, packed: Tensor, batch: ForwardBatch) -> None:
         self._device.stage(packed, self._packer.pack(batch))

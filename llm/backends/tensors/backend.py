@@ -22,7 +22,7 @@ from llm.ops.table import OpTable
 from llm.runner.backend import Graph
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport
-from llm.step import PAGE_TOKENS, AdapterWeights, Floats, SampleRequest, SlotTable
+from llm.step import PAGE_TOKENS, AdapterWeights, Floats, SamplePlan, SlotTable, StepResult
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.lora.updates import Update
 from llm.weights.reader import read_weights
@@ -83,17 +83,22 @@ class TensorBackend:
     def wait(self) -> None:
         self._device.wait()
 
-    def fetch(self, logits: StepLogits, indices: list[int]) -> None:
-        self._sampler.fetch(logits, indices)
+    def capture_sampling(self, budget: float) -> int:
+        return self._sampler.capture(budget)
 
     def view(self, logits: StepLogits, index: int) -> Floats:
         return self._sampler.view(logits, index)
 
-    def sample(self, logits: StepLogits, requests: list[SampleRequest]) -> Iterable[int]:
-        return self._sampler.sample(logits, requests)
+    def sample(self, logits: StepLogits, plan: SamplePlan) -> Callable[[], StepResult]:
+        return self._sampler.start(logits, plan)
+
+    @property
+    def _output_width(self) -> int:
+        return self._slots.vocab_size
 
     def _make_sampler(self) -> Sampler:
-        return Sampler(self._device, self._slots, has_static_shapes=False)
+        is_static = self.graphs.compiles_shapes
+        return Sampler(self._device, self._slots, self._output_width, has_static_shapes=is_static)
 
     def _make_cache(self, pages: int) -> None:
         """Allocates one tensor, and gives every state its views of it."""
@@ -159,6 +164,10 @@ class DecoderBackend(TensorBackend):
                 formats,
                 store.dequantized_bytes / 2**20,
             )
+
+    @property
+    def _output_width(self) -> int:
+        return self._decoder.output_width
 
 
 def _kv_pages(cache: Tensor, state: KvState, placement: Placement) -> KvPages:

@@ -1,115 +1,249 @@
-"""Samples on the device. Only the rows that Python reads or edits come to the host."""
+"""Samples on the device: one small copy brings a step's settings there, and one its tokens back."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from itertools import islice, product
-from typing import TypeVar, get_args
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from typing import NamedTuple, NewType
 
 import numpy as np
 import torch
-from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
-from llm.backends.device import Device
-from llm.backends.tensors.sampling import Effort, draw_tokens
+from llm.backends.device import Device, Recording
+from llm.backends.tensors.sample_rows import Needs, RowPlanner, RowTable
+from llm.errors import first_line
+from llm.ops import sampling as ops
+from llm.ops.sampling import SampleRows, SlotHistory
+from llm.ops.table import ForwardContext, OpTable
 from llm.runner.graphs.buckets import BucketSizes
-from llm.step import Floats, SampleRequest, SlotTable
+from llm.step import (
+    DRAFTING_STEP_TOKENS,
+    MAX_TOP_LOGPROBS,
+    Floats,
+    PenaltySettings,
+    SamplePlan,
+    SampleRequest,
+    SlotTable,
+    StepResult,
+)
 
-# Sorting takes about 30 bytes a logit, so rows are sampled this many at a time.
-_MOST_ROWS = 32
+log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
+StepLogits = NewType("StepLogits", Tensor)  # [row, token], in float32.
 
 
-@dataclass
-class StepLogits:
-    values: Tensor  # [row, token], in float32.
-    viewed: dict[int, Floats] = field(default_factory=dict)
+class _Graph(NamedTuple):
+    """All the ops for one padded count of rows, with the tensors that they read and write."""
+
+    recording: Recording
+    table: Tensor
+    masks: Tensor
+    output: Tensor
 
 
 class Sampler:
-    """`latest` holds each slot's newest token, for a batch that starts before the host has it."""
+    """Runs the ops' definitions, and skips those that no row of a step needs.
 
-    def __init__(self, device: Device, slots: SlotTable, has_static_shapes: bool) -> None:
-        self.latest = device.zeros([slots.count], torch.int32)
+    `latest` holds each slot's newest token, for a batch that starts before the host has it.
+    """
+
+    def __init__(
+        self, device: Device, slots: SlotTable, vocab_size: int, has_static_shapes: bool
+    ) -> None:
+        self.latest = device.zeros([slots.count + 1], torch.int32)
+        self._history = SlotHistory(
+            counts=device.zeros([slots.count, vocab_size], torch.int32),
+            biases=device.zeros([slots.count, vocab_size], torch.float32),
+            latest=self.latest,
+        )
         self._device = device
         self._slots = slots
-        self._sizes = BucketSizes(1, min(_MOST_ROWS, slots.count)) if has_static_shapes else None
-        self._bits = device.upload(1 << np.arange(8, dtype=np.int32))
+        self._vocab_size = vocab_size
+        self._most_listed = min(MAX_TOP_LOGPROBS, vocab_size)
+        self._planner = RowPlanner(slots, vocab_size)
+        self._context = ForwardContext(OpTable(definitions="all"))
+        self._sizes = BucketSizes(1, slots.max_logits) if has_static_shapes else None
+        self._graphs: dict[int, _Graph] = {}
+        self._fixed_logits: Tensor | None = None
 
-    def warm_up(self, values: Tensor) -> None:
-        """Runs every static shape, or else the largest."""
+    def warm_up(self, logits: Tensor) -> None:
+        """Runs every op on nothing but padding. All steps must then have their logits there."""
+        self._fixed_logits = logits
         self._device.launch()
-        for size in self._sizes or [min(_MOST_ROWS, self._slots.count)]:
-            self.fetch(logits := StepLogits(values), list(range(size)))
-            self._write_back(logits, list(range(size)))
-            for effort, is_masked in product(get_args(Effort), (False, True)):
-                self._draw(values, np.zeros((size, 2), np.int64), effort, is_masked)()
-
-    def fetch(self, logits: StepLogits, indices: list[int]) -> None:
-        device = self._device
-        missing = [
-            index for index in indices if index not in logits.viewed and device.is_accelerator
-        ]
-        copies = [
-            (group, device.download(logits.values.index_select(0, device.upload(np.array(group)))))
-            for group in self._groups(missing)
-        ]
-        for group, rows in copies:
-            logits.viewed.update(zip(group, rows().numpy(), strict=True))
-
-    def view(self, logits: StepLogits, index: int) -> Floats:
-        if not self._device.is_accelerator:
-            return logits.values[index].numpy()
-        self.fetch(logits, [index])
-        return logits.viewed[index]
-
-    def sample(self, logits: StepLogits, requests: list[SampleRequest]) -> Iterable[int]:
-        self._write_back(logits, [index for index, _ in requests if index in logits.viewed])
-        results = [self._start(logits.values, group) for group in self._groups(requests)]
-        return islice((token for result in results for token in result().tolist()), len(requests))
-
-    def _groups(self, items: list[Item]) -> list[list[Item]]:
-        """For static shapes, the last is padded with its own last item."""
-        groups = [items[at : at + _MOST_ROWS] for at in range(0, len(items), _MOST_ROWS)]
-        if groups and self._sizes:
-            groups[-1] += items[-1:] * (self._sizes.pad(len(groups[-1])) - len(groups[-1]))
-        return groups
-
-    def _write_back(self, logits: StepLogits, indices: list[int]) -> None:
-        upload = self._device.upload
-        for group in self._groups(indices):
-            rows = np.stack([logits.viewed[index] for index in group])
-            logits.values.index_copy_(0, upload(np.array(group)), upload(rows))
+        nothing = np.empty(0, np.int32)
+        self._begin(0, PenaltySettings(1, 0, 0, nothing, nothing, np.empty(0, np.float32), 0, []))
+        self._begin(0, None)
+        for size in self._sizes_to_compile:
+            table = RowTable(size)
+            edited = self._device.zeros([size, self._vocab_size], torch.float32)
             self._device.launch()
+            for source, penalties, masks in product((logits, edited), *[(False, True)] * 2):
+                table.needs = Needs(penalties=penalties, masks=masks)
+                self._run_eagerly(table, source, logits)()
+                self._download_adjusted(logits, table)()
+            table.needs = self._everything
+            self._run_eagerly(table, logits, logits)()
 
-    def _start(self, logits: Tensor, requests: list[SampleRequest]) -> Callable[[], Tensor]:
-        settings = self._slots.sampling[[request.slot for request in requests]]
-        is_random = settings["temperature"] > 0
-        is_filtered = (settings["top_k"] < logits.shape[1]) | (settings["top_p"] < 1)
-        effort: Effort = "greedy"
-        if is_random.any():
-            effort = "sorted" if (is_random & is_filtered).any() else "random"
-        return self._draw(logits, np.array(requests), effort, bool(settings["is_masked"].any()))
+    def start(self, logits: Tensor, plan: SamplePlan) -> Callable[[], StepResult]:
+        """Queues the plan. Calling the result waits for it, and for nothing later."""
+        for slot, settings in plan.penalties.items():
+            self._begin(slot, settings)
+        read = self._start_reading(logits, plan.reads) if plan.reads else None
+        count = len(plan.samples) + len(plan.scores)
+        count += sum(len(draft.tokens) for draft in plan.drafts.values())
+        if not count:
+            if read:
+                return lambda: StepResult(rows=list(read()[: len(plan.reads)].numpy()))
+            return partial(_empty_after, self._device.download(self.latest))
+        table = self._planner.rows_to_sample(plan, self._padded(count))
+        graph = self._graphs.get(table.size)
+        if plan.edited:
+            edited = np.zeros((table.size, self._vocab_size), np.float32)
+            edited[: len(plan.edited)] = plan.edited
+            output = self._run_eagerly(table, self._device.upload(edited), logits)
+        elif graph and self._is_worth_replaying(table.needs):
+            output = self._replay(graph, table)
+        else:
+            output = self._run_eagerly(table, logits, logits)
 
-    def _draw(
-        self, logits: Tensor, requests: np.ndarray, effort: Effort, is_masked: bool
+        def result() -> StepResult:
+            sampled = self._planner.result(plan, table, output().numpy())
+            rows = list(read()[: len(plan.reads)].numpy()) if read else []
+            return sampled._replace(rows=rows)
+
+        return result
+
+    def view(self, logits: Tensor, index: int) -> Floats:
+        table = self._planner.rows_to_read([SampleRequest(index, 0)], 1)
+        table.needs = Needs()
+        return self._download_adjusted(logits, table)()[0].numpy()
+
+    def capture(self, budget: float) -> int:
+        """Records a graph for each padded count of decoding rows. Returns the bytes they take."""
+        if self._fixed_logits is None or not self._sizes:
+            return 0
+        largest, nbytes = self._sizes.pad(max(self._slots.count, DRAFTING_STEP_TOKENS)), 0
+        for size in (each for each in self._sizes if each <= largest):
+            try:
+                graph = self._record(size, self._fixed_logits)
+            except Exception as error:
+                log.warning("No graph to sample %d rows, so eager: %s", size, first_line(error))
+                break
+            if nbytes + graph.recording.nbytes > budget:
+                break
+            self._graphs[size] = graph
+            nbytes += graph.recording.nbytes
+        return nbytes
+
+    def _record(self, size: int, logits: Tensor) -> _Graph:
+        device, mask_bytes = self._device, self._slots.masks.shape[1]
+        table = device.upload(RowTable(size).values)
+        masks = device.zeros([min(size, self._slots.count), mask_bytes], torch.uint8)
+        output = device.zeros([size, 2 + self._most_listed, 2], torch.float32)
+        device.launch()
+        recording = device.record(partial(self._run_into, output, table, masks, logits))
+        return _Graph(recording=recording, table=table, masks=masks, output=output)
+
+    @property
+    def _sizes_to_compile(self) -> list[int]:
+        return self._sizes or []
+
+    @property
+    def _everything(self) -> Needs:
+        flags = dict.fromkeys(["penalties", "masks", "top_k", "top_p", "draws"], True)
+        return Needs(**flags, top_count=self._most_listed)
+
+    def _is_worth_replaying(self, needs: Needs) -> bool:
+        """A graph runs every definition in full. Only a bisection has enough ops to repay that."""
+        return needs.top_k or needs.top_p
+
+    def _padded(self, count: int) -> int:
+        return self._sizes.pad(count) if self._sizes else count
+
+    def _begin(self, slot: int, settings: PenaltySettings | None) -> None:
+        self._planner.begin(slot, settings)
+        if settings is None:
+            return
+        counts = np.zeros((1, self._vocab_size), np.int32)
+        counts[0, settings.prompt] = ops.IN_PROMPT
+        if settings.min_tokens:
+            counts[0, settings.end_tokens] |= ops.IS_END
+        biases = np.zeros((1, self._vocab_size), np.float32)
+        biases[0, settings.biased_tokens] = settings.biases
+        upload = self._device.upload
+        index = upload(np.array([slot]))
+        self._history.counts.index_copy_(0, index, upload(counts))
+        self._history.biases.index_copy_(0, index, upload(biases))
+        self._device.launch()
+
+    def _start_reading(
+        self, logits: Tensor, requests: Sequence[SampleRequest]
     ) -> Callable[[], Tensor]:
-        upload, vocab_size, slots = self._device.upload, logits.shape[1], requests[:, 1]
-        settings = self._slots.sampling[slots]
-        settings["top_k"] = settings["top_k"].clip(1, vocab_size)
-        allowed = None
-        if is_masked:
-            masks = self._slots.masks[slots]
-            masks[settings["is_masked"] == 0] = 0xFF
-            allowed = (upload(masks).int()[..., None] & self._bits).flatten(1)[:, :vocab_size] != 0
-        columns = settings[["temperature", "top_p", "min_p", "top_k", "draw"]]
-        indices, device_slots = upload(requests.T.copy())
-        tokens = draw_tokens(
-            logits.index_select(0, indices),
-            allowed,
-            upload(structured_to_unstructured(columns, np.float32)),
-            effort,
-        )
-        self.latest.index_copy_(0, device_slots, tokens.clamp(min=0))
-        return self._device.download(tokens)
+        table = self._planner.rows_to_read(requests, self._padded(len(requests)))
+        return self._download_adjusted(logits, table)
+
+    def _download_adjusted(self, logits: Tensor, table: RowTable) -> Callable[[], Tensor]:
+        rows = _sample_rows(self._device.upload(table.values), table.size)
+        history = self._history if table.needs.penalties else None
+        adjusted = ops.adjust_logits(self._context, logits, rows, history, None)
+        return self._device.download(adjusted)
+
+    def _replay(self, graph: _Graph, table: RowTable) -> Callable[[], Tensor]:
+        self._device.stage(graph.table, table.values)
+        if table.needs.masks:
+            self._stage_masks(graph.masks, table)
+        graph.recording.replay()
+        return self._device.download(graph.output)
+
+    def _stage_masks(self, target: Tensor, table: RowTable) -> None:
+        """A static shape is written whole, so the masks repeat to fill it."""
+        self._device.stage(target, self._slots.masks[np.resize(table.masked_slots, len(target))])
+
+    def _run_eagerly(self, table: RowTable, source: Tensor, logits: Tensor) -> Callable[[], Tensor]:
+        device, needs, masks = self._device, table.needs, None
+        if needs.masks:
+            shape = [min(table.size, self._slots.count), self._slots.masks.shape[1]]
+            self._stage_masks(masks := device.empty(shape, torch.uint8), table)
+        if needs.top_count >= 0:
+            listed = self._most_listed if self._sizes else min(needs.top_count, self._most_listed)
+            needs = needs._replace(top_count=listed)
+        rows = _sample_rows(device.upload(table.values), table.size)
+        return device.download(self._run(rows, masks, source, logits, needs))
+
+    def _run_into(self, output: Tensor, table: Tensor, masks: Tensor, logits: Tensor) -> None:
+        rows = _sample_rows(table, len(output))
+        output.copy_(self._run(rows, masks, logits, logits, self._everything))
+        self._device.launch()
+
+    def _run(
+        self, rows: SampleRows, masks: Tensor | None, source: Tensor, logits: Tensor, needs: Needs
+    ) -> Tensor:
+        """Each op is launched apart, so a device that compiles does so once for each of them."""
+        context, launch = self._context, self._device.launch
+        history = self._history if needs.penalties else None
+        lowest = torch.zeros_like(rows.cut_off) + ops.LOWEST_EXPONENT
+        adjusted = ops.adjust_logits(context, source, rows, history, masks)
+        largest, tokens = ops.find_largest(context, adjusted, rows)
+        launch()
+        for is_needed, is_top_p in ((needs.top_k, False), (needs.top_p, True)):
+            if is_needed:
+                lowest = ops.find_cut_off(context, adjusted, rows, largest, lowest, is_top_p)
+                launch()
+        if needs.draws:
+            tokens = ops.draw_tokens(context, adjusted, rows, largest, tokens, lowest)
+            launch()
+        accepted = ops.accept_tokens(context, tokens, rows, self._history)
+        if needs.top_count < 0:
+            return accepted[:, None]
+        scores = ops.score_tokens(context, logits, rows, accepted[:, 0], needs.top_count)
+        return torch.cat([accepted[:, None], scores], 1)
+
+
+def _sample_rows(table: Tensor, size: int) -> SampleRows:
+    return SampleRows(*table[:, :size].unbind())
+
+
+def _empty_after(wait: Callable[[], Tensor]) -> StepResult:
+    wait()
+    return StepResult()

@@ -1,7 +1,7 @@
 """Runs a draft model along the served model's texts, with a cache of its own."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,17 @@ from llm.engine.pacer import Pacer
 from llm.engine.proposers.base import Draws
 from llm.engine.sequence import Sequence
 from llm.runner.capacity import DRAFT_STEP_TOKENS
-from llm.runner.model_runner import ModelRunner
-from llm.step import NO_TOKEN, Chunk, ChunkStates, Floats, SampleRequest, StepPlan
+from llm.runner.executor import Executor
+from llm.step import (
+    NO_TOKEN,
+    Chunk,
+    ChunkStates,
+    Floats,
+    SamplePlan,
+    SampleRequest,
+    StepPlan,
+    StepResult,
+)
 
 
 class Guess(NamedTuple):
@@ -22,8 +31,8 @@ class Guess(NamedTuple):
 class Follower(Sequence):
     """The draft model's copy of a sequence. Only tokens that stand are committed to it."""
 
-    def __init__(self, runner: ModelRunner, leader: Sequence, draws: Draws) -> None:
-        super().__init__(runner.slots, leader.slot, runner.backend.short_limit)
+    def __init__(self, runner: Executor, leader: Sequence, draws: Draws) -> None:
+        super().__init__(runner.slots, leader.slot, runner.traits.short_limit)
         self.leader = leader
         self.draws = draws
         self.guesses: list[Guess] = []
@@ -41,10 +50,10 @@ class DraftRunner:
     Models with one tokenizer may pad their embeddings differently. Both have `shared_tokens`.
     """
 
-    def __init__(self, runner: ModelRunner, served: ModelRunner, shared_tokens: int) -> None:
+    def __init__(self, runner: Executor, served: Executor, shared_tokens: int) -> None:
         self.runner = runner
-        self.cache = CacheManager(runner.backend.cache_layout, runner.capacity.pages, runner.slots)
-        self._pacer = Pacer(runner.backend.attention_break_even)
+        self.cache = CacheManager(runner.traits.cache_layout, runner.capacity.pages, runner.slots)
+        self._pacer = Pacer(runner.traits.attention_break_even)
         self._served_sampling = served.slots.sampling
         self._sampling = runner.slots.sampling
         self._last_shared_token = shared_tokens - 1
@@ -74,7 +83,9 @@ class DraftRunner:
         length = min(follower.lag - 1, longest, DRAFT_STEP_TOKENS)
         if not self.cache.reserve(follower, follower.computed + length):
             return False
-        self._execute(self.cache.plan([follower.next_chunk(length, 0, is_prompt=True)]))
+        self._execute(
+            self.cache.plan([follower.next_chunk(length, 0, is_prompt=True)]), SamplePlan()
+        )
         self.cache.commit(follower, length)
         return True
 
@@ -85,20 +96,20 @@ class DraftRunner:
             return []
         plan = self.cache.plan(list(chunks.values()))
         states = list(map(_continued_states, plan.chunks, plan.states))
-        logits, backend = self._execute(plan._replace(states=states)), self.runner.backend
         for follower in chunks:
-            if not follower.guesses:
-                self.cache.commit(follower, follower.lag)
             # With the served model's draw, like distributions give like tokens.
             position = follower.length + len(follower.guesses)
             self._sampling["draw"][follower.slot] = follower.draws(position)
         requests = [SampleRequest(index, each.slot) for index, each in enumerate(chunks)]
-        tokens, guessed = backend.sample(logits, requests), []
-        for follower, (index, slot), token in zip(chunks, requests, tokens, strict=True):
+        result = self._execute(plan._replace(states=states), SamplePlan(requests, reads=requests))
+        guessed = []
+        for follower, token, logits in zip(chunks, result.tokens, result.rows, strict=True):
+            if not follower.guesses:
+                self.cache.commit(follower, follower.lag)
             if token == NO_TOKEN or token > self._last_shared_token:
                 continue
-            temperature = float(self._sampling["temperature"][slot]) or 1
-            confidence = _probability(backend.view(logits, index), token, temperature)
+            temperature = float(self._sampling["temperature"][follower.slot]) or 1
+            confidence = _probability(logits, token, temperature)
             follower.guesses.append(Guess(token, confidence))
             follower.write_draft([guess.token for guess in follower.guesses])
             guessed.append(follower)
@@ -141,11 +152,11 @@ class DraftRunner:
         start = end - 1 if follower.guesses else follower.computed
         return follower.next_chunk(end - start, 1, is_prompt=False)._replace(start=start)
 
-    def _execute(self, plan: StepPlan) -> Any:
+    def _execute(self, plan: StepPlan, sampling: SamplePlan) -> StepResult:
         started = time.perf_counter()
-        logits = self.runner.execute(plan)
+        result = self.runner.step(plan, sampling)
         self._pacer.observe(plan.chunks, time.perf_counter() - started)
-        return logits
+        return result
 
 
 def _continued_states(chunk: Chunk, states: ChunkStates) -> ChunkStates:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from llm.media import TEXT_ALONE, MediaInputs
 from llm.step import Chunk, ChunkStates
 
 # Up to about here a matmul's time goes to reading the weights, so padding costs nothing.
@@ -34,6 +35,7 @@ class ForwardBatch(NamedTuple):
     states: Sequence[ChunkStates] = ()  # As in a step plan.
     first_logit: int = 0  # Where its logits lie among its step's.
     bypasses: bool = False
+    media: MediaInputs = TEXT_ALONE
 
 
 class BucketSizes(list[int]):

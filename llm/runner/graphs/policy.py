@@ -54,7 +54,8 @@ class RaggedPolicy:
         tokens = self._tokens.pad(sum(chunk.length for chunk in plan.chunks))
         contexts = [pages_for(c.start, self._page_tokens) for c in plan.chunks if c.is_prompt]
         bypasses = bool(contexts) and tokens + sum(contexts) * self._page_tokens > self._limit
-        return [ForwardBatch(plan.chunks, Bucket(tokens), states=plan.states, bypasses=bypasses)]
+        bucket = Bucket(tokens)
+        return [ForwardBatch(plan.chunks, bucket, plan.states, bypasses=bypasses, media=plan.media)]
 
     def buckets(self) -> list[Bucket]:
         return list(map(Bucket, self._tokens))

@@ -1,19 +1,17 @@
-"""The C kernel for logprobs, against the op's definition."""
-
-from types import SimpleNamespace
+"""The C kernel for logprobs, against NumPy."""
 
 import numpy as np
 import pytest
 
 from llm.backends.cpu import sampler
+from llm.backends.cpu.sampler import RowToScore
 from llm.backends.cpu.thread_pool import ThreadPool
 from llm.frontend.events import Token
-from llm.runner.sampling.logprobs import FLOOR, ScoreRequest, score_rows, to_logprobs
+from llm.step import LOWEST_LOGPROB
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.kernels import BUILDS, kernels_for
 
 VOCAB = 3 * 16384 + 5  # The last part is a partial vector, and shorter than the top k.
-VOCABULARY = SimpleNamespace(token_bytes=lambda token: b"")
 
 
 def random_row(seed, size=VOCAB):
@@ -48,34 +46,39 @@ def in_c(build, requests, threads=2):
     return sampler.score_rows(library, ThreadPool(library, threads), requests)
 
 
-def candidates(request, scores):
-    logprobs = to_logprobs(request, scores, VOCABULARY)
-    return [logprobs.chosen, *logprobs.likeliest]
+@np.errstate(invalid="ignore")
+def in_numpy(logits, token, count):
+    """The token's rank, the likeliest tokens, and the logprobs of them all."""
+    largest, likeliest = logits.max(), []
+    if count:
+        contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        likeliest = contenders[np.argsort(-logits[contenders], kind="stable")][:count].tolist()
+    log_total = np.log(np.exp(logits - largest).sum())
+    logprobs = logits[[token, *likeliest]].astype(np.float64) - largest - log_total
+    rank = 1 + np.count_nonzero(logits > logits[token])
+    return rank, likeliest, np.fmax(logprobs, LOWEST_LOGPROB).tolist()
 
 
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("name", ROWS)
-def test_the_kernel_matches_the_definition(build, name):
+def test_the_kernel_matches_numpy(build, name):
     row = ROWS[name]
     tokens = (0, 7, len(row) - 1)
-    requests = [ScoreRequest(row, token, count) for token in tokens for count in (0, 1, 4, 20)]
-    with np.errstate(invalid="ignore"):
-        definition = score_rows(requests)
-    for request, found, expected in zip(requests, in_c(build, requests), definition, strict=True):
-        assert (found.rank, found.likeliest) == (expected.rank, expected.likeliest)
-        assert [each.logprob for each in candidates(request, found)] == pytest.approx(
-            [each.logprob for each in candidates(request, expected)], abs=2e-6
-        )
+    requests = [RowToScore(row, token, count) for token in tokens for count in (0, 1, 4, 20)]
+    for request, found in zip(requests, in_c(build, requests), strict=True):
+        rank, likeliest, logprobs = in_numpy(*request)
+        assert (found.rank, found.likeliest) == (rank, likeliest)
+        assert [found.logprob, *found.likeliest_logprobs] == pytest.approx(logprobs, abs=2e-6)
 
 
 @pytest.mark.parametrize("name", ["below the floor", "all -inf", "+inf", "some NaNs"])
 def test_logprobs_are_never_below_the_floor_nor_nan(name):
-    request = ScoreRequest(ROWS[name], 9, 0)
-    assert candidates(request, in_c(BUILDS[0], [request])[0])[0].logprob == FLOOR
+    request = RowToScore(ROWS[name], 9, 0)
+    assert in_c(BUILDS[0], [request])[0].logprob == LOWEST_LOGPROB
 
 
 def test_results_depend_on_neither_the_batch_nor_the_threads():
-    requests = [ScoreRequest(random_row(seed), seed, 3 * seed) for seed in range(7)]
+    requests = [RowToScore(random_row(seed), seed, 3 * seed) for seed in range(7)]
     alone = [in_c(BUILDS[0], [request], threads=1)[0] for request in requests]
     for threads in (2, 5, 96):
         assert in_c(BUILDS[0], requests, threads) == alone

@@ -5,10 +5,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from llm.backends.tensors.sampling import draw_tokens
 from llm.check.stepper import Stepper
 from llm.engine.context import random_draw
-from llm.step import NO_TOKEN, SampleRequest
+from llm.step import NO_TOKEN, SamplePlan, SampleRequest
 from tests.support.kernels import BUILDS
 from tests.support.logits import open_runner
 from tests.support.models import make_small
@@ -35,17 +34,16 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module", params=[*BUILDS, torch.float32], ids=str)
 def sample(request, model):
     runner = open_runner(model, request.param, length=32)
-    backend, slots, stepper = runner.backend, runner.slots, Stepper(runner)
+    slots, stepper = runner.slots, Stepper(runner)
     stepper.begin(0, np.zeros(1, np.int32))
-    logits = stepper.execute(stepper.chunk(0, 1))
+    stepper.execute(stepper.chunk(0, 1))
 
     def sample(values, filters, draw, allowed=None):
-        backend.view(logits, 0)[:] = values
         slots.sampling[0] = (*filters, draw, False)
         if allowed:
             mask = sum(1 << token for token in allowed)
             slots.set_mask(0, mask.to_bytes(slots.masks.shape[1], "little"))
-        [token] = backend.sample(logits, [SampleRequest(0, 0)])
+        [token] = runner.step(None, SamplePlan([SampleRequest(0, 0)], edited=[values])).tokens
         return token
 
     return sample
@@ -100,9 +98,7 @@ def test_logits_that_are_not_finite_give_no_token(sample, bad, at):
 
 
 def test_draws_are_uniform_and_depend_on_all_three_inputs():
-    logits = torch.tensor([0.1, 0.2, 0.7]).log().expand(3000, -1)
-    settings = torch.tensor([(1, 1, 0, 3, random_draw(-5, 0, at)) for at in range(3000)])
-    tokens = draw_tokens(logits, None, settings, "random")
+    tokens = np.searchsorted([0.1, 0.3], [random_draw(-5, 0, at) for at in range(3000)])
     np.testing.assert_allclose(np.bincount(tokens) / 3000, [0.1, 0.2, 0.7], atol=0.025)
     assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4
 
@@ -110,15 +106,16 @@ def test_draws_are_uniform_and_depend_on_all_three_inputs():
 @pytest.mark.parametrize("build", [BUILDS[0], torch.float32], ids=str)
 def test_rows_with_different_settings_sample_together_as_they_do_alone(model, build):
     runner, rng = open_runner(model, build, length=64, slots=40), np.random.default_rng(0)
-    backend, slots, stepper = runner.backend, runner.slots, Stepper(runner)
+    slots, stepper = runner.slots, Stepper(runner)
     stepper.begin(0, np.zeros(40, np.int32))
-    logits = stepper.execute(stepper.chunk(0, 40, logits=40))
+    stepper.execute(stepper.chunk(0, 40, logits=40))
+    rows = 3 * rng.standard_normal((40, VOCAB), np.float32)
     for row in range(40):
-        backend.view(logits, row)[:] = 3 * rng.standard_normal(VOCAB)
         slots.sampling[row] = (*FILTERS[row % len(FILTERS)], rng.random(), row % 4 == 0)
         slots.masks[row] = rng.integers(0, 256, slots.masks.shape[1])
-    backend.view(logits, 7)[5] = np.nan
+    rows[7, 5] = np.nan
     picks = [SampleRequest(39 - row, row) for row in range(40)]
-    alone = [token for pick in picks for token in backend.sample(logits, [pick])]
-    assert list(backend.sample(logits, picks)) == alone
+    plans = [SamplePlan([pick], edited=[row]) for pick, row in zip(picks, rows, strict=True)]
+    alone = [token for plan in plans for token in runner.step(None, plan).tokens]
+    assert runner.step(None, SamplePlan(picks, edited=list(rows))).tokens == alone
     assert alone.count(NO_TOKEN) == 1

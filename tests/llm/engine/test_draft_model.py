@@ -129,11 +129,12 @@ def test_the_draft_models_own_state_survives_wrong_guesses_and_prefix_hits(name,
     harness = Drafting(clock, checkpoint(name), checkpoint(name)).without_ngrams()
     backend, seen = harness.draft.runner.backend, []
 
-    def sample(logits, requests, sample=backend.sample):
-        [chunk] = harness.plans[-1][1].chunks
-        text = harness.draft.runner.slots.tokens[0, : chunk.start + chunk.length]
-        seen.append((text.tolist(), logits[0].copy()))
-        return sample(logits, requests)
+    def sample(logits, plan, sample=backend.sample):
+        if plan.samples:
+            [chunk] = harness.plans[-1][1].chunks
+            text = harness.draft.runner.slots.tokens[0, : chunk.start + chunk.length]
+            seen.append((text.tolist(), logits[0].copy()))
+        return sample(logits, plan)
 
     backend.sample = sample
     prompt = JOBS[0].prompt.tolist()

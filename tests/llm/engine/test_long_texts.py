@@ -33,13 +33,13 @@ def test_at_32k_tokens_a_sliding_layer_holds_only_its_window(tmp_path):
     shape = {"num_attention_heads": 1, "head_dim": 32, "max_position_embeddings": length + 2}
     config = VARIANTS["gemma3"] | shape | {"sliding_window": window}
     with Harness(make_small(tmp_path, **config), slots=1) as harness:
-        sample = harness.backend.sample
+        accept = harness.contexts[0].accept
 
-        def note_and_sample(*arguments):
+        def note_and_accept(*arguments):
             held.append(harness.engine.stats().cache_bytes)
-            return sample(*arguments)
+            return accept(*arguments)
 
-        harness.backend.sample = note_and_sample
+        harness.contexts[0].accept = note_and_accept
         harness.run(job(random_prompt(length), 2))
     token_bytes = 2 * 32 * 2  # A key and a value, in bf16.
     assert held == [

@@ -1,5 +1,7 @@
 """A step that starts before the last one's tokens are read changes no answer."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -15,6 +17,11 @@ JOBS = [
     job(random_prompt(5, 3), 30, logit_bias={7: 99}, min_tokens=6, end_tokens=frozenset([7])),
 ]
 SETTINGS = {"backend": "torch", "dtype": "float32"}
+
+
+def run_ahead(harness):
+    runner = harness.engine.core.runner
+    runner.traits = replace(runner.traits, runs_ahead=True)
 
 
 @pytest.fixture
@@ -43,7 +50,7 @@ def test_as_requests_join_end_early_and_are_preempted(tiny, steps_ahead, pages):
     assert not steps_ahead
     size = {"kv_cache_memory_bytes": pages * harness.backend.cache_layout.page_bytes}
     with Harness(tiny, **SETTINGS, **size, max_model_len=4 * PAGE_TOKENS) as harness:
-        harness.backend.runs_ahead = True
+        run_ahead(harness)
         assert_close(harness.run(*JOBS), expected, 1e-4)
         stats = harness.engine.stats()
     assert len(steps_ahead) > 20
@@ -55,7 +62,8 @@ def test_a_slot_that_is_reused_or_paused_takes_nothing_from_the_step_ahead(tiny,
         [expected] = harness.run(JOBS[0])
     harness, events = Harness(tiny, **SETTINGS), []
     core, context = harness.engine.core, harness.contexts[0]
-    harness.backend.runs_ahead, prepare = True, context._prepare_draw
+    run_ahead(harness)
+    prepare = context._prepare_draw
     core.begin(context, JOBS[2], events.extend)
     core.step()
     core.end(0)

@@ -21,7 +21,7 @@ OPERATORS = set(
     bitwise_or bmm cat clamp clone copy_ cos cumsum div eq exp fill_ floor_divide gather ge gelu
     gt index_copy_ index_select log1p lt masked_fill maximum mean mm mul nan_to_num ne new_full
     new_ones new_zeros pow relu remainder rsqrt scatter scatter_reduce sigmoid silu sin sort sub
-    sum tanh topk where zero_ zeros_like
+    index_put_ log scatter_ scatter_add sum tanh topk where zero_ zeros_like
     """.split()  # noqa: SIM905
 )
 

@@ -1,11 +1,11 @@
 import numpy as np
 
-from llm.runner.sampling.penalties import Penalties
+from llm.runner.sampling.penalties import Penalties, penalty_settings
 from tests.support.engine import job
 
 
 def penalized(generated, **fields):
-    penalties = Penalties(job([0, 1], **fields), vocab_size=5)
+    penalties = Penalties(penalty_settings(job([0, 1], **fields)), vocab_size=5)
     for token in generated:
         penalties.observe(token)
     logits = np.array([4, -4, 4, 4, 4], np.float32)
