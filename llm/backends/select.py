@@ -15,7 +15,9 @@ from llm.backends.tensors.backend import kv_bytes
 from llm.backends.tensors.weights import matrix_bytes
 from llm.cache.specs import KvState
 from llm.errors import LoadError, UnsupportedError
+from llm.layers.decoder import Decoder
 from llm.layers.network import Network
+from llm.layers.sharding import shard_decoder
 from llm.models.config import ModelConfig
 from llm.models.registry import describe_network
 from llm.ops.table import OpTable
@@ -39,6 +41,7 @@ class Storage(NamedTuple):
     kv_bytes: Callable[[KvState], int]
     activation_bytes: int
     has_codes: bool  # It quantizes, and keeps quantized files as they are.
+    sharing_ranks: int  # How many ranks keep theirs in the same memory.
 
 
 class Selection(NamedTuple):
@@ -65,7 +68,7 @@ def select_backend(
         raise LoadError(f"the {name} back end can only generate; leave --backend out")
     _refuse_settings(name, settings, device, config)
     if rank and rank.count > 1:
-        raise LoadError("this model cannot be shared among ranks")
+        decoder = shard_decoder(_refuse_unshardable(decoder, config, missing), rank)
     threads, dtype = settings.threads or default_threads(), DTYPES[settings.dtype]
     torch.set_num_threads(threads)
     # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
@@ -99,6 +102,7 @@ def select_backend(
             kv_bytes=partial(packed_kv_bytes, library, kv_bits),
             activation_bytes=torch.float32.itemsize,
             has_codes=True,
+            sharing_ranks=decoder.rank.count,
         )
         return Selection(decoder, build_on_cpu, storage, runs_towers=True)
     dtype = dtype or torch.bfloat16
@@ -119,6 +123,7 @@ def select_backend(
         kv_bytes=partial(kv_bytes, dtype),
         activation_bytes=dtype.itemsize,
         has_codes=name == "cuda",
+        sharing_ranks=1 if device.is_accelerator else decoder.rank.count,
     )
     build_tensors = partial(kind, decoder=decoder, **arguments)
     return Selection(decoder, build_tensors, storage, runs_towers=name == "torch")
@@ -141,6 +146,18 @@ def _describe_unless_fallback(
                 "--backend transformers may run this model"
             ) from missing
         return None, str(missing)
+
+
+def _refuse_unshardable(
+    network: Network | None, config: ModelConfig, missing: str | None
+) -> Decoder:
+    if isinstance(network, Decoder):
+        return network
+    start = "tensor-parallel-size must be 1"
+    if config.pooling:
+        raise LoadError(f"{start} for a model that is served to {config.pooling.task}")
+    reason = f", which runs this model since hotslot's own kernels do not support {missing}"
+    raise LoadError(f"{start} on the transformers back end{reason if missing else ''}")
 
 
 def _refuse_unfit_fallback(config: ModelConfig, missing: str | None) -> None:

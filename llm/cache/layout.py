@@ -7,6 +7,7 @@ as many pages as it needs. Since all pages are equal, any group can use any free
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,6 +89,12 @@ class CacheLayout:
         }
         self.tables = sum(group.entry_pages for group in self.groups if not group.is_recurrent)
         self.state_pages = sum(group.entry_pages for group in self.groups if group.is_recurrent)
+
+    def together(self, ranks: int) -> "CacheLayout":
+        """For counting the memory of ranks that share it: a page is then one page of each."""
+        counted = copy(self)
+        counted.page_bytes *= ranks
+        return counted
 
     def sequence_pages(self, tokens: int, step_tokens: int) -> int:
         """The most pages that one sequence of this length holds at once."""

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from llm.ops.activation import SIGMOID, gate
 from llm.ops.attention import AttentionSpec, attention
+from llm.ops.collective import rms_norm_across_ranks
 from llm.ops.linear import linear
-from llm.ops.norm import Norm, rms_norm
+from llm.ops.norm import Norm
 from llm.ops.rows import split
 from llm.ops.table import ForwardContext
 from llm.weights.specs import Matrix
@@ -34,9 +35,9 @@ class Attention:
         parts = split(context, linear(context, x, self.input), *map(self._width, self.projections))
         given = dict(zip(self.projections, parts, strict=True))
         if self.query_norm:
-            given["queries"] = rms_norm(context, given["queries"], self.query_norm)
+            given["queries"] = rms_norm_across_ranks(context, given["queries"], self.query_norm)
         if self.key_norm:
-            given["keys"] = rms_norm(context, given["keys"], self.key_norm)
+            given["keys"] = rms_norm_across_ranks(context, given["keys"], self.key_norm)
         keys = given.get("keys")
         x = attention(context, self.spec, given["queries"], keys, given.get("values", keys))
         if "gates" in given:

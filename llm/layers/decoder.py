@@ -9,11 +9,12 @@ from torch import Tensor
 
 from llm.layers.block import Layer, declared
 from llm.layers.network import Network, run_layer, states_of
+from llm.ops.collective import embed_across_ranks, gather_logits
 from llm.ops.images import place_images
 from llm.ops.linear import logits
 from llm.ops.norm import Norm, rms_norm
 from llm.ops.rope import rotation
-from llm.ops.rows import embed, logit_rows
+from llm.ops.rows import logit_rows
 from llm.ops.table import ForwardContext
 from llm.weights.reader import DeclaredWeights
 from llm.weights.specs import Matrix, Vector
@@ -45,13 +46,14 @@ class Decoder(Network):
     ) -> Tensor:
         """A back end may wrap `run_layer`, to compile or launch a layer at a time."""
         context.rotations = {rope: rotation(context, rope) for rope in self.ropes}
-        hidden = embed(context, self.embedding, self.embedding_scale)
+        hidden = embed_across_ranks(context, self.embedding, self.embedding_scale)
         for index, layer in enumerate(self.executed_layers):
             if index < self.image_parts:
                 hidden = place_images(context, hidden, index)
             hidden = run_layer(context, layer, hidden)
         x = rms_norm(context, hidden, self.final_norm)
-        return logits(context, x, self.head, self.logit_scale, self.logit_soft_cap)
+        own = logits(context, x, self.head, self.logit_scale, self.logit_soft_cap)
+        return gather_logits(context, own, self.head.shard) if self.head.shard else own
 
     @cached_property
     def executed_layers(self) -> tuple[Layer, ...]:
@@ -68,7 +70,7 @@ class Decoder(Network):
 
     @property
     def output_width(self) -> int:
-        return self.head.outputs
+        return self.head.whole.outputs
 
     @property
     def weights(self) -> DeclaredWeights:

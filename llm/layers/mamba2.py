@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from llm.ops.activation import SILU, gate
+from llm.ops.collective import rms_norm_across_ranks
 from llm.ops.conv import ConvSpec, causal_conv
 from llm.ops.linear import linear
-from llm.ops.norm import Norm, rms_norm
+from llm.ops.norm import Norm
 from llm.ops.rows import split
 from llm.ops.scan import ScanSpec, mamba2_scan
 from llm.ops.table import ForwardContext
@@ -35,5 +36,5 @@ class Mamba2:
         x = causal_conv(context, x, self.conv)
         values, keys, queries = split(context, x, value_width, key_width, key_width)
         x = mamba2_scan(context, scan, queries, keys, values, steps, self.skip)
-        x = rms_norm(context, gate(context, x, gates, SILU), self.norm)
+        x = rms_norm_across_ranks(context, gate(context, x, gates, SILU), self.norm)
         return linear(context, x, self.output, onto, scale)

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from llm.ops.encoder_attention import EncoderAttentionSpec
 from llm.ops.positions import PositionSpec
 from llm.ops.rope import Rope
 from llm.ops.table import ForwardContext, Op, OpTrace
+from llm.rank import Rank
 from llm.weights.reader import DeclaredWeights
 from llm.weights.specs import Matrix
 
@@ -32,6 +33,7 @@ class Network(ABC):
     layers: tuple[Layer, ...]
     # Regular expressions for the tensors that are left unread on purpose: towers and MTP heads.
     skipped: tuple[str, ...] = ()
+    rank: Rank = field(default_factory=Rank)  # Whose part of the model this is.
 
     @abstractmethod
     def forward(self, context: ForwardContext) -> Tensor:

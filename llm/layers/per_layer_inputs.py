@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from llm.ops.activation import Activation, gate
+from llm.ops.collective import embed_across_ranks
 from llm.ops.linear import linear
 from llm.ops.norm import Norm, rms_norm
-from llm.ops.rows import columns, embed
+from llm.ops.rows import columns
 from llm.ops.table import ForwardContext
 from llm.weights.specs import Matrix
 
@@ -24,7 +25,7 @@ class PerLayerEmbedding:
 
     def update(self, context: ForwardContext, hidden: Tensor) -> Tensor:
         projected = linear(context, hidden, self.projection, scale=self.projection_scale)
-        looked_up = embed(context, self.table, self.table_scale)
+        looked_up = embed_across_ranks(context, self.table, self.table_scale)
         context.per_layer_inputs = rms_norm(context, projected, self.norm, onto=looked_up)
         return hidden
 

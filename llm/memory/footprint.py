@@ -3,7 +3,8 @@
 Where it is in doubt it errs low, since an estimate can refuse a load.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 
@@ -28,6 +29,8 @@ _SCALE_BITS = 0.25  # About what a quantized checkpoint's scales add to each wei
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
+    """Of one rank, or of all that share the device's memory."""
+
     weights: dict[str, int]  # For each `quantization` that the back end has.
     layout: CacheLayout
     has_true_layout: bool = True  # The fallback's is a guess until the model has run.
@@ -35,11 +38,21 @@ class Footprint:
     vocab_size: int
     host_bytes: int  # What a load onto a card takes on the host meanwhile.
     is_mapped: bool = False  # The weights are used in their files, without a copy.
+    ranks: int = 1  # How many it counts.
+
+    def together(self, ranks: int) -> "Footprint":
+        """That of so many ranks on one machine."""
+        return replace(
+            self,
+            weights={name: ranks * nbytes for name, nbytes in self.weights.items()},
+            layout=self.layout.together(ranks),
+            ranks=ranks,
+        )
 
     def buffers(self, slots: int, step_tokens: int) -> int:
         """The logits and one step. Graphs are left out, since a model can run without them."""
         logits = (slots + SPARE_LOGITS) * self.vocab_size * _FLOAT32_BYTES
-        return logits + step_tokens * self.token_bytes
+        return self.ranks * (logits + step_tokens * self.token_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +87,7 @@ class Estimate:
 def footprint_of(
     settings: EngineSettings, selection: Selection, config: ModelConfig, checkpoint: Checkpoint
 ) -> Footprint:
+    """Each rank has a card to itself, but all ranks on CPUs share the machine's memory."""
     decoder, storage = selection.decoder, selection.storage
     if not (decoder and storage):
         return _fallback_footprint(settings, config, checkpoint)
@@ -82,7 +96,8 @@ def footprint_of(
     largest = max(each.inputs * each.outputs for each in weights.matrices)
     stored = checkpoint.stored_bytes() if config.is_quantized and storage.has_codes else None
     coded = checkpoint.coded_gguf_bytes() if storage.has_codes else None
-    return Footprint(
+    coded = coded and int(coded * _share(weights))
+    own = Footprint(
         weights={
             name: coded or _weight_bytes(weights, storage, bits, stored)
             for name, bits in choices.items()
@@ -90,8 +105,9 @@ def footprint_of(
         layout=CacheLayout(decoder.states, storage.kv_bytes),
         token_bytes=_widest(weights) * storage.activation_bytes,
         vocab_size=decoder.output_width,
-        host_bytes=min(largest, WEIGHTS_AT_ONCE) * _FLOAT32_BYTES,
+        host_bytes=min(largest, WEIGHTS_AT_ONCE) * _FLOAT32_BYTES * decoder.rank.count,
     )
+    return own.together(storage.sharing_ranks)
 
 
 def tower_bytes(weights: DeclaredWeights, selection: Selection) -> int:
@@ -108,7 +124,7 @@ def _widest(weights: DeclaredWeights) -> int:
 
 def _weight_bytes(weights: DeclaredWeights, storage: Storage, bits: int, stored: int | None) -> int:
     """`stored` is the size of a quantized checkpoint's files."""
-    matrices = [x for x in weights.matrices if not (weights.is_tied and x is weights.head)]
+    matrices = _distinct(weights)
 
     def dense(some: list[Matrix]) -> int:
         return sum(x.count * storage.matrix_bytes(x, bits_of(x.role, bits)) for x in some)
@@ -118,11 +134,26 @@ def _weight_bytes(weights: DeclaredWeights, storage: Storage, bits: int, stored:
         return vectors + dense(matrices)
     # The files may also hold towers that are never read. So their size only tells how wide the
     # codes are, and the specs tell how many there are.
-    codes = sum(x.count * x.inputs * x.outputs for x in matrices if x.role == "plain")
+    coded = [each for each in matrices if each.role == "plain"]
     others = [each for each in matrices if each.role != "plain"]
-    stored_for_codes = stored - sum(2 * x.count * x.inputs * x.outputs for x in others)
-    width = next((each for each in _CODE_BITS if codes * each / 8 <= stored_for_codes), 8)
-    return min(stored, vectors + dense(others) + int(codes * (min(width, bits) + _SCALE_BITS) / 8))
+    stored_for_codes = stored - 2 * _count(each.whole for each in others)
+    all_codes = _count(each.whole for each in coded)
+    width = next((each for each in _CODE_BITS if all_codes * each / 8 <= stored_for_codes), 8)
+    own_codes = int(_count(coded) * (min(width, bits) + _SCALE_BITS) / 8)
+    return min(stored, vectors + dense(others) + own_codes)
+
+
+def _distinct(weights: DeclaredWeights) -> list[Matrix]:
+    return [x for x in weights.matrices if not (weights.is_tied and x is weights.head)]
+
+
+def _count(matrices: Iterable[Matrix]) -> int:
+    return sum(each.count * each.inputs * each.outputs for each in matrices)
+
+
+def _share(weights: DeclaredWeights) -> float:
+    """The rank's part of the model's weights."""
+    return _count(_distinct(weights)) / _count(each.whole for each in _distinct(weights))
 
 
 def _fallback_footprint(

@@ -56,10 +56,11 @@ def refuse_oversized_gguf(
         return
     backend = device.kind if settings.backend == "auto" else settings.backend
     has_codes = backend in ("cpu", "cuda")
+    cards = settings.tensor_parallel_size if device.is_accelerator else 1
 
     def loaded(name: str) -> int:
         size, bits, asked = (
-            sizes[name].nbytes,
+            sizes[name].nbytes // cards,
             stated_bits(name),
             WEIGHT_BITS[settings.quantization],
         )

@@ -52,33 +52,38 @@ class Reservation:
     def plan(
         self, layout: CacheLayout, graphs_hold_memory: bool, draft_layout: CacheLayout | None
     ) -> Capacity:
-        """Call it once the weights have loaded, so that free memory shows them."""
+        """Call it once the weights have loaded, so that free memory shows them.
+
+        The layouts and the result are one rank's.
+        """
+        ranks, draft = self._estimate.model.ranks, self._estimate.draft
         account, device = self.account, self.account.device
-        return plan_capacity(
+        capacity = plan_capacity(
             self._settings,
-            layout,
+            layout.together(ranks),
             slots=self._estimate.slots,
             context=self._estimate.context,
             free_bytes=self._ledger.room(device, account).in_all - account.mapped_bytes,
             cache_share=device.cache_share,
             allowance=account.allowance,
             graphs_hold_memory=graphs_hold_memory,
-            draft_layout=draft_layout,
+            draft_layout=draft_layout.together(draft.ranks) if draft and draft_layout else None,
         )
+        return replace(capacity, graph_bytes=capacity.graph_bytes / ranks)
 
     def note_loaded(
         self, pool: PagePool, layout: CacheLayout, capacity: Capacity, more_buffers: int
     ) -> None:
         """`more_buffers` is what never shrinks: the graphs, and any draft model's cache."""
-        settings = self._settings
+        settings, ranks = self._settings, self._estimate.model.ranks
         context = layout.sequence_pages(capacity.max_model_len, settings.max_num_batched_tokens)
         cache = LiveCache(
             pool=pool,
-            page_bytes=layout.page_bytes,
+            page_bytes=ranks * layout.page_bytes,
             least_pages=capacity.pages if settings.kv_cache_memory_bytes else context,
             most_pages=capacity.pages,
         )
-        self.account.note_loaded(cache, more_buffers)
+        self.account.note_loaded(cache, ranks * more_buffers)
 
 
 def _fetch_tower_if_it_fits(

@@ -35,6 +35,8 @@ class RouterSpec:
     epsilon: float = 0.0
     scale: float = 1.0
     expert_scales: Vector | None = None
+    # The experts of this rank. They are then numbered from 0, and any other is `len(held)`.
+    held: range | None = None
 
 
 class Routing(NamedTuple):
@@ -69,6 +71,9 @@ def route(context: TensorContext, router_logits: Tensor, spec: RouterSpec) -> Ro
         weights = weights / (weights.sum(-1, keepdim=True) + spec.epsilon)
     if spec.expert_scales:
         weights = weights * spec.expert_scales.data.expand_as(scores).gather(1, chosen)
+    if held := spec.held:
+        is_held = (chosen >= held.start) & (chosen < held.stop)
+        chosen, weights = torch.where(is_held, chosen - held.start, len(held)), weights * is_held
     return Routing(chosen, scaled(weights, spec.scale))
 
 
@@ -81,9 +86,9 @@ def experts(
     onto: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """Sums each token's chosen experts, with the router's weights."""
+    """Sums each token's chosen experts, with the router's weights. Another rank's add nothing."""
     total = x.new_zeros(len(x), spec.down.outputs, dtype=torch.float32)
-    for expert in sorted(set(routing.experts.flatten().tolist())):
+    for expert in sorted(set(routing.experts.flatten().tolist()) - {spec.up.count}):
         tokens, ranks = torch.where(routing.experts == expert)
         weights = routing.weights[tokens, ranks, None]
         inputs = (x[tokens] * weights).to(x.dtype) if spec.weighs_inputs else x[tokens]

@@ -1,6 +1,7 @@
 """RMS and layer normalization."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
@@ -8,7 +9,15 @@ from torch.nn import functional
 from llm.ops.context import TensorContext
 from llm.ops.rows import added
 from llm.ops.table import op
+from llm.rank import Rank
 from llm.weights.specs import Vector
+
+
+class Spread(NamedTuple):
+    """The columns of so many neighbouring ranks are normalized together."""
+
+    rank: Rank
+    ranks: int
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,7 @@ class Norm:
     weight: Vector  # As wide as the input.
     epsilon: float
     group: int | None = None  # Each run of this many columns is normalized alone.
+    spread: Spread | None = None  # Only for `rms_norm_across_ranks`.
 
 
 @dataclass(frozen=True)

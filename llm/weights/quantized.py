@@ -5,8 +5,9 @@ bytes need no decoding, and a back end moves them to where its kernels want them
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
@@ -133,23 +134,43 @@ class BlockFormat:
         return math.prod(others, start=first).repeat_interleave(self.block_size // count, -1)
 
 
+class Deferred(NamedTuple):
+    """Bytes that must be copied out of their file, so only the part that is asked for is."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice, slice], Tensor]  # Takes some of the first axis, and some of the inputs.
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """A matrix, or a stack of them. Its blocks always run along the inputs."""
 
     format: BlockFormat
-    blocks: Tensor  # uint8 [..., output, block, byte]. Each output's bytes lie together.
+    stored: Tensor | Deferred  # See `blocks`.
     # If the inputs were reordered before quantizing: for each stored column, the input it meets.
     input_order: Tensor | None = None
 
+    @cached_property
+    def blocks(self) -> Tensor:
+        """uint8 [..., output, block, byte]. Each output's bytes lie together."""
+        return self._read(slice(None), slice(None))
+
     @property
     def shape(self) -> tuple[int, ...]:
-        *outer, blocks, _ = self.blocks.shape
+        *outer, blocks, _ = self.stored.shape
         return (*outer, blocks * self.format.block_size)
 
     def __getitem__(self, index: int | slice | Tensor) -> "Quantized":
         """One matrix of a stack, or some outputs of a matrix."""
-        return replace(self, blocks=self.blocks[index])
+        if isinstance(index, slice):
+            return replace(self, stored=self._read(index, slice(None)))
+        first, end = _bounds(torch.as_tensor(index))
+        return replace(self, stored=self._read(slice(first, end), slice(None))[index - first])
+
+    def blocks_at(self, indices: Tensor) -> Tensor:
+        """Some blocks of every output."""
+        first, end = _bounds(indices)
+        return self._read(slice(None), slice(first, end)).index_select(-2, indices - first)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         rows, inputs = self.blocks.flatten(0, -3), self.shape[-1]
@@ -158,6 +179,16 @@ class Quantized:
         for some, target in zip(torch.split(rows, step), torch.split(result, step), strict=True):
             target[:, columns] = self.format.dequantize(some).flatten(1).to(dtype)
         return result.view(self.shape)
+
+    def _read(self, outer: slice, blocks: slice) -> Tensor:
+        if isinstance(self.stored, Tensor):
+            return self.stored[outer, ..., blocks, :]
+        count, block_count = self.stored.shape[0], self.stored.shape[-2]
+        return self.stored.read(slice(*outer.indices(count)), slice(*blocks.indices(block_count)))
+
+
+def _bounds(indices: Tensor) -> tuple[int, int]:
+    return int(indices.min()), int(indices.max()) + 1
 
 
 Weight = Tensor | Quantized
@@ -173,7 +204,8 @@ def format_of(weight: Weight) -> BlockFormat | None:
 
 
 class Codes(NamedTuple):
-    data: Tensor  # uint8 [..., output, byte], back to back with the lowest bits first.
+    # uint8 [..., output, byte], back to back with the lowest bits first.
+    data: Tensor | Deferred
     bits: int
     kind: Kind = "unsigned"
     zero: int = 0
@@ -198,21 +230,33 @@ def assemble(
     has_floats = codes.kind in _FLOAT_CODES
     whole = math.gcd(inputs, *(each.span for each in scales if has_floats))
     size = next(each for each in BLOCK_SIZES if whole % each == 0)
-    pieces, fields = [codes.data.reshape(*outer, inputs // size, -1)], {}
+    code_bytes = block_bytes = size * codes.bits // 8
+    fields = {}
     for key, (values, span) in factors.items():
-        step, start = math.gcd(span, size), sum(each.shape[-1] for each in pieces)
-        bits = 8 * values.element_size()
-        fields[key] = Field((back_to_back(start, size // step, bits),), _KINDS[values.dtype])
-        words = values.view(_WORDS[bits]).index_select(-1, torch.arange(0, inputs, step) // span)
-        words = words.expand(*outer, -1).contiguous()
-        pieces.append(words.view(torch.uint8).reshape(*outer, inputs // size, -1))
-    blocks = torch.cat(pieces, dim=-1)
+        count, bits = size // math.gcd(span, size), 8 * values.element_size()
+        fields[key] = Field((back_to_back(block_bytes, count, bits),), _KINDS[values.dtype])
+        block_bytes += count * values.element_size()
+
+    def read(some: slice, blocks: slice) -> Tensor:
+        own_bytes = slice(blocks.start * code_bytes, blocks.stop * code_bytes)
+        data = codes.data
+        data = (
+            data[some, ..., own_bytes] if isinstance(data, Tensor) else data.read(some, own_bytes)
+        )
+        pieces = [data]
+        for values, span in factors.values():
+            inputs = torch.arange(blocks.start * size, blocks.stop * size, math.gcd(span, size))
+            words = values.view(_WORDS[8 * values.element_size()]).expand(*outer, -1)[some]
+            pieces.append(words.index_select(-1, inputs // span).contiguous().view(torch.uint8))
+        shape = (*data.shape[:-1], blocks.stop - blocks.start, -1)
+        return torch.cat([each.reshape(shape) for each in pieces], dim=-1)
+
     block_format = BlockFormat(
         name=name,
-        block_bytes=blocks.shape[-1],
+        block_bytes=block_bytes,
         codes=Field((back_to_back(0, size, codes.bits),), codes.kind, codes.zero, codes.levels),
         scales=tuple(fields[id(each)] for each in scales),
         offsets=tuple(fields[id(each)] for each in offsets),
         offset_sign=offset_sign,
     )
-    return Quantized(block_format, blocks)
+    return Quantized(block_format, Deferred((*outer, inputs // size, block_bytes), read))

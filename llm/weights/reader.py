@@ -1,8 +1,10 @@
 """Reads the weights that a model declares into the form that a back end keeps them in."""
 
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +13,10 @@ from torch import Tensor
 from llm.errors import LoadError
 from llm.progress import with_progress
 from llm.weights.quantized import Quantized, Weight, dense
-from llm.weights.specs import OUTPUT_MATRIX, Matrix, Part, StoredPart, Vector
+from llm.weights.sharding import in_stored_order, narrowed_parts, pick_columns, pick_rows
+from llm.weights.specs import OUTPUT_MATRIX, Matrix, Part, Shard, StoredPart, Vector
+
+log = logging.getLogger(__name__)
 
 # Where a checkpoint may keep its text model, and the output matrix that goes with it.
 _ROOTS = {
@@ -72,7 +77,7 @@ def read_weights(weights: DeclaredWeights, checkpoint: Tensors, store: WeightSto
 def read_stored_parts(
     weights: DeclaredWeights, checkpoint: Tensors, matrix: Matrix
 ) -> list[StoredPart]:
-    """Reads one matrix that is no stack again, in the form that its file has."""
+    """Reads one matrix that is no stack again, in the form that its file has, and whole."""
     return _Reader(weights, checkpoint.tensor_names() or ()).stored_parts(checkpoint, matrix)
 
 
@@ -97,6 +102,7 @@ class _Reader:
         self._root = next(roots, "model.")
         has_head = weights.head and self._full_name(weights.head.layouts[0][0].name) in names
         self._shares_embedding = weights.is_tied and not has_head
+        self._dequantized = 0  # Matrices whose blocks could not be cut for a rank.
         self._matrices = [
             matrix
             for matrix in weights.matrices
@@ -114,17 +120,24 @@ class _Reader:
             matrix.data = store.matrix(matrix, self._stack(checkpoint, matrix))
         if shares and weights.head:
             weights.head.data = weights.embedding.data
+        if self._dequantized:
+            log.warning(
+                "%d matrices are dequantized, since this rank's inputs lie scattered in their "
+                "blocks, or fill no whole one",
+                self._dequantized,
+            )
 
     def stored_parts(self, checkpoint: Tensors, matrix: Matrix) -> list[StoredPart]:
         is_shared = matrix is self._weights.head and self._shares_embedding
-        return next(self._stack(checkpoint, self._weights.embedding if is_shared else matrix))
+        stored = self._weights.embedding if is_shared else matrix
+        return next(self._stack(checkpoint, stored.whole))
 
     def refuse_mismatch(self) -> None:
         required = [self._full_name(each.name) for each in self._weights.vectors if each.name]
         optional = []
         for matrix in self._matrices:
             for part in self._layout(matrix):
-                for index in range(matrix.count):
+                for index in range(matrix.whole.count):
                     required.append(self._full_name(part.name, index))
                     optional += [self._full_name(part.bias, index)] if part.bias else []
         # A model may have no biases of some kind, but not in only some of its layers or experts.
@@ -162,23 +175,33 @@ class _Reader:
         return (vector.transform(values) if vector.transform else values).flatten()
 
     def _stack(self, checkpoint: Tensors, matrix: Matrix) -> Iterator[list[StoredPart]]:
-        parts = (self._part(checkpoint, part, matrix.count) for part in self._layout(matrix))
+        shard, layout = matrix.shard, self._layout(matrix)
+        if shard and shard.ordered_by:
+            [ordering] = self._layout(shard.ordered_by)
+            shard = in_stored_order(shard, self._stored(checkpoint, ordering, 0).weight)
+        members = (shard and shard.members) or range(matrix.count)
+        parts = (
+            map(partial(self._cut, part, shard), self._part(checkpoint, part, members))
+            for part in narrowed_parts(layout, shard.rows if shard else None)
+        )
         return map(list, zip(*parts, strict=True))
 
-    def _part(self, checkpoint: Tensors, part: Part, count: int) -> Iterator[StoredPart]:
-        """For each matrix of a stack. A tensor that holds them all is read once."""
+    def _part(self, checkpoint: Tensors, part: Part, members: range) -> Iterator[StoredPart]:
+        """For each of these matrices of a stack. A tensor that holds them all is read once."""
         if "{}" in part.name:
-            stored: Iterator[StoredPart] = (
-                self._stored(checkpoint, part, index) for index in range(count)
-            )
-        else:
-            stored = _unstacked(self._stored(checkpoint, part, 0))
-        for weight, bias in stored:
-            if part.rows is not None:
-                # Picking rows straight from a transposed view is three times as slow.
-                weight = (weight.contiguous() if isinstance(weight, Tensor) else weight)[part.rows]
-                bias = None if bias is None else bias[part.rows]
-            yield StoredPart(weight, bias)
+            return (self._stored(checkpoint, part, index) for index in members)
+        return _unstacked(self._stored(checkpoint, part, 0), members)
+
+    def _cut(self, part: Part, shard: Shard | None, stored: StoredPart) -> StoredPart:
+        weight, bias = stored
+        if part.rows is not None:
+            weight, bias = pick_rows(weight, part.rows), None if bias is None else bias[part.rows]
+        if not shard or shard.columns is None:
+            return StoredPart(weight[:], bias)  # What is deferred is read now, to free the mapping.
+        own = pick_columns(weight, shard.columns)
+        if isinstance(weight, Quantized) and isinstance(own, Tensor):
+            self._dequantized += 1
+        return StoredPart(own, None if shard.rank.index else bias)
 
     def _stored(self, checkpoint: Tensors, part: Part, index: int) -> StoredPart:
         weight = _read_matrix(checkpoint, self._full_name(part.name, index), part)
@@ -187,12 +210,12 @@ class _Reader:
         return StoredPart(weight)
 
 
-def _unstacked(whole: StoredPart) -> Iterator[StoredPart]:
+def _unstacked(whole: StoredPart, members: range) -> Iterator[StoredPart]:
     weight, bias = whole
     if len(weight.shape) == 2:
         yield whole
     else:
-        for index in range(weight.shape[0]):
+        for index in members:
             yield StoredPart(weight[index], None if bias is None else bias[index])
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from llm.rank import Rank
 from llm.weights.quantized import Weight, dense
 
 OUTPUT_MATRIX = "lm_head"  # It lies outside the root, as a classifier does.
@@ -59,6 +60,24 @@ class Part:
     rows: Tensor | None = None  # Picks and orders the outputs.
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shard:
+    """What one rank holds of a matrix: some `members` of a stack, some `rows` or some `columns`."""
+
+    rank: Rank
+    whole: "Matrix"
+    members: range | None = None
+    rows: Tensor | None = None
+    # The ranks' products are then summed, so only the first rank has the bias.
+    columns: Tensor | None = None
+    edges: tuple[int, ...] = ()  # For a vocabulary: each rank's first token, and then the size.
+    ordered_by: "Matrix | None" = None  # For an MLP; see `in_stored_order`.
+
+    @property
+    def first(self) -> int:
+        return self.edges[self.rank.index]
+
+
 @dataclass(eq=False, kw_only=True)
 class Matrix:
     """One matrix, or a stack of `count` matrices of which a token uses `active`."""
@@ -71,8 +90,14 @@ class Matrix:
     active: int = 1  # 0 for a table that is only looked up.
     is_gated: bool = False  # Its outputs are the gates and then the ups.
     role: Role = "plain"
+    # With one, the sizes above are the rank's own, while the layouts are still the whole's.
+    shard: Shard | None = field(default=None, repr=False)
     data: Any = field(default=None, repr=False)  # Set at load, in the back end's own form.
     adapters: Any = field(default=None, repr=False)  # Likewise, if an adapter changes it.
+
+    @property
+    def whole(self) -> "Matrix":
+        return self.shard.whole if self.shard else self
 
     @property
     def active_weights(self) -> int:

@@ -26,9 +26,8 @@ def open_runner(folder, build, length, bits=16, slots=1, **settings):
     else:
         settings |= {"backend": "cpu", "quantization": QUANTIZATIONS[bits]}
     sizes = {"max_model_len": length, "max_num_batched_tokens": length, "threads": 2}
-    settings = EngineSettings(
-        model=str(folder), device="cpu", enforce_eager=True, **sizes | settings
-    )
+    defaults = {"device": "cpu", "enforce_eager": True} | sizes
+    settings = EngineSettings(model=str(folder), **defaults | settings)
     with using_build(build if settings.backend == "cpu" else None):
         return RunnerLoader(settings, Device()).load(slots)
 

@@ -80,7 +80,7 @@ class CpuGraph:
     def replay(self, batch: ForwardBatch) -> Floats:
         self._state.stage(batch)
         self._pool.run(self._calls, self._state.step)
-        return self._state.logits
+        return self._state.finish()
 
 
 class CpuBackend:
@@ -129,6 +129,7 @@ class CpuBackend:
             vocab_size=self._decoder.output_width,
             threads=self._pool.size,
             kv_bits=self._kv_bits,
+            has_ranks=self._decoder.rank.count > 1,
         )
         self._pool.interleave(self._state.cache)
         self.cache_memory = self._state.cache.data
@@ -140,7 +141,7 @@ class CpuBackend:
         self._forward(
             state.step.token_count, lambda call: self._pool.run(CallList([call]), state.step)
         )
-        return state.logits
+        return state.finish()
 
     def capture(self, bucket: Bucket) -> CpuGraph:
         calls: list[Call] = []

@@ -3,18 +3,21 @@
 import math
 from typing import Any, NamedTuple, get_args
 
+from llm.backends.cpu.collective import gather_columns, sum_rows
 from llm.backends.cpu.context import KernelContext
 from llm.backends.cpu.lora import shrink
 from llm.backends.cpu.packing import PackedMatrix
 from llm.backends.cpu.workspace import Allocation, Buffer, RowSet
 from llm.ops import activation, attention, conv, linear, moe, norm, pooling, rope, rows, scan
 from llm.ops.activation import Activation, ActivationKind
+from llm.ops.collective import all_reduce, embed_own, finish_rms_norm, gather_logits, mean_squares
 from llm.ops.encoder_attention import EncoderAttentionSpec, encoder_attention
 from llm.ops.positions import PositionSpec, add_positions
 from llm.ops.table import OpTable
+from llm.rank import Rank
 from llm.step import NO_TOKEN, Floats
 from llm.weights.pooling_config import PoolingMode
-from llm.weights.specs import Matrix, Vector
+from llm.weights.specs import Matrix, Shard, Vector
 
 KERNELS = OpTable(definitions="none")
 
@@ -33,9 +36,10 @@ def _nonlinearity(context: KernelContext, function: Activation) -> Any:
 
 
 @KERNELS.implements(rows.embed)
-def _embed(context: KernelContext, table: Matrix, scale: float) -> Buffer:
-    output = context.floats(table.inputs, context.token_rows)
-    context.call("embed", step=context.step, table=table.data.address, output=output, scale=scale)
+@KERNELS.implements(embed_own)
+def _embed(context: KernelContext, table: Matrix, scale: float, first: int = 0) -> Buffer:
+    output, address = context.floats(table.inputs, context.token_rows), table.data.address
+    context.call("embed", step=context.step, table=address, output=output, scale=scale, first=first)
     return output
 
 
@@ -220,9 +224,56 @@ def _logits(
     context: KernelContext, x: Buffer, matrix: Matrix, scale: float, soft_cap: float | None
 ) -> Floats:
     kernel, logits = "capped_linear" if soft_cap else "linear", context.state.logits
-    output = context.view(logits, x.rows)
+    output = _own_logits(context, x.rows, matrix.shard)
     _matmul(context, kernel, x, matrix.data, output, scale=scale, soft_cap=soft_cap or 0)
     return logits
+
+
+def _own_logits(context: KernelContext, rows: RowSet, shard: Shard | None) -> Buffer:
+    """A rank writes its logits where they lie among the whole."""
+    whole = context.view(context.state.logits, rows)
+    if not shard:
+        return whole
+    return _columns(context, whole, shard.first, shard.edges[shard.rank.index + 1])
+
+
+@KERNELS.implements(gather_logits)
+def _gather_logits(context: KernelContext, logits: Floats, shard: Shard) -> Floats:
+    own, whole = (_own_logits(context, context.logit_rows, each) for each in (shard, None))
+    gather_columns(context, own, whole, shard.rank, shard.edges)
+    return logits
+
+
+@KERNELS.implements(all_reduce)
+def _all_reduce(
+    context: KernelContext, x: Buffer, rank: Rank, onto: Buffer | None = None
+) -> Buffer:
+    return sum_rows(context, context.as_floats(x), rank, onto and context.as_floats(onto))
+
+
+@KERNELS.implements(mean_squares)
+def _mean_squares(context: KernelContext, x: Buffer, spec: norm.Norm) -> Buffer:
+    assert spec.spread
+    rank, ranks = spec.spread
+    means = context.floats(rank.count // ranks, x.rows)
+    context.call("mean_squares", input=x, means=means, group=rank.index // ranks, ranks=ranks)
+    return means
+
+
+@KERNELS.implements(finish_rms_norm)
+def _finish_rms_norm(context: KernelContext, x: Buffer, spec: norm.Norm, means: Buffer) -> Buffer:
+    assert spec.spread
+    output = context.operands(x.width, x.rows)
+    context.call(
+        "finish_rms_norm",
+        input=x,
+        means=means,
+        output=output,
+        weights=_address(spec.weight),
+        epsilon=spec.epsilon,
+        group=spec.spread.rank.index // spec.spread.ranks,
+    )
+    return output
 
 
 @KERNELS.implements(rope.rotation)
@@ -330,7 +381,8 @@ class _Routing(NamedTuple):
 @KERNELS.implements(moe.route)
 def _route(context: KernelContext, router_logits: Buffer, spec: moe.RouterSpec) -> _Routing:
     assignments, tile_rows = router_logits.rows.capacity * spec.active, context.layout.tile_rows
-    in_use = min(spec.experts, assignments)
+    held = spec.held or range(spec.experts)
+    in_use = min(len(held), assignments)
     words = {
         "rows": assignments,
         "weights": assignments,
@@ -342,6 +394,8 @@ def _route(context: KernelContext, router_logits: Buffer, spec: moe.RouterSpec) 
     fields |= {
         "experts": spec.experts,
         "active": spec.active,
+        "first_held": held.start,
+        "end_held": held.stop,
         "token_count": router_logits.rows.count_address,
     }
     groups = spec.groups

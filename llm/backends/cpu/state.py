@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import addressof, byref
+from enum import IntEnum
 from itertools import chain
 from typing import Any
 
@@ -12,16 +13,25 @@ from llm.backends.cpu.library import KernelLibrary
 from llm.backends.cpu.memory import round_up
 from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState
+from llm.errors import RankLostError
 from llm.media import TEXT_ALONE, MediaInputs
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
-from llm.step import Chunk, SlotTable, Tokens
+from llm.step import Chunk, Floats, SlotTable, Tokens
 
 # For a split attention or matmul; see their plans in kernels/. One that needs more is not split.
 _PARTIALS_BYTES_FOR_EACH_THREAD = 8 << 20
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
 )
+
+
+class Verdict(IntEnum):
+    """Matches the enum in kernels/abi.h."""
+
+    GO_ON = 0
+    STOP = 1
+    RANK_LOST = 2
 
 
 def kv_bytes(library: KernelLibrary, bits: int, state: KvState) -> int:
@@ -52,6 +62,7 @@ class SharedState:
         vocab_size: int,
         threads: int,
         kv_bits: int,
+        has_ranks: bool = False,
     ) -> None:
         self.slots = slots
         self._media = TEXT_ALONE
@@ -64,6 +75,7 @@ class SharedState:
         structs = library.structs
         self.step: Any = structs.Step(
             threads=threads,
+            has_ranks=has_ranks,
             chunks=self._chunks.ctypes.data,
             tokens=slots.tokens.ctypes.data,
             abandoned=slots.abandoned.ctypes.data,
@@ -102,6 +114,14 @@ class SharedState:
             step.state_targets = self._states.targets.ctypes.data
         if batch.media is not self._media:
             self.stage_media(batch.media)
+
+    def finish(self) -> Floats:
+        """Returns the logits, once a step's calls have run."""
+        if verdict := self.step.verdict:
+            self.step.verdict = Verdict.GO_ON
+            if verdict == Verdict.RANK_LOST:
+                raise RankLostError("another rank of this model has ended")
+        return self.logits
 
     def stage_media(self, media: MediaInputs) -> None:
         self._media = media  # Kept alive for the kernels.

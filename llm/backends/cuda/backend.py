@@ -59,7 +59,7 @@ class CudaBackend(DecoderBackend):
             tile_tokens=cache(partial(tile_tokens_for, specs, self._dtype)),
         )
         # Outside the graphs' pool, where the next replay of any graph could overwrite them.
-        shape = [slots.max_logits, self._decoder.head.outputs]
+        shape = [slots.max_logits, self._decoder.output_width]
         self._logits = self._device.zeros(shape, torch.float32)
         if self.graphs.compiles_shapes:
             self._sampler.warm_up(self._logits)

@@ -43,7 +43,7 @@ class StaticBackend(DecoderBackend):
         super().allocate(slots, pages)
         self._packer = InputPacker(slots, self.cache_layout.groups, self._spare_page)
         # A step's batches all write here, and their padding to the last row.
-        shape = [slots.max_logits + 1, self._decoder.head.outputs]
+        shape = [slots.max_logits + 1, self._decoder.output_width]
         self._logits = self._device.zeros(shape, torch.float32)
         if self.graphs.compiles_shapes:
             self._sampler.warm_up(self._logits)

@@ -49,14 +49,14 @@ def _experts(
 ) -> Tensor:
     """Runs every expert on every token, since how many tokens choose each one is data."""
     tokens, count, up, down = len(x), spec.up.count, spec.up.data, spec.down.data
-    unchosen = routing.weights.new_zeros(tokens, count)
-    shares = unchosen.scatter(1, routing.experts, routing.weights).to(x.dtype)
+    unchosen = routing.weights.new_zeros(tokens, count + 1)  # The last is any other rank's.
+    shares = unchosen.scatter(1, routing.experts, routing.weights)[:, :count].to(x.dtype)
     if spec.weighs_inputs:
         # Weighing the products equals weighing the input, as long as the bias comes afterwards.
         products = functional.linear(x, up.weight).view(tokens, count, -1) * shares[..., None]
         if up.bias is not None:
             products = products + up.bias.view(count, -1)
-        shares = unchosen.scatter(1, routing.experts, 1.0).to(x.dtype)
+        shares = unchosen.scatter(1, routing.experts, 1.0)[:, :count].to(x.dtype)
     else:
         products = functional.linear(x, up.weight, up.bias).view(tokens, count, -1)
     hidden = activate(products, spec.up, spec.activation) * shares[..., None]

@@ -18,7 +18,7 @@ from llm.weights.formats.base import (
     unsupported,
 )
 from llm.weights.formats.integers import as_bytes, integer_weight
-from llm.weights.quantized import Codes, Quantized
+from llm.weights.quantized import Codes, Deferred, Quantized
 
 _BITS = 4
 # Of a word's eight outputs: the byte that each lies in, and whether it is the high nibble.
@@ -65,11 +65,17 @@ def _decode(stored: StoredWeight, tiles: list[Tile]) -> Quantized:
     scales = stored.take_scales("scales", ndims=[2])
     scale = stored.find_tile("scales", scales.T, shape, tiles).spread(scales.T, shape)
     zeros = as_bytes(stored.take_shaped("qzeros", [torch.int32], (len(scales), words.shape[1])))
-    # Two neighbouring inputs make one byte for each output, so no code is ever unpacked.
-    data = as_bytes(words)
+    codes = Deferred((shape[0], shape[1] // 2), partial(_read_codes, words))
+    return integer_weight("AWQ", Codes(codes, _BITS), scale, _by_output(zeros & 0x0F, zeros >> 4))
+
+
+def _read_codes(words: Tensor, outputs: slice, pairs: slice) -> Tensor:
+    """Two neighbouring inputs make one byte for each output, so no code is ever unpacked."""
+    first, skipped = divmod(outputs.start, 8)
+    data = as_bytes(words[2 * pairs.start : 2 * pairs.stop, first : -(-outputs.stop // 8)])
     even, odd = data[0::2], data[1::2]
     codes = _by_output(even & 0x0F | odd << 4, even >> 4 | odd & 0xF0)
-    return integer_weight("AWQ", Codes(codes, _BITS), scale, _by_output(zeros & 0x0F, zeros >> 4))
+    return codes[skipped : outputs.stop - 8 * first]
 
 
 def _by_output(low: Tensor, high: Tensor) -> Tensor:

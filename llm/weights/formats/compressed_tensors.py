@@ -30,7 +30,7 @@ from llm.weights.formats.fp8 import E4M3, block_tile, fp8_weight
 from llm.weights.formats.integers import (
     as_bytes,
     integer_weight,
-    reorder,
+    packed_codes,
     take_input_order,
     unpack,
     word_count,
@@ -173,9 +173,10 @@ def _decode_integers(stored: StoredWeight, data: Tensor, schemes: list[_Scheme])
     if all(each.needs_order for each in schemes) and not stored.has("_g_idx"):
         raise stored.error("_g_idx", "is missing, though the config sets actorder")
     order = take_input_order(stored, "_g_idx", shape[1], scale.span)
-    if order is not None:
-        data = reorder(data.T.contiguous(), bits, order).T if is_packed else data[:, order]
-    codes = Codes(as_bytes(data), bits, "unsigned" if is_packed else "signed")
+    if is_packed:
+        codes = packed_codes(data.T, bits, order)
+    else:
+        codes = Codes(as_bytes(data if order is None else data[:, order]), bits, "signed")
     return integer_weight(_METHOD, codes, scale, zeros, order)
 
 

@@ -19,14 +19,13 @@ from llm.weights.formats.base import (
 )
 from llm.weights.formats.integers import (
     WORD_BITS,
-    as_bytes,
     integer_weight,
-    reorder,
+    packed_codes,
     take_input_order,
     unpack,
     word_count,
 )
-from llm.weights.quantized import Codes, Quantized
+from llm.weights.quantized import Quantized
 
 _WIDTHS = (2, 3, 4, 8)
 _VERSIONS = {"gptq": 1, "gptq_v2": 2}
@@ -126,6 +125,4 @@ class _Layout:
         if self.needs_order and len(scales) > 1 and not stored.has("g_idx"):
             raise stored.error("g_idx", "is missing, though the config sets desc_act")
         order = take_input_order(stored, "g_idx", inputs, scale.span)
-        if order is not None:
-            words = reorder(words, bits, order)
-        return integer_weight("GPTQ", Codes(as_bytes(words.T), bits), scale, zeros, order)
+        return integer_weight("GPTQ", packed_codes(words, bits, order), scale, zeros, order)

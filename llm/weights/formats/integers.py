@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llm.weights.formats.base import StoredWeight
-from llm.weights.quantized import Codes, Factor, Quantized, assemble, plane
+from llm.weights.quantized import Codes, Deferred, Factor, Quantized, assemble, plane
 
 WORD_BITS = 32
 # Reordering works on this many words at a time, so that its temporaries stay in the cache.
@@ -38,13 +38,26 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     return numbers
 
 
-def reorder(words: Tensor, bits: int, order: Tensor) -> Tensor:
+def packed_codes(words: Tensor, bits: int, order: Tensor | None) -> Codes:
+    """From [word, output], with the inputs taken in `order`."""
+
+    def read(outputs: slice, own: slice) -> Tensor:
+        if order is None:
+            return as_bytes(words[own.start // 4 : own.stop // 4, outputs].T)
+        inputs = order[own.start * 8 // bits : own.stop * 8 // bits]
+        return as_bytes(_reorder(words[:, outputs].contiguous(), bits, inputs).T)
+
+    return Codes(Deferred((words.shape[1], 4 * len(words)), read), bits)
+
+
+def _reorder(words: Tensor, bits: int, order: Tensor) -> Tensor:
     """Takes the inputs of [word, output] in `order`, without unpacking them."""
     width = math.gcd(bits, WORD_BITS)
-    starts = (order[:, None] * bits + torch.arange(0, bits, width)).view(len(words), -1)
+    starts = (order[:, None] * bits + torch.arange(0, bits, width)).view(-1, WORD_BITS // width)
     rows, shifts = starts // WORD_BITS, (starts % WORD_BITS).int()
-    result, step = torch.zeros_like(words), -(-_WORDS_AT_ONCE // words.shape[1])
-    for first in range(0, len(words), step):
+    result = words.new_zeros(len(starts), words.shape[1])
+    step = -(-_WORDS_AT_ONCE // words.shape[1])
+    for first in range(0, len(result), step):
         some = slice(first, first + step)
         for slot in range(WORD_BITS // width):
             pieces = words.index_select(0, rows[some, slot])
@@ -84,4 +97,4 @@ def integer_weight(
     starts = field.planes[0].starts
     planes = (plane(width, (at + bit for at in starts)) for bit in range(0, codes.bits, width))
     block_format = replace(weight.format, codes=replace(field, planes=tuple(planes)))
-    return Quantized(block_format, weight.blocks, order)
+    return Quantized(block_format, weight.stored, order)

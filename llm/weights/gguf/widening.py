@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from llm.weights.gguf.types import TensorType, half
-from llm.weights.quantized import Codes, Factor, Field, Quantized, assemble, plane
+from llm.weights.quantized import (
+    BlockFormat,
+    Codes,
+    Deferred,
+    Factor,
+    Field,
+    Quantized,
+    assemble,
+    plane,
+)
 
 _WEIGHTS_AT_ONCE = 1 << 18
 
@@ -59,20 +68,29 @@ def is_widened(kind: TensorType) -> bool:
     return kind.name in _CODEBOOKS
 
 
-@cache
 def widened_block_bytes(kind: TensorType) -> int:
-    return _widen_rows(kind, torch.zeros(1, 1, kind.block_bytes, dtype=torch.uint8)).blocks.numel()
+    return _widened_format(kind).block_bytes
 
 
 def widen(kind: TensorType, blocks: Tensor) -> Quantized:
     """`blocks` is [..., block, byte]."""
-    rows = blocks.reshape(-1, *blocks.shape[-2:])
-    step = -(-_WEIGHTS_AT_ONCE // (rows.shape[1] * kind.block_size))
-    first = _widen_rows(kind, rows[:1])
-    result = rows.new_empty(len(rows), *first.blocks.shape[1:])
-    for some, target in zip(torch.split(rows, step), torch.split(result, step), strict=True):
-        target.copy_(_widen_rows(kind, some).blocks)
-    return Quantized(first.format, result.view(*blocks.shape[:-2], *result.shape[1:]))
+    block_format = _widened_format(kind)
+
+    def read(outer: slice, own: slice) -> Tensor:
+        wanted = blocks[outer, ..., own, :]
+        rows = wanted.reshape(-1, *wanted.shape[-2:])
+        step = -(-_WEIGHTS_AT_ONCE // (rows.shape[1] * kind.block_size))
+        result = rows.new_empty(*rows.shape[:2], block_format.block_bytes)
+        for some, target in zip(torch.split(rows, step), torch.split(result, step), strict=True):
+            target.copy_(_widen_rows(kind, some.contiguous()).blocks)
+        return result.view(*wanted.shape[:-1], -1)
+
+    return Quantized(block_format, Deferred((*blocks.shape[:-1], block_format.block_bytes), read))
+
+
+@cache
+def _widened_format(kind: TensorType) -> BlockFormat:
+    return _widen_rows(kind, torch.zeros(1, 1, kind.block_bytes, dtype=torch.uint8)).format
 
 
 def _widen_rows(kind: TensorType, rows: Tensor) -> Quantized:

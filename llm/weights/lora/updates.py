@@ -12,6 +12,7 @@ from llm.weights.lora.config import unsupported
 from llm.weights.lora.source import LoraModule, StoredAdapter
 from llm.weights.quantized import dense
 from llm.weights.reader import DeclaredWeights, listed
+from llm.weights.sharding import in_stored_order
 from llm.weights.specs import Matrix, Part, StoredPart
 
 # The base model's weights are widened to float32 this many rows at a time.
@@ -31,7 +32,7 @@ class Update(NamedTuple):
 
 def adaptable(weights: DeclaredWeights) -> list[Matrix]:
     """The matrices that the linear ops multiply by: no stacks, and no tables."""
-    return [matrix for matrix in weights.matrices if matrix.count == matrix.active == 1]
+    return [matrix for matrix in weights.matrices if matrix.whole.count == matrix.active == 1]
 
 
 def check_fit(adapter: StoredAdapter, weights: DeclaredWeights) -> None:
@@ -73,7 +74,19 @@ def updates_of(
         if any(part.magnitudes is not None for part in parts):
             lengths = _row_lengths(read_base(matrix), down, up).split([len(p.up) for p in parts])  # type: ignore[no-untyped-call]
             gains = torch.cat([_gains(p, own) for p, own in zip(parts, lengths, strict=True)])
-        yield Update(matrix=matrix, down=down, up=up, gains=gains)
+        yield _for_rank(Update(matrix=matrix, down=down, up=up, gains=gains), read_base)
+
+
+def _for_rank(whole: Update, read_base: ReadBase) -> Update:
+    """Cuts the update as its matrix is cut. DoRA's gains are those of the whole rows."""
+    if not (shard := whole.matrix.shard):
+        return whole
+    if shard.ordered_by:
+        shard = in_stored_order(shard, read_base(shard.ordered_by)[0].weight)
+    if shard.rows is None:
+        return whole._replace(down=whole.down[:, shard.columns])
+    gains = None if whole.gains is None else whole.gains[shard.rows]
+    return whole._replace(up=whole.up[shard.rows], gains=gains)
 
 
 def _module_name(part: Part) -> str:

@@ -5,7 +5,14 @@
 #include "quantize.h"
 #include "step.h"
 
-STRUCT(Embed, const Step *step; const Matrix *table; Activation output; float scale;);
+// A rank's table starts at token `first`, and gives zeros for the tokens that it lacks.
+STRUCT(Embed,
+    const Step *step;
+    const Matrix *table;
+    Activation output;
+    float scale;
+    int32_t first;
+);
 
 static int count_tokens(const Embed *embed) { return embed->step->token_count; }
 
@@ -47,10 +54,14 @@ static void read_coded(const Matrix *table, int id, float scale, float *out) {
 static void run_embed(const Embed *embed, int token, int thread) {
     const Step *step = embed->step;
     const TokenLocation location = locate_token(step, token);
-    const int id =
-        step->tokens[(size_t)location.chunk->slot * step->tokens_stride + location.position];
+    const size_t at = (size_t)location.chunk->slot * step->tokens_stride + location.position;
+    const int id = step->tokens[at] - embed->first;
     float *out = float_row(&embed->output, token);
     const Matrix *table = embed->table;
+    if (id < 0 || id >= table->outputs) {
+        memset(out, 0, table->inputs * sizeof(float));
+        return;
+    }
     if (table->coding) return read_coded(table, id, embed->scale, out);
     (table->bits == 16 ? read_bf16 : read_bytes)(table, id, embed->scale, out);
 }

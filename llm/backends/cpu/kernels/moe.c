@@ -2,11 +2,12 @@
 // expert, and adds the results back up.
 #include "activation.h"
 
-enum { EXPERT_BLOCK_TILES = 8 };
+enum { EXPERT_BLOCK_TILES = 8, NO_ROW = -1 };
 
 // Each token's `active` assignments to experts.
 STRUCT(Routing,
     int32_t experts, active;
+    int32_t first_held, end_held;  // This rank's experts. An assignment to another gets NO_ROW.
     const int32_t *token_count;
     // [token][rank]. `rows` holds the expert until moe_sort makes it the row among the sorted.
     int32_t *rows;
@@ -94,17 +95,22 @@ static void run_sort(const Routing *routing, int task, int thread) {
     int next_row[routing->experts], first = 0, blocks = 0;
     memset(next_row, 0, sizeof next_row);
     for (int at = 0; at < assignments; at++) next_row[routing->rows[at]]++;
-    for (int expert = 0; expert < routing->experts; expert++) {
+    for (int expert = routing->first_held; expert < routing->end_held; expert++) {
         const int end = first + next_row[expert];
         const int block_rows = even_block_rows(end - first, EXPERT_BLOCK_TILES);
+        const int matrix = expert - routing->first_held;
         for (int row = first; row < end; row += block_rows)
             routing->blocks[blocks++] =
-                (RowBlock){.matrix = expert, .first = row, .end = min_int(row + block_rows, end)};
+                (RowBlock){.matrix = matrix, .first = row, .end = min_int(row + block_rows, end)};
         next_row[expert] = first;
         first = round_up(end, TILE_ROWS);
     }
     *routing->block_count = blocks;
-    for (int at = 0; at < assignments; at++) routing->rows[at] = next_row[routing->rows[at]]++;
+    for (int at = 0; at < assignments; at++) {
+        const int expert = routing->rows[at];
+        const bool is_held = expert >= routing->first_held && expert < routing->end_held;
+        routing->rows[at] = is_held ? next_row[expert]++ : NO_ROW;
+    }
 }
 
 KERNEL(moe_sort, Routing, count_one, run_sort);
@@ -122,6 +128,7 @@ STRUCT(MoeMove,
 static void run_scatter(const MoeMove *move, int token, int thread) {
     const Routing *routing = &move->routing;
     for (int at = token * routing->active; at < (token + 1) * routing->active; at++) {
+        if (routing->rows[at] == NO_ROW) continue;
         const float weight = move->is_weighted ? routing->weights[at] : 1;
         copy_row(&move->tokens, token, &move->sorted, routing->rows[at], weight);
     }
@@ -133,6 +140,7 @@ static void run_gather(const MoeMove *move, int token, int thread) {
     float *out = float_row(&move->tokens, token);
     if (!move->adds_to_tokens) memset(out, 0, round_up(width, LANES) * sizeof(float));
     for (int at = token * routing->active; at < (token + 1) * routing->active; at++) {
+        if (routing->rows[at] == NO_ROW) continue;
         const float *in = float_row(&move->sorted, routing->rows[at]);
         const Vec weight = vec_splat((move->is_weighted ? routing->weights[at] : 1) * move->scale);
         for (int column = 0; column < width; column += LANES)

@@ -9,15 +9,14 @@
 // group, and goes further only while it finds some. The call ends when its tasks are done, and the
 // caller helps any group that is late. So a thread that loses its core between calls delays nobody.
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "amx.h"
 #include "placement.h"
+#include "waiting.h"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -31,17 +30,13 @@ static unsigned set_arithmetic_state(void) {
     return mode;
 }
 static void restore_arithmetic_state(unsigned mode) { _mm_setcsr(mode); }
-static void relax(void) { _mm_pause(); }
 #else
 static unsigned set_arithmetic_state(void) { return 0; }
 static void restore_arithmetic_state(unsigned mode) {}
-static void relax(void) {}
 #endif
 
 // Processors fetch cache lines in pairs, so what different threads write lies two lines apart.
-enum { SPINS_PER_YIELD = 64, STACK_BYTES = 2 << 20, GROUP_WORKERS = 8, APART = 128 };
-// Long enough to bridge the Python between two steps.
-static const double SPIN_SECONDS = 2e-3;
+enum { STACK_BYTES = 2 << 20, GROUP_WORKERS = 8, APART = 128 };
 
 typedef struct ThreadPool ThreadPool;
 
@@ -173,18 +168,6 @@ static void work(Worker *self) {
         if (!help(self, neighbour(self, nth))) return;
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
-
-// Python and the clients share these cores, so a spinning thread keeps offering its own.
-static bool spin(unsigned spins) {
-    relax();
-    return spins % SPINS_PER_YIELD == 0 && sched_yield() == 0;
-}
-
 static bool is_needed(const Worker *self) {
     return has_tasks(self) || atomic_load(&self->group->undealt) ||
            atomic_load(&self->pool->closing);
@@ -251,11 +234,8 @@ static void run_call(ThreadPool *pool, const Call *call) {
         }
 }
 
-static bool is_abandoned(const Step *step) {
-    if (!step) return false;
-    for (int c = 0; c < step->chunk_count; c++)
-        if (!step->abandoned[step->chunks[c].slot]) return false;
-    return true;
+static bool should_stop(const Step *step) {
+    return step && (step->has_ranks ? step->verdict != GO_ON : is_abandoned(step));
 }
 
 // Stops early if there is a step, and nobody waits for it any more.
@@ -263,7 +243,7 @@ EXPORT void run_calls(ThreadPool *pool, const Call *calls, int count, const Step
     // The caller is Python's thread. Threads that it starts would inherit a narrower affinity.
     move_thread(pool->groups->domain);
     unsigned mode = set_arithmetic_state();
-    for (int at = 0; at < count && !is_abandoned(step); at++) {
+    for (int at = 0; at < count && !should_stop(step); at++) {
         run_call(pool, calls + at);
         if (step && step->kernel_calls) ++*step->kernel_calls;
     }
