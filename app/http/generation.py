@@ -9,9 +9,10 @@ from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
 from app.http.admission import TenantModel
-from app.http.bodies import Bodies
+from app.http.bodies import read_body
 from app.http.errors import json_response
-from app.http.image_fetching import FetchingModel, HeldBytes
+from app.http.held_bytes import HeldBytes
+from app.http.image_fetching import FetchingModel
 from app.http.metrics import Metrics
 from app.http.offload import decoding
 from app.http.record import RECORD
@@ -39,14 +40,14 @@ class Generation:
     def __init__(self, state: ServerState, metrics: Metrics) -> None:
         self._state = state
         self._metrics = metrics
-        self._fetched = HeldBytes()
-        self._bodies = Bodies(state.settings.max_body_bytes)
+        self._held = HeldBytes(state.settings.max_body_bytes)
 
     def with_body(
         self, route: Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]
     ) -> Handler:
         async def handle(http: web.Request) -> web.StreamResponse:
-            async with self._bodies.read(http, self._state.settings.client_timeout_seconds) as data:
+            timeout = self._state.settings.client_timeout_seconds
+            async with read_body(http, self._held, timeout) as data:
                 return await route(http, data)
 
         return handle
@@ -105,7 +106,7 @@ class Generation:
         refuse_unless_ready(self._state)
         name, model = find_model(self._state, asked)
         http[RECORD].model = name
-        fetching = FetchingModel(model, self._state.settings, self._fetched)
+        fetching = FetchingModel(model, self._state.settings, self._held)
         return ReplyName(http[RECORD].id, name), TenantModel(fetching, http)
 
     async def answer(

@@ -1,24 +1,24 @@
 """Fetches a request's remote images, from the hosts that the server's settings allow."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
-from dataclasses import dataclass
 
 import aiohttp
 from msgspec.structs import replace
 from yarl import URL
 
 from app.config.settings import Settings
-from llm.errors import OverloadedError, RequestError
+from app.http.held_bytes import HeldBytes
+from llm.errors import RequestError
 from llm.frontend.events import Event
 from llm.frontend.request import Chat, Image, Message, Request
 from pool.service import ModelService, Stats
 
 FETCH_SECONDS = 20  # For all of a request's images.
 MAX_REDIRECTS = 3
-# All open requests together may hold this many times what one may fetch.
-_REQUESTS_AT_ONCE = 16
+# The parser of URLs holds the GIL, and keeps the latest in a cache.
+MAX_URL_CHARACTERS = 16 << 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SCHEMES = ("http", "https")
 
@@ -33,13 +33,6 @@ def is_allowed(url: URL, domains: Collection[str]) -> bool:
 
 def _is_remote(image: Image) -> bool:
     return image.url[:16].lstrip().lower().startswith(("http:", "https:"))
-
-
-@dataclass
-class HeldBytes:
-    """What all open requests have fetched."""
-
-    count: int = 0
 
 
 class FetchingModel:
@@ -59,21 +52,19 @@ class FetchingModel:
         return self._model.stats()
 
     async def _fetch_and_generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        fetch = _Fetch(self._held, self._settings)
-        try:
-            async with aclosing(self._model.generate(await fetch.request(request))) as batches:
+        with self._held.holding(request.tenant) as hold:
+            fetched = await _Fetch(hold, self._settings).request(request)
+            async with aclosing(self._model.generate(fetched)) as batches:
                 async for events in batches:
                     yield events
-        finally:
-            self._held.count -= fetch.nbytes
 
 
 class _Fetch:
     """One request's downloads, which together may be as large as a body."""
 
-    def __init__(self, held: HeldBytes, settings: Settings) -> None:
-        self.nbytes = 0
-        self._held = held
+    def __init__(self, hold: Callable[[int], None], settings: Settings) -> None:
+        self._nbytes = 0
+        self._hold = hold
         self._domains = settings.allowed_media_domains
         self._most_bytes = settings.max_body_bytes
         self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
@@ -83,37 +74,39 @@ class _Fetch:
         [chat] = request.prompts
         assert isinstance(chat, Chat)
         messages = list(chat.messages)
-        places = [index for index, message in enumerate(messages) if message.images]
+        places = [index for index, message in enumerate(messages) if message.images][::-1]
         # No cookie is kept, and nothing is decompressed: the limit is on the bytes as they come.
         async with aiohttp.ClientSession(
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             headers={"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "hotslot"},
         ) as session:
-            # Tools' images come last, so that they never use up what a user's image needs.
+            # Tools' images come last, and the newest first, so that stale ones are left out.
             for index in sorted(places, key=lambda index: messages[index].role == "tool"):
                 messages[index] = await self._message(session, messages[index])
         prompts = (replace(chat, messages=tuple(messages)),)
-        return replace(request, prompts=prompts, nbytes=request.nbytes + self.nbytes)
+        return replace(request, prompts=prompts, nbytes=request.nbytes + self._nbytes)
 
     async def _message(self, session: aiohttp.ClientSession, message: Message) -> Message:
         """A tool's image that cannot be fetched keeps its URL, and the model gets a note for it."""
         images = []
-        for image in message.images:
+        for image in reversed(message.images):
             try:
                 file = await self._file(session, image) if _is_remote(image) else None
             except RequestError:
                 if message.role != "tool":
                     raise
                 file = None
-            images.append(replace(image, fetched=file))
-        return replace(message, images=tuple(images))
+            images.append(replace(image, file=file))
+        return replace(message, images=tuple(reversed(images)))
 
     async def _file(self, session: aiohttp.ClientSession, image: Image) -> bytes:
         try:
+            if len(image.url) > MAX_URL_CHARACTERS:
+                raise ValueError(f"its URL has more than {MAX_URL_CHARACTERS} characters")
             if (file := self._files.get(image.url)) is not None:
                 # Each use is hashed, and sent to a replica.
-                self._check_size(self.nbytes + len(file))
+                self._check_size(self._nbytes + len(file))
                 self._count(len(file))
             else:
                 async with asyncio.timeout_at(self._deadline):
@@ -144,18 +137,16 @@ class _Fetch:
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:
         pieces = []
-        self._check_size(self.nbytes + (response.content_length or 0))
+        self._check_size(self._nbytes + (response.content_length or 0))
         async for piece in response.content.iter_any():
             pieces.append(piece)
             self._count(len(piece))
         return b"".join(pieces)
 
     def _count(self, nbytes: int) -> None:
-        self.nbytes += nbytes
-        self._held.count += nbytes
-        self._check_size(self.nbytes)
-        if self._held.count > _REQUESTS_AT_ONCE * self._most_bytes:
-            raise OverloadedError("The server holds too many fetched images.")
+        self._nbytes += nbytes
+        self._check_size(self._nbytes)
+        self._hold(nbytes)
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > self._most_bytes:

@@ -42,6 +42,8 @@ MAX_REPEATED_CHARACTERS = 8 << 20
 MAX_DECODED_CHARACTERS = 32 << 20
 # A prompt of up to this many contexts is counted to its end, so that a client learns what to cut.
 _COUNTED_CONTEXTS = 4
+# To count its tokens, an image is resized. Some models enlarge even a tiny one to megapixels.
+_COUNTED_IMAGE_TOKENS = 1 << 16
 _IDS_AT_A_TIME = 1 << 16
 
 
@@ -187,8 +189,11 @@ class JobFactory:
     def _chat_tokens(
         self, chat: Chat, template: ChatTemplate, request: Request, needs_model: bool
     ) -> tuple[TokenIds, Media | None]:
+        must_fit = needs_model or chat.truncates
+        counted = max(_COUNTED_CONTEXTS * self.max_model_len, _COUNTED_IMAGE_TOKENS)
+
         def check_image_tokens(count: int) -> None:
-            if count >= self.max_model_len and (needs_model or chat.truncates):
+            if count >= (self.max_model_len if must_fit else counted):
                 raise self._too_long(f"at least {count}", chat.param)
 
         images = None
@@ -199,7 +204,7 @@ class JobFactory:
             chat = with_notes(chat, self._why_text_only)
 
         def encode(kept: Chat) -> TokenIds:
-            with self._bounded(kept, needs_model or chat.truncates) as most:
+            with self._bounded(kept, must_fit) as most:
                 return self.encoder.encode(kept, template, most, images)
 
         if chat.truncates:

@@ -23,7 +23,7 @@ class ToolCall(Struct, frozen=True):
 
 class Image(Struct, frozen=True, kw_only=True):
     url: str  # A data URL, or one that the server fetches.
-    fetched: bytes | None = None
+    file: bytes | None = None  # Once it has been fetched, or taken from its URL.
     is_low_detail: bool = False
     offset: int = 0  # Where it stands in its message's content.
     # Its place and its type in the request's body, for error messages.

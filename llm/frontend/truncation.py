@@ -16,7 +16,7 @@ _MOST_REPLY_ROOM = 4096
 # Few texts have more, so the first try usually bounds the search.
 _BYTES_A_TOKEN = 8
 _MARKUP_BYTES = 16  # For the role and the markers that a template puts around a message.
-# About the most tokens that an image has. Its true count would need the whole history decoded.
+# An image counts as a text of this size. Its true tokens would need the whole history decoded.
 _IMAGE_BYTES = 4096
 
 

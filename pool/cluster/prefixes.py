@@ -62,7 +62,7 @@ def _parts(request: Request) -> Iterator[bytes]:
 
 def _sample(image: Image) -> bytes:
     """Tells files apart by their size and by evenly spread bytes. Hashing all would take long."""
-    file = image.fetched or image.url
+    file = image.file or image.url
     return msgspec.msgpack.encode((len(file), file[:: len(file) // _IMAGE_BYTES + 1]))
 
 

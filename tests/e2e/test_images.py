@@ -156,6 +156,15 @@ def test_a_tools_download_leaves_room_for_a_users(server, allowed):
     assert server.chat(messages=[result, *user([image(f"{allowed.url}/cat.png")])]).status == 200
 
 
+def test_of_a_tools_downloads_the_oldest_make_way(server, allowed):
+    stale, fresh = image(f"{allowed.url}/endless"), image(f"{allowed.url}/cat.png")
+    expected = with_result(server, TEXT | {"text": UNREAD_IMAGE}, image(URL))
+    assert with_result(server, stale, fresh).split() == expected.replace("]<", "] <").split()
+    results = [{"role": "tool", "content": [each]} for each in (stale, fresh)]
+    tokens = server.request("/tokenize", {"messages": results}).json["tokens"]
+    assert "<global-img>" in server.request("/detokenize", {"tokens": tokens}).json["prompt"]
+
+
 def test_of_too_many_images_a_tools_oldest_become_notes(server):
     prompt = with_result(server, *[image(data_url(picture(4, 4)), detail="low")] * 502)
     assert prompt.count(UNREAD_IMAGE) == 2
@@ -257,6 +266,7 @@ def test_no_other_host_is_asked(server, allowed, forbidden):
     ("path", "words"),
     [
         ("missing", "status 404"),
+        pytest.param("a" * 20_000, "more than 16384 characters", id="long"),
         ("loop", "more than 3 times"),
         ("endless", f"may total {MOST_BYTES} bytes"),
         pytest.param("slow", "within 20 seconds", marks=pytest.mark.slow),

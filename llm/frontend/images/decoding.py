@@ -9,6 +9,7 @@ from contextlib import suppress
 from urllib.parse import quote
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as Pillow
 
@@ -48,8 +49,8 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # Users' files must not writ
 
 def file_of(image: Image) -> bytes:
     """The bytes of a data URL, or those that the server has fetched."""
-    if image.fetched is not None:
-        return image.fetched
+    if image.file is not None:
+        return image.file
     url = image.url
     if not (header := _DATA_URL.match(url)):
         message = "An image's URL must begin with data:image/png;base64, or the like, or http."
@@ -69,6 +70,13 @@ def file_of(image: Image) -> bytes:
     except binascii.Error as error:
         raise RequestError("The image's data is not valid base64.", image.param) from error
     return b"".join(pieces)
+
+
+def with_file(image: Image) -> Image:
+    """A broken data URL stays as it is, and is refused only if the image is read."""
+    with suppress(RequestError):
+        return replace(image, file=file_of(image))
+    return image
 
 
 def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow.Image:
@@ -93,7 +101,7 @@ def decode(file: bytes, param: str, most_pixels: int = WORKING_PIXELS) -> Pillow
 def pixels_of(image: Image) -> int:
     """Reads the file's header alone. One that would be refused for that costs nothing to decode."""
     with suppress(Exception):
-        file = file_of(image)
+        file = image.file or b""
         with Pillow.open(io.BytesIO(file), formats=_FORMATS) as opened:
             _refuse_huge(opened, file, image.param)
             return opened.width * opened.height

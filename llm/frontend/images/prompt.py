@@ -9,17 +9,16 @@ import numpy as np
 from llm.errors import RequestError
 from llm.frontend.abandonment import stop_if_abandoned
 from llm.frontend.grammar.schema_tree import Json
-from llm.frontend.images.decoding import pixels_of
+from llm.frontend.images.decoding import pixels_of, with_file
 from llm.frontend.images.messages import MARK, with_image_parts, with_unread_noted
 from llm.frontend.images.reader import ImageReader, ReadImage
 from llm.frontend.request import Chat, Request
 from llm.frontend.text.pieces import TokenIds
 from llm.frontend.text.template import ChatTemplate
+from llm.frontend.text.typed_tokens import BEFORE_TYPED
 from llm.media import Media, Positions, Span
 
 MAX_REQUEST_PIXELS = 1_000_000_000
-
-_TYPED = "\U000f0000"  # The renderer puts it before each control token that a user has typed.
 
 
 class PromptImages:
@@ -36,7 +35,7 @@ class PromptImages:
         request: Request,
         check_tokens: Callable[[int], None],
     ) -> None:
-        self._images = chat.images
+        self._images = list(map(with_file, chat.images))
         self._is_tools = [each.role == "tool" for each in chat.messages for _ in each.images]
         self._reader = reader
         self._format = reader.format
@@ -68,7 +67,7 @@ class PromptImages:
         """Replaces each image in the rendered chat with its tokens."""
         placeholder = re.escape(self._format.placeholder)
         first, *others = re.split(
-            f"(?<!{_TYPED}){placeholder}", MARK.sub(lambda _: self._format.placeholder, text)
+            f"(?<!{BEFORE_TYPED}){placeholder}", MARK.sub(lambda _: self._format.placeholder, text)
         )
         if len(others) != len(self._shown):
             message = f"The chat template shows {len(others)} images, not {len(self._shown)}."

@@ -8,7 +8,12 @@ import msgspec
 from llm.frontend.request import Message, Tool, ToolCall
 from llm.frontend.syntax.formats import ParameterKinds, ValueKinds
 from llm.frontend.syntax.markup import common_prefix
-from llm.frontend.text.template_messages import CallStyle, template_messages, tool_definition
+from llm.frontend.text.template_messages import (
+    CallStyle,
+    in_parts,
+    template_messages,
+    tool_definition,
+)
 
 QUESTION, TEXT, THOUGHT, RESULT = "Probequestion", "Probetext", "Probethought", "Proberesult"
 DESCRIPTION, VALUE = "Probedescription", "probevalue"
@@ -52,6 +57,7 @@ class Prober:
     source: str
     style: CallStyle
     tools: tuple[Tool, ...] = TOOLS
+    needs_parts: bool = False
 
     def render(self, *messages: Message, is_prompt: bool = False) -> str:
         return self.render_given(template_messages(messages, self.style), is_prompt)
@@ -59,7 +65,7 @@ class Prober:
     def render_given(self, conversation: list[dict[str, Any]], is_prompt: bool = False) -> str:
         try:
             text: str = self.renderer.apply_chat_template(
-                conversation,
+                in_parts(conversation) if self.needs_parts else conversation,
                 tools=[tool_definition(tool) for tool in self.tools] or None,
                 chat_template=self.source,
                 add_generation_prompt=is_prompt,

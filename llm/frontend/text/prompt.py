@@ -19,8 +19,9 @@ from llm.frontend.images.prompt import PromptImages
 from llm.frontend.request import MAX_GRAMMAR_BYTES, Chat
 from llm.frontend.text.conversation import fitted, with_tools_as_text
 from llm.frontend.text.pieces import TokenIds
-from llm.frontend.text.template import ChatTemplate
+from llm.frontend.text.template import ChatTemplate, needs_parts
 from llm.frontend.text.template_messages import (
+    in_parts,
     plain_definition,
     template_messages,
     tool_definition,
@@ -91,6 +92,8 @@ class ChatEncoder:
         self._typed.check_keys(conversation, chat.param)
         if images:
             conversation = images.shape(conversation, template)
+        if template.needs_parts:
+            conversation = in_parts(conversation)
         render = partial(self._render, chat, template, conversation)
         with suppress(RequestError):
             return render([tool_definition(tool) for tool in tools] or None)
@@ -173,7 +176,7 @@ def read_template(setting: str, renderer: Any) -> str:
         ) from error
     except Exception:  # A valid template may refuse this particular chat.
         return source
-    if _PROBE not in text:
+    if _PROBE not in text and not needs_parts(renderer, source):
         raise LoadError(
             "the chat-template drops the user's message; it must be Jinja over messages"
         )

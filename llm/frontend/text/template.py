@@ -44,7 +44,8 @@ class ChatTemplate:
     """`renderer` is transformers' tokenizer."""
 
     def __init__(self, renderer: Any, source: str) -> None:
-        prober = Prober(renderer, source, CallStyle())
+        self.needs_parts = needs_parts(renderer, source)
+        prober = Prober(renderer, source, CallStyle(), needs_parts=self.needs_parts)
         prompt = prober.render(ASK, is_prompt=True)
         if not prompt:
             prober = replace(prober, tools=())
@@ -98,6 +99,13 @@ class ChatTemplate:
         calls = " ".join(self.calls.example.split()) if self.abilities.calls else "by instruction"
         reasoning = f"reasoning in {self.reasoning.opener}" if self.reasoning else "no reasoning"
         return f"tool calls {calls}; {reasoning}"
+
+
+def needs_parts(renderer: Any, source: str) -> bool:
+    """Whether the template drops a message's text, unless that is in a list of parts."""
+    plain = Prober(renderer, source, CallStyle(), tools=())
+    listing = replace(plain, needs_parts=True)
+    return QUESTION not in plain.render(ASK) and QUESTION in listing.render(ASK)
 
 
 def _with_calls(prober: Prober) -> tuple[Prober, ReasoningFormat | None, CallFormat] | None:

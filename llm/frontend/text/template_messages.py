@@ -42,6 +42,16 @@ def template_messages(messages: Iterable[Message], style: CallStyle) -> list[Jso
     return conversation
 
 
+def in_parts(conversation: list[Json]) -> list[Json]:
+    """For a template that shows only lists of parts, as some models for images have."""
+    return [
+        each | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text := each["content"], str)
+        else each
+        for each in conversation
+    ]
+
+
 def tool_definition(tool: Tool) -> Json:
     function = {
         "name": tool.name,

@@ -16,7 +16,7 @@ from llm.frontend.text.patterns import SlicedPattern, any_of
 from llm.frontend.text.pieces import PieceEncoder, TokenIds, TooManyTokensError
 from llm.frontend.text.vocabulary import without_added_tokens
 
-_OPEN, _CLOSE = "\U000f0000", "\U000f0001"
+BEFORE_TYPED, AFTER_TYPED = "\U000f0000", "\U000f0001"
 _MOST_BACKSLASHES = 32  # They double each time that a text is escaped.
 _LONGEST_MARKS = 4 * (_MOST_BACKSLASHES + len("udb80"))
 
@@ -30,7 +30,9 @@ class TypedTokens:
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         token, longest = any_of(added), max(map(len, added), default=0) + _LONGEST_MARKS
         self._in_key = SlicedPattern.of_words([each for each in added if each.strip()])
-        self._marked = SlicedPattern(f"{_OPEN}({token}){_CLOSE}|[{_OPEN}{_CLOSE}]", longest)
+        self._marked = SlicedPattern(
+            f"{BEFORE_TYPED}({token}){AFTER_TYPED}|[{BEFORE_TYPED}{AFTER_TYPED}]", longest
+        )
         # A template that prints a list, or ASCII JSON, escapes the marks.
         self._escaped = SlicedPattern(
             rf"(\\{{1,{_MOST_BACKSLASHES}}})(?:U000f0000|udb80\1udc00)"
@@ -47,7 +49,9 @@ class TypedTokens:
     def encode(self, rendered: str, most: int | None, param: str) -> TokenIds:
         """Tokenizes what a template has made of `marked` values."""
         if "\\U000f0000" in rendered or "\\udb80" in rendered:
-            rendered = self._escaped.replace_all(rendered, lambda match: _OPEN + match[2] + _CLOSE)
+            rendered = self._escaped.replace_all(
+                rendered, lambda match: BEFORE_TYPED + match[2] + AFTER_TYPED
+            )
         spelling = cache(partial(self._spelling, param=param))
         parts = self._parts(rendered)
         text, typed = next(parts)
@@ -97,8 +101,8 @@ def marked(value: Any, control: SlicedPattern) -> Any:
     """Marks the control tokens in all the strings of a JSON value, but for its keys."""
     if isinstance(value, str):
         # A user's own marks go first, or they could hide a token.
-        plain = value.replace(_OPEN, "").replace(_CLOSE, "")
-        return control.replace_all(plain, lambda match: _OPEN + match[0] + _CLOSE)
+        plain = value.replace(BEFORE_TYPED, "").replace(AFTER_TYPED, "")
+        return control.replace_all(plain, lambda match: BEFORE_TYPED + match[0] + AFTER_TYPED)
     if isinstance(value, dict):
         return {key: marked(each, control) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -20,7 +20,7 @@ def test_the_replica_with_the_longest_prefix_comes_first():
 
 def test_images_are_told_apart_without_copying_their_files():
     def showing(file):
-        images = (Image(url="https://example.com/a.png", fetched=file),) * 20
+        images = (Image(url="https://example.com/a.png", file=file),) * 20
         return marks_of(Request(prompts=(Chat((Message("user", "", images=images),)),)))
 
     first, second = (random.Random(seed).randbytes(1 << 20) for seed in (0, 1))
