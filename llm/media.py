@@ -92,10 +92,10 @@ class SlotMedia:
             return []
         return [span for span in spans if span.start < end and start < span.end]
 
-    def first_missing(self, start: int) -> Span | None:
-        """The first image to encode, if the prompt is to be computed from `start` on."""
-        needed = (span for span in self.prompt.spans if span.end > start)
-        return next((span for span in needed if span not in self.embeddings), None)
+    def advance(self, start: int, end: int) -> Span | None:
+        """Forgets the images before `start`. Returns the first up to `end` that is not encoded."""
+        self.embeddings = {span: x for span, x in self.embeddings.items() if span.end > start}
+        return next((x for x in self.spans_within(start, end) if x not in self.embeddings), None)
 
     def digests_from(self, start: int, end: int) -> bytes:
         """Names the images that begin among these positions, for the prefix hashes."""

@@ -12,7 +12,7 @@ from llm.media import Embeddings, SlotMedia, Span, Tile
 
 # A new question about an image resumes before the image's end, so it needs the embeddings again.
 _CACHE_BYTES = 128 << 20
-# A prompt holds all its embeddings until it is computed. This is for all but the oldest prompt.
+# Of the embeddings that prompts hold for their next chunks, without those of the oldest prompt.
 _HELD_BYTES = 512 << 20
 
 # Takes an image's tiles. It raises `CancelledError` once its second argument returns False.
@@ -89,14 +89,14 @@ class ImageEncoder:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _within_budget(self) -> list[Sequence]:
-        """The waiting sequences that may hold more. The oldest prompt may, so it always ends."""
+        """The sequences that may hold more. The oldest may, and any whose pages it could need."""
         if not self._waiting:
             return []
         sequences = (member.context.sequence for member in self._core.members.values())
         held = {x: x.media.nbytes for x in sequences if x.media and not x.is_decoding}
         oldest = min(held, key=lambda each: each.arrival)
         has_room = sum(held.values()) - held[oldest] < _HELD_BYTES
-        return [each for each in self._waiting if has_room or each is oldest]
+        return [each for each in self._waiting if has_room or each is oldest or each.computed]
 
     def _run(self, wanted: _Wanted, report: Callable[[EncodedImage], None]) -> None:
         """It always reports, since only then does the next image start."""

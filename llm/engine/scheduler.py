@@ -36,7 +36,7 @@ class Scheduler:
         self.proposers = list(proposers)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        # Waiting sequences that have just paused, each with the image that the tower must encode.
+        # Sequences that have just paused, each with the image that the tower must encode.
         self.wanted_images: list[tuple[Sequence, Span]] = []
         self._order = FairOrder()
         self._arrivals = count()
@@ -71,7 +71,7 @@ class Scheduler:
         budget, is_awaited = self._token_budget - len(ready), bool(decoding) or shares_device
         prompts = self._prompt_chunks(budget, is_awaited, may_admit)
         # Behind a window, prompts take their pages as they go, so they can block each other.
-        while not (prompts or decoding) and len(self.running) > 1:
+        while not (prompts or decoding) and self._are_blocking_each_other():
             self._preempt()
             prompts = self._prompt_chunks(budget, is_awaited, may_admit=False)
         room = self._token_budget - sum(chunk.length for chunk in prompts)
@@ -126,6 +126,10 @@ class Scheduler:
                 self._preempt()
         return self.preemptions > before
 
+    def _are_blocking_each_other(self) -> bool:
+        """For prompts of which none could run. One that waits for the tower will go on."""
+        return len(self.running) > 1 and not any(each.paused for each in self.running)
+
     def _preempt(self) -> None:
         """Sets aside the last sequence of the tenant with the most tokens.
 
@@ -156,7 +160,7 @@ class Scheduler:
     def _prompt_chunks(self, budget: int, is_awaited: bool, may_admit: bool) -> list[Chunk]:
         """Gives each prompt in turn as much as still fits in the step."""
         started = {each for each in self.running if not each.is_decoding}
-        prompts = [*started, *(each for each in self.waiting if may_admit and not each.paused)]
+        prompts = [x for x in (*started, *(self.waiting if may_admit else ())) if not x.paused]
         if not prompts:
             return []
         is_paced = self._has_short_and_long(prompts) or is_awaited
@@ -169,10 +173,10 @@ class Scheduler:
             prompts.remove(sequence := choice.claim)
             is_new = sequence not in started
             readiness = self._readiness(sequence) if is_new else Restore.DONE
-            if readiness is Restore.IN_FLIGHT:
-                continue
             if readiness is Restore.NO_ROOM:
                 prompts = self._passing(prompts, sequence)
+                continue
+            if readiness is Restore.IN_FLIGHT or self._pauses_for_image(sequence, is_new):
                 continue
             if is_new and not self._attach(sequence, being_filled):
                 break
@@ -215,14 +219,14 @@ class Scheduler:
         readiness = self.cache.disk.restore(sequence) if self.cache.disk else Restore.DONE
         if readiness is Restore.NO_ROOM:
             self._blocked[sequence] = self.cache.pool.available
-        if readiness is Restore.DONE and self._pauses_for_image(sequence):
-            return Restore.IN_FLIGHT
         return readiness
 
-    def _pauses_for_image(self, sequence: Sequence) -> bool:
-        """A sequence starts once it has the embeddings of all images past its cached prefix."""
-        media = sequence.media
-        if span := media and media.first_missing(self.cache.longest_hit(sequence)[0]):
+    def _pauses_for_image(self, sequence: Sequence, is_new: bool) -> bool:
+        """A prompt holds the embeddings of only those images that its next chunk could reach."""
+        if not sequence.media:
+            return False
+        start = self.cache.longest_hit(sequence)[0] if is_new else sequence.computed
+        if span := sequence.media.advance(start, start + self._token_budget):
             sequence.paused = True
             self.wanted_images.append((sequence, span))
         return sequence.paused

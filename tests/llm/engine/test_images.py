@@ -10,6 +10,7 @@ import pytest
 from llm.backends import pieces
 from llm.engine import image_encoder
 from llm.frontend.events import Failed, ends_choice
+from llm.media import SlotMedia
 from tests.support.engine import DEADLINE, Harness, job, random_prompt
 from tests.support.server import wait_until
 from tests.support.vision import job_for, make_vision_checkpoint, picture
@@ -96,6 +97,29 @@ def test_a_stream_does_not_starve_an_image_that_needs_a_whole_step(folder, harne
     slots = [{chunk.slot for chunk in step} for step in small.step_chunks]
     assert slots[-1] == {0}
     assert all(0 in first | second for first, second in pairwise(slots))
+
+
+def test_long_prompts_hold_only_the_embeddings_of_their_next_chunks(folder):
+    def jobs(engine):
+        albums = ([picture(90, 50, seed + each) for each in range(12)] for seed in (10, 40))
+        return [job_for(engine, *each, tenant=str(i)) for i, each in enumerate(albums)]
+
+    with Harness(folder, threads=1) as whole:
+        expected = whole.run(*jobs(whole))
+    held, advance = [], SlotMedia.advance
+
+    def watched(self, *bounds):
+        held.append(len(self.embeddings))
+        return advance(self, *bounds)
+
+    with (
+        Harness(folder, threads=1, max_num_batched_tokens=80) as small,
+        mock.patch.object(SlotMedia, "advance", watched),
+    ):
+        results = small.run(*jobs(small))
+        assert (encoded(small), small.engine.stats().preemptions) == (24, 0)
+    assert max(held) <= 8
+    assert all(result.same_as(each) for result, each in zip(results, expected, strict=True))
 
 
 def test_a_preempted_reply_is_the_same(folder, harness):
