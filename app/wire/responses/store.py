@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from app.wire.decoding import decode_value
 from app.wire.encoding import Fragment, as_pieces, encode_given, fragments
+from app.wire.messages import join_result
 from app.wire.reply import Json
 from app.wire.responses.items import Item
 from llm.errors import RequestError
@@ -18,6 +19,7 @@ from llm.frontend.value_count import ValueBudget
 
 # Of the stored items that one request reads. Truncation would let a conversation grow without end.
 MAX_RECALLED_BYTES = 4 * MAX_CHARACTERS
+MAX_TOOL_IMAGE_BYTES = MAX_RECALLED_BYTES // 2
 # Python's own objects around one entry's bytes, and around each of its items.
 _OVERHEAD_BYTES = 512
 _ITEM_OVERHEAD_BYTES = 48
@@ -52,7 +54,7 @@ class Shelf:
         """Stores a response and its input items, and returns whether they were kept."""
         pieces = as_pieces(fragments(body))
         output = msgspec.json.decode(b"".join(fragments(body["output"])), type=list[Item])
-        given = _encoded(_with_ids(items, body["id"].removeprefix("resp_")))
+        given = _encoded(_with_ids(_without_old_images(items), body["id"].removeprefix("resp_")))
         written = _encoded(item.checked("output") for item in output)
         nbytes = _OVERHEAD_BYTES + sum(map(len, pieces))
         nbytes += sum(_ITEM_OVERHEAD_BYTES + len(item) for item in (*given, *written))
@@ -153,7 +155,27 @@ def not_stored(name: str) -> str:
     )
 
 
-def _with_ids(items: list[Item], request_id: str) -> Iterator[Item]:
+def _without_old_images(items: list[Item]) -> Iterator[Item]:
+    """Tools' oldest images become notes, or an agent's screenshots would end its conversation.
+
+    Half go at once, so that the turns in between find their prefix in the cache.
+    """
+    left = sum(map(_result_image_bytes, items))
+    kept = left if left <= MAX_TOOL_IMAGE_BYTES else MAX_TOOL_IMAGE_BYTES // 2
+    for item in items:
+        if left > kept and isinstance(item.output, list):
+            left -= _result_image_bytes(item)
+            yield replace(item, output=join_result(item.output, "input"))
+        else:
+            yield item
+
+
+def _result_image_bytes(item: Item) -> int:
+    parts = item.output if isinstance(item.output, list) else ()
+    return sum(len(part.image_url or "") for part in parts)
+
+
+def _with_ids(items: Iterable[Item], request_id: str) -> Iterator[Item]:
     """Gives each input item an id of its own, since a page of them starts after an id."""
     taken = set()
     for index, item in enumerate(items):

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +6,7 @@ from hypothesis import strategies as st
 from app.wire.responses.items import Item, read_items
 from app.wire.responses.store import MAX_RECALLED_BYTES, Recall, ResponseStore
 from llm.errors import RequestError
+from llm.frontend.request import UNREAD_IMAGE
 from llm.frontend.value_count import MAX_VALUES
 
 LIMIT = 10_000
@@ -43,6 +45,18 @@ def test_put_says_whether_it_kept_and_a_lower_limit_holds_at_once():
     assert not put(store, "a", "huge", LIMIT)
     store.limit = lambda: 0
     assert not store.shelf("a").body("small")
+
+
+def test_an_agents_screenshots_never_end_its_conversation():
+    shelf, before, shown = ResponseStore(lambda: 1 << 28).shelf("agent"), [], []
+    part = {"type": "input_image", "image_url": "data:," + "A" * (3 << 20)}
+    result = msgspec.convert({"type": "function_call_output", "output": [part]}, Item)
+    for turn in range(14):
+        assert shelf.put([*before, result], {"id": str(turn), "output": []})
+        before = Recall(shelf).conversation(str(turn))
+        shown.append(sum(isinstance(item.output, list) for item in before))
+    assert shown == [1, 2, 3, 4, 5, 2, 3, 4, 5, 2, 3, 4, 5, 2]
+    assert [item.output for item in before[:-2]] == [UNREAD_IMAGE] * 12
 
 
 def test_references_cannot_multiply_an_item_past_a_prompts_limit():
