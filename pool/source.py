@@ -8,7 +8,9 @@ from typing import NamedTuple
 from llm.errors import LoadError
 from llm.settings import EngineSettings
 from llm.weights.gguf_names import projector_beside
-from llm.weights.model_name import ModelName
+from llm.weights.lora.config import read_lora_config
+from llm.weights.lora.source import open_adapter
+from llm.weights.model_name import ADAPTER_CONFIG, ModelName
 from pool.settings import ModelSettings
 
 _PATTERNS = ("*", "additional_chat_templates/*", "*_Pooling/*")
@@ -31,13 +33,23 @@ class Source(NamedTuple):
 
 
 def source_of(settings: ModelSettings) -> Source:
-    stamps = _stamps(filter(None, [settings.model, settings.draft_model]))
+    models = [settings.model, _base_named_by(settings.model), settings.draft_model]
+    stamps = _stamps(filter(None, models))
     with suppress(OSError, ValueError):  # A template may be given as its text.
         if template := settings.chat_template:
             stamps.append((Path(template), Path(template).expanduser().stat().st_mtime_ns))
     values = {name: getattr(settings, name) for name in EngineSettings.__struct_fields__}
     adapters = values.pop("lora_modules") or {}
     return Source(base=(values, stamps), adapters=(adapters, _stamps(adapters.values())))
+
+
+def _base_named_by(model: str) -> str | None:
+    """For an adapter in a folder, which is served in place of a model."""
+    with suppress(OSError, LoadError):  # The load reports what is wrong.
+        if ModelName.parse(model).path:
+            config = read_lora_config(open_adapter(model).read_json(ADAPTER_CONFIG))
+            return config.base_model_name_or_path
+    return None
 
 
 def _stamps(models: Iterable[str]) -> list[tuple[Path, int]]:
