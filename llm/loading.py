@@ -239,12 +239,12 @@ def _read_runnable_config(settings: EngineSettings, checkpoint: Checkpoint) -> M
     """Refuses the fallback, whose classes read the folder themselves, for all but plain weights."""
     kind = "GGUF files" if checkpoint.gguf_file else "quantized checkpoints"
     reason = f"the transformers back end cannot read {kind}; use the original safetensors"
-    # Reading a GGUF file's config would fetch it.
-    if settings.backend == "transformers" and (
-        checkpoint.gguf_file or read_config(checkpoint).is_quantized
-    ):
+    is_fallback = settings.backend == "transformers"
+    if is_fallback and checkpoint.gguf_file:  # Reading its config would fetch it.
         raise LoadError(reason)
-    config = read_config(checkpoint)
+    config = read_config(checkpoint, may_pool=settings.runner == "auto")
+    if is_fallback and config.is_quantized:
+        raise LoadError(reason)
     try:
         if not is_plain(checkpoint, config):
             describe_network(config)

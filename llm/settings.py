@@ -79,6 +79,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             "output matrix has 8 bits. A quantized file needs no flag."
         ),
     ] = "none"
+    runner: Annotated[
+        Literal["auto", "generate"],
+        about("`generate` has a model write text, even if its files say that it embeds."),
+    ] = "auto"
     language_model_only: Annotated[
         bool, about("Leaves a model's vision tower out, so that it reads text only.")
     ] = False

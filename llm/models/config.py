@@ -65,8 +65,10 @@ class ModelConfig:
         return any(getattr(each, "tie_word_embeddings", False) for each in (self.whole, self.text))
 
 
-def read_config(checkpoint: Checkpoint) -> ModelConfig:
+def read_config(checkpoint: Checkpoint, may_pool: bool = True) -> ModelConfig:
     config = parse_config(checkpoint.config())
+    if not may_pool:
+        return config
     return replace(config, pooling=read_pooling_config(checkpoint, config.whole))
 
 

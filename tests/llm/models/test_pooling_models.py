@@ -1,5 +1,7 @@
 """Embedders and cross-encoders of every family, against transformers and against themselves."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from llm.errors import GenerationError, LoadError
 from llm.frontend.request import Pair
-from tests.support.engine import random_prompt
+from tests.support.engine import Harness, random_prompt
 from tests.support.models import edit_json
-from tests.support.pooling import Pooler, by_transformers, cosines, make_pooling_model
+from tests.support.pooling import (
+    Pooler,
+    by_transformers,
+    cosines,
+    make_pooling_model,
+    write_modules,
+)
 
 MODERN = {"local_attention": 24, "num_hidden_layers": 3, "bos_token_id": 0, "eos_token_id": 2}
 MODERN |= {"cls_token_id": 0, "sep_token_id": 2}
@@ -94,6 +102,13 @@ def test_a_decoder_reuses_a_shared_instruction(tmp_path):
     [job] = pooler.jobs(tuple(random_prompt(100)))
     assert np.array_equal(pooler.pool(job), pooler.pool(job))
     assert pooler.engine.stats().prefix_cache_hits == 96
+
+
+def test_a_decoder_that_embeds_can_be_made_to_generate(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "both")
+    write_modules(folder, {"pooling_mode": "lasttoken"})
+    assert Harness(folder).model.jobs.task == "embed"
+    assert Harness(folder, runner="generate").model.jobs.task == "generate"
 
 
 def test_quantized_embeddings_are_close_and_the_same_in_any_batch(tmp_path):
