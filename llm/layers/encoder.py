@@ -7,7 +7,7 @@ from torch import Tensor
 from llm.layers.block import Block
 from llm.ops.encoder_attention import EncoderAttentionSpec, encoder_attention
 from llm.ops.linear import linear
-from llm.ops.norm import LayerNorm, layer_norm
+from llm.ops.norm import LayerNorm, Norm, layer_norm, rms_norm
 from llm.ops.positions import PositionSpec, add_positions
 from llm.ops.rows import split
 from llm.ops.table import ForwardContext
@@ -38,13 +38,16 @@ class AddPositions:
 
 
 @dataclass(frozen=True)
-class Normalize:
+class ApplyNorm:
     """Normalizes the residual stream itself."""
 
-    norm: LayerNorm
+    norm: Norm | LayerNorm
+    in_place: bool = False  # A layer norm can then do without a second buffer.
 
     def update(self, context: ForwardContext, hidden: Tensor) -> Tensor:
-        return layer_norm(context, hidden, self.norm, in_place=True)
+        if isinstance(self.norm, LayerNorm):
+            return layer_norm(context, hidden, self.norm, in_place=self.in_place)
+        return rms_norm(context, hidden, self.norm)
 
 
 @dataclass(frozen=True)

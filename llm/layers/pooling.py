@@ -8,7 +8,6 @@ from llm.layers.block import declared
 from llm.layers.network import Network, run_layer
 from llm.ops.activation import Activation
 from llm.ops.linear import activated_linear, logits
-from llm.ops.norm import Norm, rms_norm
 from llm.ops.pooling import as_output, pool
 from llm.ops.rope import rotation
 from llm.ops.rows import embed
@@ -37,16 +36,6 @@ class Dense:
 
     def update(self, context: ForwardContext, hidden: Tensor) -> Tensor:
         return activated_linear(context, hidden, self.matrix, self.activation)
-
-
-@dataclass(frozen=True)
-class FinalNorm:
-    """A decoder's last norm."""
-
-    norm: Norm
-
-    def update(self, context: ForwardContext, hidden: Tensor) -> Tensor:
-        return rms_norm(context, hidden, self.norm)
 
 
 @dataclass(frozen=True, kw_only=True)

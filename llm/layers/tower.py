@@ -13,7 +13,6 @@ from llm.layers.network import Network, run_layer
 from llm.media import Embeddings, MediaInputs, Positions, Tile
 from llm.ops.images import blend_rows, from_host, merge_rows, standardize, to_host
 from llm.ops.linear import linear
-from llm.ops.norm import LayerNorm, Norm, layer_norm, rms_norm
 from llm.ops.rope import Rope, rotation
 from llm.ops.table import ForwardContext
 from llm.step import Floats
@@ -64,16 +63,6 @@ class PositionTable:
 
     table: Vector
     taps: Callable[[Patches], tuple[Positions, Floats]]  # The rows to blend, and their weights.
-
-
-@dataclass(frozen=True)
-class ApplyNorm:
-    norm: Norm | LayerNorm
-
-    def update(self, context: ForwardContext, hidden: Tensor) -> Tensor:
-        if isinstance(self.norm, LayerNorm):
-            return layer_norm(context, hidden, self.norm)
-        return rms_norm(context, hidden, self.norm)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from llm.errors import LoadError, UnsupportedError
 from llm.layers.block import Layer
-from llm.layers.encoder import AddPositions, EncoderAttention, Normalize, PostNorm
+from llm.layers.encoder import AddPositions, ApplyNorm, EncoderAttention, PostNorm
 from llm.layers.mlp import Mlp
 from llm.layers.pooling import Dense, Pool, PoolingNetwork
 from llm.models.builder import activation_named
@@ -82,7 +82,7 @@ class EncoderBuilder:
             types=table("token_type", types) if types else None,
             padding_token=padding_token,
         )
-        return AddPositions(spec), Normalize(self.norm("embeddings.LayerNorm"))
+        return AddPositions(spec), ApplyNorm(self.norm("embeddings.LayerNorm"), in_place=True)
 
     def bert_layer(self, name: str, attention: EncoderAttention, attention_norm: str) -> Layer:
         width = self.config.intermediate_size

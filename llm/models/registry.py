@@ -9,8 +9,9 @@ from typing import TypeVar
 from llm.errors import LoadError, UnsupportedError
 from llm.layers.block import declared
 from llm.layers.decoder import Decoder
+from llm.layers.encoder import ApplyNorm
 from llm.layers.network import Network
-from llm.layers.pooling import FinalNorm, PoolingNetwork
+from llm.layers.pooling import PoolingNetwork
 from llm.models import families
 from llm.models.config import ModelConfig, invalid_config
 from llm.models.options import Options
@@ -25,7 +26,7 @@ Described = TypeVar("Described")
 
 _ENCODERS: dict[str, EncoderFamily] = {}
 _FAMILIES: dict[str, Family] = {}
-_TOWERS: dict[str, tuple[str, ...]] = {}
+_TOWER_MODULES: dict[str, tuple[str, ...]] = {}
 # Wrappers such as LLaVA take any family's text model, so no family lists their towers.
 _OUTSIDE_THE_TEXT_MODEL = r"^(?!(model\.)?(language|text)_model\.|lm_head\.)"
 
@@ -52,7 +53,7 @@ def encoder_family(*model_types: str) -> Callable[[EncoderFamily], EncoderFamily
 
 def wrapper(*model_types: str, towers: tuple[str, ...]) -> None:
     """Registers multimodal models whose text model runs alone. `towers` are left unread."""
-    _TOWERS.update(dict.fromkeys(model_types, towers))
+    _TOWER_MODULES.update(dict.fromkeys(model_types, towers))
 
 
 def describe(config: ModelConfig) -> Decoder:
@@ -65,7 +66,7 @@ def describe(config: ModelConfig) -> Decoder:
         raise LoadError("config.json is not valid: it has no attention and no recurrent layer")
     for routing in declared(RouterSpec, decoder):
         _check_routing(routing)
-    towers = [rf"^(model\.)?{tower}\." for tower in _TOWERS.get(config.model_type, ())]
+    towers = [rf"^(model\.)?{tower}\." for tower in _TOWER_MODULES.get(config.model_type, ())]
     if config.whole is not config.text and not towers:
         towers = [_OUTSIDE_THE_TEXT_MODEL]
     return replace(decoder, skipped=(*decoder.skipped, *towers))
@@ -92,7 +93,7 @@ def describe_network(config: ModelConfig) -> Network:
     return PoolingNetwork(
         embedding=decoder.embedding,
         embedding_scale=decoder.embedding_scale,
-        layers=(*decoder.executed_layers, (FinalNorm(decoder.final_norm),)),
+        layers=(*decoder.executed_layers, (ApplyNorm(decoder.final_norm),)),
         skipped=(*decoder.skipped, rf"{OUTPUT_MATRIX}\."),
     )
 

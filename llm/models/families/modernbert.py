@@ -1,7 +1,7 @@
 """ModernBERT: RoPE, windows in most layers, a gated MLP, and a norm before each block."""
 
 from llm.layers.block import Layer
-from llm.layers.encoder import Normalize, PreNorm
+from llm.layers.encoder import ApplyNorm, PreNorm
 from llm.layers.pooling import Dense, PoolingNetwork
 from llm.models.builder import Builder
 from llm.models.encoder_builder import Classifier, EncoderBuilder
@@ -18,7 +18,7 @@ def modernbert(config: Options, mode: PoolingMode | None) -> PoolingNetwork:
     build = EncoderBuilder(config, config.norm_eps, config.norm_bias)
     shared = Builder(config, config.norm_eps, build.activation(config.hidden_activation))
     radii = {"full_attention": None, "sliding_attention": config.local_attention // 2}
-    layers: list[Layer] = [(Normalize(build.norm("embeddings.norm")),)]
+    layers: list[Layer] = [(ApplyNorm(build.norm("embeddings.norm"), in_place=True),)]
     for name, kind in zip(shared.layer_names, shared.layer_types(*radii), strict=True):
         attention = build.attention(
             [f"{name}.attn.Wqkv"], f"{name}.attn.Wo", rope=shared.rope(kind), radius=radii[kind]
@@ -35,8 +35,8 @@ def modernbert(config: Options, mode: PoolingMode | None) -> PoolingNetwork:
     )
     classifier = Classifier(
         mode=config.classifier_pooling,
-        stages=(dense, Normalize(build.norm("head.norm"))),
+        stages=(dense, ApplyNorm(build.norm("head.norm"), in_place=True)),
         output=build.head_matrix("classifier", 1),
     )
-    final_norm = Normalize(build.norm("final_norm"))
+    final_norm = ApplyNorm(build.norm("final_norm"), in_place=True)
     return build.network("embeddings.tok_embeddings", layers, mode or classifier, (final_norm,))

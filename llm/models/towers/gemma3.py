@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
-from llm.layers.tower import ApplyNorm, Merge, Project, Tower
+from llm.layers.encoder import ApplyNorm
+from llm.layers.tower import Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.tower_builder import KEEP_BYTES, TowerBuilder
 from llm.models.vision import Vision, tower

@@ -12,7 +12,8 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from llm.errors import UnsupportedError
 from llm.layers.block import Layer, Residual
 from llm.layers.clipped import ClippedAttention, ClippedLinear, ClippedMlp, Limits
-from llm.layers.tower import ApplyNorm, Merge, Patches, PositionTable, Project, Standardize, Tower
+from llm.layers.encoder import ApplyNorm
+from llm.layers.tower import Merge, Patches, PositionTable, Project, Standardize, Tower
 from llm.media import COLUMN, ROW, ImageFormat, Positions, Tiling
 from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from llm.layers.tower import ApplyNorm, Merge, Project, Tower
+from llm.layers.encoder import ApplyNorm
+from llm.layers.tower import Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.tower_builder import KEEP_BYTES, TowerBuilder
 from llm.models.vision import Vision, tower

@@ -7,8 +7,9 @@ from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImag
 
 from llm.errors import UnsupportedError
 from llm.layers.block import Layer, Residual
+from llm.layers.encoder import ApplyNorm
 from llm.layers.mlp import Mlp
-from llm.layers.tower import ApplyNorm, Merge, Project, Tower
+from llm.layers.tower import Merge, Project, Tower
 from llm.media import ImageFormat, Tiling
 from llm.models.tower_builder import KEEP_BYTES, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower

@@ -9,9 +9,9 @@ import numpy as np
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from llm.layers.block import Layer
-from llm.layers.encoder import PreNorm
+from llm.layers.encoder import ApplyNorm, PreNorm
 from llm.layers.mlp import Mlp
-from llm.layers.tower import ApplyNorm, Merge, Patches, PositionTable, Project, Tower
+from llm.layers.tower import Merge, Patches, PositionTable, Project, Tower
 from llm.media import ImageFormat, Positions, Tiling
 from llm.models.tower_builder import CHANNELS, TowerBuilder, axial_rope, viewed
 from llm.models.vision import Vision, tower
