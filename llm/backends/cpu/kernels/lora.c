@@ -150,6 +150,18 @@ INLINE void expand(const LowRank *update, int panel, const Operand *shrunk, size
     }
 }
 
+void prefetch_expansion(const Adaptation *adaptation, int panel, int first, int rows) {
+    for (int row = first; row < first + rows; row++) {
+        if (!adaptation->adapters[row]) continue;
+        const LowRank *update = adaptation->adapters[row] + adaptation->matrix;
+        if (!update->rank) continue;
+        const Operand *shrunk = (const Operand *)adaptation->shrunk + row * adaptation->stride;
+        prefetch_range((const char *)shrunk, update->rank * sizeof(Operand));
+        __builtin_prefetch(update->band_starts + 2 * panel);
+        prefetch_two_vectors((const char *)(update->up + (size_t)panel * update->band * PANEL));
+    }
+}
+
 void expand_rows(const Adaptation *adaptation, int panel, int first, int rows, float *sums) {
     const LowRank *const *adapters = adaptation->adapters + first;
     const size_t stride = adaptation->stride;

@@ -27,5 +27,8 @@ STRUCT(Adaptation,
     int32_t matrix;  // Its index in every adapter.
 );
 
+// Starts loading what `expand_rows` reads first, each part of which lies far from the others.
+void prefetch_expansion(const Adaptation *adaptation, int panel, int first, int rows);
+
 // Changes the sums of some rows and one panel, which are [rows][PANEL], by the rows' adapters.
 void expand_rows(const Adaptation *adaptation, int panel, int first, int rows, float *sums);

@@ -177,6 +177,8 @@ INLINE void multiply_slice(const Matmul *matmul, RowBlock block, int panel, Slic
         // The output of many rows has left the L2 cache since it was last used.
         for (int at = 0; finish && block.end - block.first > FEWEST_CHOSEN_ROWS && at < rows; at++)
             prefetch_columns(&matmul->output, row + at, panel * PANEL, PANEL);
+        if (finish && matmul->adaptation.adapters && block.end - block.first <= FEWEST_CHOSEN_ROWS)
+            prefetch_expansion(&matmul->adaptation, panel, row, rows);
         multiply_rows(matmul, &slice, row, rows, is_first && !finish ? totals : sums);
         slice.next.from += slice.next.bytes;
         collect_rows(matmul, block.matrix, panel, row, rows, sums, totals, is_first, finish);
