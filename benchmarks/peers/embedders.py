@@ -1,7 +1,8 @@
-"""Times one peer on a list of passages. Runs in the peers' environment, and prints the seconds.
+"""Times one peer on a list of passages. Runs in the peers' environment, and prints JSON.
 
-The arguments are the peer, the model's folder, and a folder that holds passages.json and gets
-embeddings.npy. Every peer sorts its passages by length, and gets the batch size that suits it best.
+The arguments are the peer, the model's folder, a folder that holds passages.json, and a batch size.
+With a size of 0 it runs a heat instead: it finds the size that suits the peer best, and embeds
+sample.json into embeddings.npy. Every peer sorts its passages by length.
 """
 
 import json
@@ -16,7 +17,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 BATCH_SIZES = (1, 4, 16, 32)
-TRIAL_PASSAGES = 64
+HEAT_PASSAGES = 32
+_EXAMPLES = ["A", "A longer text"]
 
 Embedder = Callable[[list[str], int], np.ndarray]  # From the passages and a batch size.
 Batch = dict[str, np.ndarray]
@@ -31,18 +33,55 @@ def torch_bf16(model: SentenceTransformer, scratch: Path) -> Embedder:
 
 
 def onnx_runtime(model: SentenceTransformer, scratch: Path) -> Embedder:
-    from onnxruntime import InferenceSession
+    return _on_onnx_runtime(model, _exported(model, scratch))
 
-    session = InferenceSession(_exported(model, scratch))
-    return _in_sorted_batches(model, lambda batches: [session.run(None, b)[0] for b in batches])
+
+def onnx_runtime_int8(model: SentenceTransformer, scratch: Path) -> Embedder:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(_exported(model, scratch), scratch / "int8.onnx", per_channel=True)
+    return _on_onnx_runtime(model, str(scratch / "int8.onnx"))
 
 
 def openvino(model: SentenceTransformer, scratch: Path) -> Embedder:
-    """It multiplies in bf16 where the processor can, and runs several batches at once."""
-    from openvino import AsyncInferQueue, Core, convert_model
+    """It multiplies in bf16 where the processor can."""
+    return _on_openvino(model, _converted(model))
 
-    # Straight from torch, as optimum-intel does, so that attention stays one operation.
-    converted = convert_model(_MeanPooled(model).eval(), example_input=_sample(model))
+
+def openvino_int8_weights(model: SentenceTransformer, scratch: Path) -> Embedder:
+    import nncf
+
+    return _on_openvino(model, nncf.compress_weights(_converted(model)))
+
+
+def openvino_int8(model: SentenceTransformer, scratch: Path) -> Embedder:
+    """Its activations' scales are calibrated on passages that it is then judged on."""
+    import nncf
+
+    passages = json.loads((scratch / "sample.json").read_text())[:HEAT_PASSAGES]
+    examples = nncf.Dataset([_inputs(model, [each]) for each in passages])
+    kind = nncf.ModelType.TRANSFORMER
+    return _on_openvino(model, nncf.quantize(_converted(model), examples, model_type=kind))
+
+
+def _on_onnx_runtime(model: SentenceTransformer, path: str) -> Embedder:
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(path)
+    return _in_sorted_batches(model, lambda batches: [session.run(None, b)[0] for b in batches])
+
+
+def _converted(model: SentenceTransformer) -> Any:
+    """Straight from torch, as optimum-intel does, so that attention stays one operation."""
+    from openvino import convert_model
+
+    return convert_model(_MeanPooled(model).eval(), example_input=_inputs(model, _EXAMPLES))
+
+
+def _on_openvino(model: SentenceTransformer, converted: Any) -> Embedder:
+    """It runs several batches at once."""
+    from openvino import AsyncInferQueue, Core
+
     hint = {"PERFORMANCE_HINT": "THROUGHPUT"}
     queue = AsyncInferQueue(Core().compile_model(converted, "CPU", hint))
 
@@ -70,14 +109,14 @@ class _MeanPooled(torch.nn.Module):
         return (rows * mask).sum(1) / mask.sum(1)
 
 
-def _sample(model: SentenceTransformer) -> dict[str, torch.Tensor]:
-    sample = model.tokenizer(["A", "A longer text"], padding=True, return_tensors="pt")
-    return {name: sample[name] for name in ("input_ids", "attention_mask")}
+def _inputs(model: SentenceTransformer, texts: list[str]) -> dict[str, torch.Tensor]:
+    inputs = model.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    return {name: inputs[name] for name in ("input_ids", "attention_mask")}
 
 
 def _exported(model: SentenceTransformer, scratch: Path) -> str:
     if not (path := scratch / "model.onnx").exists():
-        sample = _sample(model)
+        sample = _inputs(model, _EXAMPLES)
         torch.onnx.export(
             _MeanPooled(model).eval(),
             tuple(sample.values()),
@@ -101,25 +140,27 @@ def _in_sorted_batches(model: Any, run: Callable[[list[Batch]], list[np.ndarray]
     return embed
 
 
-def _timed(embed: Embedder, passages: list[str], size: int) -> tuple[float, np.ndarray]:
+def _rate(embed: Embedder, passages: list[str], size: int) -> float:
     started = time.perf_counter()
-    embeddings = embed(passages, size)
-    return time.perf_counter() - started, embeddings
+    embed(passages, size)
+    return len(passages) / (time.perf_counter() - started)
 
 
 def main() -> None:
-    peers = {each.__name__: each for each in (torch_fp32, torch_bf16, onnx_runtime, openvino)}
-    name, folder, scratch = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-    embed = peers[name](SentenceTransformer(folder, device="cpu"), scratch)
+    name, folder, scratch, size = sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])
+    embed = globals()[name](SentenceTransformer(folder, device="cpu"), scratch)
     passages = json.loads((scratch / "passages.json").read_text())
+    if size:
+        embed(passages[:HEAT_PASSAGES], size)  # Warms it up.
+        print(json.dumps({"rate": _rate(embed, passages, size)}))
+        return
+    sample = json.loads((scratch / "sample.json").read_text())
+    np.save(scratch / "embeddings.npy", embed(sample, 1))
     # Passages of about one length need as little padding as those of the whole, sorted list.
-    start = max(0, len(passages) - TRIAL_PASSAGES) // 2
-    trial = sorted(passages, key=len)[start : start + TRIAL_PASSAGES]
-    embed(trial, BATCH_SIZES[0])
-    size = min(BATCH_SIZES, key=lambda size: _timed(embed, trial, size)[0])
-    seconds, embeddings = _timed(embed, passages, size)
-    np.save(scratch / "embeddings.npy", embeddings)
-    print(seconds)
+    start = max(0, len(passages) - HEAT_PASSAGES) // 2
+    heat = sorted(passages, key=len)[start : start + HEAT_PASSAGES]
+    rate, size = max((_rate(embed, heat, size), size) for size in BATCH_SIZES)
+    print(json.dumps({"rate": rate, "size": size}))
 
 
 if __name__ == "__main__":

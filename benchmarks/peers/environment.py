@@ -30,7 +30,7 @@ class PeerEnvironment:
         self._folder = folder.resolve()
         self._python = self._folder / "bin/python"
         # OpenVINO's tools send no telemetry where CI is set.
-        os.environ |= {"CMAKE_ARGS": "-DGGML_NATIVE=ON", "CI": "true"}
+        os.environ |= {"CMAKE_ARGS": "-DGGML_NATIVE=ON", "CI": "true", "NNCF_CI": "1"}
         installed = self._folder / "installed"
         if not installed.exists():
             venv.create(self._folder, with_pip=True)
