@@ -40,11 +40,19 @@ class StoredAdapter(NamedTuple):
 
 
 def open_adapter(path: str) -> Checkpoint:
-    """A folder, or a repository on the hub."""
-    folder = ModelName.parse(path).path
-    if folder and not (folder / ADAPTER_CONFIG).is_file():
+    """A folder, or a repository on the hub, which may end in `@REVISION`."""
+    if not (folder := ModelName.parse(path).path):
+        repo, _, revision = path.partition("@")
+        return Checkpoint(repo, revision or None)
+    if not (folder / ADAPTER_CONFIG).is_file():
         raise LoadError(f"{path} is not a folder with PEFT's {ADAPTER_CONFIG}")
     return Checkpoint(path)
+
+
+def pinned_adapter(path: str) -> str:
+    """Names an adapter on the hub by the commit that it is at now."""
+    checkpoint = open_adapter(path)
+    return f"{checkpoint.name}@{checkpoint.commit}"
 
 
 def read_adapter(checkpoint: Checkpoint) -> StoredAdapter:

@@ -11,6 +11,7 @@ from llm.errors import LoadError
 from llm.loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.step import OWN_ADAPTER
+from llm.weights.lora.source import pinned_adapter
 from tests.support.adapters import make_adapter
 from tests.support.engine import Harness
 from tests.support.families import VARIANTS
@@ -131,6 +132,18 @@ def test_an_adapter_on_the_hub_loads_offline_too_and_in_place_of_its_base(base, 
         go_offline()
         assert loaded(base, REPO)["a"].digest == digest
         assert loaded(REPO).keys() == {OWN_ADAPTER}
+
+
+def test_an_adapter_that_is_pinned_keeps_its_commit(base, folder, tmp_path):
+    with serving_hub(folder, tmp_path / "cache") as hub:
+        pinned, digest = pinned_adapter(REPO), loaded(base, REPO)["a"].digest
+        assert pinned == f"{REPO}@{hub.commit()}"
+        edit_json(folder / CONFIG, lora_alpha=1)
+        assert loaded(base, REPO)["a"].digest != digest
+        assert loaded(base, pinned)["a"].digest == digest
+        assert pinned_adapter(pinned) == pinned
+        with pytest.raises(LoadError, match="has no branch, tag or commit 'v9'"):
+            loader(base, f"{REPO}@v9")
 
 
 def test_an_adapters_chat_template_counts_only_in_place_of_its_base(base, folder):
