@@ -37,8 +37,8 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
     replicas: Annotated[
         Positive | None,
         about(
-            "Runs this many copies of the model on Ray Serve, each with `threads` cores or one "
-            "card. Default: none, or 1 with `max-replicas` or `ray-address`.",
+            "Runs this many copies of the model on Ray Serve, each with `threads` cores or its "
+            "cards. Default: none, or 1 with `max-replicas` or `ray-address`.",
             "min-replicas",
         ),
     ] = None
@@ -51,6 +51,13 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
             "Requests a replica that autoscaling aims for. Default: three quarters of its slots."
         ),
     ] = None
+    spare_wait_seconds: Annotated[
+        Count,
+        about(
+            "How long a reload waits for a cluster that grows to make room for a spare replica, "
+            "before it stops an old one instead."
+        ),
+    ] = 0
 
     @property
     def replica_range(self) -> tuple[int, int]:

@@ -4,23 +4,24 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
 from msgspec.structs import replace
 from ray import serve
-from ray._private.state import available_resources_per_node, total_resources_per_node
 
 from llm.errors import LoadError, first_line
 from llm.hardware import usable_threads
 from llm.runner.capacity import slot_ceiling
 from llm.weights.model_name import ModelName
+from pool.cluster.ray_internals import free_resources_by_node, leave_out_api_server
 from pool.cluster.ray_logs import adopt_ray_logs
+from pool.cluster.registry import open_registry
 from pool.settings import ModelSettings
 from pool.sizing import size_pool
 
@@ -39,24 +40,28 @@ _CONNECT_SECONDS = 10
 
 
 def start_ray(cores: int) -> Any:
-    # Even with no dashboard and no usage reports, this process would ask the clouds' metadata
-    # services where it runs. It would have no other job, and no option leaves it out.
-    with patch("ray._private.node.Node.start_api_server"):
-        return ray.init(
-            "local",
-            include_dashboard=False,
-            num_cpus=cores,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            **_QUIET_RAY,
-        )
+    leave_out_api_server()
+    return ray.init(
+        "local",
+        include_dashboard=False,
+        num_cpus=cores,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        **_QUIET_RAY,
+    )
 
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Keeps our SIGTERM handler. Ray's own, in Python and in C++, treat it as a crash."""
-    with patch("ray._private.utils.set_sigterm_handler"):
+    """Puts our SIGTERM handler back. Ray's own, in Python and in C++, treat it as a crash."""
+    ours = signal.getsignal(signal.SIGTERM)
+    try:
         yield
-    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+    except SystemExit as stop:
+        if stop.code == signal.SIGTERM and callable(ours):  # Ray's handler got it meanwhile.
+            ours(signal.SIGTERM, None)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, ours)
 
 
 def _check_reachable(address: str) -> None:
@@ -79,6 +84,7 @@ class Connection:
                 context: Any = (
                     ray.init(address, **_QUIET_RAY) if address else start_ray(_LOCAL_CORES)
                 )
+            self.registry = open_registry()
             serve.start(
                 proxy_location="Disabled",
                 logging_config=QUIET_SERVE,
@@ -100,43 +106,75 @@ class Connection:
         named = settings.backend if settings.device == "auto" else settings.device
         present = (kind for kind, resource in _CARDS.items() if resources.get(resource))
         device = named if named in ("cpu", *_CARDS) else next(present, "cpu")
+        ranks = settings.tensor_parallel_size
         threads = settings.threads or (
-            1 if device in _CARDS else self._share_of_cores(most_replicas)
+            ranks if device in _CARDS else max(ranks, self._share_of_cores(most_replicas))
         )
         rows = slot_ceiling(settings, threads, device in _CARDS)
         placed = replace(_portable(settings), device=device, threads=threads, max_num_seqs=rows)
         card, wanted = _CARDS.get(device), settings.replica_range[0]
-        if self.is_local and card and (cards := int(resources.get(card, 0))) < wanted:
-            raise LoadError(f"each replica needs a {card}, and Ray finds {cards} for {wanted}")
+        if self.is_local and card and (cards := int(resources.get(card, 0))) < wanted * ranks:
+            needs = f"a {card}" if ranks == 1 else f"{ranks} {card}s"
+            raise LoadError(f"each replica needs {needs}, and Ray finds {cards} for {wanted}")
         return placed
 
     def has_room_for(self, placed: ModelSettings) -> bool:
-        return any(_fits(placed, free) for free in available_resources_per_node().values())
+        return any(_fits(placed, free) for free in free_resources_by_node())
+
+    @contextmanager
+    def asking_for_room(self, placed: ModelSettings) -> Iterator[Callable[[], bool]]:
+        """Asks for a replica's resources, which makes an autoscaler add a node.
+
+        Yields a call that waits a second and says whether they came. The block's end frees them.
+        """
+        group = ray.util.placement_group([_demand_of(placed)])
+        try:
+            yield partial(group.wait, 1)
+        finally:
+            ray.util.remove_placement_group(group)
 
     def could_hold(self, placed: ModelSettings) -> bool:
         return self.node_for(placed) is not None
 
     def node_for(self, placed: ModelSettings) -> str | None:
         """The id of a node that is large enough for a replica."""
-        nodes = total_resources_per_node().items()
+        nodes = _resources_by_node().items()
         return next((node for node, whole in nodes if _fits(placed, whole)), None)
 
     def _share_of_cores(self, most_replicas: int) -> int:
         """Returns the most cores that each replica can have while all of them fit on the nodes."""
-        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        nodes = [int(node.get("CPU", 0)) for node in _resources_by_node().values()]
         cores = [usable_threads()] if self.is_local else nodes
         shares = range(1, max(cores) + 1)
         fitting = (n for n in shares if sum(each // n for each in cores) >= most_replicas)
         return max(fitting, default=1)
 
 
+def _resources_by_node() -> dict[str, dict[str, float]]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def _demand_of(placed: ModelSettings) -> dict[str, float]:
+    """What a replica takes of one node, under Ray's names for resources."""
+    demand: dict[str, float] = {"CPU": placed.threads or 1}
+    if card := _CARDS.get(placed.device):
+        demand[card] = placed.tensor_parallel_size
+    return demand
+
+
 def _fits(placed: ModelSettings, node: dict[str, float]) -> bool:
-    card = _CARDS.get(placed.device)
-    return node.get("CPU", 0) >= (placed.threads or 1) and (not card or bool(node.get(card)))
+    return all(node.get(name, 0) >= amount for name, amount in _demand_of(placed).items())
+
+
+def resources_of(placed: ModelSettings) -> dict[str, Any]:
+    """The same demand, as an actor's options."""
+    demand = _demand_of(placed)
+    return {"num_cpus": demand.pop("CPU"), "num_gpus": demand.pop("GPU", 0), "resources": demand}
 
 
 def needs_of(placed: ModelSettings) -> str:
-    return f"device {placed.device}, threads {placed.threads}"
+    needs, ranks = f"device {placed.device}, threads {placed.threads}", placed.tensor_parallel_size
+    return f"{needs}, tensor-parallel-size {ranks}" if ranks > 1 else needs
 
 
 def _portable(settings: ModelSettings) -> ModelSettings:
@@ -159,9 +197,3 @@ def _portable(settings: ModelSettings) -> ModelSettings:
     if settings.graph_queue_size is None and not size_pool(None, 1, os.environ).pooled:
         changes["graph_queue_size"] = 0
     return replace(settings, **changes)
-
-
-def resources_of(placed: ModelSettings) -> dict[str, Any]:
-    cards = {"cpu": {}, "cuda": {"num_gpus": 1}, "hpu": {"resources": {"HPU": 1}}}
-    options: Any = cards[placed.device]
-    return {"num_cpus": placed.threads, **options}

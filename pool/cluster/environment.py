@@ -17,6 +17,8 @@ _FEWER_CHORES = {
 
 def prepare_for_ray(environment: MutableMapping[str, str], is_local: bool) -> None:
     environment.update(RAY_USAGE_STATS_ENABLED="0", RAY_SERVE_LOG_TO_STDERR="0")
+    # Otherwise a call after we have left Ray would start a new one, with its API server.
+    environment["RAY_ENABLE_AUTO_CONNECT"] = "0"
     if is_local:
         # Despite its name, this keeps Ray on loopback on any system.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

@@ -1,23 +1,27 @@
 """Carries frames from replicas to a frontend over TCP. One message holds all of a step's.
 
 A Ray message takes a millisecond or more from cores that the kernels need, and this takes a
-few dozen microseconds.
+few dozen microseconds. Only credits go the other way, each as the id of its request.
 """
 
 import asyncio
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 import msgspec
 
-from pool.cluster.frames import LOST, End, Frame, RequestQueue
+from llm.frontend.events import Event
+from pool.cluster.frames import EVENTS_A_CREDIT, LOST, End, Frame, RequestQueue
 
 _MESSAGE = msgspec.msgpack.Decoder(list[tuple[int, Frame]])
-_SIZE_BYTES = 8
+_SIZE_BYTES = _ID_BYTES = 8
+# A frontend holds at most this many credits' worth of unread events for a request.
+_CREDITS = 4
 _CONNECT_SECONDS = 10
 # An empty message says that a replica lives. Ray is slow to notice one that is frozen or cut off.
 _HEARTBEAT_SECONDS = 1
@@ -68,18 +72,25 @@ class EventReceiver:
                 secret = await reader.readexactly(len(self.frontend.secret))
                 while secrets.compare_digest(secret, self.frontend.secret):
                     if size := int.from_bytes(await reader.readexactly(_SIZE_BYTES)):
-                        self._deliver(await reader.readexactly(size), reader)
+                        self._deliver(await reader.readexactly(size), writer)
                     else:
                         silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
         for queue in self._queues.values():
-            if queue.connection is reader:
+            if queue.connection is writer:
                 queue.put(LOST)
 
-    def _deliver(self, message: bytes, connection: object) -> None:
+    def _deliver(self, message: bytes, connection: asyncio.StreamWriter) -> None:
         for request_id, frame in _MESSAGE.decode(message):
             if queue := self._queues.get(request_id):
-                queue.connection = connection
+                if not queue.connection:
+                    queue.connection = connection
+                    queue.return_credit = partial(_return_credit, connection, request_id)
                 queue.put(frame)
+
+
+def _return_credit(connection: asyncio.StreamWriter, request_id: int) -> None:
+    if not connection.is_closing():
+        connection.write(request_id.to_bytes(_ID_BYTES))
 
 
 class EventSender:
@@ -89,6 +100,7 @@ class EventSender:
         self.fault = ""
         self.has_tried = asyncio.Event()
         self._frames: list[tuple[int, Frame]] = []
+        self._credits: dict[int, asyncio.Semaphore] = {}  # By request.
         self._writer: asyncio.StreamWriter | None = None
         self._connection = asyncio.create_task(self._stay_connected(frontend))
 
@@ -96,6 +108,24 @@ class EventSender:
         if not self._frames:
             asyncio.get_running_loop().call_soon(self._flush)
         self._frames.append((request_id, frame))
+
+    async def send_events(self, request_id: int, batches: AsyncIterable[list[Event]]) -> None:
+        """Sends a request's events no faster than the frontend reads them. Stops at a fault."""
+        credits = self._credits[request_id] = asyncio.Semaphore(_CREDITS)
+        paid = 0  # Events that the last credit still covers.
+        try:
+            async for events in batches:
+                start = 0
+                while start < len(events) and not self.fault:
+                    if not paid:
+                        await credits.acquire()
+                        paid = EVENTS_A_CREDIT
+                    self.send(request_id, piece := events[start : start + paid])
+                    start, paid = start + len(piece), paid - len(piece)
+                if self.fault:
+                    return
+        finally:
+            del self._credits[request_id]
 
     def _flush(self) -> None:
         if self._writer and self._frames and not self._writer.is_closing():
@@ -110,10 +140,27 @@ class EventSender:
                 self._writer.write(frontend.secret)
                 self._flush()
                 self.has_tried.set()
-                while not (reader.at_eof() or self._writer.is_closing()):
-                    self._writer.write(bytes(_SIZE_BYTES))
-                    await asyncio.sleep(_HEARTBEAT_SECONDS)
+                heartbeat = asyncio.create_task(_beat(self._writer))
+                try:
+                    await self._receive_credits(reader)
+                finally:
+                    heartbeat.cancel()
+        except EOFError:
             self.fault = "the connection was closed"
         except OSError as error:
             self.fault = str(error) or "connecting timed out"
         self.has_tried.set()
+        for credits in self._credits.values():
+            credits.release()  # So that a request that waits for one sees the fault.
+
+    async def _receive_credits(self, reader: asyncio.StreamReader) -> None:
+        while True:
+            request_id = int.from_bytes(await reader.readexactly(_ID_BYTES))
+            if credits := self._credits.get(request_id):
+                credits.release()
+
+
+async def _beat(writer: asyncio.StreamWriter) -> None:
+    while True:
+        writer.write(bytes(_SIZE_BYTES))
+        await asyncio.sleep(_HEARTBEAT_SECONDS)

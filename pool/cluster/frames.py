@@ -1,6 +1,7 @@
 """The frames that a replica sends about one request: its events, and then how it ended."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -43,6 +44,8 @@ Frame = list[Event] | End
 
 LOST = End("unavailable", "The replica was lost.")
 NOT_ACCEPTED = End("overloaded", "No replica took the request in time.")
+# A replica spends a credit on this many of a request's events, and gets it back when they are read.
+EVENTS_A_CREDIT = 1024
 
 
 class RequestQueue:
@@ -50,7 +53,9 @@ class RequestQueue:
 
     def __init__(self) -> None:
         self.connection: object = None  # Set by the first frame from a replica.
+        self.return_credit: Callable[[], None] = lambda: None  # Likewise.
         self._events: list[Event] = []
+        self._uncredited = 0
         self._end: End | None = None
         self._has_frames = asyncio.Event()
 
@@ -73,6 +78,9 @@ class RequestQueue:
     async def take(self) -> Frame:
         await self._has_frames.wait()
         events, self._events = self._events, []
+        credits, self._uncredited = divmod(self._uncredited + len(events), EVENTS_A_CREDIT)
+        for _ in range(credits):
+            self.return_credit()
         if not self._end:
             self._has_frames.clear()
         return events or self._end or []

@@ -3,8 +3,8 @@
 import logging
 import re
 from concurrent.futures import InvalidStateError
-from typing import Any
-from unittest.mock import patch
+
+from pool.cluster.ray_internals import CALLBACK_LOGGER, redirect_errors
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +14,8 @@ def adopt_ray_logs() -> None:
     logging.getLogger("ray.serve").disabled = True
     rays = logging.getLogger("ray")
     rays.handlers, rays.propagate = [], True
-    logging.getLogger("ray._raylet").addFilter(_is_a_fault)
-    patch("ray._private.worker.print_to_stdstream", _log_what_ray_prints).start()
+    logging.getLogger(CALLBACK_LOGGER).addFilter(_is_a_fault)
+    redirect_errors(_log_first_sentence)
 
 
 def _is_a_fault(record: logging.LogRecord) -> bool:
@@ -23,6 +23,5 @@ def _is_a_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], InvalidStateError))
 
 
-def _log_what_ray_prints(data: dict[str, Any], **_: object) -> None:
-    for text in data["lines"]:
-        log.warning("Ray: %s", re.split(r"\. |\n", text)[0])
+def _log_first_sentence(text: str) -> None:
+    log.warning("Ray: %s", re.split(r"\. |\n", text)[0])

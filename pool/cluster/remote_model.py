@@ -22,6 +22,7 @@ from llm.frontend.request import Request
 from pool.cluster.event_channel import SILENCE_SECONDS, EventReceiver
 from pool.cluster.frames import LOST, NOT_ACCEPTED, End, Frame, RequestQueue
 from pool.cluster.prefixes import marks_of
+from pool.cluster.ray_internals import call_every_replica
 from pool.cluster.replica import Call, Report
 from pool.cluster.resumption import Resumption
 from pool.cluster.router import Route
@@ -156,12 +157,11 @@ class RemoteModel:
             await asyncio.sleep(max(_REPORT_SECONDS, now / _REPORTS_A_SECOND))
 
     async def _reports(self) -> list[Report]:
-        # Serve's own way to gather these drops them all if one is late.
         try:
-            sending = self._handle.broadcast("report")._fetch_replica_results_async()
+            sending = call_every_replica(self._handle, "report")
             calls = await asyncio.wait_for(sending, _REPORT_DEADLINE_SECONDS)
         except (RayError, RayServeException, TimeoutError):
             return []
-        waits = (asyncio.wait_for(call.get_async(), _REPORT_DEADLINE_SECONDS) for call in calls)
+        waits = (asyncio.wait_for(call, _REPORT_DEADLINE_SECONDS) for call in calls)
         answers = await asyncio.gather(*waits, return_exceptions=True)
         return [answer for answer in answers if isinstance(answer, Report)]

@@ -15,6 +15,7 @@ from llm.errors import GenerationError, LoadError, OverloadedError, RequestError
 from llm.progress import turn_bars_off
 from pool.cluster.event_channel import EventSender, Frontend
 from pool.cluster.frames import End
+from pool.cluster.registry import until_released
 from pool.process import prepare_process
 from pool.service import ModelService, Stats
 from pool.settings import ModelSettings
@@ -42,6 +43,8 @@ class Replica:
             self._model = await self.load(settings)
         except LoadError as error:  # Serve's status does not say which version it is about.
             raise LoadError(f"[{version}] {error}") from error
+        # Until this returns, Serve sends it no request, and stops no more old replicas.
+        await until_released(serve.get_replica_context().app_name, version)
 
     async def load(self, settings: ModelSettings) -> ModelService:
         choose_gaudi_mode(os.environ)
@@ -74,10 +77,7 @@ class Replica:
         sender.send(call.request_id, [])  # An empty frame says that the request is accepted.
         try:
             async with aclosing(self._model.generate(pickle.loads(call.request))) as batches:
-                async for events in batches:
-                    if sender.fault:
-                        break
-                    sender.send(call.request_id, events)
+                await sender.send_events(call.request_id, batches)
         except (RequestError, OverloadedError, UnavailableError, GenerationError) as error:
             end = End.of(error)
         sender.send(call.request_id, end)

@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from threading import Event
@@ -154,6 +154,60 @@ def test_without_a_replica_health_fails_and_requests_are_refused_in_time(tiny):
             cluster.add_node(cores=1)
             wait_until(lambda: server.request("/health").status == 200)
             assert server.chat().status == 200
+
+
+@pytest.mark.replicas
+def test_a_reload_of_several_models_serves_no_new_setting_until_all_have_loaded(tiny, tmp_path):
+    def reload(a, b):
+        tables = (f"[models.{name}]\nmax_model_len = {n}" for name, n in (("a", a), ("b", b)))
+        config.write_text("".join(f"{table}\nmodel = '{tiny}'\n" for table in tables))
+
+    def ask_past_100_tokens():
+        return server.chat(model="a", messages=user("many " * 110)).status
+
+    config = tmp_path / "hotslot.toml"
+    reload(a=900, b=900)
+    with (
+        FreshServer(None, "--config", config, "--replicas", 1, "--enforce-eager") as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        old = set(replicas_under(server.process))
+        reload(a=100, b=5000)
+        reloading = threads.submit(server.request, "/v1/config/reload", b"")
+        while wait([reloading], timeout=0.2).not_done:
+            assert ask_past_100_tokens() == 200
+        assert "b: max-model-len is 5000" in reloading.result().error(412)["message"]
+        wait_until(lambda: set(replicas_under(server.process)) == old)
+        assert ask_past_100_tokens() == 200
+
+        reload(a=100, b=200)
+        assert server.request("/v1/config/reload", b"").status in (200, 201)
+        assert ask_past_100_tokens() == 400
+        assert [m["max_model_len"] for m in server.request("/v1/models").json["data"]] == [100, 200]
+
+
+@pytest.mark.replicas
+def test_a_reload_uses_a_spare_node_if_one_comes_in_time(tiny, tmp_path):
+    def reload(length, seconds):
+        config.write_text(f"max_model_len = {length}\nspare_wait_seconds = {seconds}")
+        return server.request("/v1/config/reload", b"").status
+
+    (config := tmp_path / "hotslot.toml").write_text("threads = 1")
+    with (
+        Cluster(cores=1) as cluster,
+        frontend(cluster, tiny, "--config", config, "--threads", 1, "--enforce-eager") as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        assert reload(500, seconds=1) in (200, 201)
+        assert "No room came" in server.log
+
+        [old], reloading = replicas_under(cluster.head), threads.submit(reload, 400, seconds=300)
+        wait_until(lambda: cluster.unmet_demands() == [{"CPU": 1}])
+        spare = cluster.add_node(cores=1)  # As an autoscaler would.
+        wait_until(lambda: replicas_under(spare))
+        assert replicas_under(cluster.head) == [old]
+        assert reloading.result() in (200, 201)
+        assert server.request("/v1/models").json["data"][0]["max_model_len"] == 400
 
 
 @pytest.mark.replicas

@@ -5,7 +5,6 @@ import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from threading import Event
 
 import psutil
@@ -111,15 +110,20 @@ def test_a_conversation_stays_with_its_cache(server):
 
 
 def test_load_spreads_and_clients_that_leave_free_their_slots(server):
+    def holding(requests):
+        metric = server.scrape()
+        held = metric("slots", state="busy") + metric("num_requests_waiting")
+        return metric("replicas") == 2 and held == requests and metric
+
+    # None of these can end before the deadline, unless its client leaves.
+    endless = SLOW | {"messages": user("CRAWL"), "max_tokens": 900}
     with ExitStack() as clients:
-        for n in range(10):
-            clients.enter_context(server.connect(**SLOW, max_tokens=900, stream=n % 2 == 0))
-        busy = partial(server.metric, "slots", state="busy")
-        wait_until(lambda: busy() + server.metric("num_requests_waiting") == 10)
-        assert busy() >= 6  # Mostly 8: in a burst, a request may be counted twice for a moment.
-        before = server.metric("generation_tokens_total")
-    wait_until(server.is_idle)
-    assert server.metric("generation_tokens_total") - before < 900
+        for n in range(1, 11):
+            clients.enter_context(server.connect(**endless, stream=n % 2 == 0))
+            if n >= 4:  # From here on one replica may be full, so its load must be known.
+                metric = wait_until(lambda n=n: holding(n))
+        assert metric("slots", state="busy") == 8
+    wait_until(lambda: holding(0) and server.is_idle())
 
 
 def test_replies_outlive_their_replica_and_it_is_replaced(server, single):

@@ -1,5 +1,6 @@
 """Ray nodes on this machine, and the processes of replicas."""
 
+import json
 import os
 import subprocess
 import sys
@@ -30,6 +31,14 @@ node = Node(RayParams(gcs_address=address, num_cpus=cores, object_store_memory=1
     include_log_monitor=False, dashboard_agent_listen_port=None, node_manager_port=0))
 signal.pause()
 """
+_DEMANDS = """
+import json, sys
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray._raylet import GcsClient
+state = get_cluster_resource_state(GcsClient(sys.argv[1]))
+groups = (each.requests for each in state.pending_gang_resource_requests)
+print(json.dumps([dict(request.resources_bundle) for group in groups for request in group]))
+"""
 
 
 def replicas_under(process):
@@ -58,6 +67,11 @@ class Cluster:
 
     def add_node(self, cores):
         return self._start(sys.executable, "-c", _NODE, cores, self.address)
+
+    def unmet_demands(self):
+        """The resources of the placement groups for which an autoscaler would add nodes."""
+        command = [sys.executable, "-c", _DEMANDS, self.address]
+        return json.loads(subprocess.check_output(command, env=os.environ | LOOPBACK_RAY))
 
     def kill(self, node):
         self._nodes.remove(node)

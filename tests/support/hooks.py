@@ -44,7 +44,10 @@ def counting(tokenizer):
 
 
 def faulty(tokenizer):
-    """Does what a word in the prompt says. GATE goes on, slowly, until a file exists."""
+    """Does what a word in the prompt says. GATE goes on, slowly, until a file exists.
+
+    CRAWL takes longer for each token: 900 of them take over half an hour.
+    """
     from llm.engine.scheduler import Scheduler
 
     def process(prompt, generated, logits):
@@ -52,6 +55,8 @@ def faulty(tokenizer):
         if "DIE" in text:
             Scheduler.schedule = None
         time.sleep(9999 if "HANG" in text else 0.05 * ("SLOW" in text or "GATE" in text))
+        if "CRAWL" in text:
+            time.sleep(0.005 * len(generated))
         if "GATE" in text:
             logits[END] = 1000 if Path(os.environ[GATE_VARIABLE]).exists() else -1000
 

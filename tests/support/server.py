@@ -49,6 +49,17 @@ def kill_with_children(process):
     process.wait()
 
 
+def run_health_check(port):
+    """Runs the images' health check behind a dead proxy. Returns its exit code and its message."""
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        variables = {"HOTSLOT_PORT": str(port), "http_proxy": url, "https_proxy": url}
+        command = [sys.executable, "-P", "-m", "app.health_check"]
+        ran = subprocess.run(command, env=variables, capture_output=True, timeout=DEADLINE)
+    return ran.returncode, ran.stderr.decode()
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 
@@ -210,16 +221,24 @@ class Server:
         return connection
 
     def metric(self, name, **labels):
+        return self.scrape()(name, **labels)
+
+    def scrape(self):
+        """Returns a function like `metric`, whose values are all of one moment."""
         time.sleep(REPORT_LAG)
-        families = text_string_to_metric_families(self.request("/metrics").text)
-        values = [
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == f"hotslot_{name}" and labels.items() <= sample.labels.items()
-        ]
-        assert values, f"no metric {name}"
-        return sum(values)
+        families = list(text_string_to_metric_families(self.request("/metrics").text))
+
+        def metric(name, **labels):
+            values = [
+                sample.value
+                for family in families
+                for sample in family.samples
+                if sample.name == f"hotslot_{name}" and labels.items() <= sample.labels.items()
+            ]
+            assert values, f"no metric {name}"
+            return sum(values)
+
+        return metric
 
     def is_idle(self):
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

@@ -46,6 +46,40 @@ async def test_frames_reach_their_own_request_in_order(receiver):
     assert (refusal.error().param, refusal.error().code) == ("n", "a_code")
 
 
+async def test_a_request_that_is_not_read_stops_its_own_events_only(receiver):
+    sender, made = EventSender(receiver.frontend), []
+
+    async def batches(*sizes):
+        for size in sizes:
+            made.append(size)
+            yield [Started(sum(made) - n) for n in range(size, 0, -1)]
+
+    async def reply(request_id, *sizes):
+        await sender.send_events(request_id, batches(*sizes))
+        sender.send(request_id, End())
+
+    with receiver.open_queue() as (slow, unread), receiver.open_queue() as (quick, read):
+        sending = asyncio.create_task(reply(slow, 1, 3000, 20_000, 5))
+        await asyncio.sleep(0)
+        sender.send(quick, End())  # It follows all that the other could send.
+        assert await everything(read) == ([], End())
+        assert made == [1, 3000, 20_000]
+        assert len(first := await unread.take()) == 4096
+        rest, end = await everything(unread)
+        await sending
+    assert (first + rest, end) == (list(map(Started, range(23_006))), End())
+
+
+async def test_a_request_that_waits_for_its_reader_ends_with_the_connection(receiver):
+    async def endless():
+        while True:
+            yield [TOKEN] * 100
+
+    sender = EventSender(receiver.frontend._replace(secret=bytes(32)))  # It will be dropped.
+    await asyncio.wait_for(sender.send_events(0, endless()), 60)
+    assert sender.fault
+
+
 async def test_a_sender_without_the_secret_is_dropped(receiver):
     with receiver.open_queue() as (request_id, queue):
         stranger = EventSender(receiver.frontend._replace(secret=bytes(32)))
