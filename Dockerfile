@@ -7,58 +7,64 @@
 # Intel's own build of torch, which has HPU graphs. Its version must match the host's driver.
 ARG GAUDI_IMAGE=vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/pytorch-installer-2.11.0:latest
 
-FROM python:3.11-bookworm AS build
-# On x86-64 the default torch is a CUDA build, several GB that the cpu image never uses.
-# Name PyTorch's index of CPU builds here to leave them out.
-ARG TORCH_INDEX_URL
-WORKDIR /src
-COPY constraints.txt ./
-RUN python -m venv /opt/hotslot \
-    && /opt/hotslot/bin/pip install --no-cache-dir -c constraints.txt \
-        ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
-COPY . .
-RUN /opt/hotslot/bin/pip install --no-cache-dir -c constraints.txt .
-
-FROM build AS build-ray
-RUN /opt/hotslot/bin/pip install --no-cache-dir -c constraints.txt '.[ray]'
-
 FROM ${GAUDI_IMAGE} AS gaudi
 COPY . /src
 # Held to the image's torch and bridge, pip fails rather than replace either.
 RUN pip list --format freeze | grep -iE '^(torch|habana.torch.plugin)==' > /tmp/image.txt \
-    && pip install --no-cache-dir -c /tmp/image.txt '/src[gaudi]'
+    && pip install --no-cache-dir -c /tmp/image.txt '/src[gaudi,ray]'
 ENV HF_HOME=/models HOTSLOT_HOST=0.0.0.0 HOTSLOT_DEVICE=hpu
 COPY configs /etc/hotslot
 VOLUME /models
 EXPOSE 8000
-HEALTHCHECK --start-period=90m --interval=15s --timeout=5s \
-    CMD python3 -c "import urllib.request as r; r.urlopen('http://127.0.0.1:${HOTSLOT_PORT:-8000}/health')"
+HEALTHCHECK --start-period=90m --interval=15s --timeout=5s CMD python3 -P -m app.health_check
 ENTRYPOINT ["hotslot", "serve"]
+
+FROM python:3.11-bookworm AS build
+COPY . /src
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /src
 
 FROM python:3.11-slim-bookworm AS runtime
-RUN useradd --create-home --uid 10001 hotslot && install -d -o hotslot /models
-COPY --from=build /opt/hotslot /opt/hotslot
+# KubeRay may run ray in a login shell, which resets PATH.
+RUN useradd --create-home --uid 10001 hotslot && install -d -o hotslot /models \
+    && python -m venv /opt/hotslot && ln -s /opt/hotslot/bin/ray /usr/local/bin/
+COPY constraints.txt /opt/hotslot/
 ENV PATH=/opt/hotslot/bin:$PATH HF_HOME=/models HOTSLOT_HOST=0.0.0.0
-COPY configs /etc/hotslot
 VOLUME /models
 EXPOSE 8000
-HEALTHCHECK --start-period=15m --interval=15s --timeout=5s \
-    CMD python -c "import urllib.request as r; r.urlopen('http://127.0.0.1:${HOTSLOT_PORT:-8000}/health')"
+HEALTHCHECK --start-period=15m --interval=15s --timeout=5s CMD python -P -m app.health_check
 ENTRYPOINT ["hotslot", "serve"]
 
-# torch brings CUDA's libraries and Triton along. Triton needs a C compiler when it runs.
 FROM runtime AS cuda
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
-    && rm -r /var/lib/apt/lists/* && python -c "import triton"
+# Triton needs a C compiler when it runs. The probes of KubeRay before 1.6 call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget \
+    && rm -r /var/lib/apt/lists/*
+# pip's default torch brings CUDA's libraries and Triton along.
+ARG TORCH_INDEX_URL
+RUN pip install --no-cache-dir -c /opt/hotslot/constraints.txt \
+    ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
+COPY --from=build /wheel /wheel
+RUN pip install --no-cache-dir -c /opt/hotslot/constraints.txt "$(ls /wheel/*.whl)[cuda,ray]"
+COPY configs /etc/hotslot
 ENV HOTSLOT_DEVICE=cuda TRITON_CACHE_DIR=/models/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001
 
-# KubeRay's probes call wget, and it runs ray in a login shell, which resets PATH.
-FROM runtime AS ray
-COPY --from=build-ray /opt/hotslot /opt/hotslot
+FROM runtime AS cpu-packages
+# On x86-64 pip's default torch is a CUDA build, several GB that these images would never use.
+ARG TORCH_INDEX_URL
+RUN pip install --no-cache-dir -c /opt/hotslot/constraints.txt \
+    --index-url "${TORCH_INDEX_URL:-https://download.pytorch.org/whl/cpu}" torch
+COPY --from=build /wheel /wheel
+RUN pip install --no-cache-dir -c /opt/hotslot/constraints.txt /wheel/*.whl
+COPY configs /etc/hotslot
+
+FROM cpu-packages AS ray
 RUN apt-get update && apt-get install -y --no-install-recommends wget \
-    && rm -r /var/lib/apt/lists/* && ln -s /opt/hotslot/bin/ray /usr/local/bin/
+    && rm -r /var/lib/apt/lists/* \
+    && pip install --no-cache-dir -c /opt/hotslot/constraints.txt "$(ls /wheel/*.whl)[ray]"
 USER 10001
 
-FROM runtime AS cpu
+# The last stage is the default.
+FROM cpu-packages AS cpu
 USER 10001

@@ -1,7 +1,7 @@
 import ssl
 import subprocess
 
-from tests.support.server import DEADLINE, HOTSLOT, Server, chat_body, wait_until
+from tests.support.server import DEADLINE, HOTSLOT, Server, chat_body, run_health_check, wait_until
 
 
 def test_an_exported_folder_is_served_under_v3_over_tls(tiny, tmp_path):
@@ -18,6 +18,7 @@ def test_an_exported_folder_is_served_under_v3_over_tls(tiny, tmp_path):
     tls = ssl.create_default_context(cafile=certificate)
     with Server(None, "--config", moved / "config.json", *flags, tls=tls) as server:
         assert server.url.startswith("https://")
+        assert run_health_check(server.port) == (0, "")
         replies = [server.request(f"/v{n}/chat/completions", chat_body()) for n in (1, 3)]
         assert replies[0].content == replies[1].content
         assert server.request("/v3/models/org/tiny").json["id"] == "org/tiny"

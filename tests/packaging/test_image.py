@@ -1,11 +1,11 @@
 """What can be read from the Dockerfile without a Docker engine."""
 
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
-
-pytestmark = pytest.mark.packages
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -22,3 +22,25 @@ def test_the_model_cache_is_a_volume(target):
     text = instructions(target)
     [cache] = re.findall(r"^ENV .*\bHF_HOME=(\S+)", text, re.M)
     assert cache in re.findall(r"^VOLUME (\S+)", text, re.M)
+
+
+def torch_install(target, **build_arguments):
+    """The arguments that the shell gives pip."""
+    [command] = re.findall(r"^RUN pip (.* torch)$", instructions(target).replace("\\\n", ""), re.M)
+    environment = {"PATH": os.defpath} | build_arguments
+    return subprocess.check_output(f"echo {command}", shell=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize("target", ["cpu", "ray", "cuda"])
+def test_torch_is_the_cpu_build_without_a_card_and_its_index_can_be_named(target):
+    for unset in ({}, {"TORCH_INDEX_URL": ""}):
+        assert ("/whl/cpu torch" in torch_install(target, **unset)) == (target != "cuda")
+    assert "--index-url mirror torch" in torch_install(target, TORCH_INDEX_URL="mirror")
+    assert "\nARG TORCH_INDEX_URL\n" in instructions(target)
+
+
+def test_the_default_image_is_cpu_and_all_the_others_can_run_replicas():
+    text = (CHECKOUT / "Dockerfile").read_text()
+    assert re.findall(r"^FROM \S+ AS (\S+)", text, re.M)[-1] == "cpu"
+    for target in ("cuda", "gaudi", "ray"):
+        assert re.search(r"pip install .*\[(\w+,)?ray\]", instructions(target))
