@@ -1,8 +1,35 @@
 # A Ray cluster and two frontends, for KubeRay 1.6 or later. This has never been applied.
 #
 #   docker build --target ray -t hotslot:ray .    # Then make it available to the nodes.
-#   kubectl create secret generic llm-keys --from-literal=api-key=KEY
+#   kubectl create secret generic llm-keys --from-literal=api-key=KEY --from-literal=hf-token=TOKEN
 #   kubectl apply -f configs/kuberay.yaml
+#
+# Only a gated or private model needs hf-token. To reload, edit the ConfigMap and apply it again.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: llm-config
+data:
+  hotslot.toml: |
+    model = "ibm-granite/granite-4.0-350m"
+    ray_address = "auto"
+    replicas = 2
+    max_replicas = 8
+    threads = 8  # The cores of one worker.
+    spare_wait_seconds = 300  # A reload first asks the autoscaler for one more worker.
+    kv_cache_memory_bytes = "4G"
+    log_format = "json"
+---
+# The workers share one download. Its storage class must allow ReadWriteMany, as NFS does.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: llm-models
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 100Gi}
+---
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -14,28 +41,42 @@ spec:
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"
+      include-dashboard: "false"
       disable-usage-stats: "true"
     template:
       spec:
         containers:
           - name: head
             image: hotslot:ray
+            env:
+              - &hub-token  # Before a worker has joined, any node may look up the model's commit.
+                name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: llm-keys, key: hf-token, optional: true}
             resources:
               limits: {cpu: 2, memory: 8Gi}
   workerGroupSpecs:
     - groupName: replicas
       replicas: 2
       minReplicas: 2
-      maxReplicas: 9  # One to spare, for a reload.
+      maxReplicas: 9  # One more than max_replicas, for a reload.
       rayStartParams:
         object-store-memory: "1000000000"
       template:
         spec:
+          securityContext: {fsGroup: 10001}  # Lets the image's user write to the volume.
           containers:
             - name: worker
               image: hotslot:ray
+              env:
+                - *hub-token
               resources:
                 limits: {cpu: 8, memory: 16Gi}
+              volumeMounts:
+                - {name: models, mountPath: /models}
+          volumes:
+            - name: models
+              persistentVolumeClaim: {claimName: llm-models}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -56,11 +97,15 @@ spec:
           args:
             - >-
               ray start --address llm-head-svc:6379 --num-cpus 0 --object-store-memory 1000000000
-              && exec hotslot serve --config /etc/hotslot/cluster.toml
+              && exec hotslot serve --config /config/hotslot.toml
           env:
             - name: HOTSLOT_API_KEY
               valueFrom:
                 secretKeyRef: {name: llm-keys, key: api-key}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: llm-keys, key: hf-token, optional: true}
+            - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN
               valueFrom:
                 secretKeyRef: {name: llm, key: auth_token}
@@ -70,7 +115,10 @@ spec:
             httpGet: {path: /health, port: 8000}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
+            - {name: config, mountPath: /config}  # With a subPath, edits would never arrive.
       volumes:
+        - name: config
+          configMap: {name: llm-config}
         - name: shared-memory
           emptyDir: {medium: Memory}
 ---
