@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from llm.engine.proposers.draft_model import DraftModelProposer
 from llm.engine.proposers.draft_runner import DraftRunner
 from llm.engine.proposers.ngram import MATCH_LENGTHS, NgramProposer
 from llm.errors import LoadError, UnsupportedError
-from llm.frontend.generation_config import read_generation_config
+from llm.frontend.generation_config import GenerationDefaults, read_generation_config
 from llm.frontend.job_factory import JobFactory
 from llm.frontend.pooling_jobs import PoolingJobs
 from llm.frontend.template_variables import check_template_defaults
@@ -28,6 +28,7 @@ from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.hardware import format_size, resident_memory
 from llm.memory.footprint import Estimate, Footprint, footprint_of, tower_bytes
+from llm.memory.kept_weights import KeptWeights
 from llm.memory.ledger import Account, Ledger
 from llm.memory.refusal import refuse_oversized_gguf
 from llm.memory.reservation import Reservation
@@ -78,6 +79,8 @@ class RunnerLoader:
         self._draft: RunnerLoader | None = None
         if self.decoder and (names := self.checkpoint.tensor_names()):
             check_tensor_names(self.decoder.weights, names)
+        # Set before the load, these are used and none are read. A load onto a card sets them.
+        self.weights: KeptWeights | None = None
         self.adapters: dict[str, Adapter] = {}  # Filled when the weights load.
         self.adapter_loader = None
         if settings.lora_modules or self.own_adapter:
@@ -118,6 +121,12 @@ class RunnerLoader:
         )
         self._reservation = Reservation(settings, estimate, self.device, self._ledger, vision)
         return self._reservation
+
+    def fetch(self) -> None:
+        """Downloads the weights and checks their names, without touching the device."""
+        self.checkpoint.fetch_weights()
+        if self.decoder:
+            check_tensor_names(self.decoder.weights, self.checkpoint.tensor_names() or ())
 
     def load(self, slot_count: int) -> ModelRunner:
         """Leaves out any draft model, and any tower that has not been reserved."""
@@ -171,8 +180,14 @@ class RunnerLoader:
 
     def _load_weights(self) -> Backend[Any]:
         self.checkpoint.fetch_weights()
+        if self.weights and self.decoder:
+            self.weights.lend(self.decoder.weights)
         with self.device.holding("the weights"):
             backend = self._selection.build(self.checkpoint)
+        if self.weights:
+            backend.description = self.weights.description
+        elif self.decoder and self.device.is_accelerator:
+            self.weights = KeptWeights(self.decoder.weights, backend.description)
         with self.device.holding("the vision tower"):
             self.vision.load(backend)
         if self._reservation and not self.vision.plan:
@@ -221,6 +236,34 @@ def is_plain(checkpoint: Checkpoint, config: ModelConfig) -> bool:
     return not (checkpoint.gguf_file or config.is_quantized)
 
 
+class Frontend(NamedTuple):
+    """What a model's small files say about its prompts and replies."""
+
+    tokenizer: Any
+    encoder: ChatEncoder
+    vocabulary: Vocabulary
+    defaults: GenerationDefaults
+
+
+def read_frontend(
+    settings: EngineSettings, loader: RunnerLoader, processor_factory: Factory | None
+) -> Frontend:
+    if loader.config.pooling:
+        settings, processor_factory = _without_generation(settings), None
+    tokenizer = loader.tokenizer
+    template = settings.chat_template and read_template(settings.chat_template, tokenizer)
+    encoder = ChatEncoder(tokenizer, template)
+    if variables := settings.default_chat_template_kwargs:
+        check_template_defaults(encoder, variables)
+    defaults, end_tokens = read_generation_config(
+        loader.checkpoint, tokenizer.eos_token_id, settings.override_generation_config
+    )
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, loader.config.vocab_size, end_tokens)
+    if processor_factory:
+        try_factory(processor_factory, vocabulary.tokenizer)
+    return Frontend(tokenizer=tokenizer, encoder=encoder, vocabulary=vocabulary, defaults=defaults)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model:
     device: Device
@@ -258,6 +301,7 @@ def load_model(
     slot_count: int,
     processor_factory: Factory | None = None,
     loader: RunnerLoader | None = None,
+    frontend: Frontend | None = None,
 ) -> Model:
     """Everything that can be refused cheaply is refused before the weights are fetched.
 
@@ -267,17 +311,9 @@ def load_model(
     reservation = loader.reserve(slot_count)
     if loader.config.pooling:
         settings, processor_factory = _without_generation(settings), None
-    tokenizer, vision = loader.tokenizer, loader.vision
-    template = settings.chat_template and read_template(settings.chat_template, tokenizer)
-    encoder = ChatEncoder(tokenizer, template)
-    if variables := settings.default_chat_template_kwargs:
-        check_template_defaults(encoder, variables)
-    defaults, end_tokens = read_generation_config(
-        loader.checkpoint, tokenizer.eos_token_id, settings.override_generation_config
-    )
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer, loader.config.vocab_size, end_tokens)
-    if processor_factory:
-        try_factory(processor_factory, vocabulary.tokenizer)
+    frontend = frontend or read_frontend(settings, loader, processor_factory)
+    tokenizer, encoder, vocabulary, defaults = frontend
+    vision = loader.vision
 
     # This is no error, since a flag applies to every model, and only some may have a draft model.
     if (
@@ -344,7 +380,7 @@ def load_model(
             defaults,
             context,
             settings.max_reply_tokens,
-            variables,
+            settings.default_chat_template_kwargs,
             pooling=pooling,
             images=vision.reader,
             why_text_only=vision.why_text_only,

@@ -68,6 +68,10 @@ class GraphQueue(Generic[Context]):
                 ticket.granted.set()
         self._grant()
 
+    def take_line_back(self) -> None:
+        """Undoes `move_line`, for the requests that come from now on."""
+        self._has_moved = False
+
     @property
     def busy(self) -> int:
         return len(self._busy_rows)

@@ -1,64 +1,54 @@
 """A model served from this process: its graph queue in front of its engine."""
 
 import asyncio
-import os
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
 from typing import Self
 
-from llm.backends.find_device import find_device
 from llm.engine.trial import try_generating
-from llm.errors import LoadError, OverloadedError, RequestError
+from llm.errors import OverloadedError, RequestError
 from llm.frontend.events import Event
 from llm.frontend.request import Chat, Request
-from llm.hardware import usable_threads
-from llm.loading import Model, RunnerLoader, load_model
+from llm.memory.kept_weights import WeightsKey
 from llm.memory.ledger import Ledger
-from llm.runner.capacity import slot_ceiling
-from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.answer_validation import validated
 from pool.event_throttle import EventThrottle
 from pool.graph_queue import GraphQueue
+from pool.pending_model import PendingModel, pool_size
 from pool.preparation import Preparation, events_without_model
 from pool.request_runner import RequestRunner
 from pool.service import Stats
 from pool.settings import ModelSettings
-from pool.sizing import PoolSize, size_pool
+from pool.sizing import PoolSize
 
 
 class LocalModel:
     """Serves requests while it is entered with `async with`."""
 
-    def __init__(self, model: Model, size: PoolSize, settings: ModelSettings) -> None:
-        self.settings = settings
-        self.queue = GraphQueue(size, settings.max_waiting, model.build_context)
+    def __init__(self, pending: PendingModel) -> None:
+        """Loads the model."""
+        self._model = model = pending.load()
+        self.settings = settings = pending.settings
+        self.queue = GraphQueue(pending.size, settings.max_waiting, model.build_context)
         self.device = model.device
         self.account = model.account
+        # On a card, these two let a reload keep its weights, or bring it back.
+        self.origin, self.weights = pending.origin, pending.weights
         self.open_requests = 0
-        self._model = model
         self._preparation = Preparation(model.jobs)
         model.engine.keep_steps_within(settings.max_step_seconds)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
         """A process's only model, once it has passed its trial."""
-        local = cls.reserve(settings, Ledger())()
+        local = cls(PendingModel(settings, Ledger()))
         local.try_generating()
         return local
 
-    @classmethod
-    def reserve(cls, settings: ModelSettings, ledger: Ledger) -> Callable[[], Self]:
-        """Sets the model's memory aside, or refuses it. Calling the result loads it."""
-        device = find_device(settings)
-        # The engine has a row for every slot that the pool may ever have, so that it can grow.
-        ceiling = slot_ceiling(settings, usable_threads(), device.is_accelerator)
-        factory = load_factory(settings.logits_processor) if settings.logits_processor else None
-        size = _pool_size(settings, ceiling, factory)
-        loader = RunnerLoader(settings, device, ledger=ledger)
-        loader.reserve(ceiling)
-        return lambda: cls(load_model(settings, device, ceiling, factory, loader), size, settings)
+    def has_weights(self, key: WeightsKey) -> bool:
+        return self.origin is not None and self.origin.weights_key == key
 
     def try_generating(self) -> None:
         try_generating(self._model.engine.core.runner)
@@ -77,7 +67,7 @@ class LocalModel:
         return self._model.engine.has_hung
 
     def pool_size_for(self, settings: ModelSettings) -> PoolSize:
-        return _pool_size(
+        return pool_size(
             settings, self._model.engine.core.slots.count, self._model.processor_factory
         )
 
@@ -168,11 +158,3 @@ class LocalModel:
                 "--graph-queue-size 0 and --trust-request-chat-template.",
                 "chat_template",
             )
-
-
-def _pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) -> PoolSize:
-    has_single_use_hook = factory is not None and not is_reusable(factory)
-    size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
-    if size.pooled and settings.trust_request_chat_template:
-        raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
-    return size

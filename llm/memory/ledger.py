@@ -1,7 +1,8 @@
 """Keeps account of the memory that the models of one process have been promised.
 
 Free memory does not show a model that has yet to load, nor on a CPU a cache page that has yet to be
-used. So each model opens an account before it loads, and plans on what the others leave.
+used. So each model opens an account before it loads, and plans on what the others leave. On a card
+it can also count on all that a swap would free (`swaps.py`).
 """
 
 import logging
@@ -37,10 +38,11 @@ class Need:
 class Room(NamedTuple):
     """The bytes that a model can count on."""
 
-    for_weights: int  # They must fit at once, beside any model that is about to retire.
+    for_weights: int  # On a CPU they must fit beside any model that is about to retire.
     in_all: int
     promised: int  # What is free now, but other models will need.
-    leaving: int  # What the models that are about to retire hold.
+    leaving: int = 0  # On a CPU, what the models that are about to retire hold.
+    spare: int = 0  # On a card, the part of `in_all` that running caches would have to give up.
 
     def holds(self, need: Need) -> bool:
         return need.weights <= self.for_weights and need.least <= self.in_all
@@ -67,6 +69,8 @@ class Account:
     allowance: float = math.inf  # For its KV cache.
     cache: LiveCache | None = None  # Set once it has loaded.
     is_leaving: bool = False
+    kept_bytes: int = 0  # Weights that were on the card before it loaded.
+    given_bytes: int = 0  # Weights that stay on the card after it retires.
 
     def note_loaded(self, cache: LiveCache, more_buffers: int) -> None:
         """`more_buffers` is what the estimate left out, such as the graphs."""
@@ -86,12 +90,17 @@ class Account:
         return self.cache.pool.touched * self.cache.page_bytes if self.cache else 0
 
     @property
+    def cache_bytes(self) -> int:
+        """The size that its cache was made with."""
+        return self.cache.most_pages * self.cache.page_bytes if self.cache else 0
+
+    @property
     def demand(self) -> CacheDemand:
-        """A running cache can give up only pages that it has never used."""
-        if not (cache := self.cache):
+        """A running cache on a CPU can give up only pages that it has never used."""
+        if not (cache := self.cache) or self.is_taken_in_full:
             return self.need.cache
         least = max(cache.least_pages * cache.page_bytes, self.touched)
-        return CacheDemand(least=least, context=least, wanted=cache.most_pages * cache.page_bytes)
+        return CacheDemand(least=least, context=least, wanted=self.cache_bytes)
 
     @property
     def is_taken_in_full(self) -> bool:
@@ -102,14 +111,17 @@ class Account:
     def promised(self) -> int:
         """What it cannot do without, and free memory does not show yet."""
         if not self.cache:
-            return self.need.least
+            return self.need.least - self.kept_bytes
+        if self.is_taken_in_full:
+            return 0
         return self.mapped_bytes + self.need.buffers + self.demand.least - self.touched
 
     @property
     def held(self) -> int:
         """What free memory grows by when it retires."""
-        cache = self.demand.wanted if self.is_taken_in_full else self.touched
-        return self.need.weights - self.mapped_bytes + cache
+        if self.is_taken_in_full:
+            return self.need.weights - self.given_bytes + self.need.buffers + self.cache_bytes
+        return self.need.weights - self.mapped_bytes + self.touched
 
 
 class Ledger:
@@ -120,17 +132,27 @@ class Ledger:
 
     def room(self, device: Device, asker: Account | None = None) -> Room:
         """What is left if every other model's default cache is as small as it can be."""
-        with DEVICE_LOCKS[device.kind] if device.is_accelerator else nullcontext():
-            free = device.free_memory()
-        others = [each for each in self._sharing(device) if each is not asker]
+        free = _free_memory(device)
+        others = [each for each in self._staying(device) if each is not asker]
         promised = sum(each.promised for each in others)
-        leaving = sum(x.held for x in self._on(device) if x.is_leaving)
-        for_weights = free - sum(x.mapped_bytes if x.cache else x.need.weights for x in others)
+        leaving = sum(each.held for each in self.leaving(device))
         # On a CPU the new cache fills only as the old model's requests end and its memory returns.
-        in_all = free - promised + (0 if device.is_accelerator else leaving)
+        in_all = free - promised + leaving
+        if device.is_accelerator:
+            spare = sum(max(0, each.cache_bytes - each.need.cache.least) for each in others)
+            in_all += spare
+            return Room(for_weights=in_all, in_all=in_all, promised=promised, spare=spare)
+        for_weights = free - sum(x.mapped_bytes if x.cache else x.need.weights for x in others)
         return Room(
             for_weights=min(for_weights, in_all), in_all=in_all, promised=promised, leaving=leaving
         )
+
+    def unused(self, card: Device) -> int:
+        """What can be taken now, while every model that has loaded goes on running."""
+        return _free_memory(card) - sum(x.need.buffers for x in self._on(card) if x.cache)
+
+    def leaving(self, device: Device) -> list[Account]:
+        return [each for each in self._on(device) if each.is_leaving]
 
     def open(self, account: Account) -> None:
         """The other models' default caches make room for it."""
@@ -138,7 +160,7 @@ class Ledger:
         self.fit_caches(account.device)
 
     def fit_caches(self, device: Device) -> None:
-        for each, allowance in self._allowances(device).items():
+        for each, allowance in self.allowances(device).items():
             _set_allowance(each, allowance)
 
     def close(self, account: Account) -> None:
@@ -148,13 +170,13 @@ class Ledger:
         """Gives the memory of closed accounts to the caches that had made room."""
         for account in list(self._accounts):
             if account.cache and account.cache.pool.size < account.cache.most_pages:
-                allowance = self._allowances(account.device).get(account, 0)
+                allowance = self.allowances(account.device).get(account, 0)
                 _set_allowance(account, max(allowance, account.allowance))
 
     @contextmanager
     def replacing(self, leaving: Iterable[Account]) -> Iterator[None]:
         """For loads that succeed or fail together. If they fail, all is as it was."""
-        before = {each: (each.allowance, each.is_leaving) for each in self._accounts}
+        before = {x: (x.allowance, x.is_leaving, x.given_bytes) for x in self._accounts}
         for account in leaving:
             account.is_leaving = True
         try:
@@ -162,24 +184,29 @@ class Ledger:
         except BaseException:
             self._accounts = [each for each in self._accounts if each in before]
             for account in self._accounts:
-                allowance, account.is_leaving = before[account]
+                allowance, account.is_leaving, account.given_bytes = before[account]
                 _set_allowance(account, max(allowance, account.allowance))
             raise
 
-    def _on(self, device: Device) -> list[Account]:
-        return [each for each in list(self._accounts) if each.device.kind == device.kind]
-
-    def _sharing(self, device: Device) -> list[Account]:
-        """Those that stay, and have a claim on memory that is free now."""
-        return [x for x in self._on(device) if not (x.is_leaving or x.is_taken_in_full)]
-
-    def _allowances(self, device: Device) -> dict[Account, float]:
-        demands = {each: each.demand for each in self._sharing(device)}
+    def allowances(self, device: Device) -> dict[Account, float]:
+        """The share of each default cache, among the models that stay."""
+        demands = {each: each.demand for each in self._staying(device)}
         demands = {each: x for each, x in demands.items() if x.least < x.wanted}
         left = self.room(device).in_all + sum(each.least for each in demands.values())
         # Together they get as much as if each took the device's share of what the last one left.
         share = 1 - (1 - device.cache_share) ** len(demands)
         return dict(zip(demands, _share_out(share * left, list(demands.values())), strict=True))
+
+    def _on(self, device: Device) -> list[Account]:
+        return [each for each in list(self._accounts) if each.device.kind == device.kind]
+
+    def _staying(self, device: Device) -> list[Account]:
+        return [each for each in self._on(device) if not each.is_leaving]
+
+
+def _free_memory(device: Device) -> int:
+    with DEVICE_LOCKS[device.kind] if device.is_accelerator else nullcontext():
+        return device.free_memory()
 
 
 def _share_out(total: float, demands: list[CacheDemand]) -> list[float]:
@@ -194,6 +221,8 @@ def _share_out(total: float, demands: list[CacheDemand]) -> list[float]:
 
 
 def _set_allowance(account: Account, allowance: float) -> None:
+    if account.is_taken_in_full:
+        return
     account.allowance = allowance
     if not (cache := account.cache):
         return

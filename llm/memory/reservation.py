@@ -1,6 +1,7 @@
 """A model's way through the ledger: its account is opened, its cache planned, its load noted."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from llm.backends.device import Device
 from llm.cache.layout import CacheLayout
@@ -9,9 +10,16 @@ from llm.hardware import format_size
 from llm.memory.footprint import Estimate
 from llm.memory.ledger import Account, Ledger, LiveCache
 from llm.memory.refusal import refuse_unless_it_fits
-from llm.runner.capacity import Capacity, plan_capacity
+from llm.runner.capacity import Capacity, cache_budget, expected_graph_bytes, plan_capacity
 from llm.settings import EngineSettings
 from llm.vision_loading import VisionLoader
+
+
+class Foreseen(NamedTuple):
+    """The bytes that a model will take beside its weights and buffers."""
+
+    cache: int
+    graphs: float
 
 
 class Reservation:
@@ -49,6 +57,29 @@ class Reservation:
         """For a tower that was counted, and then could not be loaded."""
         self.account.note_left_out(self._estimate.tower_bytes)
 
+    def note_kept(self, donor: Account | None) -> None:
+        """For weights that are on the card already. They will outlive any `donor`."""
+        self.account.kept_bytes = self._estimate.model.weights[self._settings.quantization]
+        if donor:
+            donor.given_bytes = self.account.kept_bytes
+
+    @property
+    def stated_graph_bytes(self) -> int:
+        return max(0, self._settings.graph_memory_bytes or 0)
+
+    def foresee(self) -> Foreseen:
+        """What `plan` will give on a card, by the estimate. Refuses the sizes that it would."""
+        settings, account = self._settings, self.account
+        free = self._free_bytes() - account.need.weights + account.kept_bytes
+        cache = cache_budget(
+            settings,
+            account.need.cache,
+            free_bytes=free,
+            cache_share=account.device.cache_share,
+            allowance=account.allowance,
+        )
+        return Foreseen(cache=cache, graphs=expected_graph_bytes(settings, free))
+
     def plan(
         self, layout: CacheLayout, graphs_hold_memory: bool, draft_layout: CacheLayout | None
     ) -> Capacity:
@@ -63,7 +94,7 @@ class Reservation:
             layout.together(ranks),
             slots=self._estimate.slots,
             context=self._estimate.context,
-            free_bytes=self._ledger.room(device, account).in_all - account.mapped_bytes,
+            free_bytes=self._free_bytes(),
             cache_share=device.cache_share,
             allowance=account.allowance,
             graphs_hold_memory=graphs_hold_memory,
@@ -84,6 +115,10 @@ class Reservation:
             most_pages=capacity.pages,
         )
         self.account.note_loaded(cache, ranks * more_buffers)
+
+    def _free_bytes(self) -> int:
+        room = self._ledger.room(self.account.device, self.account)
+        return room.in_all - room.spare - self.account.mapped_bytes
 
 
 def _fetch_tower_if_it_fits(

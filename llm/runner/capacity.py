@@ -55,6 +55,31 @@ def graph_budget(settings: EngineSettings, free_bytes: int) -> float:
     return math.inf if settings.graph_memory_bytes < 0 else settings.graph_memory_bytes
 
 
+def expected_graph_bytes(settings: EngineSettings, free_bytes: int) -> float:
+    """Graphs without a limit are taken to need the default one."""
+    budget = graph_budget(settings, free_bytes)
+    return budget if budget < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
+
+
+def cache_budget(
+    settings: EngineSettings,
+    demand: CacheDemand,
+    *,
+    free_bytes: int,
+    cache_share: float,
+    allowance: float,
+    graphs_hold_memory: bool = True,
+) -> int:
+    if given := settings.kv_cache_memory_bytes:
+        left = free_bytes - max(0, settings.graph_memory_bytes or 0)
+        if given > left:
+            raise _too_much("kv-cache-memory-bytes", given, left)
+        return given
+    for_graphs = expected_graph_bytes(settings, free_bytes) if graphs_hold_memory else 0
+    share = int(free_bytes - for_graphs) * cache_share
+    return int(max(min(demand.least, free_bytes), min(demand.wanted, share, allowance)))
+
+
 def context_length(settings: EngineSettings, default: int, limit: int) -> int:
     if settings.max_model_len and settings.max_model_len > limit:
         raise LoadError(
@@ -112,16 +137,15 @@ def plan_capacity(
     graph_bytes, step_tokens = graph_budget(settings, free_bytes), settings.max_num_batched_tokens
     if not layout.groups:
         return Capacity(pages=0, max_model_len=context, graph_bytes=graph_bytes)
-    if settings.kv_cache_memory_bytes:
-        left = free_bytes - max(0, settings.graph_memory_bytes or 0)
-        if settings.kv_cache_memory_bytes > left:
-            raise _too_much("kv-cache-memory-bytes", settings.kv_cache_memory_bytes, left)
-        pages = settings.kv_cache_memory_bytes // page_bytes
-    else:
-        for_graphs = graph_bytes if graph_bytes < math.inf else free_bytes * DEFAULT_GRAPH_SHARE
-        left = int(free_bytes - for_graphs) if graphs_hold_memory else free_bytes
-        least = min(demand.least, free_bytes)
-        pages = int(max(least, min(demand.wanted, left * cache_share, allowance))) // page_bytes
+    nbytes = cache_budget(
+        settings,
+        demand,
+        free_bytes=free_bytes,
+        cache_share=cache_share,
+        allowance=allowance,
+        graphs_hold_memory=graphs_hold_memory,
+    )
+    pages = nbytes // page_bytes
     held = layout.longest_sequence(pages, step_tokens, context)
     if held < context:
         needed = demand.context

@@ -14,6 +14,7 @@ from llm.frontend.request import RawPrompt, Request
 from llm.memory.ledger import Ledger
 from pool.catalog import Catalog
 from pool.local_model import LocalModel
+from pool.pending_model import PendingModel
 from pool.settings import ModelSettings
 from tests.support.engine import DEADLINE
 from tests.support.families import VARIANTS
@@ -105,7 +106,7 @@ def test_a_replicas_load_is_refused_by_its_trial(damaged, backend):
 def test_the_trial_leaves_no_trace(variant, tmp_path):
     folder = make_small(tmp_path / "model", **VARIANTS[variant])
     settings = models(folder, prompt_cache_dir=str(tmp_path / "prompts"))["a"]
-    local = LocalModel.reserve(settings, Ledger())()
+    local = LocalModel(PendingModel(settings, Ledger()))
     before, files = copy.deepcopy(local.stats()), sorted(tmp_path.rglob("*"))
     local.try_generating()
     assert (local.stats(), sorted(tmp_path.rglob("*"))) == (before, files)

@@ -63,7 +63,7 @@ async def test_the_first_default_cache_leaves_room_for_the_last_models_own(catal
 async def test_caches_that_fit_only_one_at_a_time_are_refused_before_any_load(
     catalog, folder, monkeypatch
 ):
-    monkeypatch.delattr("pool.local_model.load_model")
+    monkeypatch.delattr("pool.pending_model.load_model")
     with pytest.raises(LoadError, match=r"^c: .* other models will need; it would fit with --kv-c"):
         await catalog.apply(dict.fromkeys("abc", model(folder, kv_cache_memory_bytes=15 * MB)))
 

@@ -151,7 +151,8 @@ class DecoderBackend(TensorBackend):
         self.short_limit = decoder.short_limit
         self._decoder = decoder
         store = store or TensorStore(device, dtype)
-        read_weights(decoder.weights, checkpoint, store)
+        if decoder.embedding.data is None:  # Otherwise they were kept from an earlier load.
+            read_weights(decoder.weights, checkpoint, store)
         if store.kept:
             self.description += f", {' and '.join(sorted(store.kept))} weights"
         if store.dequantized:
