@@ -10,6 +10,8 @@ from pathlib import Path
 ASSUMED_THREADS = 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BYTES = 2 << 20  # Above a row of logits, which may be copied for every token.
+# The PCI vendor, and the start of the PCI class, of each kind of card.
+_PCI_IDS = {"cuda": ("0x10de", "0x03"), "hpu": ("0x1da3", "0x12")}
 
 
 def usable_threads(root: Path = Path("/")) -> int:
@@ -39,6 +41,16 @@ def free_memory(root: Path = Path("/")) -> int:
             stat = group / "memory.stat"
             free = min(free, int(limit[0]) - (_figure(stat, "anon") or _figure(stat, "total_rss")))
     return free
+
+
+def has_card(kind: str, root: Path = Path("/")) -> bool:
+    """Whether the machine has one, with or without a driver that could reach it."""
+    vendor, class_start = _PCI_IDS[kind]
+    return any(
+        _words(device / "vendor") == [vendor]
+        and "".join(_words(device / "class")).startswith(class_start)
+        for device in (root / "sys/bus/pci/devices").glob("*")
+    )
 
 
 def resident_memory() -> int:

@@ -3,6 +3,7 @@
 import logging
 
 from llm.backends.cuda.device import NvidiaCard
+from llm.backends.cuda.requirements import refuse_unless_triton_builds
 from llm.backends.device import Device
 from llm.backends.hpu.device import GaudiCard
 from llm.errors import AbsentDeviceError, LoadError, first_line
@@ -17,6 +18,8 @@ def find_device(settings: EngineSettings) -> Device:
     """With `auto`, a back end that is named after a device gets that device."""
     kind = settings.backend if settings.device == "auto" else settings.device
     device = _open(kind) if kind in _DEVICES else _best_present()
+    if device.kind == "cuda" and settings.backend in ("auto", "cuda"):
+        refuse_unless_triton_builds()
     log.info("Device: %s", device.name)
     return device
 

@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llm.backends.cuda.requirements import why_no_card
 from llm.backends.device import Device, Recording
 from llm.device_lock import DEVICE_LOCKS
-from llm.errors import AbsentDeviceError, LoadError
+from llm.errors import LoadError
 from llm.runner.graphs.policy import GraphKind
 
 _FIRST_WITH_BF16 = (8, 0)
@@ -25,16 +26,8 @@ class NvidiaCard(Device):
     cache_share = 0.8
 
     def __init__(self) -> None:
-        if not torch.version.cuda:
-            raise AbsentDeviceError(
-                f"the device cuda needs a CUDA build of torch, not {torch.__version__}: "
-                "install one, or use the Dockerfile's cuda target"
-            )
-        if not cuda.is_available():
-            raise AbsentDeviceError(
-                "the device cuda was not found: install NVIDIA's driver for CUDA "
-                f"{torch.version.cuda} or later, and give a container --gpus all"
-            )
+        if not (torch.version.cuda and cuda.is_available()):
+            raise why_no_card()
         self.name = f"cuda, {cuda.get_device_name()}"
         if cuda.get_device_capability() < _FIRST_WITH_BF16:
             raise LoadError(f"the device {self.name} has no bfloat16: it needs Ampere or later")
