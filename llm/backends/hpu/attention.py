@@ -148,7 +148,10 @@ class FlatAttention(GroupAttention):
     ) -> Tensor:
         rows, owners, by_kv_head = len(queries), self._inputs.owners, (spec.state.kv_heads, -1)
         k, v = (each.transpose(1, 2) for each in self._read_listed(spec.state))
-        products = torch.unflatten(queries.index_select(0, owners), 1, by_kv_head) @ k.mT
+        q = torch.unflatten(queries.index_select(0, owners), 1, by_kv_head)
+        # A matmul's result has its inputs' type. In bfloat16 a score of 100 would be off by up to
+        # 0.25, and its weight by 28%, and the scores of some models are far larger.
+        products = q.float() @ k.float().mT
         scores = finite(_scores(spec, products)).flatten(1, 2).masked_fill(self._is_unseen, _UNSEEN)
 
         # A softmax over all of a row's pages. Scores are [page, head, token in the page].

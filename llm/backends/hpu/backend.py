@@ -9,13 +9,15 @@ from torch import Tensor
 from llm.backends.device import Device, Recording
 from llm.backends.hpu.attention import FlatAttention, GroupAttention, PromptAttention
 from llm.backends.hpu.cache import StripCache
+from llm.backends.hpu.device import GaudiCard
 from llm.backends.hpu.inputs import InputPacker
-from llm.backends.hpu.ops import KERNELS, StaticContext
+from llm.backends.hpu.ops import KERNELS, StaticContext, fuse_if_possible
 from llm.backends.tensors.backend import DecoderBackend, TensorGraph
 from llm.backends.tensors.sampler import StepLogits
-from llm.layers.block import Layer
+from llm.layers.block import Layer, declared
 from llm.layers.decoder import Decoder
 from llm.layers.network import run_layer
+from llm.ops.moe import ExpertsSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
 from llm.runner.graphs.policy import GraphSupport, StaticPolicy
 from llm.step import SlotTable
@@ -37,6 +39,10 @@ class StaticBackend(DecoderBackend):
             self.graphs = GraphSupport(
                 kind=device.graphs, policy=StaticPolicy, compiles_shapes=True
             )
+        if isinstance(device, GaudiCard) and device.has_fused_experts:
+            with self.lock:
+                for spec in declared(ExpertsSpec, decoder.layers):
+                    fuse_if_possible(spec)
         self._compiled_layer = device.compile(run_layer) if self.graphs.kind == "compiled" else None
 
     def allocate(self, slots: SlotTable, pages: int) -> None:

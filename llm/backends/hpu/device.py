@@ -1,18 +1,26 @@
 """An Intel Gaudi, through the Habana bridge (habana-torch-plugin)."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llm.backends.device import Device, Function, Recording
+from llm.device_lock import DEVICE_LOCKS
 from llm.errors import AbsentDeviceError, LoadError, first_line
+from llm.hardware import has_card
 
 # A layer is compiled once for each bucket and kind of layer. Past its limit, dynamo gives up.
 _MOST_COMPILATIONS = 1 << 16
+# Destroying an HPU graph silently ends whichever capture is under way, and any thread may drop or
+# collect a retired model. So only this table holds graphs, and it lets go between captures.
+_GRAPHS: dict[object, Any] = {}
+_UNUSED_KEYS: list[object] = []
 
 
 class GaudiCard(Device):
@@ -20,8 +28,10 @@ class GaudiCard(Device):
     cache_share = 0.8
 
     def __init__(self) -> None:
+        # Where the machine has a card, `--device auto` says why it passes it over.
+        unreachable = LoadError if has_card(self.kind) else AbsentDeviceError
         if not find_spec("habana_frameworks"):
-            raise AbsentDeviceError(
+            raise unreachable(
                 "the device hpu needs habana-torch-plugin: install hotslot's gaudi extra in "
                 "Intel's image, or use the Dockerfile's gaudi target"
             )
@@ -35,7 +45,7 @@ class GaudiCard(Device):
             ) from error
         self._hpu, self._core = bridge.hpu, bridge.core
         if not self._hpu.is_available():
-            raise AbsentDeviceError(
+            raise unreachable(
                 "the device hpu was not found: install Intel's Gaudi driver, and give a "
                 "container --runtime=habana -e HABANA_VISIBLE_DEVICES=all"
             )
@@ -43,10 +53,24 @@ class GaudiCard(Device):
         self.graphs = "separate" if self._is_lazy else "compiled"
         mode = "lazy mode with HPU graphs" if self._is_lazy else "torch.compile"
         self.name = f"hpu, {self._hpu.get_device_name()}, {mode}"
+        self.has_fused_experts = self._hpu.get_device_name() != "GAUDI"  # The first generation.
 
     def free_memory(self) -> int:
+        self.release_unused_memory()
         self.wait()
         return int(self._hpu.mem_get_info()[0])
+
+    def release_unused_memory(self) -> None:
+        """Never call it during a capture."""
+        if _UNUSED_KEYS:
+            with DEVICE_LOCKS[self.kind]:
+                self.wait()
+                while _UNUSED_KEYS:
+                    del _GRAPHS[_UNUSED_KEYS.pop()]
+
+    def stage(self, target: Tensor, values: NDArray[Any]) -> Tensor:
+        self.release_unused_memory()  # Every step stages its inputs, and no capture does.
+        return super().stage(target, values)
 
     def launch(self) -> None:
         if self._is_lazy:
@@ -66,13 +90,23 @@ class GaudiCard(Device):
 
     def record(self, run: Callable[[], None]) -> Recording:
         """One `HPUGraph` a shape: `wrap_in_hpu_graph` could not evict."""
+        self.release_unused_memory()
         self.wait()
         before = self._hpu.memory_allocated()
-        graph = self._hpu.HPUGraph()
-        with self._hpu.graph(graph, stream=self._hpu.default_stream()):
-            run()
+        _GRAPHS[key := object()] = self._hpu.HPUGraph()
+
+        def replay() -> None:
+            _GRAPHS[key].replay()
+
+        weakref.finalize(replay, _UNUSED_KEYS.append, key)
+        try:
+            with self._hpu.graph(_GRAPHS[key], stream=self._hpu.default_stream()):
+                run()
+        except BaseException:
+            _GRAPHS[key].reset()  # A capture whose end fails would otherwise go on.
+            raise
         self.wait()
-        return Recording(graph.replay, max(0, self._hpu.memory_allocated() - before))
+        return Recording(replay, max(0, self._hpu.memory_allocated() - before))
 
     def compile(self, function: Function) -> Function:
         limits: Any = import_module("torch._dynamo").config
@@ -82,3 +116,30 @@ class GaudiCard(Device):
             recompile_limit=_MOST_COMPILATIONS, accumulated_recompile_limit=_MOST_COMPILATIONS
         )
         return cast(Function, raised(compiled))
+
+
+def fused_experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    *,
+    ups: Sequence[Tensor],
+    downs: Sequence[Tensor],
+    activation: str,
+) -> Tensor:
+    """Runs only the experts that each token has chosen. Their matrices are [outputs, inputs].
+
+    Intel's compiler fails on other types than these, and names no cause.
+    """
+    total: Tensor = torch.ops.hpu.mixture_of_experts(
+        hidden_states=x,
+        expert_routing_table=chosen.long(),
+        router_weights=weights.to(x.dtype),
+        w12=ups,
+        w3=downs,
+        permuted_weights=True,
+        activation=activation,
+        experts_min=0,
+        experts_max=len(ups) - 1,
+    )
+    return total

@@ -1,18 +1,42 @@
 """Kernels for the ops whose definitions have dynamic shapes. Here no shape depends on a value."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from llm.backends.hpu.attention import GroupAttention
+from llm.backends.hpu.device import fused_experts
+from llm.ops.activation import Activation
 from llm.ops.attention import AttentionSpec, attention, prepare_heads
 from llm.ops.context import TensorContext, TokenInputs
 from llm.ops.linear import activate
 from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.ops.rows import added, scaled
 from llm.ops.table import OpTable
+from llm.weights.specs import Linear
 
 KERNELS = OpTable(definitions="static")
+
+# The bridge's GELU is the exact one, so it cannot stand in for the tanh form.
+_FUSED_ACTIVATIONS = (Activation("silu"), Activation("gelu"))
+
+
+class SplitStack(NamedTuple):
+    """The `data` of a stack that the bridge's op multiplies by: a view of each expert's matrix."""
+
+    matrices: tuple[Tensor, ...]
+
+
+def fuse_if_possible(spec: ExpertsSpec) -> None:
+    """Leaves experts to the bridge's op, which has gates, no biases and few activations."""
+    stacks = (spec.up, spec.down)
+    is_plain = all(isinstance(each.data, Linear) and each.data.bias is None for each in stacks)
+    has_form = spec.up.is_gated and not spec.weighs_inputs
+    if is_plain and has_form and spec.activation in _FUSED_ACTIVATIONS:
+        for stack in stacks:
+            stack.data = SplitStack(tuple(stack.data.weight.split(stack.outputs)))
 
 
 class StaticContext(TensorContext):
@@ -47,7 +71,9 @@ def _experts(
     onto: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """Runs every expert on every token, since how many tokens choose each one is data."""
+    if isinstance(spec.up.data, SplitStack):
+        return added(onto, scaled(_chosen_experts(x, routing, spec), scale))
+    # Every expert runs on every token, since how many tokens choose each one is data.
     tokens, count, up, down = len(x), spec.up.count, spec.up.data, spec.down.data
     unchosen = routing.weights.new_zeros(tokens, count + 1)  # The last is any other rank's.
     shares = unchosen.scatter(1, routing.experts, routing.weights)[:, :count].to(x.dtype)
@@ -65,3 +91,21 @@ def _experts(
     if down.bias is not None:
         total = total + shares @ down.bias.view(count, -1)
     return added(onto, scaled(total, scale))
+
+
+def _chosen_experts(x: Tensor, routing: Routing, spec: ExpertsSpec) -> Tensor:
+    # Run eagerly, the op needs distinct experts that it holds. So one of another rank, whose
+    # number is `count`, gives way to one that the token has not chosen, with a weight of zero.
+    count = spec.up.count
+    unchosen = routing.weights.new_zeros(len(x), count + 1)
+    is_chosen = unchosen.scatter(1, routing.experts, 1.0)[:, :count]
+    chosen = is_chosen.topk(min(count, routing.experts.shape[1])).indices
+    weights = unchosen.scatter(1, routing.experts, routing.weights).gather(1, chosen)
+    return fused_experts(
+        x,
+        chosen,
+        weights,
+        ups=spec.up.data.matrices,
+        downs=spec.down.data.matrices,
+        activation=spec.activation.kind,
+    )

@@ -1,5 +1,8 @@
 """The real Gaudi code, against a stand-in for the bridge."""
 
+import gc
+import threading
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -7,13 +10,22 @@ import pytest
 import torch
 
 from app.cli.check import check
+from llm.backends.device import Device
 from llm.backends.hpu import backend as hpu
+from llm.backends.hpu.attention import FlatAttention, GroupAttention
+from llm.backends.hpu.cache import StripCache
 from llm.backends.hpu.device import GaudiCard
+from llm.backends.hpu.inputs import GroupInputs
+from llm.backends.hpu.ops import SplitStack, fuse_if_possible
+from llm.backends.tensors.backend import kv_bytes
+from llm.cache.layout import CacheLayout
+from llm.cache.specs import KvState
 from llm.engine.trial import try_generating
 from llm.errors import LoadError
 from llm.frontend.events import Failed, Finished
 from llm.layers.decoder import Decoder
 from llm.ops.activation import Activation, ActivationKind
+from llm.ops.attention import AttentionSpec
 from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.settings import EngineSettings
 from llm.step import Chunk, StepPlan
@@ -74,6 +86,7 @@ def test_graphs_give_the_references_answers(card, variant, tmp_path, caplog):
         for phase in ("prefill", "decode"):
             assert harness.steps(phase)["replay"] == sum(harness.steps(phase).values()) > 0
     assert "No graph" not in caplog.text
+    assert ("mixture_of_experts" in card.ran) == (variant == "deepseek_v3")
 
 
 def test_nothing_compiles_after_warm_up_and_a_replay_runs_no_decoder(card, small, monkeypatch):
@@ -126,6 +139,27 @@ def test_the_stand_in_rejects_in_a_capture_what_the_bridge_does(card, forbidden)
     assert values.cpu().tolist() == [2] * 4
     with pytest.raises(RuntimeError):
         device.record(lambda: forbidden(values))
+
+
+def test_a_graph_that_goes_during_a_capture_does_not_end_it(card):
+    device = GaudiCard()
+    values = device.zeros([4], torch.float32)
+    dropped, garbage = ([device.record(lambda: values * 2)] for _ in range(2))
+    garbage.append(garbage)
+
+    def run():
+        nonlocal garbage
+        (retiring := threading.Thread(target=dropped.clear)).start()
+        retiring.join()
+        garbage = None
+        gc.collect()
+        values.add_(1)
+
+    kept = device.record(run)
+    kept.replay()
+    assert values.cpu().tolist() == [2] * 4
+    device.release_unused_memory()
+    assert len(card.graphs) == 1
 
 
 LONG_CONTEXTS = {"slots": 1, "max_model_len": 1024, "max_num_batched_tokens": 128}
@@ -296,6 +330,54 @@ def test_static_experts_with_biases_match_their_definition(kind, is_gated, weigh
     arguments = (None, x, Routing(best.indices, best.values), spec, onto, 0.5)
     found = hpu.StaticBackend.kernels.find(experts)(*arguments)
     torch.testing.assert_close(found, experts.definition(*arguments), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("held", [5, 1])
+@pytest.mark.parametrize("kind", get_args(ActivationKind))
+def test_the_bridges_experts_match_their_definition_where_they_fit(kind, held):
+    """Holding one expert of five, it is a rank whose tokens mostly choose other ranks' experts."""
+
+    def stack(inputs, outputs, is_gated=False):
+        data = Linear(torch.randn(held * outputs, inputs))
+        return Matrix(
+            inputs=inputs, outputs=outputs, layouts=(), count=held, is_gated=is_gated, data=data
+        )
+
+    torch.manual_seed(0)
+    spec = ExpertsSpec(up=stack(6, 8, True), down=stack(4, 6), activation=Activation(kind))
+    x, onto, best = torch.randn(7, 6), torch.randn(7, 6), torch.randn(7, 5).topk(3)
+    routing = Routing(best.indices.clamp(max=held), best.values * (best.indices < held))
+    arguments = (None, x, routing, spec, onto, 0.5)
+    expected = experts.definition(*arguments)
+    fuse_if_possible(spec)
+    assert isinstance(spec.up.data, SplitStack) == (kind in ("silu", "gelu"))
+    found = hpu.StaticBackend.kernels.find(experts)(*arguments)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_first_gaudi_runs_every_expert(tmp_path, monkeypatch):
+    card = Gaudi(256 * MB, is_lazy=True, name="GAUDI").install(monkeypatch)
+    folder = make_small(tmp_path, "mixtral", num_hidden_layers=1)
+    on_gaudi(folder, slots=1, max_model_len=2, max_num_batched_tokens=1)
+    assert "bmm" in card.ran
+
+
+def test_decoding_tells_large_scores_apart():
+    """In bfloat16 both would round to 512, and the two values would get equal weights."""
+    state = KvState(kv_heads=1, key_dim=2, value_dim=2)
+    cache = StripCache(
+        Device(), CacheLayout([state], partial(kv_bytes, torch.bfloat16)), 1, torch.bfloat16
+    )
+    zeros = torch.zeros(1, 2, dtype=torch.long)
+    inputs = GroupInputs(
+        written=zeros, listed=zeros[:, :1], starts=zeros[0, :1], owners=zeros[0, :1]
+    )
+    keys, values = torch.tensor([[[[512, 0]], [[512, 2]]], [[[1, 0]], [[0, 1]]]]).bfloat16()
+    GroupAttention(cache, inputs, torch.arange(2)).store(state, keys, values)
+    decoding = FlatAttention(cache, inputs, torch.tensor([1]), window=None, dtype=torch.bfloat16)
+    spec = AttentionSpec(state=state, heads=1, scale=1.0)
+    found = decoding.attend(spec, torch.ones(1, 1, 2).bfloat16(), None, None)
+    torch.testing.assert_close(found[0, 0], torch.tensor([0.0, 2]).softmax(0).bfloat16())
 
 
 def test_drafts_are_verified_with_static_shapes(small):

@@ -39,6 +39,35 @@ def _sdpa(
 _sdpa.register_fake(lambda q, *_: q.new_empty(q.shape))
 
 
+# The bridge's schema. Its other forms take the gates' and the ups' matrices apart.
+_EXPERTS = "hpu::mixture_of_experts.fused_weights"
+torch.library.define(
+    _EXPERTS,
+    "(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w12, "
+    "Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max) "
+    "-> Tensor",
+)
+torch.library.register_fake(_EXPERTS, lambda x, *_: x.new_empty(x.shape))
+
+
+@torch.library.impl(_EXPERTS, "cpu")
+def _experts(x, table, weights, ups, downs, is_permuted, activation, first, last):
+    if activation not in ("gelu", "relu", "silu"):
+        raise RuntimeError(f'Activation "{activation}" not found')
+    if (table.dtype, weights.dtype, table.shape) != (torch.int64, x.dtype, weights.shape):
+        raise RuntimeError("synStatus 26 [Generic failure]")
+    assert (first, last) == (0, len(ups) - 1)
+    # Run eagerly, it scatters the weights: a number out of range fails, and a repeated one is lost.
+    shares = x.new_zeros(len(x), len(ups)).scatter(1, table, weights)
+    assert table.sort().values.diff().all(), "a token names an expert twice"
+    total = torch.zeros(x.shape)
+    for up, down, share in zip(ups, downs, shares.T, strict=True):
+        gates, values = (x @ (up.T if is_permuted else up)).chunk(2, -1)
+        hidden = getattr(torch.nn.functional, activation)(gates) * values
+        total += (hidden @ (down.T if is_permuted else down)).float() * share[:, None]
+    return total.to(x.dtype)
+
+
 class FusedSDPA:
     @staticmethod
     def apply(q, k, v, mask, dropout, is_causal, scale, softmax="None", recompute=None, /):
@@ -88,13 +117,17 @@ class HPUGraph:
         self.card.mark_step()
         self.tape.replay()
 
-    def __del__(self):
+    def reset(self):
+        self.tape, self.made = None, []
         self.card.capturing = None  # Destroying any graph ends the capture under way.
+
+    __del__ = reset
 
 
 class Gaudi:
-    def __init__(self, memory, is_lazy):
-        self.memory, self.is_lazy = memory, is_lazy
+    def __init__(self, memory, is_lazy, name="GAUDI2"):
+        self.memory, self.is_lazy, self.name = memory, is_lazy, name
+        self.ran = set()  # The names of operators.
         self.in_use = self.failed_allocations = 0
         self.graphs = weakref.WeakSet()
         self.programs = set()  # What lazy mode would compile: the operations between two marks.
@@ -112,7 +145,7 @@ class Gaudi:
     def install(self, monkeypatch):
         hpu = SimpleNamespace(
             is_available=lambda: True,
-            get_device_name=lambda: "GAUDI2",
+            get_device_name=lambda: self.name,
             synchronize=lambda: self.refuse_in_capture("synchronize"),
             mem_get_info=lambda: (self.memory - self.in_use, self.memory),
             memory_allocated=lambda: self.in_use,
@@ -188,8 +221,10 @@ class Gaudi:
             graph.tape.check(op)
             if op._schema.is_mutable and args[0]._is_view():
                 self.refuse_in_capture("an update of a view")
-        if not (op.is_view or name in OPERATORS or name == "sdpa"):
+        fused = {"sdpa"} if self.name == "GAUDI" else {"sdpa", "mixture_of_experts"}
+        if not (op.is_view or name in OPERATORS or name in fused):
             raise RuntimeError(f"{op} is not known to run on a Gaudi")
+        self.ran.add(name)
         inner_args, kwargs = map_tensors(_unwrapped, (args, kwargs))
         result = op(*inner_args, **kwargs)
         if not is_transfer:
