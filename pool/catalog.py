@@ -54,6 +54,7 @@ class Catalog:
 
     async def apply(self, wanted: Mapping[str, ModelSettings]) -> bool:
         """Whether anything changed. If a model cannot load, nothing does. One call at a time."""
+        self._refuse_if_shutting_down()
         sources = {name: source_of(settings) for name, settings in wanted.items()}
         kept = {
             name for name, model in self.models.items() if model.keeps_base_for(sources.get(name))
@@ -177,7 +178,7 @@ class Catalog:
             self._standbys()[name].let_go_of_the_model()
             self._retirement.add(old.pop(name))
         await self._retirement.wait_until_freed(cards)
-        if self._is_closed:
+        if self._is_closed:  # Otherwise the line needs a model, even during a shutdown.
             self._refuse_if_shutting_down()
 
     def _stand_by(self, name: str, wanted: Mapping[str, ModelSettings]) -> None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -138,6 +139,18 @@ async def test_a_change_of_settings_keeps_the_weights_and_the_whole_cache(server
     assert (server.sizes(), await server.ask(), server.reads) == (sizes, answer, 1)
     assert server.catalog.models["a"].stats().facts["Back end"] == facts["Back end"]
     assert not server.card.failed_allocations
+
+
+async def test_kept_experts_are_captured_again_with_graphs(server, tmp_path):
+    server.folders["experts"] = make_small(tmp_path, "mixtral", num_hidden_layers=1)
+    sizes = {"max_num_seqs": 1, "max_model_len": 8, "max_num_batched_tokens": 1}
+    model = partial(server.model, "experts", backend="hpu", kv_cache_memory_bytes=7 * MB, **sizes)
+    await server.start(SMALL_CARD, a=model())
+    answer, graphs, in_use = await server.ask(), len(server.card.graphs), server.card.in_use
+    await server.apply(a=model(max_reply_tokens=99))
+    assert (await server.ask(), server.reads) == (answer, 1)
+    assert (len(server.card.graphs), server.card.in_use) == (graphs, in_use)
+    assert graphs
 
 
 async def test_where_both_fit_nothing_waits_and_the_weights_are_held_once(server):
