@@ -98,6 +98,9 @@ class LoadPlan:
                     )
                     self._pending[name].reserve()
         self._keep_weights(card, running)
+        for name, pending in self._new_on(card).items():
+            with naming(name, self._wanted):
+                pending.reserve().foresee()  # May refuse.
         if not needs_swap(self._ledger, card, self._reservations(card)):
             return
         self.swapped_cards.add(card.kind)

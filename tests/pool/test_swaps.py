@@ -11,9 +11,11 @@ from functools import partial
 import pytest
 
 from llm.backends.tensors import backend as tensors
+from llm.engine.loop import Engine
 from llm.errors import LoadError, OverloadedError, UnavailableError
 from llm.frontend.events import Finished, Token
-from llm.frontend.request import RawPrompt, Request
+from llm.frontend.request import RawPrompt, Request, Sampling
+from llm.runner.graphs.dispatcher import GraphDispatcher
 from llm.runner.model_runner import ModelRunner
 from pool.catalog import Catalog
 from pool.pending_model import PendingModel
@@ -25,8 +27,8 @@ from tests.support.memory import MB
 from tests.support.models import make_small
 
 # One layer of 7 MiB. Its default cache would take 32 MiB.
-SHAPE = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 4096, "head_dim": 64}
-SHAPE |= {"num_attention_heads": 4, "max_position_embeddings": 4096}
+SHAPE = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 4096, "head_dim": 128}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 4096}
 # As Llama 8B on 24 GB, the weights do not fit twice. As on 80 GB, they do, but not the cache.
 SMALL_CARD, LARGE_CARD, HUGE_CARD = 12 * MB, 40 * MB, 200 * MB
 
@@ -54,15 +56,17 @@ class Server:
             read_weights(*arguments)
 
         monkeypatch.setattr(tensors, "read_weights", counted)
+        # Warming every shape up would take seconds for each load.
+        monkeypatch.setattr(GraphDispatcher, "_run_shapes", lambda *_: None)
 
     async def start(self, memory, **models):
         self.card = Gaudi(memory, is_lazy=True).install(self.monkeypatch)
+        self.card.workspace = memory  # It never grows, so sizes can be compared exactly.
         await self.apply(**models or {"a": self.model()})
         return self.sizes()
 
     def model(self, name="first", **settings):
-        # With the `torch` back end there are no shapes to warm up, which would take seconds.
-        usual = {"backend": "torch", "max_num_seqs": 64, "max_num_batched_tokens": 4}
+        usual = {"enforce_eager": True, "max_num_seqs": 8, "max_num_batched_tokens": 4}
         return ModelSettings(model=str(self.folders[name]), device="hpu", **usual | settings)
 
     async def apply(self, **models):
@@ -80,7 +84,7 @@ class Server:
             request = Request(
                 prompts=(RawPrompt((5, 6, 7)),),
                 max_tokens=tokens,
-                temperature=0,
+                sampling=Sampling(temperature=0),
                 ignore_eos=True,
                 logprobs=0,
             )
@@ -144,7 +148,8 @@ async def test_a_change_of_settings_keeps_the_weights_and_the_whole_cache(server
 async def test_kept_experts_are_captured_again_with_graphs(server, tmp_path):
     server.folders["experts"] = make_small(tmp_path, "mixtral", num_hidden_layers=1)
     sizes = {"max_num_seqs": 1, "max_model_len": 8, "max_num_batched_tokens": 1}
-    model = partial(server.model, "experts", backend="hpu", kv_cache_memory_bytes=7 * MB, **sizes)
+    sizes["kv_cache_memory_bytes"] = 7 * MB
+    model = partial(server.model, "experts", enforce_eager=False, **sizes)
     await server.start(SMALL_CARD, a=model())
     answer, graphs, in_use = await server.ask(), len(server.card.graphs), server.card.in_use
     await server.apply(a=model(max_reply_tokens=99))
@@ -167,10 +172,9 @@ async def test_where_both_fit_nothing_waits_and_the_weights_are_held_once(server
 async def test_running_requests_end_on_the_old_model_and_waiting_ones_get_the_new(server):
     sizes = await server.start(SMALL_CARD, a=server.model(graph_queue_size=1))
     old = await server.ask()
-    engine = type(server.catalog.models["a"].local._model.engine)
-    with server.stalling(engine, "_handle") as entered:
+    with server.stalling(Engine, "_step"):
         running = server.ask()
-        await until(entered.is_set)
+        await until(lambda: server.catalog.models["a"].stats().slots_busy)
         waited = server.ask()
         await until(lambda: server.waiting() == 1)
         reload = server.reload(a=server.model("second"))
@@ -180,7 +184,7 @@ async def test_running_requests_end_on_the_old_model_and_waiting_ones_get_the_ne
         assert server.catalog.open_requests == 3
     await reload
     assert await running == old != await waited == await later == await server.ask()
-    assert server.sizes()["a"] == pytest.approx(sizes["a"], rel=0.05)
+    assert server.sizes() == sizes
     assert not server.card.failed_allocations
 
 
@@ -212,7 +216,7 @@ async def test_what_can_be_refused_never_touches_the_old_model(server, tmp_path)
         ({"name": "cut"}, "cannot read"),
         ({"chat_template": "{% if %}"}, "template"),
         ({"kv_cache_memory_bytes": 6 * MB}, "cannot hold the weights .* and kv-cache-memory"),
-        ({"backend": "hpu", "graph_memory_bytes": 6 * MB}, "graph-memory-bytes is 6.0 MiB"),
+        ({"enforce_eager": False, "graph_memory_bytes": 6 * MB}, "graph-memory-bytes is 6.0 MiB"),
         ({"logits_processor": "builtins:len"}, "factory failed"),
     ]:
         with server.running_a_request(), pytest.raises(LoadError, match=cause):
@@ -230,7 +234,7 @@ async def test_a_swap_that_fails_brings_the_old_model_back(server):
     with pytest.raises(LoadError, match="not finite"):
         await reload
     assert await waited == answer
-    assert server.sizes()["a"] == pytest.approx(sizes["a"], rel=0.05)
+    assert server.sizes() == sizes
     assert not await server.catalog.apply({"a": server.model()})
     assert (server.catalog.has_failed, server.card.failed_allocations) == (False, 0)
 
@@ -319,7 +323,7 @@ async def test_a_cache_makes_room_for_another_model_and_grows_again(server):
         with pytest.raises(UnavailableError, match="being removed"):
             await server.ask("b")
     await reload
-    assert server.sizes() == {"a": pytest.approx(alone["a"], rel=0.05)}
+    assert server.sizes() == alone
     assert (server.reads, server.card.failed_allocations) == (2, 0)
 
 
@@ -340,7 +344,7 @@ async def test_a_load_waits_for_a_model_that_was_removed_earlier(server):
         await asyncio.sleep(0.3)
         assert server.reads == 1
     await reload
-    assert server.sizes() == {"b": pytest.approx(sizes["a"], rel=0.05)}
+    assert server.sizes() == {"b": sizes["a"]}
 
 
 async def test_a_shutdown_during_the_drain_leaves_the_old_model_to_finish(server):

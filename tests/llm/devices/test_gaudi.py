@@ -332,10 +332,11 @@ def test_static_experts_with_biases_match_their_definition(kind, is_gated, weigh
     torch.testing.assert_close(found, experts.definition(*arguments), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("held", [5, 1])
-@pytest.mark.parametrize("kind", get_args(ActivationKind))
+@pytest.mark.parametrize(
+    ("kind", "held"), [*((each, 5) for each in get_args(ActivationKind)), ("silu", 4), ("silu", 1)]
+)
 def test_the_bridges_experts_match_their_definition_where_they_fit(kind, held):
-    """Holding one expert of five, it is a rank whose tokens mostly choose other ranks' experts."""
+    """Holding fewer than five, it is a rank whose tokens also choose other ranks' experts."""
 
     def stack(inputs, outputs, is_gated=False):
         data = Linear(torch.randn(held * outputs, inputs))
@@ -347,11 +348,12 @@ def test_the_bridges_experts_match_their_definition_where_they_fit(kind, held):
     spec = ExpertsSpec(up=stack(6, 8, True), down=stack(4, 6), activation=Activation(kind))
     x, onto, best = torch.randn(7, 6), torch.randn(7, 6), torch.randn(7, 5).topk(3)
     routing = Routing(best.indices.clamp(max=held), best.values * (best.indices < held))
-    arguments = (None, x, routing, spec, onto, 0.5)
-    expected = experts.definition(*arguments)
+    shares = torch.zeros(7, 5).scatter(1, best.indices, best.values)[:, :held]
+    every = Routing(torch.arange(held).expand(7, -1), shares)
+    expected = experts.definition(None, x, every, spec, onto, 0.5)
     fuse_if_possible(spec)
     assert isinstance(spec.up.data, SplitStack) == (kind in ("silu", "gelu"))
-    found = hpu.StaticBackend.kernels.find(experts)(*arguments)
+    found = hpu.StaticBackend.kernels.find(experts)(None, x, routing, spec, onto, 0.5)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

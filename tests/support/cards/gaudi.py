@@ -132,7 +132,7 @@ class Gaudi:
         self.graphs = weakref.WeakSet()
         self.programs = set()  # What lazy mode would compile: the operations between two marks.
         self.compilations = 0
-        self._workspace = 0  # For the largest result so far. It never shrinks.
+        self.workspace = 0  # For the largest result so far. It never shrinks.
         self._failure = None
         self._storages = set()
         self._queued = []
@@ -242,14 +242,14 @@ class Gaudi:
         storage = inner.untyped_storage()
         key, size = storage.data_ptr(), storage.nbytes()
         if key not in self._storages:
-            growth = max(0, size - self._workspace) if is_result else 0
+            growth = max(0, size - self.workspace) if is_result else 0
             if self.in_use + size + growth > self.memory:
                 self.failed_allocations += 1
                 self._failure = f"PT_DEVMEM Allocation failed for size::{size}"
                 if not is_result:
                     self.mark_step()
                 return CardTensor(self, inner)
-            self._workspace += growth
+            self.workspace += growth
             self.in_use += size + growth
             self._storages.add(key)
             weakref.finalize(storage, self._free, key, size)
