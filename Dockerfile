@@ -13,6 +13,8 @@ COPY . /src
 RUN pip list --format freeze | grep -iE '^(torch|habana.torch.plugin)==' > /tmp/image.txt \
     && pip install --no-cache-dir -c /tmp/image.txt '/src[gaudi,ray]'
 ENV HF_HOME=/models HOTSLOT_HOST=0.0.0.0 HOTSLOT_DEVICE=hpu
+# Compiled shapes then outlast the container.
+ENV XDG_CACHE_HOME=/models/cache
 COPY configs /etc/hotslot
 VOLUME /models
 EXPOSE 8000

@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 
 from llm.backends.tensors import backend as tensors
+from llm.backends.tensors.sampler import Sampler
 from llm.engine.loop import Engine
 from llm.errors import LoadError, OverloadedError, UnavailableError
 from llm.frontend.events import Finished, Token
@@ -24,10 +25,11 @@ from tests.pool.test_catalog import until
 from tests.support.cards.gaudi import Gaudi
 from tests.support.engine import DEADLINE
 from tests.support.memory import MB
-from tests.support.models import make_small
+from tests.support.small_vocabulary import make_small_checkpoint
 
 # One layer of 7 MiB. Its default cache would take 32 MiB.
 SHAPE = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 4096, "head_dim": 128}
+SHAPE |= {"vocab_size": 32}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 4096}
 # As Llama 8B on 24 GB, the weights do not fit twice. As on 80 GB, they do, but not the cache.
 SMALL_CARD, LARGE_CARD, HUGE_CARD = 12 * MB, 40 * MB, 200 * MB
@@ -42,7 +44,8 @@ def folders(tmp_path_factory):
         model.model.layers[0].self_attn.k_proj.weight[3, 5] = float("nan")
 
     edits = {"first": None, "second": turn, "damaged": spoil}
-    return {n: make_small(tmp_path_factory.mktemp(n), edit=x, **SHAPE) for n, x in edits.items()}
+    make = partial(make_small_checkpoint, **SHAPE)
+    return {name: make(tmp_path_factory.mktemp(name), edit=each) for name, each in edits.items()}
 
 
 class Server:
@@ -58,6 +61,7 @@ class Server:
         monkeypatch.setattr(tensors, "read_weights", counted)
         # Warming every shape up would take seconds for each load.
         monkeypatch.setattr(GraphDispatcher, "_run_shapes", lambda *_: None)
+        monkeypatch.setattr(Sampler, "warm_up", lambda *_: None)
 
     async def start(self, memory, **models):
         self.card = Gaudi(memory, is_lazy=True).install(self.monkeypatch)
@@ -146,7 +150,9 @@ async def test_a_change_of_settings_keeps_the_weights_and_the_whole_cache(server
 
 
 async def test_kept_experts_are_captured_again_with_graphs(server, tmp_path):
-    server.folders["experts"] = make_small(tmp_path, "mixtral", num_hidden_layers=1)
+    server.folders["experts"] = make_small_checkpoint(
+        tmp_path, model_type="mixtral", num_hidden_layers=1, vocab_size=32
+    )
     sizes = {"max_num_seqs": 1, "max_model_len": 8, "max_num_batched_tokens": 1}
     sizes["kv_cache_memory_bytes"] = 7 * MB
     model = partial(server.model, "experts", enforce_eager=False, **sizes)
