@@ -1,6 +1,7 @@
 """An NVIDIA card."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet
@@ -68,14 +69,29 @@ class NvidiaCard(Device):
         # A pool ends with its last graph, and its handle must not be used again.
         pool = next((graph.pool() for graph in self._graphs), None)
         graph, stream = cuda.CUDAGraph(), self._side_stream
+        run()  # Triton compiles, and cuBLAS makes this thread's handle, outside the capture.
         self.wait()
-        # This also restores the stream after a failed capture, which `cuda.graph` may not.
-        with cuda.stream(stream):
-            run()  # Triton compiles, and cuBLAS allocates for this stream, outside the capture.
-            self.wait()
+        # `cuda.stream` restores the stream after a failed capture, which `cuda.graph` may not.
+        with _own_cublas_workspace(), cuda.stream(stream):
             cuda.empty_cache()
             before = cuda.memory_reserved()
             with cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 run()
         self._graphs.add(graph)
         return Recording(graph.replay, max(0, cuda.memory_reserved() - before))
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Makes a capture allocate cuBLAS's workspace in its own pool, which lasts as long as it does.
+
+    torch keeps one workspace for each stream, and frees it when any graph that was captured on
+    that stream is destroyed. Since torch has only 32 streams, that may be another model's graph.
+    There is no public call for this; `torch.compile` uses the same one.
+    """
+    clear = torch._C._cuda_clearCublasWorkspaces
+    clear()
+    try:
+        yield
+    finally:
+        clear()

@@ -15,7 +15,7 @@ from llm.ops.moe import ExpertGroups, ExpertsSpec, RouterSpec, Routing, experts,
 from llm.ops.norm import Norm, rms_norm
 from llm.ops.scan import ScanSpec, gated_delta_rule, mamba2_scan
 from llm.step import PAGE_TOKENS, Chunk, ChunkStates, pages_for
-from tests.support.cards.nvidia import Graph, Nvidia
+from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.ops import OpRig, matrix, rope, vector
 
 # Padding rows hold NaN or whatever was in memory, and the interpreter's NumPy warns of that.
@@ -293,7 +293,7 @@ def test_experts_read_only_the_picked_weights(
     assert_close(experts(context, x, routing, spec, onto, 0.7), expected)
 
 
-def test_routing_with_every_option_replays_from_a_graph(context):
+def test_routing_with_every_option_replays_from_a_graph(context, monkeypatch):
     spec = RouterSpec(
         experts=12,
         active=3,
@@ -304,11 +304,14 @@ def test_routing_with_every_option_replays_from_a_graph(context):
         expert_scales=random(12),
     )
     logits = torch.full((5, 12), torch.nan)
-    with Graph(Nvidia()) as graph:
-        replayed = route(context, logits, spec)
+    card = Nvidia().install(monkeypatch)
+    vectors = {x: vector(card.holding(getattr(spec, x).data)) for x in ("bias", "expert_scales")}
+    arguments = card.holding(logits), replace(spec, **vectors)
+    with card.capture() as graph:
+        replayed = route(context, *arguments)
     logits.normal_()
     graph.replay()
-    assert_close(replayed, route(context, logits, spec))
+    assert_close([each.cpu() for each in replayed], route(context, logits, spec))
 
 
 @pytest.mark.parametrize("activation", [IDENTITY, SIGMOID, CLAMPED, Activation("gelu_tanh")])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from llm.backends.cuda.device import NvidiaCard
 from llm.backends.cuda.kernels.quantized import look_up
 from llm.backends.cuda.panels import PANEL, PackedLinear
 from llm.backends.cuda.quantize import dense_format, to_blocks
@@ -18,7 +19,7 @@ from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.quantized import Quantized
 from tests.support.cards.forms import FORMS, random_weight, stored_matrix
-from tests.support.cards.nvidia import Graph, Nvidia
+from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.ops import OpRig
 from tests.support.cards.workload import prompt
 from tests.support.logits import open_runner, our_logits
@@ -35,10 +36,10 @@ def context():
     return OpRig([RecurrentState(pieces=1, piece_floats=1)]).kernel_context([], 1)
 
 
-def both_ways(stack, **options):
+def both_ways(stack, store=None, **options):
     """The matrix as the kernels read it, and dequantized for the definitions."""
     with torch.random.fork_rng():  # For equal biases.
-        packed = stored_matrix(stack, **options)
+        packed = stored_matrix(stack, store, **options)
     assert isinstance(packed.data, PackedLinear)
     return packed, stored_matrix(stack, TensorStore(Device(), torch.float32), **options)
 
@@ -118,8 +119,9 @@ def test_parts_may_differ_in_format_and_order(context, rows, adds, monkeypatch):
 def test_experts_replay_from_a_graph(context, tokens, is_reordered, monkeypatch):
     def stacks(forms, outputs, inputs, **options):
         stack = [[random_weight(x, outputs, inputs, is_reordered) for x in forms] for _ in range(8)]
-        return both_ways(stack, has_bias=True, **options)
+        return both_ways(stack, PackingStore(NvidiaCard(), torch.float32), has_bias=True, **options)
 
+    card = Nvidia().install(monkeypatch)
     monkeypatch.setattr("llm.backends.cuda.weights.WEIGHTS_AT_ONCE", 30000)
     ups, downs = (
         stacks(["MXFP4", "Q5_1"], 32, 96 if tokens == 1 else 544, is_gated=True),
@@ -131,14 +133,13 @@ def test_experts_replay_from_a_graph(context, tokens, is_reordered, monkeypatch)
     )
     x = torch.zeros(tokens, packed.up.inputs)
     routing = Routing(torch.zeros(tokens, 2, dtype=torch.long), torch.rand(tokens, 2))
-    card = Nvidia().install(monkeypatch)
-    with Graph(card) as card.capturing:
-        found = experts(context, x, routing, packed)
-    graph, card.capturing = card.capturing, None
+    arguments = card.holding(x), Routing(*map(card.holding, routing))
+    with card.capture() as graph:
+        found = experts(context, *arguments, packed)
     x.normal_()
     routing.experts[:, 0], routing.experts[:, 1] = 7, torch.arange(tokens) % 2 + 2
     graph.replay()
-    assert_close(found, experts.definition(context, x, routing, dense))
+    assert_close(found.cpu(), experts.definition(context, x, routing, dense))
 
 
 def test_precise_matrices_and_experts_of_different_formats_are_dequantized():

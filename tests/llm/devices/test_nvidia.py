@@ -126,7 +126,7 @@ def test_a_failed_capture_leaves_no_memory_or_stream(small, monkeypatch, no_kern
     assert f"No graph for {Bucket(256)}, so eager: CUDA out of memory" in caplog.text
     assert 1 in captured(harness)
     assert card.memory_reserved() == harness.engine.stats().graph_bytes <= 1 << 20
-    assert card.current == "default"
+    assert card.current_stream() is card.default_stream()
 
 
 def test_the_trial_generation_counts_no_step_and_changes_no_answer(small, monkeypatch):

@@ -7,6 +7,10 @@ import torch
 _WAITS_FOR_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
+def waits_for_the_host(op):
+    return not _WAITS_FOR_THE_HOST.isdisjoint(op.tags)
+
+
 def tensors_in(*values):
     found = []
     map_tensors(found.append, values)
@@ -29,7 +33,7 @@ class Tape:
         self.steps = []
 
     def check(self, op):
-        if _WAITS_FOR_THE_HOST & set(op.tags):
+        if waits_for_the_host(op):
             raise RuntimeError(f"{op} depends on a tensor's values, which a capture cannot")
 
     def add(self, op, args, kwargs, result):
@@ -37,13 +41,13 @@ class Tape:
         if op._schema.is_mutable:
             self.steps.append(run)
         elif not op.is_view:
-            self.steps.append(partial(_run_into, run, tensors_in(result)))
+            self.steps.append(partial(run_into, run, tensors_in(result)))
 
     def replay(self):
         for step in self.steps:
             step()
 
 
-def _run_into(run, outputs):
+def run_into(run, outputs):
     for output, fresh in zip(outputs, tensors_in(run()), strict=True):
         output.copy_(fresh)
