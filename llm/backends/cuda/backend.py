@@ -16,7 +16,7 @@ from llm.layers.block import declared
 from llm.layers.decoder import Decoder
 from llm.ops.attention import AttentionSpec
 from llm.runner.graphs.buckets import Bucket, ForwardBatch
-from llm.runner.graphs.policy import GraphSupport, RaggedPolicy
+from llm.runner.graphs.policy import GraphSupport, NewTokensPolicy
 from llm.step import SlotTable
 from llm.weights.checkpoint import Checkpoint
 
@@ -40,7 +40,7 @@ class CudaBackend(DecoderBackend):
         warn_if_wider(store.stored_formats, bits)
         self.graphs = GraphSupport(
             kind=device.graphs,
-            policy=partial(RaggedPolicy, has_half_steps=True),
+            policy=NewTokensPolicy,
             compiles_shapes=device.is_accelerator,
         )
         self.description += "" if device.is_accelerator else ", in Triton's interpreter"
@@ -65,21 +65,24 @@ class CudaBackend(DecoderBackend):
             self._sampler.warm_up(self._logits)
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
-        tokens = sum(chunk.length for chunk in batch.chunks) or batch.bucket.tokens
-        self._inputs.stage(batch, tokens)
-        self._run(tokens, sum(chunk.logits for chunk in batch.chunks) or 1)
+        shape = batch.bucket  # Without chunks, it warms that shape up.
+        if batch.chunks:
+            logits = sum(chunk.logits for chunk in batch.chunks)
+            shape = Bucket(sum(chunk.length for chunk in batch.chunks), logits=max(1, logits))
+        self._inputs.stage(batch, shape.tokens)
+        self._run(shape)
         return StepLogits(self._logits)
 
     def capture(self, bucket: Bucket) -> TensorGraph:
         self._stage(ForwardBatch([], bucket))
-        recording = self._device.record(partial(self._run, bucket.tokens))
+        recording = self._device.record(partial(self._run, bucket))
         return TensorGraph(recording, self._stage, self._logits)
 
     def _stage(self, batch: ForwardBatch) -> None:
         self._inputs.stage(batch, batch.bucket.tokens)
 
-    def _run(self, tokens: int, logit_count: int | None = None) -> None:
-        inputs = self._inputs.views(tokens)
-        inputs = inputs._replace(logit_rows=inputs.logit_rows[:logit_count])
+    def _run(self, shape: Bucket) -> None:
+        inputs = self._inputs.views(shape.tokens)
+        inputs = inputs._replace(logit_rows=inputs.logit_rows[: shape.logits])
         logits = self._decoder.forward(CudaContext(self.kernels, inputs, self._sampler.latest))
         self._logits[: len(logits)].copy_(logits)

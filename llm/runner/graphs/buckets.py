@@ -1,5 +1,6 @@
 """Padded shapes, and the batches that have them."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from llm.step import Chunk, ChunkStates
 
 # Up to about here a matmul's time goes to reading the weights, so padding costs nothing.
 _FREE_PADDING_TOKENS = 128
+# A bucket with these has as many rows of logits as a step of its tokens can ask for.
+ALL_LOGITS = sys.maxsize
 
 
 class Bucket(NamedTuple):
@@ -17,10 +20,13 @@ class Bucket(NamedTuple):
     tokens: int
     pages: int = 0  # Of a prompt's context, or of all decoding slots together.
     is_prompt: bool = False
+    logits: int = ALL_LOGITS
 
     def __str__(self) -> str:
         kind = "prompt tokens" if self.is_prompt else "tokens"
-        return f"{self.tokens} {kind}" + (f" on {self.pages} pages" if self.pages else "")
+        pages = f" on {self.pages} pages" if self.pages else ""
+        logits = f" with {self.logits} rows of logits" if self.logits < ALL_LOGITS else ""
+        return f"{self.tokens} {kind}{pages}{logits}"
 
     def contains(self, other: "Bucket") -> bool:
         is_larger = self.tokens >= other.tokens and self.pages >= other.pages

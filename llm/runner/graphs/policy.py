@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal, Protocol
 
-from llm.runner.graphs.buckets import Bucket, BucketSizes, ForwardBatch
-from llm.step import PAGE_TOKENS, Chunk, StepPlan, pages_for
+from llm.runner.graphs.buckets import ALL_LOGITS, Bucket, BucketSizes, ForwardBatch
+from llm.step import PAGE_TOKENS, SPARE_LOGITS, Chunk, StepPlan, pages_for
 
 _FEWEST_PROMPT_TOKENS = 32
 _FEWEST_PAGES = 4
 # A static batch copies the pages that it lists, so beyond this a step takes several batches.
 _MOST_LISTED_PAGES = 8192
+# Tensor cores multiply 16 rows as fast as one. Each size adds a graph for each count of tokens.
+_LOGIT_ROWS = (16, 64, 256)
 
 # Graphs each own their memory, or share one pool, or are compiled code that owns none.
 GraphKind = Literal["none", "separate", "shared", "compiled"]
@@ -39,7 +41,8 @@ class GraphPolicy(Protocol):
 class RaggedPolicy:
     """A step is one batch. Its slots and their contexts are data, so only its tokens are padded.
 
-    Where padding is computed, `has_half_steps` adds buckets between the large powers of two.
+    A step with prompt tokens bypasses by its padded tokens plus its prompts' padded context.
+    `has_half_steps` adds buckets between the large powers of two.
     """
 
     def __init__(
@@ -62,6 +65,38 @@ class RaggedPolicy:
 
     def may_replay(self, bucket: Bucket) -> bool:
         return bucket.tokens <= max(self._limit, self._largest_decode)
+
+
+class NewTokensPolicy(RaggedPolicy):
+    """Bypasses by padded new tokens alone, for graphs whose memory does not grow with context.
+
+    Such a graph computes its padding, so there are more sizes of tokens, and sizes of logits too.
+    """
+
+    def __init__(self, limits: StepLimits) -> None:
+        super().__init__(limits, has_half_steps=True)
+        self._most_logits = limits.decode_tokens + SPARE_LOGITS
+
+    def batches(self, plan: StepPlan) -> list[ForwardBatch]:
+        tokens = self._tokens.pad(sum(chunk.length for chunk in plan.chunks))
+        needed = sum(chunk.logits for chunk in plan.chunks)
+        logits = next(rows for rows in self._logit_rows(tokens) if rows >= needed)
+        bypasses = tokens > self._limit and any(chunk.is_prompt for chunk in plan.chunks)
+        bucket = Bucket(tokens, logits=logits)
+        return [ForwardBatch(plan.chunks, bucket, states=plan.states, bypasses=bypasses)]
+
+    def buckets(self) -> list[Bucket]:
+        return [
+            Bucket(tokens, logits=logits)
+            for tokens in self._tokens
+            for logits in self._logit_rows(tokens)
+        ]
+
+    def _logit_rows(self, tokens: int) -> list[int]:
+        if tokens > self._limit:  # Only decoding replays here, and it needs every token's logits.
+            return [ALL_LOGITS]
+        most = min(tokens, self._most_logits)
+        return [*(rows for rows in _LOGIT_ROWS if rows < most), ALL_LOGITS]
 
 
 class StaticPolicy:

@@ -47,10 +47,12 @@ class GraphStore:
 
 
 class SharedGraphs(GraphStore):
-    """They share one pool, which shrinks only when the last one goes. So none is evicted."""
+    """They share one pool, which the largest sizes, and which shrinks only when the last one goes.
+
+    So evicting one would free nothing, and could make no room for one that did not fit at start.
+    """
 
     def fill(self, buckets: list[Bucket]) -> None:
-        # The largest sizes the pool, and the others fit inside.
         wanted = sorted(buckets, reverse=True)
         while misfit := self._first_misfit(wanted):
             wanted.remove(misfit)

@@ -7,7 +7,8 @@ import pytest
 from llm.engine.proposers.ngram import NgramProposer
 from llm.engine.trial import try_generating
 from llm.layers.decoder import Decoder
-from llm.runner.graphs.buckets import Bucket
+from llm.runner.graphs.buckets import ALL_LOGITS, Bucket
+from llm.step import Chunk, StepPlan
 from tests.support.cards.nvidia import Nvidia
 from tests.support.cards.workload import prompt
 from tests.support.engine import Harness, assert_close, job
@@ -36,17 +37,20 @@ def on_nvidia(folder, **settings):
 
 
 def captured(harness):
-    return sorted(bucket.tokens for bucket in harness.engine.core.runner.dispatcher.store.graphs)
+    graphs = harness.engine.core.runner.dispatcher.store.graphs
+    return sorted(bucket.tokens for bucket in graphs if bucket.logits == ALL_LOGITS)
 
 
-def test_graphs_in_one_pool_give_the_references_answers(small, monkeypatch):
+@pytest.mark.parametrize("eagerness", [0, pytest.param(0.3, marks=pytest.mark.slow)])
+def test_graphs_in_one_pool_give_the_references_answers(small, eagerness, monkeypatch):
     with Harness(small, backend="torch", dtype="float32") as harness:
         expected = harness.run(*JOBS)
-    card = Nvidia().install(monkeypatch)
-    with on_nvidia(small, max_graph_capture_tokens=16) as harness:
+    card = Nvidia(eagerness=eagerness).install(monkeypatch)
+    with on_nvidia(small, max_graph_capture_tokens=8) as harness:
         forward = create_autospec(Decoder.forward, side_effect=Decoder.forward)
         monkeypatch.setattr(Decoder, "forward", forward)
         assert_close(harness.run(*JOBS), expected, 1e-4)
+        # The first prompt's 16 tokens bypass. Its last 4 replay, though they have a context.
         assert harness.steps("prefill") == {"replay": 2, "bypass": 1, "eager": 0}
         assert forward.call_count == 1
         [pool] = card.pools
@@ -118,6 +122,15 @@ def test_the_capture_limit_and_the_budget_bound_the_pool(small, monkeypatch, no_
     budgeted = on_nvidia(small, **sizes, graph_memory_bytes=budget)
     assert captured(budgeted) == [1, 2, 4, 8, 16, 32, 64, 128, 192]
     assert card.memory_reserved() == budgeted.engine.stats().graph_bytes <= budget
+
+
+def test_a_prompts_graph_leaves_the_other_rows_of_logits_alone(small, monkeypatch, no_kernels):
+    Nvidia().install(monkeypatch)
+    runner = on_nvidia(small, max_num_batched_tokens=32).engine.core.runner
+    runner.backend._logits.fill_(7)
+    logits = runner.dispatcher.run(StepPlan([Chunk(0, 0, 30, 1, True)], [])).values.cpu()
+    assert runner.dispatcher.steps["prefill"]["replay"] == 1
+    assert (logits == 7).all(1).tolist() == [False] * 16 + [True] * (len(logits) - 16)
 
 
 def test_a_failed_capture_leaves_no_memory_or_stream(small, monkeypatch, no_kernels, caplog):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.backends.cpu.backend import CpuBackend
-from llm.runner.graphs.buckets import Bucket
-from llm.runner.graphs.policy import RaggedPolicy, StaticPolicy, StepLimits
+from llm.runner.graphs.buckets import ALL_LOGITS, Bucket
+from llm.runner.graphs.policy import NewTokensPolicy, RaggedPolicy, StaticPolicy, StepLimits
 from llm.step import Chunk, StepPlan
 from tests.support.engine import Harness, job, random_prompt
 
@@ -58,6 +58,31 @@ def test_padding_counts_and_the_context_of_decoding_rows_does_not():
     assert replayed_tokens(policy, *mixed) == 128
 
 
+@pytest.mark.parametrize(
+    ("chunks", "replayed"),
+    [
+        ([Chunk(0, 2048, 20, 1, True)], 32),
+        ([Chunk(0, 16000, 512, 1, True)], 512),
+        ([Chunk(0, 0, 513, 1, True)], None),
+        ([Chunk(0, 9, 1, 1, False), Chunk(1, 0, 512, 1, True)], None),
+        ([Chunk(row, 9000, 1, 1, False) for row in range(600)], 768),
+    ],
+)
+def test_the_rule_of_lightllm_counts_padded_new_tokens_only(chunks, replayed):
+    assert replayed_tokens(NewTokensPolicy(limits(decode=600, capture=512)), *chunks) == replayed
+
+
+@pytest.mark.parametrize(
+    ("streams", "prompt_tokens", "logits"),
+    [(0, 500, 16), (15, 400, 16), (16, 400, 64), (255, 9, 256), (256, 9, ALL_LOGITS)],
+)
+def test_a_prompts_graph_has_few_more_logits_than_it_needs(streams, prompt_tokens, logits):
+    chunks = [Chunk(row, 9, 1, 1, False) for row in range(streams)]
+    chunks.append(Chunk(streams, 0, prompt_tokens, 1, True))
+    [batch] = batches(NewTokensPolicy(limits(decode=257)), chunks)
+    assert batch.bucket.logits == logits
+
+
 def test_static_shapes_give_each_prompt_a_batch_and_each_drafted_token_a_row():
     policy = StaticPolicy(limits(decode=12, capture=512, context=4096, pages=128))
     decoding = [Chunk(0, 31, 3, 3, False), Chunk(1, 4000, 1, 1, False)]
@@ -77,13 +102,15 @@ def test_warm_up_covers_every_bucket_that_is_chosen(budget, rows, limit, data):
     decoding = [Chunk(row, start, 1, 1, False) for row, start in enumerate(starts)]
     prompt = [Chunk(0, starts[0], data.draw(st.integers(1, min(budget, length - starts[0]))), 1, 1)]
     policies = [
-        RaggedPolicy(limits(budget, rows, limit), has_half_steps=True),
+        RaggedPolicy(limits(budget, rows, limit)),
+        NewTokensPolicy(limits(budget, rows, limit)),
         StaticPolicy(limits(budget, rows, limit, length, pages)),
     ]
     for policy, chunks in product(policies, [decoding, prompt]):
         for batch in batches(policy, chunks):
             assert batch.bucket in policy.buckets()
             assert batch.bucket.tokens >= sum(chunk.length for chunk in batch.chunks)
+            assert batch.bucket.logits >= sum(chunk.logits for chunk in batch.chunks)
             assert batch.bypasses or policy.may_replay(batch.bucket)
             if chunks is decoding:
                 assert not batch.bypasses
