@@ -5,7 +5,7 @@ from functools import cache, partial
 import torch
 
 from llm.backends.cuda.inputs import CudaContext, InputBuffer
-from llm.backends.cuda.kernels.attention import tile_tokens_for
+from llm.backends.cuda.kernels.attention import tiling_for
 from llm.backends.cuda.ops import KERNELS
 from llm.backends.cuda.weights import PackingStore
 from llm.backends.device import Device
@@ -56,7 +56,7 @@ class CudaBackend(DecoderBackend):
             state_pages=self.cache_layout.state_pages,
             most_tokens=self._max_step_tokens,
             # Every step asks, and the answer takes a look at each layer.
-            tile_tokens=cache(partial(tile_tokens_for, specs, self._dtype)),
+            tiling=cache(partial(tiling_for, specs, self._dtype)),
         )
         # Outside the graphs' pool, where the next replay of any graph could overwrite them.
         shape = [slots.max_logits, self._decoder.output_width]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm.backends.cuda.tiles import SMALL_STEP_TOKENS, Tiling
 from llm.backends.device import Device
 from llm.backends.tensors.layout import Indices, TokenLayout, runs
 from llm.ops.context import TensorContext, TokenInputs
@@ -15,9 +16,6 @@ from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import NO_STATE, index_states
 from llm.step import PAGE_TOKENS, PENDING, SlotTable
 
-# A tile is a run of one chunk's tokens. Its fields are its first row in the batch, its count of
-# tokens, its first position, and where its chunk's pages start in `pages`.
-TILE_FIELDS = 4
 # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
 
@@ -41,12 +39,15 @@ class BatchInputs(NamedTuple):
     chunk_lengths: Tensor
 
     logit_rows: Tensor
-    tiles: Tensor
+    # As `tiles.py` lists them:
+    short_tiles: Tensor
+    long_tiles: Tensor
+    merges: Tensor
     # The spare page for each table, then each chunk's pages as [position // 32, table], and then
     # each recurrent state's pages. Only the part in use is copied.
     pages: Tensor
     tables: int
-    tile_tokens: int  # The most that a tile has.
+    tiling: Tiling
 
 
 class CudaContext(TensorContext):
@@ -66,7 +67,7 @@ class CudaContext(TensorContext):
 
 
 class InputBuffer:
-    """`tile_tokens` gives the size of attention's tiles in a batch of so many tokens."""
+    """`tiling` gives the sizes of attention's tiles in a batch of so many tokens."""
 
     def __init__(
         self,
@@ -76,16 +77,17 @@ class InputBuffer:
         spare_page: int,
         state_pages: int,
         most_tokens: int,
-        tile_tokens: Callable[[int], int],
+        tiling: Callable[[int], Tiling],
     ) -> None:
         self._device = device
         self._slots = slots
         self._tables = len(slots.page_tables)
         self._spare_pages = np.full(self._tables, spare_page, np.int32)
         self._state_pages = state_pages
-        self._tile_tokens = tile_tokens
-        # No batch has more tiles than tokens. A chunk reads a state, and a token may write one.
-        fields = (len(BatchInputs._fields) + TILE_FIELDS) * _aligned(most_tokens)
+        self._tiling = tiling
+        # A small step has tiles of another size, and may have more of them than the largest.
+        fields = max(self._slices(n)[1] for n in (most_tokens, min(most_tokens, SMALL_STEP_TOKENS)))
+        # A chunk reads a state, and a token may write one.
         pages = self._tables + slots.page_tables.size + (slots.count + most_tokens) * state_pages
         self._buffer = device.zeros([fields + pages], torch.int32)
 
@@ -96,7 +98,7 @@ class InputBuffer:
             **{name: self._buffer[place] for name, place in slices.items()},
             pages=self._buffer[end:],
             tables=self._tables,
-            tile_tokens=self._tile_tokens(tokens),
+            tiling=self._tiling(tokens),
         )
 
     def stage(self, batch: ForwardBatch, tokens: int) -> None:
@@ -114,7 +116,7 @@ class InputBuffer:
             "adapters": layout.adapters,
             "token_pages": np.repeat(chunk_pages, layout.lengths) + pages_before,
             "logit_rows": layout.logit_rows,
-            "tiles": _tiles(layout, chunk_pages, self._tile_tokens(tokens)),
+            **self._tiling(tokens).lists(layout, chunk_pages),
         }
         if self._state_pages:
             states = index_states(batch)
@@ -143,34 +145,19 @@ class InputBuffer:
         """Where each field of a fixed size lies in the buffer, and where `pages` starts."""
         recurrent_tokens = tokens if self._state_pages else 0
         chunks = min(recurrent_tokens, self._slots.count)
-        # Each chunk starts a new tile.
-        tiles = min(tokens, tokens // self._tile_tokens(tokens) + self._slots.count)
         sizes = {
             **dict.fromkeys(["tokens", "token_slots", "positions"], tokens),
             **dict.fromkeys(["is_long", "adapters", "token_pages"], tokens),
             **dict.fromkeys(["chunk_offsets", "sources", "targets"], recurrent_tokens),
             **dict.fromkeys(["chunk_firsts", "chunk_lengths"], chunks),
             "logit_rows": min(tokens, self._slots.max_logits),
-            "tiles": TILE_FIELDS * tiles,
+            **self._tiling(tokens).sizes(tokens, self._slots.count, self._slots.max_model_len),
         }
         slices, start = {}, 0
         for name, size in sizes.items():
             slices[name] = slice(start, start + size)
             start += _aligned(size)
         return slices, start
-
-
-def _tiles(layout: TokenLayout, chunk_pages: Indices, tile_tokens: int) -> Indices:
-    counts = -(-layout.lengths // tile_tokens)
-    chunk = np.repeat(np.arange(len(counts)), counts)
-    skipped = runs(np.zeros_like(counts), counts) * tile_tokens
-    fields = [
-        layout.firsts[chunk] + skipped,
-        np.minimum(layout.lengths[chunk] - skipped, tile_tokens),
-        layout.starts[chunk] + skipped,
-        chunk_pages[chunk],
-    ]
-    return np.stack(fields, axis=1).ravel()
 
 
 def _aligned(size: int) -> int:

@@ -99,7 +99,7 @@ def check_attention(spec, spans, inputs="qkv", beside=()):
     assert_same_result_and_cache(rig, attention, [spec, *map(given.get, inputs)], chunks)
 
 
-# A step of up to 8 tokens splits the keys 16 ways, one of up to 64 tokens 4 ways, and others not.
+# Each has a short tile whose keys are split. Only the last is large enough for long tiles too.
 DECODING, MIXED, PROMPTS = [(1100, 1), (0, 1)], [(255, 1), (62, 7)], [(300, 1), (33, 66)]
 LATENT = {"kv_heads": 1, "dim": 28, "value_dim": 20, "values_in_keys": True}
 ATTENTION_OPTIONS = {
@@ -146,6 +146,10 @@ def test_attention_reads_only_the_visible_keys(name):
 def test_attention_has_every_option_at_every_size_of_step(name, spans):
     spec, _, inputs = ATTENTION_OPTIONS[name]
     check_attention(spec, spans, inputs)
+
+
+def test_a_small_prompt_on_a_long_context_merges_each_of_its_tokens():
+    check_attention(attention_spec(kv_heads=1), [(250, 7)])
 
 
 def test_attention_spreads_a_tile_that_suits_another_layer_over_several_programs():

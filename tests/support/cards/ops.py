@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from llm.backends.cuda.inputs import CudaContext, InputBuffer
-from llm.backends.cuda.kernels.attention import tile_tokens_for
+from llm.backends.cuda.kernels.attention import tiling_for
 from llm.backends.cuda.ops import KERNELS
 from llm.backends.device import Device
 from llm.backends.tensors.backend import TensorBackend
@@ -59,7 +59,7 @@ class OpRig:
             spare_page=self.pages,
             state_pages=self.layout.state_pages,
             most_tokens=tokens,
-            tile_tokens=partial(tile_tokens_for, self._specs, self._dtype),
+            tiling=partial(tiling_for, self._specs, self._dtype),
         )
         buffer.stage(ForwardBatch(chunks, Bucket(tokens), states), tokens)
         latest = torch.zeros(self.slots.count, dtype=torch.int32)

@@ -1,8 +1,8 @@
 """Paged attention, for prompts and decoding alike.
 
 A tile's tokens and one KV head's query heads are the rows of a matmul. A program takes all those
-rows, or a block of them where they are many, as in MLA. In a small step the keys are split between
-programs too, to keep the card busy.
+rows, or a block of them where they are many, as in MLA. Short and long tiles (`tiles.py`) have a
+launch each, so a decoding row never pays for a prompt's block of rows.
 """
 
 import math
@@ -12,7 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm.backends.cuda.inputs import TILE_FIELDS, BatchInputs
+from llm.backends.cuda.inputs import BatchInputs
+from llm.backends.cuda.tiles import (
+    MERGE_FIELDS,
+    MOST_SPLITS,
+    SMALL_STEP_TOKENS,
+    TILE_FIELDS,
+    Tiling,
+)
 from llm.ops.attention import AttentionSpec
 from llm.step import PAGE_TOKENS
 
@@ -27,35 +34,72 @@ _SPAN_BYTES = 16384
 _SUMS_FOR_FOUR_WARPS = 8192
 
 
-def tile_tokens_for(specs: list[AttentionSpec], dtype: torch.dtype, pass_tokens: int) -> int:
-    """All layers share one list of tiles, which are large enough to fill any layer's block."""
-    return max([1, *(_block_rows(spec, dtype, pass_tokens) // _group(spec) for spec in specs)])
+def tiling_for(specs: list[AttentionSpec], dtype: torch.dtype, step_tokens: int) -> Tiling:
+    """All layers share the lists of tiles, which are large enough to fill any layer's block."""
+    is_long = step_tokens > SMALL_STEP_TOKENS
+    tokens = max([1, *(_block_rows(spec, dtype, is_long) // _group(spec) for spec in specs)])
+    if is_long:
+        return Tiling(short_tokens=1, long_tokens=tokens)
+    return Tiling(short_tokens=tokens, long_tokens=0)
 
 
 def attend(batch: BatchInputs, spec: AttentionSpec, queries: Tensor) -> Tensor:
     """Attends to a cache that already holds the batch's own keys. Padding rows are left unset."""
+    heads, dim, tile_tokens = spec.heads, spec.state.value_dim, batch.tiling.short_tokens
+    output = queries.new_empty(len(queries), heads * dim)
+    if batch.tiling.long_tokens:
+        _attend_tiles(batch, spec, queries, output, parts=None, log_totals=None)
+    # What each share of a split tile attended to, as [tile, token, head].
+    count = len(batch.short_tiles) // TILE_FIELDS * tile_tokens * heads
+    parts = queries.new_empty(count, dim, dtype=torch.float32)
+    log_totals = parts.new_empty(count)
+    _attend_tiles(batch, spec, queries, output, parts, log_totals)
+    _merge[len(batch.merges) // MERGE_FIELDS, heads](
+        batch.merges,
+        batch.short_tiles,
+        parts,
+        log_totals,
+        output,
+        tile_tokens,
+        MERGE_FIELDS=MERGE_FIELDS,
+        TILE_FIELDS=TILE_FIELDS,
+        HEADS=heads,
+        DIM=dim,
+        LANES=_lanes(dim),
+        MOST_SPLITS=MOST_SPLITS,
+    )
+    return output
+
+
+def _attend_tiles(
+    batch: BatchInputs,
+    spec: AttentionSpec,
+    queries: Tensor,
+    output: Tensor,
+    parts: Tensor | None,
+    log_totals: Tensor | None,
+) -> None:
+    """Runs the short tiles, or without `parts` the long ones, which are never split."""
     state, cache, window = spec.state, spec.state.data, spec.state.window
-    tokens, heads, value_dim = len(queries), spec.heads, state.value_dim
-    rows = _block_rows(spec, queries.dtype, tokens)
-    blocks = triton.cdiv(batch.tile_tokens * _group(spec), rows)
-    splits = 16 if tokens <= 8 else 4 if tokens <= 64 else 1
+    is_long, value_dim = parts is None, state.value_dim
+    tiles = batch.long_tiles if is_long else batch.short_tiles
+    tile_tokens = batch.tiling.long_tokens if is_long else batch.tiling.short_tokens
+    rows = _block_rows(spec, queries.dtype, is_long)
+    blocks = triton.cdiv(tile_tokens * _group(spec), rows)
     head_bytes = _head_bytes(spec, queries.dtype)
     span = min(64, max(_LEAST_SIDE, _SPAN_BYTES // head_bytes))
-    parts = output = queries.new_empty(tokens, heads * value_dim)
-    log_totals = None
-    if splits > 1:
-        parts = queries.new_empty(tokens * heads, splits, value_dim, dtype=torch.float32)
-        log_totals = parts.new_empty(tokens * heads, splits)
-    _attend[len(batch.tiles) // TILE_FIELDS * blocks, state.kv_heads, splits](
+    _attend[len(tiles) // TILE_FIELDS * blocks, state.kv_heads](
         queries,
         cache.keys,
         cache.values,
-        batch.tiles,
+        tiles,
         batch.pages,
         cache.table,
         spec.sinks and spec.sinks.data,
+        output,
         parts,
         log_totals,
+        tile_tokens,
         SCALE=spec.scale,
         SOFT_CAP=spec.soft_cap or None,
         WINDOW=min(window.size, _NO_WINDOW) if window else _NO_WINDOW,
@@ -73,14 +117,10 @@ def attend(batch: BatchInputs, spec: AttentionSpec, queries: Tensor) -> Tensor:
         PAGE_TOKENS=PAGE_TOKENS,
         BLOCKS=blocks,
         ROWS=rows,
-        SPLITS=splits,
         SPAN=span,
         num_stages=2 if span * head_bytes <= _SPAN_BYTES else 1,
         num_warps=4 if rows * _lanes(value_dim) <= _SUMS_FOR_FOUR_WARPS else 8,
     )
-    if splits > 1:
-        _merge[(tokens * heads,)](parts, log_totals, output, value_dim, _lanes(value_dim), splits)
-    return output
 
 
 def _group(spec: AttentionSpec) -> int:
@@ -101,12 +141,12 @@ def _head_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
     return _lanes(max(_own_dim(spec), spec.state.value_dim)) * dtype.itemsize
 
 
-def _block_rows(spec: AttentionSpec, dtype: torch.dtype, pass_tokens: int) -> int:
-    wanted = _lanes(_group(spec)) if pass_tokens <= 64 else 64
+def _block_rows(spec: AttentionSpec, dtype: torch.dtype, is_long: bool) -> int:
+    wanted = 64 if is_long else _lanes(_group(spec))
     return max(_LEAST_SIDE, min(wanted, 64, _BLOCK_BYTES // _head_bytes(spec, dtype)))
 
 
-@triton.jit(do_not_specialize=["table"])
+@triton.jit(do_not_specialize=["table", "tile_tokens"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -115,8 +155,10 @@ def _attend(
     pages: tl.tensor,
     table: tl.tensor,
     sinks: tl.tensor,
+    output: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    tile_tokens: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -134,14 +176,13 @@ def _attend(
     PAGE_TOKENS: tl.constexpr,
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
     tile = tiles + tl.program_id(0) // BLOCKS * TILE_FIELDS
     first_row, count = tl.program_id(0) % BLOCKS * ROWS, tl.load(tile + 1)
     if first_row >= count * GROUP:
         return
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    kv_head, split, splits = tl.program_id(1), tl.load(tile + 4), tl.load(tile + 5)
     start, own_pages = tl.load(tile + 2), pages + tl.load(tile + 3) + table
     rows = first_row + tl.arange(0, ROWS)
     in_tile, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
@@ -163,7 +204,7 @@ def _attend(
     else:
         oldest, tile_oldest = newest - WINDOW + 1, tl.maximum(start - WINDOW + 1, 0)
     aligned = tile_oldest // SPAN * SPAN
-    share = tl.cdiv(start + count - aligned, SPAN * SPLITS) * SPAN
+    share = tl.cdiv(start + count - aligned, SPAN * splits) * SPAN
     begin = aligned + split * share
     end = tl.minimum(begin + share, start + count)
 
@@ -204,25 +245,43 @@ def _attend(
         attended = tl.dot(weights, span_values, attended * fade[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)
-    part = token_heads * SPLITS + split
-    tl.store(parts + part[:, None] * VALUE_DIM + value_dims, attended / total[:, None], is_output)
-    if SPLITS > 1:
+    attended /= total[:, None]
+    if parts is None or splits == 1:
+        tl.store(output + token_heads[:, None] * VALUE_DIM + value_dims, attended, is_output)
+    else:
+        part = (tl.program_id(0) // BLOCKS * tile_tokens + in_tile) * (KV_HEADS * GROUP) + heads
+        tl.store(parts + part[:, None] * VALUE_DIM + value_dims, attended, is_output)
         tl.store(log_totals + part, best + tl.log2(total), in_tile < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tile_tokens"])
 def _merge(
+    merges: tl.tensor,
+    tiles: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
     output: tl.tensor,
+    tile_tokens: tl.tensor,
+    MERGE_FIELDS: tl.constexpr,
+    TILE_FIELDS: tl.constexpr,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
 ) -> None:
-    head, dims = tl.program_id(0), tl.arange(0, LANES)
-    splits = head * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + splits)
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    attended = tl.load(parts + splits[:, None] * DIM + dims[None, :], dims[None, :] < DIM, 0)
-    merged = tl.sum(attended * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(output + head * DIM + dims, merged, dims < DIM)
+    merge, head = merges + tl.program_id(0) * MERGE_FIELDS, tl.program_id(1)
+    first_tile, splits = tl.load(merge), tl.load(merge + 1)
+    if splits == 0:
+        return
+    tile = tiles + first_tile * TILE_FIELDS
+    first_token, count = tl.load(tile).to(tl.int64), tl.load(tile + 1)
+    shares, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, LANES)
+    is_share, is_dim = shares < splits, dims < DIM
+    for token in tl.range(count, num_stages=1):
+        part = ((first_tile + shares) * tile_tokens + token) * HEADS + head
+        logs = tl.load(log_totals + part, is_share, float("-inf"))
+        weights = tl.exp2(logs - tl.max(logs, 0))
+        is_part = is_share[:, None] & is_dim[None, :]
+        attended = tl.load(parts + part[:, None] * DIM + dims[None, :], is_part, 0)
+        merged = tl.sum(attended * weights[:, None], 0) / tl.sum(weights, 0)
+        tl.store(output + ((first_token + token) * HEADS + head) * DIM + dims, merged, is_dim)
