@@ -102,7 +102,8 @@ def _experts(
     products = _multiply_stack(x, spec.up, assignments, weights if spec.weighs_inputs else None)
     hidden = _activate_products(products, spec.up, spec.activation)
     outputs = _multiply_stack(hidden, spec.down, assignments).view(*weights.shape, -1)
-    return sum_assignments(outputs, None if spec.weighs_inputs else weights, onto, scale, x.dtype)
+    factors = None if spec.weighs_inputs else weights
+    return sum_assignments(outputs, factors, onto, scale, x.dtype, assignments)
 
 
 @KERNELS.implements(causal_conv)

@@ -10,6 +10,8 @@ import pytest
 
 # Cards of capability 8.6 and 8.9 have the least.
 LEAST_SHARED_MEMORY = 99 << 10
+# Capability 9.0 keeps one more stage of a matmul's operands, and has the room for it.
+SHARED_MEMORY = {"80": LEAST_SHARED_MEMORY, "89": LEAST_SHARED_MEMORY, "90": 227 << 10}
 KERNELS = {
     "_prepare_and_cache",
     "_attend",
@@ -51,15 +53,17 @@ def test_every_kernel_compiles_within_the_least_shared_memory(capability, tokens
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, tmp_path):
-    shared = shared_memory(tmp_path, capability, "bfloat16", "1,32,2048")
+    shared = shared_memory(tmp_path, capability, "bfloat16", "1,32,128,256,2048")
     assert set(shared) == KERNELS | QUANTIZED_KERNELS
+    assert shared.pop("_multiply_assignments") <= SHARED_MEMORY[capability]
     assert max(shared.values()) <= LEAST_SHARED_MEMORY
 
 
 @pytest.mark.slow
-def test_the_widest_heads_and_codes_fit_in_float32_too(tmp_path):
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_widest_heads_and_codes_fit_in_float32_too(capability, tmp_path):
     shapes = ["llama_8b", "gemma_2", "gemma_4", "deepseek_v3", "gpt_oss", "other_forms"]
-    shared = shared_memory(tmp_path, "90", "float32", "128", *shapes)
+    shared = shared_memory(tmp_path, capability, "float32", "128", *shapes)
     assert max(shared.values()) <= LEAST_SHARED_MEMORY

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from llm.backends.cuda.kernels import experts as expert_kernels
 from llm.cache.specs import KvState, RecurrentState, Window
 from llm.ops.activation import IDENTITY, SIGMOID, SILU, Activation, gate
 from llm.ops.attention import AttentionSpec, QueryScaling, attention
@@ -295,6 +296,34 @@ def test_experts_read_only_the_picked_weights(
         one = Routing(routing.experts[:, rank], routing.weights[:, rank])
         expected = experts.definition(context, x, one, spec, expected, 0.7)
     assert_close(experts(context, x, routing, spec, onto, 0.7), expected)
+
+
+@pytest.mark.parametrize("per_expert", [8, 24, 48, 600])
+def test_each_tile_of_bfloat16_experts_gives_the_products(per_expert, monkeypatch):
+    """The interpreter multiplies in float32 only. One expert in three is another rank's."""
+    tile_for = expert_kernels._tile_for
+    monkeypatch.setattr(expert_kernels, "_tile_for", lambda x, _: tile_for(x, torch.bfloat16))
+    monkeypatch.setattr(expert_kernels, "_TILES_IN_A_GROUP", 4)
+    chosen, weights = torch.randint(3, [2 * per_expert]), torch.randn(2, 260, 130) / 12
+    x, assignments = torch.randn(len(chosen), 130), expert_kernels.sort_assignments(chosen, 2)
+    stack, is_own = matrix(weights.flatten(0, 1), count=2), chosen < 2
+    found = expert_kernels.multiply_assignments(x, stack, assignments)
+    expected = (x @ weights.mT)[chosen % 2, torch.arange(len(x))]
+    assert_close(found[is_own], expected[is_own])
+
+
+def test_experts_of_other_ranks_add_nothing(context, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", spoiled_new_empty)
+    up, down = matrix(torch.randn(2 * 8, 16), count=2), matrix(torch.randn(2 * 16, 8), count=2)
+    spec, x = ExpertsSpec(up=up, down=down, activation=Activation("relu2")), torch.randn(2, 16)
+    routing = Routing(torch.tensor([[2, 1], [2, 2]]), torch.tensor([[0, 0.5], [0, 0]]))
+    own = Routing(routing.experts[:1, 1:], routing.weights[:1, 1:])
+    expected = torch.cat([experts.definition(context, x[:1], own, spec), torch.zeros(1, 16)])
+    assert_close(experts(context, x, routing, spec), expected)
+
+
+def spoiled_new_empty(tensor, *shape, **options):
+    return tensor.new_zeros(*shape, **options).fill_(torch.nan)
 
 
 def test_routing_with_every_option_replays_from_a_graph(context, monkeypatch):

@@ -1,5 +1,6 @@
 """Multiplies each token by the experts that it is assigned to, reading only those in use."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,18 +11,36 @@ from torch import Tensor
 from llm.backends.cuda.kernels.rowwise import RUN, row_stride
 from llm.weights.specs import Matrix
 
-_COLUMNS = 64
-_DEPTH = 64
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+
+
+# By the assignments that an expert has on average, at most. These are near the tiles that vLLM
+# tuned for the A100 and the H200. In three stages, each fits the 99 KiB of the smallest cards.
+_TILES = {
+    8: _Tile(rows=16, columns=64, depth=128, warps=4),
+    24: _Tile(rows=32, columns=128, depth=128, warps=4),
+    48: _Tile(rows=64, columns=128, depth=64, warps=4),
+    math.inf: _Tile(rows=128, columns=256, depth=64, warps=8),
+}
+# So many tiles go through all the columns together, which keeps their inputs in the L2 cache.
+_TILES_IN_A_GROUP = 16
 
 
 class Assignments(NamedTuple):
+    """An assignment to the expert after the last is another rank's, and is passed over."""
+
     experts: Tensor  # Of each assignment.
     order: Tensor  # Lists the assignments by expert.
     counts: Tensor  # How many each expert has.
 
     @property
-    def tile_rows(self) -> int:
-        return 16 if len(self.order) <= 16 * len(self.counts) else 64
+    def per_expert(self) -> float:
+        return len(self.order) / len(self.counts)
 
     def tiles(self, rows: int) -> int:
         """The most that there can be, since each expert's assignments start a new tile."""
@@ -31,8 +50,15 @@ class Assignments(NamedTuple):
 
 def sort_assignments(experts: Tensor, count: int) -> Assignments:
     # `bincount` would wait for the host, to learn its own length.
-    counts = experts.new_zeros(count).scatter_add_(0, experts, experts.new_ones(len(experts)))
-    return Assignments(experts=experts, order=experts.argsort(), counts=counts)
+    counts = experts.new_zeros(count + 1).scatter_add_(0, experts, experts.new_ones(len(experts)))
+    return Assignments(experts=experts, order=experts.argsort(), counts=counts[:count])
+
+
+def _tile_for(assignments: Assignments, dtype: torch.dtype) -> _Tile:
+    tile = next(tile for most, tile in _TILES.items() if assignments.per_expert <= most)
+    if dtype == torch.float32:  # It takes twice the shared memory, and has no tensor cores.
+        return _Tile(rows=min(tile.rows, 64), columns=64, depth=64, warps=4)
+    return tile
 
 
 def multiply_assignments(
@@ -42,9 +68,13 @@ def multiply_assignments(
 
     An assignment's input is multiplied by its number in `factors`.
     """
-    count, experts, rows = len(assignments.order), stack.count, assignments.tile_rows
+    count, experts, tile = len(assignments.order), stack.count, _tile_for(assignments, inputs.dtype)
+    tiles = assignments.tiles(tile.rows)
+    groups = triton.cdiv(tiles, _TILES_IN_A_GROUP)
     output = inputs.new_empty(count, stack.outputs)
-    _multiply_assignments[assignments.tiles(rows), triton.cdiv(stack.outputs, _COLUMNS)](
+    _multiply_assignments[
+        triton.cdiv(tiles, groups), triton.cdiv(stack.outputs, tile.columns), groups
+    ](
         inputs,
         stack.data.weight,
         stack.data.bias,
@@ -58,9 +88,11 @@ def multiply_assignments(
         ASSIGNMENTS_PER_INPUT=count // len(inputs),
         EXPERTS=experts,
         EXPERT_LANES=triton.next_power_of_2(experts),
-        ROWS=rows,
-        COLUMNS=_COLUMNS,
-        DEPTH=_DEPTH,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=3,
     )
     return output
 
@@ -71,15 +103,21 @@ def sum_assignments(
     onto: Tensor | None,
     scale: float,
     dtype: torch.dtype,
+    owners: Assignments | None = None,
 ) -> Tensor:
-    """Adds up each token's assignments, which are [token, rank, column]."""
+    """Adds up each token's assignments, which are [token, rank, column].
+
+    Those that `owners` passes over were never written, and are left out.
+    """
     tokens, ranks, width = assignments.shape
     output = assignments.new_empty(tokens, width, dtype=dtype)
     _sum_assignments[tokens, triton.cdiv(width, RUN)](
         assignments,
         weights,
+        owners and owners.experts,
         onto,
         output,
+        EXPERTS=len(owners.counts) if owners else 0,
         ONTO_STRIDE=row_stride(onto),
         SCALE=scale,
         RANKS=ranks,
@@ -91,14 +129,15 @@ def sum_assignments(
 
 @triton.jit
 def find_tile(
+    tile: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, its assignments, and which are real. A spare one gets no expert."""
-    tile, experts = tl.program_id(0), tl.arange(0, EXPERT_LANES)
+    """A tile's expert, its assignments, and which are real. A spare one gets no expert."""
+    experts = tl.arange(0, EXPERT_LANES)
     assignment_counts = tl.load(counts + experts, experts < EXPERTS, 0)
     tile_counts = tl.cdiv(assignment_counts, ROWS)
     is_earlier = tl.cumsum(tile_counts, 0) <= tile
@@ -128,7 +167,8 @@ def _multiply_assignments(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    expert, assignments, is_assignment = find_tile(order, counts, EXPERTS, EXPERT_LANES, ROWS)
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    expert, assignments, is_assignment = find_tile(tile, order, counts, EXPERTS, EXPERT_LANES, ROWS)
     if expert >= EXPERTS:
         return
     assignments = assignments[:, None]
@@ -158,8 +198,10 @@ def _multiply_assignments(
 def _sum_assignments(
     assignments: tl.tensor,
     weights: tl.tensor,
+    experts: tl.tensor,
     onto: tl.tensor,
     output: tl.tensor,
+    EXPERTS: tl.constexpr,
     ONTO_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     RANKS: tl.constexpr,
@@ -170,7 +212,10 @@ def _sum_assignments(
     is_real, total = columns < WIDTH, tl.full([RUN], 0, tl.float32)
     for rank in tl.static_range(RANKS):
         assignment = token * RANKS + rank
-        values = tl.load(assignments + assignment * WIDTH + columns, is_real, 0).to(tl.float32)
+        is_written = is_real
+        if experts is not None:
+            is_written &= tl.load(experts + assignment) < EXPERTS
+        values = tl.load(assignments + assignment * WIDTH + columns, is_written, 0).to(tl.float32)
         if weights is not None:
             values *= tl.load(weights + assignment)
         total += values

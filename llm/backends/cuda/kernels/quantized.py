@@ -34,9 +34,8 @@ def multiply_by_experts(
     inputs: Tensor, stack: Matrix, assignments: Assignments, factors: Tensor | None = None
 ) -> Tensor:
     """As `multiply_assignments`."""
-    count = len(assignments.order)
-    # With so few assignments, hardly any two would share an expert's weights.
-    rows = 1 if 4 * count <= stack.count else assignments.tile_rows
+    # With very few assignments, hardly any two would share an expert's weights.
+    rows = 1 if assignments.per_expert <= 0.25 else 16 if assignments.per_expert <= 16 else 64
     return _multiply_fused(inputs, stack, rows, assignments.tiles(rows), assignments, factors)
 
 
@@ -116,7 +115,7 @@ def _in_stored_order(x: Tensor, section: Section, assignments: Assignments | Non
         return x
     if assignments is None:
         return x.index_select(1, section.input_order[0])
-    orders = section.input_order.index_select(0, assignments.experts)
+    orders = section.input_order.index_select(0, assignments.experts % len(assignments.counts))
     return x.gather(1, orders.view(len(x), -1)).view(orders.shape)
 
 
@@ -165,7 +164,7 @@ def _multiply_quantized(
         expert, results = 0, tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
         is_result = results < count
     else:
-        expert, results, is_result = find_tile(order, counts, EXPERTS, EXPERT_LANES, ROWS)
+        expert, results, is_result = find_tile(tile, order, counts, EXPERTS, EXPERT_LANES, ROWS)
         if expert >= EXPERTS:
             return
     stored_panel = (expert * tl.num_programs(1) + panel).to(tl.int64)
