@@ -170,9 +170,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_graph_capture_tokens: Annotated[
         Count | None,
         about(
-            "A step with prompt tokens bypasses the graphs when its padded new tokens plus its "
-            "prompts' padded context exceed this. LightLLM's flag counts new tokens only; here "
-            "context counts too. Default: `max-num-batched-tokens`.",
+            "A step with prompt tokens bypasses the graphs when its padded new tokens exceed this. "
+            "On `cpu` and `hpu` its prompts' padded context counts too. Default: "
+            "`max-num-batched-tokens`.",
             "max-cudagraph-capture-size",
             "prefill_cudagraph_max_handle_token",
         ),

@@ -1,5 +1,6 @@
 """An NVIDIA card."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -67,18 +68,31 @@ class NvidiaCard(Device):
     def record(self, run: Callable[[], None]) -> Recording:
         """Its bytes are what the shared pool grew by."""
         # A pool ends with its last graph, and its handle must not be used again.
-        pool = next((graph.pool() for graph in self._graphs), None)
+        sibling = next(iter(self._graphs), None)
+        pool = sibling.pool() if sibling else None
         graph, stream = cuda.CUDAGraph(), self._side_stream
         run()  # Triton compiles, and cuBLAS makes this thread's handle, outside the capture.
         self.wait()
         # `cuda.stream` restores the stream after a failed capture, which `cuda.graph` may not.
-        with _own_cublas_workspace(), cuda.stream(stream):
+        with _no_garbage_collection(), _own_cublas_workspace(), cuda.stream(stream):
             cuda.empty_cache()
             before = cuda.memory_reserved()
             with cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 run()
         self._graphs.add(graph)
         return Recording(graph.replay, max(0, cuda.memory_reserved() - before))
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A retired model's graphs may be garbage, and destroying one would make a capture fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The stand-in for a card runs late, so a missing wait or a reused buffer gives a wrong answer."""
 
+import gc
 from contextlib import nullcontext
 from functools import cache
 
@@ -126,3 +127,22 @@ def test_a_graph_outlives_a_retired_models_on_the_same_stream(card, is_guarded, 
     del retired
     with nullcontext() if is_guarded else pytest.raises(RuntimeError, match="illegal memory"):
         serving.replay()
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_retired_graph_is_not_collected_during_a_capture(card, is_guarded, monkeypatch):
+    if not is_guarded:
+        monkeypatch.setattr(gc, "disable", lambda: None)
+    retired = [NvidiaCard().record(lambda: None)]
+
+    def run():
+        if card.current_stream() is not card.default_stream():
+            cycle = [retired.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(2 * gc.get_threshold()[0])]  # Enough to start a collection.
+
+    gc.collect(0)
+    with nullcontext() if is_guarded else pytest.raises(RuntimeError, match="during capture"):
+        NvidiaCard().record(run)
+    assert gc.isenabled()

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from itertools import cycle
 
+import numpy as np
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -53,6 +54,7 @@ class Graph:
     def __init__(self, card):
         self.card, self.steps, self.own_pool, self.stream = card, [], None, None
         self.nbytes = self.launches = self.allocations_so_far = 0
+        self.is_invalidated = False
         self.borrowed = []  # Weak references to the memory outside its pool that it uses.
 
     def add(self, work, used):
@@ -76,6 +78,8 @@ class Graph:
     def __del__(self):
         if self.own_pool:
             self.own_pool.graphs -= 1
+            if capturing := self.card._thread.capturing:
+                capturing.is_invalidated = True
             self.card.workspaces.pop(self.stream, None)  # As torch does, whoever else uses it.
 
 
@@ -115,6 +119,8 @@ class Nvidia:
             tensors = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
             if not all(isinstance(each, CardTensor) for each in tensors):
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+            # The interpreter would take NumPy's integers, but a real launch does not.
+            assert not any(isinstance(each, np.integer) for each in (*args, *kwargs.values()))
             kwargs = {name: unwrapped(value) for name, value in kwargs.items()}
             if self.runs_kernels or self._thread.capturing:
                 run = partial(launch, *map(unwrapped, args), **kwargs)
@@ -257,4 +263,8 @@ class Nvidia:
         finally:
             thread.capturing, pool.nbytes = None, max(pool.nbytes, graph.nbytes)
             graph.allocations_so_far = len(pool.held)
+        if graph.is_invalidated:
+            raise RuntimeError(
+                "CUDA error: operation failed due to a previous error during capture"
+            )
         thread.stream = before  # As in torch, a failed capture may not come this far.
