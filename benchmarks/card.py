@@ -138,7 +138,7 @@ def measure_streams(model: Model, roofline: Roofline, flags: Any) -> None:
     """Prompts are included in the time, and shortened where the cache could not hold them all."""
     random, wanted = np.random.default_rng(0), flags.prompt_tokens + flags.tokens
     runner = model.engine.core.runner
-    layout = runner.backend.cache_layout
+    layout = runner.traits.cache_layout
     for streams, (name, sampling) in product(flags.streams, SAMPLING.items()):
         pages = runner.capacity.pages // streams
         length = layout.longest_sequence(pages, wanted, wanted) - flags.tokens

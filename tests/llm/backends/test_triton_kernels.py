@@ -17,6 +17,7 @@ from llm.ops.norm import Norm, rms_norm
 from llm.ops.scan import ScanSpec, gated_delta_rule, mamba2_scan
 from llm.step import PAGE_TOKENS, Chunk, ChunkStates, pages_for
 from tests.support.cards.nvidia import Nvidia
+from tests.support.cards.nvidia_tensors import spoil
 from tests.support.cards.ops import OpRig, matrix, rope, vector
 
 # Padding rows hold NaN or whatever was in memory, and the interpreter's NumPy warns of that.
@@ -323,7 +324,7 @@ def test_experts_of_other_ranks_add_nothing(context, monkeypatch):
 
 
 def spoiled_new_empty(tensor, *shape, **options):
-    return tensor.new_zeros(*shape, **options).fill_(torch.nan)
+    return spoil(tensor.new_zeros(*shape, **options))
 
 
 def test_routing_with_every_option_replays_from_a_graph(context, monkeypatch):
