@@ -128,7 +128,7 @@ def test_a_prompts_graph_leaves_the_other_rows_of_logits_alone(small, monkeypatc
     Nvidia().install(monkeypatch)
     runner = on_nvidia(small, max_num_batched_tokens=32).engine.core.runner
     runner.backend._logits.fill_(7)
-    logits = runner.dispatcher.run(StepPlan([Chunk(0, 0, 30, 1, True)], [])).values.cpu()
+    logits = runner.dispatcher.run(StepPlan([Chunk(0, 0, 30, 1, True)], [])).cpu()
     assert runner.dispatcher.steps["prefill"]["replay"] == 1
     assert (logits == 7).all(1).tolist() == [False] * 16 + [True] * (len(logits) - 16)
 
