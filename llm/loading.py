@@ -37,6 +37,7 @@ from llm.models.registry import describe_network
 from llm.runner import draft_checks
 from llm.runner.backend import Backend
 from llm.runner.capacity import Capacity, context_length, split_off_draft
+from llm.runner.executor import Executor
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
@@ -365,7 +366,7 @@ def load_model(
         facts["Prompt cache"] = f"up to {format_size(disk.folder.budget)} in {disk.folder.path}"
     more_buffers = graphs.nbytes
     if draft:
-        more_buffers += draft.runner.capacity.pages * draft.runner.backend.cache_layout.page_bytes
+        more_buffers += draft.runner.capacity.pages * draft.runner.traits.cache_layout.page_bytes
     reservation.note_loaded(core.cache.pool, backend.cache_layout, runner.capacity, more_buffers)
     if loader.own_adapter:
         facts["Base model"] = str(loader.checkpoint.name)
@@ -442,10 +443,10 @@ def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
     return text
 
 
-def _describe_draft(runner: ModelRunner, settings: EngineSettings) -> str:
-    backend, capacity = runner.backend, runner.capacity
-    cache = format_size(capacity.pages * backend.cache_layout.page_bytes)
+def _describe_draft(runner: Executor, settings: EngineSettings) -> str:
+    traits, capacity = runner.traits, runner.capacity
+    cache = format_size(capacity.pages * traits.cache_layout.page_bytes)
     return (
-        f"{settings.draft_model}; {backend.description}; for texts of {capacity.max_model_len:,} "
+        f"{settings.draft_model}; {traits.description}; for texts of {capacity.max_model_len:,} "
         f"tokens, with a cache of up to {cache}"
     )

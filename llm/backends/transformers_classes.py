@@ -243,7 +243,7 @@ class TransformersBackend(TensorBackend):
                 chunk = Chunk(slot=0, start=start, length=size, logits=size, is_prompt=True)
                 chunks = [chunk._replace(slot=1, logits=0), chunk, chunk._replace(slot=2, logits=0)]
                 found.append(self.run_eager(ForwardBatch(chunks, Bucket(3 * size))))
-        return torch.cat(found)
+        return torch.cat(tuple(found))
 
     @torch.no_grad()
     def _own_logits(self, text: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,8 +52,8 @@ class Backend(Protocol[Logits]):
     def wait(self) -> None:
         """Waits until all batches have ended. Raises if the device is lost."""
 
-    def capture_sampling(self, budget: float) -> int:
-        """Gives sampling graphs of its own where that pays, and returns their bytes."""
+    def prepare_sampling(self, graph_budget: float) -> int:
+        """Compiles and captures what sampling needs, last of all. Returns its graphs' bytes."""
 
     def view(self, logits: Logits, index: int) -> Floats:
         """One row of the logits, on the host."""

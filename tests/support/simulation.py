@@ -12,7 +12,7 @@ from llm.engine.proposers.ngram import NgramProposer
 from llm.engine.scheduler import Scheduler
 from llm.engine.sequence import Sequence
 from llm.fairness import is_much_shorter
-from llm.step import PAGE_TOKENS, SlotTable
+from llm.step import PAGE_TOKENS, PENDING, SlotTable
 
 PAGE_BYTES = 1024
 
@@ -53,7 +53,7 @@ class Simulation:
         self.cache = CacheManager(self.layout, pages, self.slots)
         self.scheduler = Scheduler(self.cache, budget, Pacer(break_even=1000), [NgramProposer()])
         self.budget, self.short_limit = budget, short_limit
-        self.open, self.memory = {}, {}
+        self.open, self.memory, self.ahead = {}, {}, []
         self.is_in_order = not short_limit  # Until a request comes that may pass or be passed.
 
     def add(self, slot, prompt, max_tokens, tenant="", priority=0):
@@ -79,11 +79,43 @@ class Simulation:
         return np.concatenate(sequence.prompt_and_reply()).tolist()
 
     def step(self):
-        chunks, states = self.scheduler.schedule()
+        chunks, states, _ = self.scheduler.schedule()
         assert 0 < sum(chunk.length for chunk in chunks) <= self.budget
         if self.is_in_order:
             assert chunks[0].slot == min(self.open), "the oldest request always runs"
         assert {s.slot for s in self.scheduler.running if s.is_decoding} <= {c.slot for c in chunks}
+        self._compute(chunks, states)
+        for chunk in chunks:
+            self._apply(chunk)
+        return chunks
+
+    def step_running_ahead(self):
+        """The next step is planned and computed before this one's tokens join their sequences."""
+        self.scheduler.proposers = []
+        if not (chunks := self.ahead):
+            chunks, states, _ = self.scheduler.schedule()
+            self._compute(chunks, states)
+        sampled = []
+        for chunk in (each for each in chunks if each.slot in self.open):
+            sequence, _ = self.open[chunk.slot]
+            self.cache.commit(sequence, chunk.length)
+            sampled += [sequence] * chunk.logits
+        self.ahead, states, _ = self.scheduler.schedule_ahead()
+        assert sum(chunk.length for chunk in self.ahead) <= self.budget
+        for slot, start, *_ in self.ahead:
+            if self.slots.tokens[slot, start] == PENDING:
+                assert self.open[slot][0] in sampled
+                self.slots.tokens[slot, start] = start % 7 % 2
+        self._compute(self.ahead, states)
+        for sequence in sampled:
+            sequence.append(sequence.length % 7 % 2)
+            if sequence.generated == self.open[sequence.slot][1]:
+                self.remove(sequence.slot)
+        for chunk in self.ahead:
+            length = self.open[chunk.slot][0].length
+            assert chunk.is_long == bool(self.short_limit and length > self.short_limit)
+
+    def _compute(self, chunks, states):
         pairs = list(zip(chunks, states or [None] * len(chunks), strict=True))
         # A kernel may write before another reads, so nothing that is read may be written.
         for chunk, chunk_states in pairs:
@@ -94,8 +126,6 @@ class Simulation:
                 *self._read(chunk, chunk_states),
             ]:
                 assert self.memory[place] == content
-            self._apply(chunk)
-        return chunks
 
     def _apply(self, chunk):
         sequence, max_tokens = self.open[chunk.slot]

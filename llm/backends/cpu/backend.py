@@ -151,7 +151,7 @@ class CpuBackend:
     def wait(self) -> None:
         pass
 
-    def capture_sampling(self, budget: float) -> int:
+    def prepare_sampling(self, graph_budget: float) -> int:
         return 0
 
     def view(self, logits: Floats, index: int) -> Floats:

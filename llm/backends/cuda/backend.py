@@ -7,6 +7,7 @@ import torch
 from llm.backends.cuda.inputs import CudaContext, InputBuffer
 from llm.backends.cuda.kernels.attention import tiling_for
 from llm.backends.cuda.ops import KERNELS
+from llm.backends.cuda.sampler import KernelSampler
 from llm.backends.cuda.weights import PackingStore
 from llm.backends.device import Device
 from llm.backends.rounding import warn_if_wider
@@ -61,8 +62,9 @@ class CudaBackend(DecoderBackend):
         # Outside the graphs' pool, where the next replay of any graph could overwrite them.
         shape = [slots.max_logits, self._decoder.output_width]
         self._logits = self._device.zeros(shape, torch.float32)
-        if self.graphs.compiles_shapes:
-            self._sampler.warm_up(self._logits)
+
+    def prepare_sampling(self, graph_budget: float) -> int:
+        return self._sampler.prepare(self._logits, graph_budget)
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
         shape = batch.bucket  # Without chunks, it warms that shape up.
@@ -77,6 +79,14 @@ class CudaBackend(DecoderBackend):
         self._stage(ForwardBatch([], bucket))
         recording = self._device.record(partial(self._run, bucket))
         return TensorGraph(recording, self._stage, self._logits)
+
+    def _make_sampler(self) -> KernelSampler:
+        return KernelSampler(
+            self._device,
+            self._slots,
+            self._output_width,
+            has_static_shapes=self.graphs.holds_memory,
+        )
 
     def _stage(self, batch: ForwardBatch) -> None:
         self._inputs.stage(batch, batch.bucket.tokens)

@@ -51,8 +51,9 @@ class StaticBackend(DecoderBackend):
         # A step's batches all write here, and their padding to the last row.
         shape = [slots.max_logits + 1, self._decoder.output_width]
         self._logits = self._device.zeros(shape, torch.float32)
-        if self.graphs.compiles_shapes:
-            self._sampler.warm_up(self._logits)
+
+    def prepare_sampling(self, graph_budget: float) -> int:
+        return self._sampler.prepare(self._logits, graph_budget)
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
         self._run(self._device.upload(self._packer.pack(batch)), batch.bucket, run_layer)

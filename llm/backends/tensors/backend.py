@@ -83,8 +83,8 @@ class TensorBackend:
     def wait(self) -> None:
         self._device.wait()
 
-    def capture_sampling(self, budget: float) -> int:
-        return self._sampler.capture(budget)
+    def prepare_sampling(self, graph_budget: float) -> int:
+        return 0
 
     def view(self, logits: StepLogits, index: int) -> Floats:
         return self._sampler.view(logits, index)

@@ -65,25 +65,12 @@ class Sampler:
         self._context = ForwardContext(OpTable(definitions="all"))
         self._sizes = BucketSizes(1, slots.max_logits) if has_static_shapes else None
         self._graphs: dict[int, _Graph] = {}
-        self._fixed_logits: Tensor | None = None
 
-    def warm_up(self, logits: Tensor) -> None:
-        """Runs every op on nothing but padding. All steps must then have their logits there."""
-        self._fixed_logits = logits
-        self._device.launch()
-        nothing = np.empty(0, np.int32)
-        self._begin(0, PenaltySettings(1, 0, 0, nothing, nothing, np.empty(0, np.float32), 0, []))
-        self._begin(0, None)
-        for size in self._sizes_to_compile:
-            table = RowTable(size)
-            edited = self._device.zeros([size, self._vocab_size], torch.float32)
-            self._device.launch()
-            for source, penalties, masks in product((logits, edited), *[(False, True)] * 2):
-                table.needs = Needs(penalties=penalties, masks=masks)
-                self._run_eagerly(table, source, logits)()
-                self._download_adjusted(logits, table)()
-            table.needs = self._everything
-            self._run_eagerly(table, logits, logits)()
+    def prepare(self, logits: Tensor, graph_budget: float) -> int:
+        """For a back end whose steps all leave their logits there. Returns its graphs' bytes."""
+        with self._device.holding("the sampling of a step"):
+            self._warm_up(logits)
+        return self._capture(logits, graph_budget) if graph_budget > 0 else 0
 
     def start(self, logits: Tensor, plan: SamplePlan) -> Callable[[], StepResult]:
         """Queues the plan. Calling the result waits for it, and for nothing later."""
@@ -119,14 +106,40 @@ class Sampler:
         table.needs = Needs()
         return self._download_adjusted(logits, table)()[0].numpy()
 
-    def capture(self, budget: float) -> int:
-        """Records a graph for each padded count of decoding rows. Returns the bytes they take."""
-        if self._fixed_logits is None or not self._sizes:
+    @property
+    def _sizes_to_compile(self) -> list[int]:
+        return self._sizes or []
+
+    @property
+    def _everything(self) -> Needs:
+        flags = dict.fromkeys(["penalties", "masks", "top_k", "top_p", "draws"], True)
+        return Needs(**flags, top_count=self._most_listed)
+
+    def _warm_up(self, logits: Tensor) -> None:
+        """Runs every op on nothing but padding."""
+        self._device.launch()
+        nothing = np.empty(0, np.int32)
+        self._begin(0, PenaltySettings(1, 0, 0, nothing, nothing, np.empty(0, np.float32), 0, []))
+        self._begin(0, None)
+        for size in self._sizes_to_compile:
+            table = RowTable(size)
+            edited = self._device.zeros([size, self._vocab_size], torch.float32)
+            self._device.launch()
+            for source, penalties, masks in product((logits, edited), (False, True), (False, True)):
+                table.needs = Needs(penalties=penalties, masks=masks)
+                self._run_eagerly(table, source, logits)()
+                self._download_adjusted(logits, table)()
+            table.needs = self._everything
+            self._run_eagerly(table, logits, logits)()
+
+    def _capture(self, logits: Tensor, budget: float) -> int:
+        """Records a graph for each padded count of decoding rows."""
+        if not self._sizes:
             return 0
         largest, nbytes = self._sizes.pad(max(self._slots.count, DRAFTING_STEP_TOKENS)), 0
         for size in (each for each in self._sizes if each <= largest):
             try:
-                graph = self._record(size, self._fixed_logits)
+                graph = self._record(size, logits)
             except Exception as error:
                 log.warning("No graph to sample %d rows, so eager: %s", size, first_line(error))
                 break
@@ -144,15 +157,6 @@ class Sampler:
         device.launch()
         recording = device.record(partial(self._run_into, output, table, masks, logits))
         return _Graph(recording=recording, table=table, masks=masks, output=output)
-
-    @property
-    def _sizes_to_compile(self) -> list[int]:
-        return self._sizes or []
-
-    @property
-    def _everything(self) -> Needs:
-        flags = dict.fromkeys(["penalties", "masks", "top_k", "top_p", "draws"], True)
-        return Needs(**flags, top_count=self._most_listed)
 
     def _is_worth_replaying(self, needs: Needs) -> bool:
         """A graph runs every definition in full. Only a bisection has enough ops to repay that."""

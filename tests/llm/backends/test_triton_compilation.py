@@ -24,6 +24,7 @@ KERNELS = {
     "_scan",
 }
 QUANTIZED_KERNELS = {"_multiply_quantized", "_dequantize"}
+SAMPLING_KERNELS = {"_adjust", "_find_largest", "_find_cut_off", "_draw", "_accept", "_score"}
 DEADLINE = 1800
 
 
@@ -56,7 +57,7 @@ def test_every_kernel_compiles_within_the_least_shared_memory(capability, tokens
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, tmp_path):
     shared = shared_memory(tmp_path, capability, "bfloat16", "1,32,128,256,2048")
-    assert set(shared) == KERNELS | QUANTIZED_KERNELS
+    assert set(shared) == KERNELS | QUANTIZED_KERNELS | SAMPLING_KERNELS
     assert shared.pop("_multiply_assignments") <= SHARED_MEMORY[capability]
     assert max(shared.values()) <= LEAST_SHARED_MEMORY
 
@@ -66,4 +67,13 @@ def test_every_kernel_compiles_for_every_shape_and_size_of_step(capability, tmp_
 def test_the_widest_heads_and_codes_fit_in_float32_too(capability, tmp_path):
     shapes = ["llama_8b", "gemma_2", "gemma_4", "deepseek_v3", "gpt_oss", "other_forms"]
     shared = shared_memory(tmp_path, capability, "float32", "128", *shapes)
+    assert max(shared.values()) <= LEAST_SHARED_MEMORY
+
+
+@pytest.mark.parametrize(
+    "capability", ["89", *(pytest.param(each, marks=pytest.mark.slow) for each in ("80", "90"))]
+)
+def test_the_sampling_kernels_compile_for_a_real_vocabulary(capability, tmp_path):
+    shared = shared_memory(tmp_path, capability, "float32", "1", "sampling")
+    assert set(shared) == SAMPLING_KERNELS
     assert max(shared.values()) <= LEAST_SHARED_MEMORY

@@ -54,7 +54,8 @@ def test_graphs_in_one_pool_give_the_references_answers(small, eagerness, monkey
         assert harness.steps("prefill") == {"replay": 2, "bypass": 1, "eager": 0}
         assert forward.call_count == 1
         [pool] = card.pools
-        assert (pool.graphs, pool.nbytes) == (5, harness.engine.stats().graph_bytes)
+        # Five for the model, and five for sampling.
+        assert (pool.graphs, pool.nbytes) == (10, harness.engine.stats().graph_bytes)
     # The next step is under way before the host waits for this one's tokens.
     assert "record replay wait" in " ".join(card.calls)
 

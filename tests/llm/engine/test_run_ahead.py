@@ -54,6 +54,7 @@ def test_as_requests_join_end_early_and_are_preempted(tiny, steps_ahead, pages):
         assert_close(harness.run(*JOBS), expected, 1e-4)
         stats = harness.engine.stats()
     assert len(steps_ahead) > 20
+    assert any(chunk.is_prompt for batch in steps_ahead for chunk in batch.chunks)
     assert (stats.preemptions > 0, stats.pages_used) == (pages == 4, 0)
 
 

@@ -20,28 +20,30 @@ requests = st.tuples(prompts, st.integers(1, 70), st.integers(0, 6), st.none() |
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=30)
+@settings(max_examples=45)
 @given(
     st.lists(requests, min_size=1, max_size=8),
     st.integers(0, 12),
     st.integers(1, 300),
     st.sampled_from([None, None, 70]),
+    st.booleans(),
 )
 def test_nothing_leaks_nobody_starves_and_every_read_is_right(
-    layout, requests, spare_pages, budget, short_limit
+    layout, requests, spare_pages, budget, short_limit, runs_ahead
 ):
     pages = LAYOUTS[layout].sequence_pages(MAX_LENGTH, budget) + spare_pages
     simulation = Simulation(len(requests), pages, budget, MAX_LENGTH, layout, short_limit)
+    step = simulation.step_running_ahead if runs_ahead else simulation.step
     for slot, (prompt, max_tokens, steps, cancelled) in enumerate(requests):
         simulation.add(slot, prompt, max_tokens)
         for _ in range(steps):
             if simulation.open:
-                simulation.step()
+                step()
         if cancelled in simulation.open:
             simulation.remove(cancelled)
     for _ in range(2 * len(requests) * MAX_LENGTH):
         if simulation.open:
-            simulation.step()
+            step()
     pool = simulation.cache.pool
     assert not simulation.open
     assert pool.used == 0

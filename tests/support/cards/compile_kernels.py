@@ -14,8 +14,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from llm.backends.cuda.kernels.quantized import _dequantized, look_up
+from llm.backends.cuda.sampler import KernelSampler
 from llm.backends.cuda.weights import PackingStore
 from llm.backends.device import Device
+from llm.backends.tensors.sample_rows import RowTable
 from llm.cache.specs import KvState, RecurrentState, Window
 from llm.ops.activation import IDENTITY, SIGMOID, SILU, Activation, gate
 from llm.ops.attention import AttentionSpec, QueryScaling, attention
@@ -24,6 +26,7 @@ from llm.ops.linear import linear
 from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.ops.norm import Norm, rms_norm
 from llm.ops.scan import ScanSpec, gated_delta_rule, mamba2_scan
+from llm.step import SlotTable
 from tests.support.cards.forms import random_weight, stored_matrix
 from tests.support.cards.ops import OpRig, matrix, rope, vector
 
@@ -125,6 +128,15 @@ def multiply(tokens, width, gates, activation):
     gate(plain_context(tokens), rows(tokens, width), rows(tokens, gates), activation)
 
 
+def sample(tokens, vocab):
+    """With everything that a graph has, and then without penalties and masks."""
+    sampler = KernelSampler(Device(), SlotTable(1, 1, vocab), vocab, has_static_shapes=True)
+    logits, table = torch.empty(1, vocab), RowTable(1)
+    sampler._download_adjusted(logits, table)
+    table.needs = sampler._everything
+    sampler._run_eagerly(table, logits, logits)
+
+
 def head_norms(dim, *kinds):
     return {f"{kind}_norm": floats(dim) for kind in kinds}
 
@@ -208,6 +220,8 @@ SHAPES = {
         partial(scan, op=mamba2_scan, heads=64, key_heads=8, key_dim=128, value_dim=64),
         partial(mix, count=512, active=22, hidden=1024, width=2688, activation=Activation("relu2")),
     ],
+    "sampling": [partial(sample, vocab=151936)],
+    "other_vocabularies": [partial(sample, vocab=vocab) for vocab in (32000, 50257, 262144)],
     "q4_k": [partial(multiply_quantized, form="Q4_K")],
     "mxfp4_experts": [
         partial(
