@@ -1,0 +1,1 @@
+"""What HTTP, scheduling and detokenizing cost, when the model costs nothing."""
