@@ -8,6 +8,8 @@ import threading
 from llm.frontend.grammar.trial import TRIAL_STACK_BYTES
 from llm.hardware import keep_heaps_small
 
+_OBJECTS_BEFORE_COLLECTING = 10_000
+
 
 def prepare_process() -> None:
     """Once its libraries are imported."""
@@ -16,5 +18,7 @@ def prepare_process() -> None:
     keep_heaps_small()
     # A full collection of the libraries' objects would stall every stream.
     gc.freeze()
+    # A large step has thousands of objects that die with it. Collecting among them finds nothing.
+    gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
     # The engine needs the GIL back after each C call, even while a template renders.
     sys.setswitchinterval(0.001)

@@ -24,7 +24,9 @@ class RequestRunner:
         self._engine = engine
         self._running: set[ExecutionContext] = set()
         self._unread: list[Event] = []
-        self._has_events = asyncio.Event()
+        # An `asyncio.Event` would do the same, at twice the cost for each token.
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] = self._loop.create_future()
         self._has_room = asyncio.Event()
         self._has_room.set()
         self._unfinished = 0
@@ -41,8 +43,8 @@ class RequestRunner:
         submitter = asyncio.create_task(self._submit_all(groups, deadline))
         try:
             while self._unread or (self._unfinished and not self._failed):
-                await self._has_events.wait()
-                self._has_events.clear()
+                await self._news
+                self._news = self._loop.create_future()
                 if submitter.done():
                     submitter.result()
                 events, self._unread = self._unread, []
@@ -66,7 +68,7 @@ class RequestRunner:
                 if jobs is groups[0]:
                     self._publish([Started(sum(len(group[0].prompt) for group in groups))])
         except Exception as error:
-            self._has_events.set()
+            self._wake_reader()
             if isinstance(error, TimeoutError):
                 raise OverloadedError("The server is at capacity: no slot came in time.") from None
             raise
@@ -84,4 +86,8 @@ class RequestRunner:
             self._unread += events
             if len(self._unread) > _MAX_UNREAD_EVENTS:
                 self._has_room.clear()
-            self._has_events.set()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if not self._news.done():
+            self._news.set_result(None)

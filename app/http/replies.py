@@ -1,14 +1,13 @@
 """Sends a reply, whole or as a stream. A large one is rendered on a thread and sent in pieces."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
 from aiohttp import web
 
 from app.http import sse
-from app.http.offload import INLINE_BYTES, rendering
+from app.http.offload import INLINE_BYTES, Result, rendering
 from app.wire.encoding import Fragment, as_pieces, encode, fragments
 from app.wire.reply import Chunk, Json, Reply
 from llm.frontend.events import Echo, Event, Failed, Finished, Started, Token
@@ -48,49 +47,59 @@ class ReplySender:
         self._nbytes = request_bytes if reply.repeats else 0  # Of all that is rendered so far.
 
     async def whole(self, batches: _Batches) -> web.Response:
-        async with aclosing(self._weighed(batches)) as weighed:
-            async for events, nbytes in weighed:
-                await rendering(self._http, nbytes, partial(self._reply.collect, events))
+        await self._render_each(batches, self._reply.collect, partial(rendering, self._http))
         return await sized_response(self._http, self._nbytes, self._reply.whole)
 
     async def stream(self, batches: _Batches, keep_alive_seconds: float) -> web.StreamResponse:
-        async with aclosing(self._frames(batches)) as frames:
-            return await sse.stream(self._http, frames, self._failure, keep_alive_seconds)
+        reply, stream = self._reply, sse.Stream(self._http)
 
-    async def _frames(self, batches: _Batches) -> AsyncGenerator[list[Fragment], None]:
-        async with aclosing(self._weighed(batches)) as weighed:
-            async for events, nbytes in weighed:
-                yield await self._framed(nbytes, partial(self._reply.chunks, events))
-        yield await self._framed(0, self._reply.last_chunks)
+        async def write(nbytes: int, render: Callable[[], Iterable[Chunk]]) -> None:
+            if nbytes > INLINE_BYTES:
+                pieces = await rendering(self._http, nbytes, partial(_long_frames, render))
+            else:
+                pieces = [frames] if (frames := b"".join(sse.frames(render()))) else []
+            if pieces:
+                await stream.write(pieces)
 
-    async def _failure(self, error: Json) -> list[Fragment]:
-        nbytes = self._nbytes if self._reply.repeats else 0
-        return await self._framed(nbytes, partial(self._reply.failure, error))
+        async def write_all() -> None:
+            await self._render_each(batches, reply.chunks, write)
+            await write(0, reply.last_chunks)
 
-    async def _framed(self, nbytes: int, render: Callable[[], Iterable[Chunk]]) -> list[Fragment]:
-        if nbytes <= INLINE_BYTES:
-            frames = b"".join(map(sse.frame, render()))
-            return [frames] if frames else []
-        return await rendering(self._http, nbytes, lambda: as_pieces(sse.long_frames(render())))
+        async def write_error(error: Json) -> None:
+            await write(self._nbytes if reply.repeats else 0, partial(reply.failure, error))
 
-    async def _weighed(self, batches: _Batches) -> AsyncGenerator[tuple[list[Event], int], None]:
-        """Yields each batch with the work that it brings. A failure is raised in its place."""
-        async for batch in batches:
-            events: list[Event] = []
+        return await stream.run(write_all(), write_error, keep_alive_seconds)
+
+    async def _render_each(
+        self,
+        batches: _Batches,
+        render: Callable[[list[Event]], Result],
+        run: Callable[[int, Callable[[], Result]], Awaitable[None]],
+    ) -> None:
+        """Hands `run` each batch's rendering, with its size. A failure is raised in its place."""
+        async for events in batches:
             nbytes, is_edge, failed = 0, False, None
-            for event in batch:
-                if isinstance(event, Failed):
-                    failed = event
+            for index, event in enumerate(events):
+                if isinstance(event, Token) and not event.logprobs:
+                    nbytes += _EVENT_BYTES
+                elif isinstance(event, Failed):
+                    events, failed = events[:index], event
                     break
-                events.append(event)
-                nbytes += _weight(event)
-                is_edge |= isinstance(event, (Started, Finished))
+                else:
+                    nbytes += _weight(event)
+                    is_edge |= isinstance(event, (Started, Finished))
             self._nbytes += nbytes
-            yield events, self._nbytes if is_edge and self._reply.repeats else nbytes
+            if is_edge and self._reply.repeats:
+                nbytes = self._nbytes
+            await run(nbytes, partial(render, events))
             if failed:
                 raise failed.error()
             if self._reply.is_cut:
                 return
+
+
+def _long_frames(render: Callable[[], Iterable[Chunk]]) -> list[Fragment]:
+    return as_pieces(sse.frames(render(), is_long=True))
 
 
 def _weight(event: Event) -> int:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import cache
 
 from aiohttp import web
 from sse_starlette import ServerSentEvent
@@ -21,71 +22,71 @@ _HEADERS = {
 _KEEP_ALIVE = ServerSentEvent(comment="keep-alive", sep="\n").encode()
 
 
-def frame(chunk: Chunk) -> bytes:
-    """A string, such as `[DONE]`, is sent as it is; anything else as JSON, named by its `type`."""
-    if isinstance(chunk, str):
-        return ServerSentEvent(chunk, sep="\n").encode()
-    return ServerSentEvent(encode(chunk).decode(), event=chunk.get("type"), sep="\n").encode()
+def frames(chunks: Iterable[Chunk], is_long: bool = False) -> Iterator[Fragment]:
+    """A string, such as `[DONE]`, is sent as it is; anything else as JSON, named by its `type`.
 
-
-def long_frames(chunks: Iterable[Chunk]) -> Iterator[Fragment]:
-    """Yields the same bytes as `frame`, in fragments."""
+    With `is_long`, JSON is encoded in calls that are each short.
+    """
     for chunk in chunks:
         if isinstance(chunk, str):
-            yield frame(chunk)
+            yield ServerSentEvent(chunk, sep="\n").encode()
             continue
-        empty = ServerSentEvent("{}", event=chunk.get("type"), sep="\n").encode()
-        head, _, tail = empty.partition(b"{}")
+        head, tail = _around_json(chunk.get("type"))
         yield head
-        yield from fragments(chunk)
+        yield from fragments(chunk) if is_long else (encode(chunk),)
         yield tail
 
 
-async def stream(
-    request: web.Request,
-    batches: AsyncIterator[list[Fragment]],
-    ending: Callable[[Json], Awaitable[list[Fragment]]],
-    keep_alive_seconds: float,
-) -> web.StreamResponse:
-    """Sends each batch of frames. An error before any byte is still a plain HTTP error.
-
-    `ending` makes a later error's body into the stream's last events.
-    """
-    writer = _Writer(request)
-    keep_alive = asyncio.create_task(writer.keep_alive(keep_alive_seconds))
-    with contextlib.suppress(ConnectionError):  # The client has left.
-        try:
-            async for batch in batches:
-                if batch:
-                    await writer.write(batch)
-        except Exception as error:
-            if not writer.response.prepared:
-                raise
-            failure = as_api_error(error, request)
-            request[RECORD].status = failure.status
-            await writer.write(await ending(failure.body(request)))
-        finally:
-            keep_alive.cancel()
-    return writer.response
+@cache
+def _around_json(name: str | None) -> tuple[bytes, bytes]:
+    """Our JSON has no line break, so all events of one name differ in nothing else."""
+    head, _, tail = ServerSentEvent("{}", event=name, sep="\n").encode().partition(b"{}")
+    return head, tail
 
 
-class _Writer:
+class Stream:
+    """A response that starts with its first write, and that comments keep alive."""
+
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.response = web.StreamResponse(headers=_HEADERS)
         self._last_write = time.monotonic()
         self._lock = asyncio.Lock()
 
+    async def run(
+        self,
+        write_all: Awaitable[None],
+        write_error: Callable[[Json], Awaitable[None]],
+        keep_alive_seconds: float,
+    ) -> web.StreamResponse:
+        """An error before any byte is still a plain HTTP error. A later one ends the stream."""
+        keep_alive = asyncio.create_task(self._keep_alive(keep_alive_seconds))
+        with contextlib.suppress(ConnectionError):  # The client has left.
+            try:
+                # In a task of its own, so that a token does not resume every middleware.
+                await asyncio.ensure_future(write_all)
+            except Exception as error:
+                if not self.response.prepared:
+                    raise
+                failure = as_api_error(error, self._request)
+                self._request[RECORD].status = failure.status
+                await write_error(failure.body(self._request))
+            finally:
+                keep_alive.cancel()
+        return self.response
+
     async def write(self, pieces: list[Fragment]) -> None:
+        """Sends whole events, which the pieces may cut anywhere."""
         async with self._lock:
-            await self.response.prepare(self._request)
-            for index, piece in enumerate(pieces):
-                if index:
-                    await asyncio.sleep(0)  # Writing to a fast reader never waits.
+            if not self.response.prepared:
+                await self.response.prepare(self._request)
+            await self.response.write(pieces[0])
+            for piece in pieces[1:]:
+                await asyncio.sleep(0)  # Writing to a fast reader never waits.
                 await self.response.write(piece)
             self._last_write = time.monotonic()
 
-    async def keep_alive(self, seconds: float) -> None:
+    async def _keep_alive(self, seconds: float) -> None:
         with contextlib.suppress(ConnectionError):
             while seconds:
                 if (remaining := self._last_write + seconds - time.monotonic()) > 0:

@@ -48,18 +48,18 @@ class BlockReply(Reply):
 
     def chunks(self, events: list[Event]) -> Iterator[Json]:
         for event in events:
-            match event:
-                case Started(prompt_tokens):
-                    self._usage, self._finished = Usage(prompt_tokens), None
-                    self._blocks, self._unsent_logprobs = [], []
-                    yield from self._begin()
-                case Token():
-                    yield from self._add(event)
-                case Finished():
-                    yield from self._finish(event)
+            if isinstance(event, Token):
+                yield from self._add(event)
+            elif isinstance(event, Started):
+                self._usage, self._finished = Usage(event.prompt_tokens), None
+                self._blocks, self._unsent_logprobs = [], []
+                yield from self._begin()
+            elif isinstance(event, Finished):
+                yield from self._finish(event)
 
     def _add(self, token: Token) -> Iterator[Json]:
-        self._unsent_logprobs += (each for each in token.logprobs if not each.is_end)
+        if token.logprobs:
+            self._unsent_logprobs += (each for each in token.logprobs if not each.is_end)
         for piece in token.pieces:
             logprobs, self._unsent_logprobs = self._unsent_logprobs, []
             if isinstance(piece, CallStart):

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from llm.frontend.abandonment import stop_if_abandoned
-from llm.frontend.events import Echo, Event, Finished, Started, Token, Usage
+from llm.frontend.events import Echo, Event, Failed, Finished, Started, Token, Usage
 from llm.frontend.request import Request
 
 Json = dict[str, Any]
 Chunk = Json | str  # A string, such as `[DONE]`, is sent as it is.
 ChoiceEvent = Echo | Token | Finished
-_Rendered = Started | ChoiceEvent
 
 
 class ReplyName(NamedTuple):
@@ -63,6 +62,7 @@ class ChoicesReply(Reply):
             "created": int(time.time()),
             "model": name.model,
         }
+        self._chunk_head = self._head | {"object": self.chunk_object}
         self._choices = len(request.prompts) * request.n
         self._has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None
         self._include_usage = include_usage
@@ -88,9 +88,10 @@ class ChoicesReply(Reply):
 
     def chunks(self, events: list[Event]) -> Iterator[Chunk]:
         for event in events:
-            if isinstance(event, _Rendered):
-                self._count(event)
-                yield from (self._chunk([delta], None) for delta in self._deltas(event))
+            assert not isinstance(event, Failed)
+            self._count(event)
+            for delta in self._deltas(event):
+                yield self._chunk([delta], None)
 
     def last_chunks(self) -> list[Chunk]:
         if self._include_usage:
@@ -110,8 +111,11 @@ class ChoicesReply(Reply):
             self._usage += event.usage
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        chunk = self._head | {"object": self.chunk_object, "choices": choices}
-        return chunk | {"usage": usage} if self._include_usage else chunk
+        chunk = self._chunk_head.copy()
+        chunk["choices"] = choices
+        if self._include_usage:
+            chunk["usage"] = usage
+        return chunk
 
 
 def finish_reason(events: list[ChoiceEvent]) -> str | None:

@@ -44,17 +44,16 @@ class PagedGroup(StateGroup):
         self._append(sequence.slot, [self._pool.retain(self._key(sequence, i)) for i in hits])
 
     def missing_entries(self, sequence: CachedSequence, end: int, is_draft: bool) -> int:
-        return max(
-            0, pages_for(self._reserved_tokens(sequence, end)) - self._held[sequence.slot].end
-        )
+        held, tokens = self._held[sequence.slot].end, self._reserved_tokens(sequence, end)
+        return pages_for(tokens) - held if tokens > held * PAGE_TOKENS else 0
 
     def reserve(self, sequence: CachedSequence, end: int, is_draft: bool) -> None:
         missing = range(self.missing_entries(sequence, end, is_draft))
         self._append(sequence.slot, [self._pool.allocate(self.layout.entry_pages) for _ in missing])
 
     def commit(self, sequence: CachedSequence, start: int) -> None:
-        held = self._held[sequence.slot]
         for index in range(start // PAGE_TOKENS, sequence.computed // PAGE_TOKENS):
+            held = self._held[sequence.slot]
             entry = self._pool.publish(held.entries[index - held.end], self._key(sequence, index))
             held.entries[index - held.end] = entry
             self._tables[:, sequence.slot, index] = entry.pages

@@ -140,4 +140,4 @@ Observer = Callable[[list[Event]], None]
 
 
 def ends_choice(events: list[Event]) -> bool:
-    return isinstance(events[-1], Finished | Failed)
+    return isinstance(events[-1], (Finished, Failed))

@@ -29,7 +29,7 @@ class ChatReply(ChoicesReply):
 
     def _choice(self, index: int, events: list[ChoiceEvent]) -> Json:
         tokens = [event for event in events if isinstance(event, Token)]
-        fields = _merge(piece for token in tokens for piece in token.pieces)
+        fields = _merge([piece for token in tokens for piece in token.pieces])
         calls = fields.get("tool_calls", [])
         for call in calls:
             del call["index"]
@@ -43,14 +43,14 @@ class ChatReply(ChoicesReply):
         }
 
     def _deltas(self, event: Started | ChoiceEvent) -> list[Json]:
-        match event:
-            case Token(choice, pieces, logprobs) if pieces or logprobs:
-                return [_delta(choice, _merge(pieces), _logprobs(logprobs) if logprobs else None)]
-            case Started():
-                opening = {"role": "assistant", "content": ""}
-                return [_delta(choice, opening) for choice in range(self._choices)]
-            case Finished(choice, reason):
-                return [_delta(choice, {}, reason=reason)]
+        if isinstance(event, Token) and (event.pieces or event.logprobs):
+            logprobs = _logprobs(event.logprobs) if event.logprobs else None
+            return [_delta(event.choice, _merge(event.pieces), logprobs)]
+        if isinstance(event, Started):
+            opening = {"role": "assistant", "content": ""}
+            return [_delta(choice, opening) for choice in range(self._choices)]
+        if isinstance(event, Finished):
+            return [_delta(event.choice, {}, reason=event.reason)]
         return []
 
 
@@ -78,8 +78,10 @@ def _delta(
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _merge(pieces: Iterable[Piece]) -> Json:
+def _merge(pieces: list[Piece]) -> Json:
     """Joins pieces into the fields of a message or a delta."""
+    if len(pieces) == 1 and isinstance(pieces[0], Text):  # As for nearly every streamed token.
+        return {"content": pieces[0].text}
     texts: defaultdict[str, list[str]] = defaultdict(list)
     names: dict[int, str] = {}
     arguments: defaultdict[int, list[str]] = defaultdict(list)

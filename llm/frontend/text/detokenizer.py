@@ -4,6 +4,7 @@ import codecs
 import re
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import ByteLevel
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _REPLACEMENT = "\ufffd"
@@ -22,6 +23,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._is_byte_level = isinstance(tokenizer.decoder, ByteLevel)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.reset()
 
@@ -45,8 +47,11 @@ class Detokenizer:
 
     def _bytes_of(self, token: int) -> bytes:
         decode = self._tokenizer.decode
-        name: str | None = self._tokenizer.id_to_token(token)
         text: str = decode([token])
+        # This decoder only joins bytes, so a token of whole characters reads the same anywhere.
+        if self._is_byte_level and text and _REPLACEMENT not in text:
+            return text.encode()
+        name: str | None = self._tokenizer.id_to_token(token)
         is_special = not text and decode([token], skip_special_tokens=False)
         if name is None or is_special:
             return name.encode() if name and self._shows_special_tokens else b""

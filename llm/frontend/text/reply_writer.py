@@ -32,6 +32,7 @@ class ReplyWriter:
         self.detokenizer.reset(before, job.shows_special_tokens)
         self.parser.reset(job.syntax, job.grammar.parameter_kinds if job.grammar else None)
         self.stops.reset(job.stop)
+        self._has_stops = bool(job.stop)
         self.reasoning_tokens = 0
         self._characters_in = self._characters_out = self._token_start = 0
         self._held_logprobs: deque[tuple[int, Logprobs]] = deque()
@@ -61,6 +62,8 @@ class ReplyWriter:
         return tuple(released)
 
     def _until_stop(self, pieces: list[Piece]) -> list[Piece]:
+        if not self._has_stops:
+            return pieces
         passed: list[Piece] = []
         for piece in pieces:
             if self.stops.stopped:

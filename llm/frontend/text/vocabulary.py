@@ -61,8 +61,9 @@ class Vocabulary:
 
     def trie(self) -> LLTokenizer:
         """Returns llguidance's table of token bytes."""
-        with self._trie_lock:
-            self._trie = self._trie or self._find_or_build_trie()
+        if self._trie is None:
+            with self._trie_lock:
+                self._trie = self._trie or self._find_or_build_trie()
         if isinstance(self._trie, str):
             message = "This model's tokenizer supports no tools, structured output or logprobs"
             raise RequestError(f"{message}: {self._trie}", "model")

@@ -24,8 +24,10 @@ def test_a_frame_has_the_same_bytes_whole_and_in_pieces(value, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(encoding, "PIECE_BYTES", size)
         patch.setattr(encoding, "_NUMBERS_A_PIECE", size)
-        joined = b"".join(as_pieces(sse.long_frames(chunks)))
-    assert joined == b"".join(map(sse.frame, chunks))
+        joined = b"".join(as_pieces(sse.frames(chunks, is_long=True)))
+    assert joined == b"".join(sse.frames(chunks))
+    named, plain = encode(chunks[0]), encode(chunks[1])
+    assert joined == b"event: a\ndata: %b\n\ndata: %b\n\ndata: [DONE]\n\n" % (named, plain)
     assert len(joined.decode().splitlines()) == 7
 
 
