@@ -1,7 +1,7 @@
 """Loads a model's LoRA adapters into its back end, at the start and at a reload."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,19 +12,23 @@ from llm.hardware import format_size
 from llm.layers.network import Network
 from llm.memory.ledger import Ledger
 from llm.runner.backend import Backend
-from llm.step import OWN_ADAPTER, Adapter
+from llm.step import OWN_ADAPTER, Adapter, AdapterWeights
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.lora.source import StoredAdapter, open_adapter, read_adapter
 from llm.weights.lora.updates import Update, check_fit, updates_of
-from llm.weights.reader import read_stored_parts
+from llm.weights.reader import DeclaredWeights, read_stored_parts
 
 _BYTES_A_PARAMETER = 2
 
 
-class _Checked(NamedTuple):
+class CheckedAdapter(NamedTuple):
     checkpoint: Checkpoint
     digest: str
     least_bytes: int
+
+
+# Puts adapters for a base model on the device, in whichever process has that.
+Pack = Callable[[Checkpoint, Mapping[str, CheckedAdapter]], list[AdapterWeights]]
 
 
 class AdapterLoader:
@@ -55,11 +59,11 @@ class AdapterLoader:
         self._first = self._check_all(paths)
         self.least_bytes = sum(each.least_bytes for each in self._first.values())
 
-    def load(self, backend: Backend[Any]) -> dict[str, Adapter]:
-        return self._load(self._first, backend)
+    def load(self, pack: Pack) -> dict[str, Adapter]:
+        return self._load(self._first, pack)
 
     def reload(
-        self, paths: Mapping[str, str], backend: Backend[Any], present: Mapping[str, Adapter]
+        self, paths: Mapping[str, str], pack: Pack, present: Mapping[str, Adapter]
     ) -> dict[str, Adapter]:
         """Keeps the `present` adapters that are unchanged, and loads the rest beside them."""
         checked = self._check_all(paths)
@@ -71,10 +75,10 @@ class AdapterLoader:
                 f"the new adapters need {format_size(needed)}, but only {format_size(free)} of "
                 "memory are left beside the served models"
             )
-        adapters = {**present, **self._load(new, backend)}
+        adapters = {**present, **self._load(new, pack)}
         return {name: adapters[name] for name in checked}
 
-    def _check_all(self, paths: Mapping[str, str]) -> dict[str, _Checked]:
+    def _check_all(self, paths: Mapping[str, str]) -> dict[str, CheckedAdapter]:
         checked = {}
         if self._own:
             with _naming(OWN_ADAPTER):
@@ -84,26 +88,33 @@ class AdapterLoader:
                 checked[name] = self._check(name, open_adapter(path))
         return checked
 
-    def _check(self, name: str, checkpoint: Checkpoint) -> _Checked:
+    def _check(self, name: str, checkpoint: Checkpoint) -> CheckedAdapter:
         check_fit(stored := read_adapter(checkpoint), self._weights)
         parameters = sum(each.down.numel() + each.up.numel() for each in stored.modules.values())
-        return _Checked(checkpoint, _digest(name, stored), parameters * _BYTES_A_PARAMETER)
+        return CheckedAdapter(checkpoint, _digest(name, stored), parameters * _BYTES_A_PARAMETER)
 
-    def _load(self, checked: Mapping[str, _Checked], backend: Backend[Any]) -> dict[str, Adapter]:
-        with self._device.holding("the adapters"):
-            loaded = backend.load_adapters([self._updates(*each) for each in checked.items()])
+    def _load(self, checked: Mapping[str, CheckedAdapter], pack: Pack) -> dict[str, Adapter]:
+        loaded = pack(self._base, checked)
         return {
             name: Adapter(each.digest, weights)
             for (name, each), weights in zip(checked.items(), loaded, strict=True)
         }
 
-    def _updates(self, name: str, checked: _Checked) -> Iterator[Update]:
+
+def pack_adapters(
+    adapters: Mapping[str, CheckedAdapter],
+    backend: Backend[Any],
+    weights: DeclaredWeights,
+    base: Checkpoint,
+) -> list[AdapterWeights]:
+    def updates(name: str, checked: CheckedAdapter) -> Iterator[Update]:
         """Reads the file again when the back end asks, so that only one at a time is in memory."""
         with _naming(name):
             if _digest(name, stored := read_adapter(checked.checkpoint)) != checked.digest:
                 raise LoadError("its files changed while it was loading")
-            read_base = partial(read_stored_parts, self._weights, self._base)
-            yield from updates_of(stored, self._weights, read_base)
+            yield from updates_of(stored, weights, partial(read_stored_parts, weights, base))
+
+    return backend.load_adapters([updates(*each) for each in adapters.items()])
 
 
 def describe_adapters(adapters: Mapping[str, Adapter]) -> str:

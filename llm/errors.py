@@ -9,6 +9,10 @@ class AbsentDeviceError(LoadError):
     """The machine has no such device, or nothing to reach it with."""
 
 
+class TooFewCardsError(LoadError):
+    """The machine has cards, but not one for each rank."""
+
+
 class DownloadError(LoadError):
     """The hub did not deliver. Another try may succeed."""
 
@@ -38,7 +42,7 @@ class UnavailableError(Exception):
     """The engine has stopped."""
 
 
-class RankLostError(Exception):
+class RankLostError(LoadError):
     """One of the ranks that share a model has ended, so no step can finish."""
 
 

@@ -11,6 +11,7 @@ from llm.adapters import AdapterLoader, describe_adapters
 from llm.backends.device import Device
 from llm.backends.prompt_cache import PromptCacheLoader
 from llm.backends.select import select_backend
+from llm.building import Builder, LoadedWeights, LocalBuilder
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
 from llm.engine.image_encoder import ImageEncoder
@@ -28,20 +29,21 @@ from llm.frontend.text.prompt import ChatEncoder, read_template
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.hardware import format_size, resident_memory
 from llm.memory.footprint import Estimate, Footprint, footprint_of, tower_bytes
-from llm.memory.kept_weights import KeptWeights
 from llm.memory.ledger import Account, Ledger
 from llm.memory.refusal import refuse_oversized_gguf
 from llm.memory.reservation import Reservation
 from llm.models.config import ModelConfig, read_config
 from llm.models.registry import describe_network
+from llm.rank import Rank
+from llm.ranks.device import RankDevices
+from llm.ranks.executor import RankBuilder
 from llm.runner import draft_checks
-from llm.runner.backend import Backend
 from llm.runner.capacity import Capacity, context_length, split_off_draft
 from llm.runner.executor import Executor
 from llm.runner.model_runner import ModelRunner
 from llm.runner.sampling.logits_processor import Factory, LogitsProcessor, try_factory
 from llm.settings import EngineSettings
-from llm.step import PAGE_TOKENS, Adapter, SlotTable
+from llm.step import PAGE_TOKENS, Adapter
 from llm.vision_loading import VisionLoader
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.lora.source import base_of
@@ -69,7 +71,14 @@ class RunnerLoader:
         self.config = config = _read_runnable_config(settings, self.checkpoint)
         self._settings = settings = _without_generation(settings) if config.pooling else settings
         self.device = device
-        self._selection = select_backend(settings, device, config)
+        # With several ranks this describes the first one's part, which is the largest.
+        rank = Rank(count=settings.tensor_parallel_size)
+        self._selection = select_backend(settings, device, config, rank)
+        self.builder: Builder = (
+            RankBuilder(settings, device, config.vocab_size)
+            if isinstance(device, RankDevices)
+            else LocalBuilder(settings, device, self._selection, config.vocab_size)
+        )
         self.decoder = self._selection.decoder
         self.vision = VisionLoader(settings, config, self.checkpoint, self._selection)
         longest = config.longest_context
@@ -81,7 +90,8 @@ class RunnerLoader:
         if self.decoder and (names := self.checkpoint.tensor_names()):
             check_tensor_names(self.decoder.weights, names)
         # Set before the load, these are used and none are read. A load onto a card sets them.
-        self.weights: KeptWeights | None = None
+        self.weights: object = None
+        self.swaps_adapters = False  # Known once the weights have loaded.
         self.adapters: dict[str, Adapter] = {}  # Filled when the weights load.
         self.adapter_loader = None
         if settings.lora_modules or self.own_adapter:
@@ -129,11 +139,10 @@ class RunnerLoader:
         if self.decoder:
             check_tensor_names(self.decoder.weights, self.checkpoint.tensor_names() or ())
 
-    def load(self, slot_count: int) -> ModelRunner:
+    def load(self, slot_count: int) -> Executor:
         """Leaves out any draft model, and any tower that has not been reserved."""
         self.reserve(slot_count, is_alone=True)
-        backend = self._load_weights()
-        return self._start(backend, slot_count, self._plan(backend, slot_count))
+        return self.builder.start(slot_count, self._plan(self._load_weights(), slot_count))
 
     def draft_loader(self, model: str, tokenizer: Any) -> "RunnerLoader":
         """Refuses a draft model that cannot go with this one."""
@@ -143,22 +152,22 @@ class RunnerLoader:
             draft_checks.refuse_other_vocabulary(tokenizer.backend_tokenizer, theirs)
         return draft
 
-    def load_pair(self, draft: "RunnerLoader", slot_count: int) -> tuple[ModelRunner, DraftRunner]:
+    def load_pair(self, draft: "RunnerLoader", slot_count: int) -> tuple[Executor, DraftRunner]:
         """Both models' weights load first, and their caches share the memory that is left."""
         self.reserve(slot_count)
         with draft_checks.naming_draft(draft._settings.model):
-            draft_backend = draft._load_weights()
-        backend = self._load_weights()
+            draft_loaded = draft._load_weights()
+        loaded = self._load_weights()
         capacity, draft_capacity = split_off_draft(
             self._settings,
-            self._plan(backend, slot_count, draft_backend),
-            backend.cache_layout,
-            draft_backend.cache_layout,
+            self._plan(loaded, slot_count, draft_loaded),
+            loaded.cache_layout,
+            draft_loaded.cache_layout,
             context=self._context,
             draft_context=draft._context,
         )
-        runner = self._start(backend, slot_count, capacity)
-        draft_runner = draft._start(draft_backend, slot_count, draft_capacity)
+        runner = self.builder.start(slot_count, capacity)
+        draft_runner = draft.builder.start(slot_count, draft_capacity)
         shared_tokens = min(self.config.vocab_size, draft.config.vocab_size)
         return runner, DraftRunner(draft_runner, runner, shared_tokens)
 
@@ -179,39 +188,23 @@ class RunnerLoader:
     def _footprint(self) -> Footprint:
         return footprint_of(self._settings, self._selection, self.config, self.checkpoint)
 
-    def _load_weights(self) -> Backend[Any]:
-        self.checkpoint.fetch_weights()
-        if self.weights and self.decoder:
-            self.weights.lend(self.decoder.weights)
-        with self.device.holding("the weights"):
-            backend = self._selection.build(self.checkpoint)
-        if self.weights:
-            backend.description = self.weights.description
-        elif self.decoder and self.device.is_accelerator:
-            self.weights = KeptWeights(self.decoder.weights, backend.description)
+    def _load_weights(self) -> LoadedWeights:
+        loaded = self.builder.load_weights(self.checkpoint, self.weights)
+        self.weights, self.swaps_adapters = loaded.kept, loaded.swaps_adapters
         with self.device.holding("the vision tower"):
-            self.vision.load(backend)
+            self.vision.load(self.builder.load_tower)
         if self._reservation and not self.vision.plan:
             self._reservation.note_no_tower()
         if self.adapter_loader:
-            self.adapters = self.adapter_loader.load(backend)
-        return backend
+            self.adapters = self.adapter_loader.load(self.builder.load_adapters)
+        return loaded
 
     def _plan(
-        self, backend: Backend[Any], slot_count: int, draft: Backend[Any] | None = None
+        self, loaded: LoadedWeights, slot_count: int, draft: LoadedWeights | None = None
     ) -> Capacity:
         draft_layout = draft.cache_layout if draft else None
         reservation = self.reserve(slot_count)
-        return reservation.plan(backend.cache_layout, backend.graphs.holds_memory, draft_layout)
-
-    def _start(self, backend: Backend[Any], slot_count: int, capacity: Capacity) -> ModelRunner:
-        settings, device = self._settings, self.device
-        slots = SlotTable(
-            slot_count, capacity.max_model_len, self.config.vocab_size, backend.cache_layout.tables
-        )
-        with backend.lock, device.holding("the KV cache"):
-            backend.allocate(slots, capacity.pages)
-        return ModelRunner(settings, backend, slots, capacity)
+        return reservation.plan(loaded.cache_layout, loaded.graphs_hold_memory, draft_layout)
 
 
 def _read_runnable_config(settings: EngineSettings, checkpoint: Checkpoint) -> ModelConfig:
@@ -270,20 +263,17 @@ class Model:
     device: Device
     account: Account
     engine: Engine
-    backend: Backend[Any]  # For adapters. The engine knows only its executor.
+    builder: Builder  # For adapters. The engine knows only its executor.
     jobs: JobFactory
     processor_factory: Factory | None
     facts: dict[str, str]  # For people to read.
     adapter_loader: AdapterLoader | None
-
-    @property
-    def swaps_adapters(self) -> bool:
-        return bool(self.adapter_loader) and self.backend.swaps_adapters
+    swaps_adapters: bool
 
     def load_adapters(self, paths: dict[str, str]) -> dict[str, Adapter]:
         """Beside those in use, which only `use_adapters` replaces."""
         assert self.adapter_loader
-        return self.adapter_loader.reload(paths, self.backend, self.jobs.adapters)
+        return self.adapter_loader.reload(paths, self.builder.load_adapters, self.jobs.adapters)
 
     def use_adapters(self, adapters: dict[str, Adapter]) -> None:
         self.jobs.adapters = adapters
@@ -330,29 +320,31 @@ def load_model(
         runner, draft = loader.load_pair(draft_loader, slot_count)
     else:
         runner, draft = loader.load(slot_count), None
-    backend, context = runner.backend, runner.capacity.max_model_len
+    traits, context = runner.traits, runner.capacity.max_model_len
     speculates = settings.speculation == "ngram" or (
-        settings.speculation == "auto" and backend.is_batch_invariant
+        settings.speculation == "auto" and traits.is_batch_invariant
     )
     proposers: list[Proposer] = [NgramProposer()] if speculates else []
     if draft:
         # A long match is as good a guess as the draft model's, and it is free.
         proposers[:0] = [NgramProposer(MATCH_LENGTHS[:1]), DraftModelProposer(draft)]
     kinds = ["draft model"] * bool(draft) + ["ngram"] * speculates
-    graphs = runner.dispatcher.store
-    with backend.lock:
+    stats = runner.stats()
+    with runner.lock:
         left = device.free_memory()
     facts = describe_files(loader.checkpoint) | {
         "Device": device.name,
-        "Back end": f"{backend.description}; speculation {' and '.join(kinds) or 'off'}",
+        "Back end": f"{traits.description}; speculation {' and '.join(kinds) or 'off'}",
         "Context": f"{context:,} tokens",
         "KV cache": _describe_cache(runner, settings),
-        "Graphs": f"{len(graphs.graphs)} in {format_size(graphs.nbytes)}",
+        "Graphs": f"{stats.graphs} in {format_size(stats.graph_bytes)}",
         "Memory": f"{format_size(resident_memory())} in use by the process, "
         f"{format_size(left)} free on the {'card' if device.is_accelerator else 'machine'}",
         "Chat": str(encoder.tool_template or "no template, so only completions are served"),
     }
     facts |= vision.facts
+    if isinstance(device, RankDevices):
+        facts["Ranks"] = device.describe_processes()
     pooling = _pooling_jobs(loader, tokenizer, vocabulary, context)
     if pooling:
         del facts["Chat"]
@@ -362,18 +354,19 @@ def load_model(
     core = EngineCore(runner, settings.max_num_batched_tokens, proposers)
     if disk:
         image_settings = vision.plan.processor if vision.plan else None
-        core.cache.add_disk(disk.storage(loader.config, backend, image_settings))
+        assert isinstance(runner, ModelRunner)  # Ranks have refused the setting.
+        core.cache.add_disk(disk.storage(loader.config, runner.backend, image_settings))
         facts["Prompt cache"] = f"up to {format_size(disk.folder.budget)} in {disk.folder.path}"
-    more_buffers = graphs.nbytes
+    more_buffers = stats.graph_bytes
     if draft:
         more_buffers += draft.runner.capacity.pages * draft.runner.traits.cache_layout.page_bytes
-    reservation.note_loaded(core.cache.pool, backend.cache_layout, runner.capacity, more_buffers)
+    reservation.note_loaded(core.cache.pool, traits.cache_layout, runner.capacity, more_buffers)
     if loader.own_adapter:
         facts["Base model"] = str(loader.checkpoint.name)
     model = Model(
         device=device,
         account=reservation.account,
-        backend=backend,
+        builder=loader.builder,
         engine=Engine(core, ImageEncoder(core, vision.encode) if vision.encode else None),
         jobs=JobFactory(
             encoder,
@@ -389,6 +382,7 @@ def load_model(
         processor_factory=processor_factory,
         facts=facts,
         adapter_loader=loader.adapter_loader,
+        swaps_adapters=bool(loader.adapter_loader) and loader.swaps_adapters,
     )
     if loader.adapters:
         model.use_adapters(loader.adapters)
@@ -429,7 +423,7 @@ def describe_files(checkpoint: Checkpoint) -> dict[str, str]:
     return {subject: text for subject, text in facts.items() if text}
 
 
-def _describe_cache(runner: ModelRunner, settings: EngineSettings) -> str:
+def _describe_cache(runner: Executor, settings: EngineSettings) -> str:
     layout, pages = runner.traits.cache_layout, runner.capacity.pages
     if not layout.groups:
         return "none, since an encoder keeps no state"

@@ -50,6 +50,13 @@ class TowerPlan(NamedTuple):
     processor: dict[str, Any]  # Its settings.
 
 
+def load_tower(plan: TowerPlan, backend: object) -> Encode:
+    assert isinstance(backend, RunsTowers)
+    runner = backend.add_tower(plan.vision.tower)
+    read_weights(plan.weights, TowerSource(plan.tensors, plan.vision.modules), runner.store)
+    return runner.encode
+
+
 class VisionLoader:
     """Call `describe`, `fetch` and `load` in turn. Each of them may give the tower up."""
 
@@ -82,7 +89,7 @@ class VisionLoader:
             return
         with self._giving_up_if_unfit():
             try:
-                self.plan = self._plan(tokenizer)
+                self.plan = self.make_plan(tokenizer)
             except (LoadError, MemoryError):
                 raise
             except Exception as error:  # Odd settings can make transformers raise anything.
@@ -93,15 +100,13 @@ class VisionLoader:
             with self._giving_up_if_unfit():
                 self.projector = self._checkpoint.fetch_projector()
 
-    def load(self, backend: object) -> None:
+    def load(self, read: Callable[[Checkpoint, TowerPlan], Encode]) -> None:
         """Call it before the cache is sized and the graphs are captured."""
         if not (plan := self.plan):
             return
-        assert isinstance(backend, RunsTowers)
         with self._giving_up_if_unfit():
-            runner = backend.add_tower(plan.vision.tower)
-            read_weights(plan.weights, TowerSource(plan.tensors, plan.vision.modules), runner.store)
-            self.reader, self.encode = ImageReader(plan.vision.format), runner.encode
+            self.encode = read(self._checkpoint, plan)
+            self.reader = ImageReader(plan.vision.format)
             place = self._checkpoint.projector_file or "the checkpoint"
             self.facts["Images"] = f"read by the tower in {place}"
 
@@ -132,7 +137,7 @@ class VisionLoader:
         except LoadError as error:
             self.give_up(str(error))
 
-    def _plan(self, tokenizer: Callable[[], Any]) -> TowerPlan:
+    def make_plan(self, tokenizer: Callable[[], Any]) -> TowerPlan:
         if not self._selection.runs_towers:
             raise LoadError("only the cpu and torch back ends read images")
         checkpoint, text = self._checkpoint, self._config.text

@@ -137,6 +137,8 @@ class LocalModel:
     async def _watch_engine(self) -> None:
         while True:
             await asyncio.sleep(1)
+            if failure := self.device.failure:
+                self._model.engine.note_lost_rank(failure)
             self._model.engine.watch(self.settings.max_step_seconds)
 
     def _refuse_a_stream_that_would_wait_too_long(self, request: Request) -> None:

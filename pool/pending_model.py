@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from llm.backends.find_device import find_device
 from llm.errors import LoadError
 from llm.hardware import usable_threads
 from llm.loading import Frontend, Model, RunnerLoader, load_model, read_frontend
-from llm.memory.kept_weights import KeptWeights, WeightsKey, weights_key
+from llm.memory.kept_weights import WeightsKey, weights_key
 from llm.memory.ledger import Account, Ledger
 from llm.memory.reservation import Reservation
+from llm.ranks.device import open_device
 from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
 from pool.settings import ModelSettings
@@ -32,7 +32,7 @@ class PendingModel:
     def __init__(self, settings: ModelSettings, ledger: Ledger, like: Origin | None = None) -> None:
         """With `like`, it gets that earlier load's commit and frontend."""
         self.settings = settings
-        self.device = find_device(settings)
+        self.device = open_device(settings)
         # The engine has a row for every slot that the pool may ever have, so that it can grow.
         self._ceiling = slot_ceiling(settings, usable_threads(), self.device.is_accelerator)
         processor = settings.logits_processor
@@ -42,7 +42,7 @@ class PendingModel:
         self._loader = RunnerLoader(pinned, self.device, ledger=ledger)
         self._frontend = like.frontend if like else None
         self.origin: Origin | None = None  # Set once it is prepared.
-        self.weights: KeptWeights | None = None  # Those that are on the card for it.
+        self.weights: object = None  # Those that are on the card for it.
 
     def reserve(self) -> Reservation:
         """Sets its memory aside, once."""
@@ -61,7 +61,7 @@ class PendingModel:
             )
         return self.origin
 
-    def keep(self, weights: KeptWeights | None, donor: Account | None = None) -> None:
+    def keep(self, weights: object, donor: Account | None = None) -> None:
         """It will use these weights, which must have its key. A `donor` holds them now."""
         if weights:
             self.weights = weights

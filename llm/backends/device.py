@@ -34,6 +34,11 @@ class Device:
     def is_accelerator(self) -> bool:
         return self.kind != "cpu"
 
+    @property
+    def failure(self) -> str | None:
+        """Why it is lost for good, where that can be known without a step."""
+        return None
+
     def free_memory(self) -> int:
         return free_memory()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from llm.backends.cpu.library import load_kernels
-from llm.backends.cpu.limits import measure_limits
+from llm.backends.cpu.limits import Limits, measure_limits
 from llm.backends.cpu.topology import default_threads
 from llm.backends.device import Device
 from llm.backends.find_device import find_device
@@ -24,6 +24,7 @@ from llm.layers.decoder import Decoder
 from llm.loading import RunnerLoader, describe_files, is_plain
 from llm.models.config import read_config
 from llm.models.registry import describe
+from llm.ranks.device import RankDevices, open_device
 from llm.settings import EngineSettings
 from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint
@@ -62,7 +63,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
         kv_cache_memory_bytes=None,
         max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
     )
-    loader = RunnerLoader(settings, device := find_device(settings), checkpoint)
+    loader = RunnerLoader(settings, device := open_device(settings), checkpoint)
     tokenizer = checkpoint.tokenizer()
     if settings.draft_model:
         loader.draft_loader(settings.draft_model, tokenizer)  # Refuses what `serve` would.
@@ -145,7 +146,14 @@ def _dequantized_logits(
 def _speed(
     speed: Speed, settings: EngineSettings, device: Device, decoder: Decoder | None
 ) -> Iterator[Finding]:
-    if device.is_accelerator:
+    if isinstance(device, RankDevices) and device.is_accelerator:
+        each_card = device.processes.call(measure_card, device.handle)
+        limits = Limits(
+            bytes_read=sum(each.bytes_read for each in each_card),
+            bf16_operations=sum(each.bf16_operations for each in each_card),
+            int8_operations=0,
+        )
+    elif device.is_accelerator:
         limits = measure_card(device)
     else:
         library = load_kernels(settings.instruction_set)

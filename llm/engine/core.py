@@ -14,7 +14,7 @@ from llm.engine.interruption import StepInterrupter
 from llm.engine.pacer import Pacer
 from llm.engine.proposers.base import Proposer, StepOutcome
 from llm.engine.scheduler import Scheduler
-from llm.errors import GenerationError, RequestError
+from llm.errors import GenerationError, RankLostError, RequestError
 from llm.frontend.events import Event, Failed, Observer, ends_choice
 from llm.frontend.job import Job
 from llm.runner.executor import Executor
@@ -103,6 +103,8 @@ class EngineCore:
             return False
         try:
             self._run(step, shares_device)
+        except RankLostError:
+            raise
         except Exception:
             log.exception("A step failed")
             failed, self._ahead = step.slots | (self._ahead.slots if self._ahead else set()), None

@@ -18,7 +18,7 @@ from llm.engine.core import Deliveries, EngineCore
 from llm.engine.image_encoder import EncodedImage, ImageEncoder
 from llm.engine.pacer import MAX_STEP_SECONDS
 from llm.engine.stats import EngineStats
-from llm.errors import UnavailableError
+from llm.errors import RankLostError, UnavailableError
 from llm.frontend.events import Failed, Observer
 from llm.frontend.grammar.guide import Guide
 from llm.frontend.job import Job
@@ -53,7 +53,7 @@ class _Collect:
     """The prompt cache's workers may have results."""
 
 
-_Command = _Begin | _End | _Resume | _Collect | EncodedImage | None
+_Command = _Begin | _End | _Resume | _Collect | EncodedImage | RankLostError | None
 
 
 class Engine:
@@ -118,6 +118,11 @@ class Engine:
             self._refuse_new_work()
             self.fail_open_requests()
 
+    def note_lost_rank(self, cause: str) -> None:
+        """Ends the engine even if it is idle. A step would find out by itself."""
+        if self._alive:
+            self._commands.put(RankLostError(cause))
+
     def fail_open_requests(self) -> None:
         """For an engine whose own thread cannot. On the observers' thread."""
         _deliver(self._failures())
@@ -179,6 +184,9 @@ class Engine:
             if disk := self.core.cache.disk:
                 for sequence in self.core.scheduler.running:
                     disk.save(sequence)
+        except RankLostError as error:
+            log.error("The engine died: %s", error)
+            self.has_failed = True
         except BaseException:  # A panic in a Rust library is no Exception.
             log.exception("The engine died")
             self.has_failed = True
@@ -210,6 +218,8 @@ class Engine:
         match command:
             case _Begin():
                 self.core.begin(*command)
+            case RankLostError():
+                raise command
             case _End(slot):
                 self.core.end(slot)
             case _Resume(context, guide) if context.guide is guide:

@@ -9,7 +9,7 @@ from llm.errors import LoadError
 from llm.weights.gguf.file import GgufFile
 from llm.weights.gguf.header import PROJECTOR_HEADER_BYTES, parse_header
 from llm.weights.gguf.source import GgufSource
-from llm.weights.location import ListedGguf, locate
+from llm.weights.location import ListedGguf, Location, locate
 from llm.weights.quantized import Weight
 from llm.weights.safetensors_source import SHARD_INDEX, SINGLE_FILE, Content
 from llm.weights.source import Source
@@ -22,7 +22,14 @@ class Checkpoint:
     """
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self._location = location = locate(model, revision)
+        self.__setstate__(locate(model, revision))
+
+    def __getstate__(self) -> Location:
+        """Another process opens the same files, without asking the hub which they are."""
+        return self._location
+
+    def __setstate__(self, location: Location) -> None:
+        self._location = location
         self.name = location.name
         self.folder = location.folder
         self.commit = location.snapshot.commit if location.snapshot else None
@@ -37,7 +44,7 @@ class Checkpoint:
             map(self.has_file, (SINGLE_FILE, SHARD_INDEX))
         ):
             raise LoadError(
-                f"{model} holds only OpenVINO IR, which hotslot cannot run; give the original "
+                f"{self.name} holds only OpenVINO IR, which hotslot cannot run; give the original "
                 "safetensors, which hotslot export fetches"
             )
 

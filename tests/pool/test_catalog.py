@@ -37,7 +37,7 @@ async def until(condition):
 
 
 def backend_of(catalog):
-    return catalog.models["a"].local._model.backend
+    return catalog.models["a"].local._model.builder.backend
 
 
 async def test_a_retired_models_weights_are_freed(tiny):

@@ -100,7 +100,8 @@ def rank_threads(count):
 
         def _load_weights(self):
             with mock.patch("llm.backends.cpu.backend.shared_pool", ThreadPool):
-                backends = [plain._load_weights(each) for each in (self, *self.others)]
+                loaded = [plain._load_weights(each) for each in (self, *self.others)]
+            backends = [each.builder.backend for each in (self, *self.others)]
             for backend in backends[1:] if self.vision.plan else ():
                 backend.add_tower(self.vision.plan.vision.tower)
             if not backends[0].is_batch_invariant:
@@ -110,7 +111,8 @@ def rank_threads(count):
             handles = [[adapter.weights.handle for adapter in own] for own in adapters]
             threads = RankThreads(self.ranks, backends, handles)
             threads.loaders = self.others  # They hold their adapters' weights.
-            return threads
+            self.builder.backend = threads
+            return loaded[0]
 
     with (
         mock.patch.object(loading, "RunnerLoader", Loader),

@@ -60,6 +60,23 @@ def run_health_check(port):
     return ran.returncode, ran.stderr.decode()
 
 
+def has_ended(pid):
+    """A container may have nobody who reaps an orphan."""
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def ranks_under(process):
+    """In the order of their ranks."""
+    found = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if "llm.ranks" in (command := " ".join(child.cmdline())):
+                found[command] = child
+    return [found[command] for command in sorted(found)]
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 

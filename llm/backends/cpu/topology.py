@@ -68,6 +68,19 @@ def plan_domains(threads: int, root: Path = Path("/")) -> list[Domain]:
     ]
 
 
+def split_cores(ranks: int, threads: int, root: Path = Path("/")) -> list[frozenset[int]]:
+    """Each rank's hardware threads: equal runs of whole cores, node after node.
+
+    They are empty, for no pinning, unless the ranks are meant to have the whole machine.
+    """
+    cpus = _read_cpus(root)
+    cores = sorted({(cpu.node, cpu.core) for cpu in cpus})
+    if not ranks <= len(cores) <= threads or len(cpus) > usable_threads(root):
+        return [frozenset()] * ranks
+    owners = {core: index * ranks // len(cores) for index, (_, core) in enumerate(cores)}
+    return [frozenset(x.number for x in cpus if owners[x.core] == rank) for rank in range(ranks)]
+
+
 def _read_cpus(root: Path) -> list[_Cpu]:
     """Those in the affinity mask. Where /sys is silent, each is a fast core on node 0."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from llm.backends.cpu.topology import SLOW, Domain, default_threads, plan_domains
+from llm.backends.cpu.topology import SLOW, Domain, default_threads, plan_domains, split_cores
 
 QUOTA = {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "4000000 100000"}
 
@@ -106,3 +106,12 @@ def test_cores_of_low_capacity_are_slow_and_come_last(machine):
         Domain(2, cpus=cpus((3, 5))),
         Domain(3, speed=SLOW, cpus=cpus((0, 3))),
     ]
+
+
+def test_ranks_get_a_node_each_or_equal_runs_of_cores(machine):
+    root = machine(servers(2, 8), range(32))
+    assert split_cores(2, 16, root) == [cpus((0, 8), (16, 24)), cpus((8, 16), (24, 32))]
+    assert split_cores(4, 16, root) == [cpus((n, n + 4), (n + 16, n + 20)) for n in (0, 4, 8, 12)]
+    # Others use the machine too, or there is not a core for each.
+    assert not any(split_cores(2, 8, root) + split_cores(32, 32, root))
+    assert not any(split_cores(2, 96, machine(servers(2, 48) | QUOTA, range(192))))

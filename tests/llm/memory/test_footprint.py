@@ -95,8 +95,8 @@ def test_a_card_that_dequantizes(wide, tmp_path, monkeypatch):
     settings = EngineSettings(model=str(folder))
     loader = RunnerLoader(settings, device := find_device(settings))
     before, need = device.free_memory(), loader.reserve(1).account.need
-    backend = loader._load_weights()
-    assert "dequantized" in backend.description
+    loader._load_weights()
+    assert "dequantized" in loader.builder.backend.description
     assert need.weights == pytest.approx(before - device.free_memory(), rel=0.01)
 
 

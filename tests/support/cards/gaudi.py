@@ -143,6 +143,8 @@ class Gaudi:
         return sum(sum(graph.made) for graph in self.graphs)
 
     def install(self, monkeypatch):
+        # Another process would not have this card, so its runners stay in this one.
+        monkeypatch.setattr("llm.ranks.device.visible_cards", lambda *_: [])
         hpu = SimpleNamespace(
             is_available=lambda: True,
             get_device_name=lambda: self.name,
