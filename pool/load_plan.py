@@ -39,7 +39,8 @@ class LoadPlan:
         self._wanted = wanted
         self._ledger = ledger
         self._pending: dict[str, PendingModel] = {}
-        self._way_back: dict[str, PendingModel] = {}
+        # Each with the bytes of its weights that stay on the card.
+        self._way_back: dict[str, tuple[PendingModel, int]] = {}
 
     def prepare(self, names: Collection[str], running: Mapping[str, LocalModel]) -> None:
         """Refuses all that it can, while the running models serve.
@@ -77,10 +78,11 @@ class LoadPlan:
 
     def bring_back(self) -> dict[str, LocalModel]:
         """Loads the models that a failed swap took off the card. They had no need of a trial."""
-        for pending in self._way_back.values():
-            pending.reserve()
+        for pending, kept_bytes in self._way_back.values():
+            with self._ledger.offering(pending.device, kept_bytes):
+                pending.reserve()
             pending.keep(pending.weights)
-        return {name: LocalModel(pending) for name, pending in self._way_back.items()}
+        return {name: LocalModel(pending) for name, (pending, _) in self._way_back.items()}
 
     def _prepare_card(self, card: Device, running: Mapping[str, LocalModel]) -> None:
         if not (self._new_on(card) or self._ledger.leaving(card)):
@@ -135,7 +137,7 @@ class LoadPlan:
         if local.account.given_bytes:
             back.weights = local.weights
         # Even other weights in the same files are better than no model.
-        self._way_back[name] = back
+        self._way_back[name] = back, local.account.given_bytes
         return is_same
 
     def _rehearse(self, card: Device, lost: str) -> None:

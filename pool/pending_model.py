@@ -57,7 +57,9 @@ class PendingModel:
             self.origin = Origin(
                 commit=(loader.own_adapter or loader.checkpoint).commit,
                 frontend=self._frontend,
-                weights_key=weights_key(settings, self.device.kind, loader.checkpoint),
+                weights_key=weights_key(
+                    settings, self.device.kind, loader.checkpoint, loader.config
+                ),
             )
         return self.origin
 

@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llm.errors import LoadError
+from llm.models.config import ModelConfig
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
+from llm.weights.pooling_config import PoolingConfig
 from llm.weights.reader import DeclaredWeights
 from llm.weights.specs import Matrix, Vector
 
 # The settings that decide in which form, and where, a checkpoint's weights are held.
-WEIGHT_SETTINGS = ("backend", "dtype", "quantization", "tensor_parallel_size")
+WEIGHT_SETTINGS = ("backend", "dtype", "quantization", "runner", "tensor_parallel_size")
 
 
 class WeightsKey(NamedTuple):
@@ -19,10 +21,13 @@ class WeightsKey(NamedTuple):
     device: str
     settings: tuple[object, ...]
     config: dict[str, Any]
+    pooling: PoolingConfig | None  # It decides which head is read.
     files: list[tuple[Path, int, int]]  # With the size and the time of the last change.
 
 
-def weights_key(settings: EngineSettings, device: str, checkpoint: Checkpoint) -> WeightsKey:
+def weights_key(
+    settings: EngineSettings, device: str, checkpoint: Checkpoint, config: ModelConfig
+) -> WeightsKey:
     """The checkpoint's weights must have been fetched."""
     paths = [path for path in checkpoint.files() if path.suffix in (".safetensors", ".gguf")]
     try:
@@ -33,6 +38,7 @@ def weights_key(settings: EngineSettings, device: str, checkpoint: Checkpoint) -
         device=device,
         settings=tuple(getattr(settings, name) for name in WEIGHT_SETTINGS),
         config=checkpoint.config(),
+        pooling=config.pooling,
         files=sorted((path, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()),
     )
 

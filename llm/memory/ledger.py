@@ -188,6 +188,16 @@ class Ledger:
                 _set_allowance(account, max(allowance, account.allowance))
             raise
 
+    @contextmanager
+    def offering(self, card: Device, nbytes: int) -> Iterator[None]:
+        """Counts weights that a retired model has left as room, for the model that keeps them."""
+        need = Need(weights=nbytes, buffers=0, cache=CacheDemand(least=0, context=0, wanted=0))
+        self._accounts.append(left := Account(model="", device=card, need=need, is_leaving=True))
+        try:
+            yield
+        finally:
+            self.close(left)
+
     def allowances(self, device: Device) -> dict[Account, float]:
         """The share of each default cache, among the models that stay."""
         demands = {each: each.demand for each in self._staying(device)}

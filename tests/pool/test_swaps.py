@@ -3,13 +3,21 @@
 import asyncio
 import gc
 import os
+import re
 import shutil
 import threading
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
+from app.cli.commands import build_parser
+from app.config.live import LiveConfig
+from app.config.resolved import resolve_config
+from app.http.connections import Connections
+from app.http.routes import build_app
+from app.state import ServerState
 from llm.backends.tensors import backend as tensors
 from llm.backends.tensors.sampler import Sampler
 from llm.engine.loop import Engine
@@ -22,7 +30,9 @@ from pool.catalog import Catalog
 from pool.pending_model import PendingModel
 from pool.settings import ModelSettings
 from tests.pool.test_catalog import until
+from tests.support.adapters import make_adapter
 from tests.support.cards.gaudi import Gaudi
+from tests.support.cards.nvidia import Nvidia
 from tests.support.engine import DEADLINE
 from tests.support.memory import MB
 from tests.support.small_vocabulary import make_small_checkpoint
@@ -247,7 +257,7 @@ async def test_a_swap_that_fails_brings_the_old_model_back(server):
 
 async def test_kept_weights_come_back_with_their_old_template(server, tmp_path, monkeypatch):
     (template := tmp_path / "chat.jinja").write_text("old {{ messages }}")
-    await server.start(SMALL_CARD, a=server.model(chat_template=str(template)))
+    sizes = await server.start(SMALL_CARD, a=server.model(chat_template=str(template)))
     encoder, build = server.catalog.models["a"].local.origin.frontend.encoder, ModelRunner.__init__
 
     def fail_once(*_):
@@ -259,6 +269,7 @@ async def test_kept_weights_come_back_with_their_old_template(server, tmp_path, 
     with pytest.raises(RuntimeError, match="a fault"):
         await server.apply(a=server.model(chat_template=str(template), max_reply_tokens=99))
     assert server.catalog.models["a"].local.origin.frontend.encoder is encoder
+    assert server.sizes() == sizes
     assert (bool(await server.ask()), server.reads, server.card.failed_allocations) == (True, 1, 0)
 
 
@@ -333,6 +344,18 @@ async def test_a_cache_makes_room_for_another_model_and_grows_again(server):
     assert (server.reads, server.card.failed_allocations) == (2, 0)
 
 
+async def test_a_failed_swap_brings_back_all_of_its_models(server):
+    models = {"a": server.model(), "b": server.model("second")}
+    sizes = await server.start(LARGE_CARD, **models)
+    with pytest.raises(LoadError, match=r"^c: .*not finite"):
+        await server.apply(
+            a=server.model(), c=server.model("damaged", kv_cache_memory_bytes=20 * MB)
+        )
+    assert server.sizes() == sizes
+    assert await server.ask("a") != await server.ask("b")
+    assert not await server.catalog.apply(models)
+
+
 async def test_a_model_that_fits_is_added_and_removed_without_a_swap(server):
     await server.start(HUGE_CARD)
     first = server.catalog.models["a"].local
@@ -383,3 +406,54 @@ async def test_a_shutdown_during_the_load_serves_the_line_or_refuses_it(server, 
     else:
         assert await waited
         await reload
+
+
+async def test_clients_see_only_a_pause(server, tmp_path):
+    def write(name):
+        (tmp_path / "a.toml").write_text(
+            f'device = "hpu"\nenforce_eager = true\nmax_num_seqs = 8\nmax_num_batched_tokens = 4\n'
+            f'[models.a]\nmodel = "{server.folders[name]}"'
+        )
+
+    async def complete():
+        body = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True, "stream": True}
+        reply = await client.post("/v1/completions", json=body)
+        return reply.status, '"finish_reason":"length"' in await reply.text()
+
+    write("first")
+    sizes = await server.start(SMALL_CARD)
+    flags = build_parser().parse_args(["serve", "--config", str(tmp_path / "a.toml")])
+    state = ServerState(server.catalog, LiveConfig(partial(resolve_config, flags, {})))
+    async with TestClient(TestServer(build_app(state, Connections(lambda: DEADLINE)))) as client:
+        assert await complete() == (200, True)
+        write("second")
+        with server.stalling(PendingModel, "load") as entered:
+            reload = asyncio.ensure_future(client.post("/v1/config/reload"))
+            await until(entered.is_set)
+            replies = asyncio.gather(*(complete() for _ in range(12)))
+            await until(lambda: server.waiting() == 12)
+            for path in ("/health", "/v1/models", "/metrics"):
+                assert (await client.get(path)).status == 200
+        assert (await reload).ok
+        assert await replies == [(200, True)] * 12
+    assert server.sizes() == sizes
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+async def test_quantized_weights_on_cuda_are_kept_as_adapters_come_and_go(server, tmp_path):
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
+    base = make_small_checkpoint(tmp_path / "base", num_hidden_layers=1, vocab_size=32, **shape)
+    adapter = {"tuned": str(make_adapter(base, tmp_path / "adapter", strength=3))}
+    Nvidia().install(server.monkeypatch)
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "max_model_len": 32}
+    model = partial(ModelSettings, model=str(base), dtype="float32", quantization="int8", **sizes)
+    answers = []
+    for adapters in (None, adapter, None):
+        await server.apply(a=model(lora_modules=adapters, device="cuda"))
+        await until(lambda: not server.catalog.retiring)
+        assert re.match(
+            "cuda, float32, .* weights", server.catalog.models["a"].stats().facts["Back end"]
+        )
+        answers.append(await server.ask())
+    assert (answers, server.reads) == ([answers[0]] * 3, 1)
