@@ -71,7 +71,7 @@ class Server:
         monkeypatch.setattr(tensors, "read_weights", counted)
         # Warming every shape up would take seconds for each load.
         monkeypatch.setattr(GraphDispatcher, "_run_shapes", lambda *_: None)
-        monkeypatch.setattr(Sampler, "warm_up", lambda *_: None)
+        monkeypatch.setattr(Sampler, "_warm_up", lambda *_: None)
 
     async def start(self, memory, **models):
         self.card = Gaudi(memory, is_lazy=True).install(self.monkeypatch)
