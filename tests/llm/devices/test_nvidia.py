@@ -60,6 +60,19 @@ def test_graphs_in_one_pool_give_the_references_answers(small, eagerness, monkey
     assert "record replay wait" in " ".join(card.calls)
 
 
+@pytest.mark.parametrize(
+    "name", ["biases", *(pytest.param(name, marks=pytest.mark.slow) for name in STATE_KINDS)]
+)
+def test_the_definitions_run_on_a_card_too(name, tmp_path, monkeypatch):
+    folder = make_small(tmp_path, **VARIANTS[name])
+    with Harness(folder, backend="torch", dtype="float32") as harness:
+        expected = harness.run(JOBS[1])
+    card = Nvidia(eagerness=0.1).install(monkeypatch)
+    with on_nvidia(folder, backend="torch") as harness:
+        assert_close(harness.run(JOBS[1]), expected, 1e-4)
+    assert card.counts["launch"]
+
+
 def started(folder, card, **settings):
     """Captures the graphs without the runs before them, which take the interpreter long."""
     card.runs_kernels = False

@@ -11,6 +11,9 @@ import torch
 from llm.backends.cuda.device import NvidiaCard
 from tests.support.cards.nvidia import SIDE_STREAMS, Nvidia
 from tests.support.cards.streams import Event
+from tests.support.cards.workload import prompt
+from tests.support.engine import Harness, job
+from tests.support.models import make_small
 
 
 @pytest.fixture
@@ -51,6 +54,31 @@ def test_a_staging_buffer_that_is_reused_too_soon_loses_an_upload(card, monkeypa
 def one_buffer_for_each_shape():
     buffer = cache(lambda shape, dtype: torch.empty(shape, dtype=dtype, pin_memory=True))
     return lambda values: buffer(values.shape, values.dtype).copy_(values)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_either_mistake_changes_a_whole_engines_answer(tmp_path, monkeypatch):
+    def answer():
+        [result] = harness.run(job(prompt(2), 4, temperature=1.0))
+        return result.tokens
+
+    folder = make_small(tmp_path, num_hidden_layers=1, initializer_range=0.5)
+    with Harness(folder, backend="torch", dtype="float32") as harness:
+        expected = answer()
+    card = Nvidia().install(monkeypatch)
+    card.runs_kernels = False
+    sizes = {"slots": 1, "max_model_len": 32, "max_num_batched_tokens": 2}
+    with Harness(folder, device="auto", dtype="float32", **sizes) as harness:
+        card.runs_kernels = True
+        # The harness reads the logits before each sample, and that wait would hide the mistakes.
+        monkeypatch.setattr(harness.backend, "view", lambda *_: numbers())
+        assert answer() == expected
+        with monkeypatch.context() as mistake:
+            mistake.setattr(torch.Tensor, "pin_memory", one_buffer_for_each_shape())
+            assert answer() != expected
+        assert answer() == expected
+        monkeypatch.setattr(Event, "synchronize", lambda _: None)
+        assert answer() != expected
 
 
 @pytest.mark.parametrize(("eagerness", "outcomes"), [(0, {1}), (0.5, {1, 2}), (1, {2})])
