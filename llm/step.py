@@ -110,7 +110,7 @@ class SamplePlan(NamedTuple):
     scores: Sequence[ScoreRequest] = ()
     reads: Sequence[SampleRequest] = ()  # Rows to bring to the host, with their penalties.
     edited: Sequence[Floats] = ()  # If any, such a row for each sample, which is drawn from it.
-    # By slot, for the requests that have begun since the last plan.
+    # By slot, for the requests that have begun or ended since the last plan.
     penalties: Mapping[int, PenaltySettings | None] = {}
 
 

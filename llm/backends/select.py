@@ -42,6 +42,7 @@ class Storage(NamedTuple):
     activation_bytes: int
     has_codes: bool  # It quantizes, and keeps quantized files as they are.
     sharing_ranks: int  # How many ranks keep theirs in the same memory.
+    samples_on_card: bool = False
 
 
 class Selection(NamedTuple):
@@ -124,6 +125,7 @@ def select_backend(
         activation_bytes=dtype.itemsize,
         has_codes=name == "cuda",
         sharing_ranks=1 if device.is_accelerator else decoder.rank.count,
+        samples_on_card=device.is_accelerator,
     )
     build_tensors = partial(kind, decoder=decoder, **arguments)
     return Selection(decoder, build_tensors, storage, runs_towers=name == "torch")

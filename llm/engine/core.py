@@ -76,7 +76,7 @@ class EngineCore:
         self.draft_tokens = self.accepted_draft_tokens = 0
         self._accepted: dict[int, int] = {}  # By slot, this step's drafted tokens that were right.
         self._ahead: _Step | None = None
-        # What the next sample plan must tell the runner of the requests that have begun.
+        # What the next sample plan must tell the runner of the requests that have begun or ended.
         self._new_penalties: dict[int, PenaltySettings | None] = {}
 
     def begin(self, context: ExecutionContext, job: Job, observer: Observer) -> None:
@@ -95,6 +95,7 @@ class EngineCore:
             member.context.sequence.drop_media()
             member.context.clear()
             self._drop_from_step_ahead(slot)
+            self._new_penalties[slot] = None
 
     def step(self, shares_device: bool = False) -> bool:
         """Runs one step. Returns whether any choice could run."""
@@ -152,7 +153,8 @@ class EngineCore:
         ended = time.perf_counter()
         if self._ahead:
             self._ahead.is_sent, self._ahead.started = True, ended
-        if not self.slots.abandoned[chunks[0].slot]:
+        # A step that nobody needs any more may have been cut short, or left over for long.
+        if step.slots:
             self.scheduler.pacer.observe(chunks, ended - step.started)
         self._accepted = {}
         if sampling.scores:
@@ -224,9 +226,8 @@ class EngineCore:
                 step.scored[slot] = len(scored)
             if ends_prompt:
                 # A pooling model samples nothing: a prompt's last row is its result.
-                (reads if context.job.pooled_output else samples).append(
-                    SampleRequest(end - 1, slot)
-                )
+                wanted = reads if context.job.pooled_output else samples
+                wanted.append(SampleRequest(end - 1, slot))
         return SamplePlan(samples, drafts, scores, reads)
 
     def _commit(self, step: _Step) -> None:

@@ -36,6 +36,7 @@ class Footprint:
     has_true_layout: bool = True  # The fallback's is a guess until the model has run.
     token_bytes: int  # The activations of one token of a step.
     vocab_size: int
+    samples_on_card: bool = False  # Then each slot has a count and a bias for every token.
     host_bytes: int  # What a load onto a card takes on the host meanwhile.
     is_mapped: bool = False  # The weights are used in their files, without a copy.
     ranks: int = 1  # How many it counts.
@@ -51,7 +52,8 @@ class Footprint:
 
     def buffers(self, slots: int, step_tokens: int) -> int:
         """The logits and one step. Graphs are left out, since a model can run without them."""
-        logits = (slots + SPARE_LOGITS) * self.vocab_size * _FLOAT32_BYTES
+        rows = slots + SPARE_LOGITS + (2 * slots if self.samples_on_card else 0)
+        logits = rows * self.vocab_size * _FLOAT32_BYTES
         return self.ranks * (logits + step_tokens * self.token_bytes)
 
 
@@ -105,6 +107,7 @@ def footprint_of(
         layout=CacheLayout(decoder.states, storage.kv_bytes),
         token_bytes=_widest(weights) * storage.activation_bytes,
         vocab_size=decoder.output_width,
+        samples_on_card=storage.samples_on_card,
         host_bytes=min(largest, WEIGHTS_AT_ONCE) * _FLOAT32_BYTES * decoder.rank.count,
     )
     return own.together(storage.sharing_ranks)

@@ -48,6 +48,8 @@ class Sampler:
     `latest` holds each slot's newest token, for a batch that starts before the host has it.
     """
 
+    kernels = OpTable(definitions="all")
+
     def __init__(
         self, device: Device, slots: SlotTable, vocab_size: int, has_static_shapes: bool
     ) -> None:
@@ -62,7 +64,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._most_listed = min(MAX_TOP_LOGPROBS, vocab_size)
         self._planner = RowPlanner(slots, vocab_size)
-        self._context = ForwardContext(OpTable(definitions="all"))
+        self._context = ForwardContext(self.kernels)
         self._sizes = BucketSizes(1, slots.max_logits) if has_static_shapes else None
         self._graphs: dict[int, _Graph] = {}
 
@@ -137,16 +139,16 @@ class Sampler:
         if not self._sizes:
             return 0
         largest, nbytes = self._sizes.pad(max(self._slots.count, DRAFTING_STEP_TOKENS)), 0
-        for size in (each for each in self._sizes if each <= largest):
+        # Where graphs share a pool, the smaller ones then fit inside the largest.
+        for size in (each for each in self._sizes[::-1] if each <= largest):
             try:
                 graph = self._record(size, logits)
             except Exception as error:
                 log.warning("No graph to sample %d rows, so eager: %s", size, first_line(error))
-                break
-            if nbytes + graph.recording.nbytes > budget:
-                break
-            self._graphs[size] = graph
-            nbytes += graph.recording.nbytes
+                continue
+            if nbytes + graph.recording.nbytes <= budget:
+                self._graphs[size] = graph
+                nbytes += graph.recording.nbytes
         return nbytes
 
     def _record(self, size: int, logits: Tensor) -> _Graph:

@@ -31,9 +31,10 @@ _WARPS = 16
 
 
 def adjust(
-    source: Tensor, rows: SampleRows, history: SlotHistory | None, masks: Tensor | None, out: Tensor
-) -> None:
-    vocab, block = out.shape[1], _block(out)
+    source: Tensor, rows: SampleRows, history: SlotHistory | None, masks: Tensor | None
+) -> Tensor:
+    vocab, block = source.shape[1], _block(source)
+    out = source.new_empty(len(rows.number), vocab)
     _adjust[len(out), triton.cdiv(vocab, block)](
         source,
         out,
@@ -57,6 +58,7 @@ def adjust(
         block,
         num_warps=_WARPS,
     )
+    return out
 
 
 def find_largest(logits: Tensor, rows: SampleRows) -> tuple[Tensor, Tensor]:
@@ -68,18 +70,12 @@ def find_largest(logits: Tensor, rows: SampleRows) -> tuple[Tensor, Tensor]:
 
 
 def find_cut_off(
-    logits: Tensor,
-    rows: SampleRows,
-    largest: Tensor,
-    lowest: Tensor,
-    is_top_p: bool,
-    scratch: Tensor,
+    logits: Tensor, rows: SampleRows, largest: Tensor, lowest: Tensor, is_top_p: bool
 ) -> Tensor:
-    """`scratch` has the shape of the logits."""
     cut_offs = logits.new_empty(len(logits))
     _find_cut_off[(len(logits),)](
         logits,
-        scratch,
+        logits.new_empty(logits.shape),
         rows.given,
         rows.temperature,
         rows.top_p if is_top_p else rows.top_k,
