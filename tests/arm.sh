@@ -32,7 +32,8 @@ for build in portable neon neon_i8mm; do
         -o "llm/backends/cpu/_kernels_$build.abi3.so"
 done
 tests=$(printf 'tests/llm/backends/test_%s.py ' matmul_kernels rowwise_kernels attention_kernels \
-    recurrent_kernels moe_kernels coded_kernels kernels_at_scale quantization sampling build_comparison)
+    recurrent_kernels moe_kernels coded_kernels encoder_kernels kernels_at_scale \
+    quantization sampling build_comparison)
 # shellcheck disable=SC2086
 arm -m pytest -q -k "neon and not smol and not 70b" \
     $tests tests/llm/engine/test_same_answer.py "$@"
