@@ -101,6 +101,7 @@ def test_a_failure_is_final_until_asked_to_retry(batch, echo):
     assert "in.jsonl:1: 500 No\n" in batch.log
     assert batch.responses["b"]["body"] == {"error": {"message": "<p>"}}
     assert (batch.run(*echo.flags), len(echo.seen)) == (4, 3)
+    assert "2 lines failed in an earlier run; --retry-failed" in batch.log
     assert batch.run(*echo.flags, "--retry-failed") == 0
     assert (batch.names, sorted(echo.seen[3:])) == (["a", "b", "c"], ["a", "b"])
 

@@ -1,6 +1,7 @@
 """The flags of `hotslot batch`, and its run from the input file to the last result."""
 
 import argparse
+import logging
 import os
 import signal
 import sqlite3
@@ -19,6 +20,8 @@ from app.cli.interruptible import run_interruptibly
 from app.config import sources
 from app.config.live import LiveConfig
 from llm.errors import LoadError
+
+log = logging.getLogger(__name__)
 
 SOME_FAILED, TERMINATED = 4, 128 + signal.SIGTERM
 _MAX_CONCURRENCY = 8192
@@ -84,6 +87,10 @@ def _run(
         with closing(Output(flags.output_file)) as output:
             recorder = Recorder(flags.input_file, output, total=len(backlog))
             output.resume(backlog, flags.retry_failed)
+            if output.failed:
+                log.info(
+                    "%d lines failed in an earlier run; --retry-failed redoes them", output.failed
+                )
             for line in backlog.lines(are_bad=True):
                 recorder.record_bad_line(line)
             try:
@@ -105,7 +112,8 @@ def _read_backlog(input_path: Path, output_path: Path, model: str | None) -> Bac
     first_bad = next(backlog.lines(are_bad=True), None)
     if first_bad and not any(backlog.lines(are_bad=False)):
         raise LoadError(
-            f"{input_path} holds no request. Line {first_bad.number}: {first_bad.fault}"
+            f"{input_path} holds no request. Line {first_bad.number}: {first_bad.fault}. "
+            "It must be uncompressed, with one JSON object on each line"
         )
     return backlog
 
