@@ -42,7 +42,7 @@ from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, Adapter, SlotTable
 from llm.vision_loading import VisionLoader
 from llm.weights.checkpoint import Checkpoint
-from llm.weights.lora.source import base_of
+from llm.weights.lora.source import base_of, template_of
 from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
 
@@ -304,7 +304,8 @@ def load_model(
     if loader.config.pooling:
         settings, processor_factory = _without_generation(settings), None
     tokenizer, vision = loader.tokenizer, loader.vision
-    template = settings.chat_template and read_template(settings.chat_template, tokenizer)
+    source = settings.chat_template or template_of(loader.own_adapter)
+    template = source and read_template(source, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
     if variables := settings.default_chat_template_kwargs:
         check_template_defaults(encoder, variables)

@@ -16,6 +16,7 @@ from llm.weights.lora.config import LoraConfig, read_lora_config, unsupported
 from llm.weights.model_name import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelName
 from llm.weights.reader import listed, without_root
 
+_TEMPLATE = "chat_template.jinja"
 _WRAPPER = "base_model.model."
 _LORA_TENSOR = re.compile(r"(.+)\.(lora_A|lora_B|lora_magnitude_vector)(?:\.weight)?")
 # When the output matrix is adapted, PEFT saves it and the embedding beside the adapter.
@@ -80,6 +81,13 @@ def base_of(checkpoint: Checkpoint) -> Checkpoint:
         return Checkpoint(config.base_model_name_or_path, config.revision)
     except LoadError as error:
         raise LoadError(f"the base of {checkpoint.name}: {error}; {advice}") from error
+
+
+def template_of(adapter: Checkpoint | None) -> str | None:
+    """The file of a chat template that an adapter brings without a tokenizer of its own."""
+    if not adapter or adapter.has_file("tokenizer.json") or not adapter.has_file(_TEMPLATE):
+        return None
+    return str(adapter.folder / _TEMPLATE)
 
 
 def _read_tensors(checkpoint: Checkpoint, config: LoraConfig) -> tuple[dict[str, Tensor], str]:

@@ -133,6 +133,11 @@ def test_an_adapter_on_the_hub_loads_offline_too_and_in_place_of_its_base(base, 
         assert loaded(REPO).keys() == {OWN_ADAPTER}
 
 
+def test_an_adapter_may_bring_a_chat_template_without_a_tokenizer(folder):
+    (folder / "chat_template.jinja").write_text(own := "Mine: {{ messages[0].content }}")
+    assert Harness(folder, slots=1, max_model_len=64).model.jobs.encoder.template.source == own
+
+
 def test_an_adapters_chat_template_counts_only_in_place_of_its_base(base, folder):
     copy_tokenizer(folder)
     edit_json(folder / "tokenizer_config.json", chat_template="its own")
