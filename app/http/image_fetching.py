@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ MAX_REDIRECTS = 3
 MAX_URL_CHARACTERS = 16 << 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SCHEMES = ("http", "https")
+_URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 
 
 def is_allowed(url: URL, domains: Collection[str]) -> bool:
@@ -28,6 +30,15 @@ def is_allowed(url: URL, domains: Collection[str]) -> bool:
     allowed = (URL(f"//{domain}") for domain in domains)
     return url.scheme in _SCHEMES and any(
         each.host == url.host and each.explicit_port in (None, url.port) for each in allowed
+    )
+
+
+def _as_written(text: str) -> URL:
+    """yarl would rewrite the escapes, which a URL's signature may cover."""
+    url, parts = URL(text), urlsplit(text)
+    path, query = (quote(each, safe=_URL_PUNCTUATION) for each in (parts.path, parts.query))
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
     )
 
 
@@ -88,16 +99,16 @@ class _Fetch:
         return replace(request, prompts=prompts, nbytes=request.nbytes + self._nbytes)
 
     async def _message(self, session: aiohttp.ClientSession, message: Message) -> Message:
-        """A tool's image that cannot be fetched keeps its URL, and the model gets a note for it."""
+        """The model gets a note for a tool's image that cannot be fetched."""
         images = []
         for image in reversed(message.images):
             try:
                 file = await self._file(session, image) if _is_remote(image) else None
-            except RequestError:
+                images.append(replace(image, file=file))
+            except RequestError as error:
                 if message.role != "tool":
                     raise
-                file = None
-            images.append(replace(image, file=file))
+                images.append(replace(image, fault=str(error)))
         return replace(message, images=tuple(reversed(images)))
 
     async def _file(self, session: aiohttp.ClientSession, image: Image) -> bytes:
@@ -110,7 +121,7 @@ class _Fetch:
                 self._count(len(file))
             else:
                 async with asyncio.timeout_at(self._deadline):
-                    self._files[image.url] = await self._follow(session, URL(image.url.strip()))
+                    self._files[image.url] = await self._follow(session, image.url.strip())
             return self._files[image.url]
         except TimeoutError:
             reason = f"a request's images must all arrive within {FETCH_SECONDS} seconds"
@@ -120,9 +131,9 @@ class _Fetch:
             reason = str(error)[:300]
         raise RequestError(f"The image cannot be fetched: {reason}.", image.param)
 
-    async def _follow(self, session: aiohttp.ClientSession, url: URL) -> bytes:
+    async def _follow(self, session: aiohttp.ClientSession, text: str) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
-            if not is_allowed(url, self._domains):
+            if not is_allowed(url := _as_written(text), self._domains):
                 raise ValueError(
                     f"{(url.host_port_subcomponent or url.scheme)[:100]!r} is not among the "
                     "server's allowed-media-domains; send the image as a data URL"
@@ -132,7 +143,7 @@ class _Fetch:
                     return await self._body(response)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise ValueError(f"its server answered with status {response.status}")
-                url = url.join(URL(response.headers["Location"]))
+                text = urljoin(text, response.headers["Location"])
         raise ValueError(f"it is redirected more than {MAX_REDIRECTS} times")
 
     async def _body(self, response: aiohttp.ClientResponse) -> bytes:

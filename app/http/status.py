@@ -14,11 +14,6 @@ from pool.service import ModelService
 from pool.settings import ANY_NAME
 
 _MAX_JOINED_NAMES = 16
-_TASKS: dict[Task, str] = {
-    "generate": "generates text",
-    "embed": "makes embeddings",
-    "score": "scores and reranks",
-}
 
 
 def find_model(state: ServerState, name: str | None) -> tuple[str, ModelService]:
@@ -47,7 +42,12 @@ def refuse_other_task(state: ServerState, model: ModelService, task: Task | None
         return
     able = [name for name, each in state.catalog.models.items() if each.stats().task == task]
     advice = f"Use {' or '.join(map(repr, able))}." if able else "No model served here does."
-    message = f"This model {_TASKS[own]}, and the request needs one that {_TASKS[task]}. {advice}"
+    does = {
+        "generate": "generates text",
+        "embed": "makes embeddings",
+        "score": "scores and reranks",
+    }
+    message = f"This model {does[own]}, and the request needs one that {does[task]}. {advice}"
     raise ApiError(400, message, "model", "wrong_task")
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from app.wire.generation_body import Count, GenerationBody
 from app.wire.tool_results import in_call_order
 from app.wire.tools import check_tool_use
+from app.wire.unsupported import refusal
 from llm.errors import RequestError
 from llm.frontend.request import Chat, Request, ToolUse
 
@@ -34,6 +35,7 @@ class ConversationBody(GenerationBody, kw_only=True):
     thinking_token_budget: Count | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: Any = None  # vLLM's. It changes only a request with images.
 
     def _chat_request(
         self,
@@ -47,6 +49,8 @@ class ConversationBody(GenerationBody, kw_only=True):
         if len(chat.messages) > MAX_MESSAGES:
             raise RequestError(f"A conversation may have {MAX_MESSAGES} messages.", chat.param)
         self._refuse_zero("n_predict")
+        if self.mm_processor_kwargs and chat.images:
+            raise refusal("mm_processor_kwargs", ({},))
         check_tool_use(tool_use, chat.tools)
         if chat.ending == "continue" and (self.constraint() or tool_use.mode == "required"):
             message = "A message cannot be continued under a constraint or a required call."

@@ -60,7 +60,8 @@ class Part(Struct, omit_defaults=True):
         if self.type in _IMAGE_PARTS:
             raise RequestError(
                 f"Here the model reads text only, not this {self.type!r} part. An image needs a "
-                "URL or base64 data, and stands directly in a user's message or a tool's result.",
+                "URL or base64 data, in this API's own form, and stands directly in a user's "
+                "message or a tool's result.",
                 param,
             )
         if not self.is_text:

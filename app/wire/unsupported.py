@@ -23,6 +23,7 @@ _EVERYWHERE: _Fields = {
     "length_penalty": (1,),
     "logits_processors": (),
     "logprob_token_ids": ([],),
+    "lora_request": (),
     "repetition_detection": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
@@ -49,9 +50,12 @@ _EVERYWHERE: _Fields = {
     "xtc_probability": (0,),
     # SGLang's and transformers'
     "ebnf": (),
+    "lora_path": ("",),
     "regex": (),
     "max_new_tokens": (),
     "no_repeat_ngram_size": (0,),
+    # Text Generation Inference's
+    "adapter_id": ("",),
 }
 # llama.cpp's too. Editors send them to /infill, which honours them.
 INFILL_ONLY: _Fields = {"n_indent": (0,), "samplers": ([], ""), "t_max_predict_ms": (-1, 0)}

@@ -75,7 +75,7 @@ class PoolingJobs:
             cut = None if pooling.truncate_to is None else limit
             try:
                 if isinstance(prompt, Pair):
-                    tokens, second_start = self._pair(prompt, tokenize, cut)
+                    tokens, second_start = self._pair(prompt, tokenize, cut, pooling)
                 else:
                     tokens, second_start = self._single(prompt, tokenize, cut)
             except UnbrokenTextError as error:
@@ -132,10 +132,10 @@ class PoolingJobs:
         ending = closing if closing and tokens[-len(closing) :] == closing else []
         return _Input(tokens[: cut - len(ending)] + ending)
 
-    def _pair(self, pair: Pair, tokenize: _Tokenize, cut: int | None) -> _Input:
+    def _pair(self, pair: Pair, tokenize: _Tokenize, cut: int | None, pooling: Pooling) -> _Input:
         assert isinstance(pair.content, str)
         query = self._as_text(tokenize(self._config.prefix, pair.query))
-        document = self._as_text(tokenize("", pair.content))
+        document = self._as_text(tokenize("", pair.content))[: pooling.document_tokens]
         if cut is not None:
             room = max(0, cut - len(self._template.tokens))
             kept = _kept_of_first(len(query), len(document), room)

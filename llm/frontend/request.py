@@ -24,6 +24,7 @@ class ToolCall(Struct, frozen=True):
 class Image(Struct, frozen=True, kw_only=True):
     url: str  # A data URL, or one that the server fetches.
     file: bytes | None = None  # Once it has been fetched, or taken from its URL.
+    fault: str = ""  # Why it could not be fetched.
     is_low_detail: bool = False
     offset: int = 0  # Where it stands in its message's content.
     # Its place and its type in the request's body, for error messages.
@@ -141,6 +142,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
 
     task: Literal["embed", "score"]
     truncate_to: int | None = None  # In tokens. Without it, a prompt that is too long is refused.
+    document_tokens: int | None = None  # The second text of a pair is cut to this many.
     dimensions: int | None = None
     # Whether an embedding gets a length of 1, or a score a sigmoid. None is the model's own way.
     has_activation: bool | None = None

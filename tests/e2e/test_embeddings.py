@@ -112,6 +112,20 @@ def test_scores_are_transformers_logits(server):
     np.testing.assert_allclose(squashed, 1 / (1 + np.exp(-np.array(found))), rtol=1e-6)
 
 
+def test_other_servers_names_for_cutting_and_squashing_are_honoured(server):
+    def tokens(**fields):
+        reply = post(server, "rerank", query="a", documents=[LONG], **fields)
+        return reply.json["usage"]["total_tokens"]
+
+    assert (tokens(max_tokens_per_doc=10), tokens(max_tokens_per_doc=4096)) == (14, 512)
+    assert tokens(truncation=True) == 512
+    assert embed(server, QUERY, normalized=False) == embed(server, QUERY, use_activation=False)
+    pair = {"text_1": QUERY, "text_2": TEXTS}
+    for is_raw in (False, True):
+        expected = score(server, use_activation=not is_raw, **pair)
+        assert score(server, raw_scores=is_raw, **pair) == expected
+
+
 def test_reranking_sorts_the_scores(server):
     scores = score(server, text_1=QUERY, text_2=TEXTS)
     ranked = [
@@ -220,6 +234,7 @@ def test_a_task_that_no_model_has(tiny_server):
         ("embeddings", {"input": "a", "dimensions": 0}, "dimensions"),
         ("embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ("embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ("embeddings", {"input": "a", "embedding_type": "binary"}, "embedding_type"),
         ("embeddings", {"input": "a", "input_type": "query"}, "input_type"),
         ("embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens"),
         ("embeddings", {"input": "a", "truncate_prompt_tokens": 257}, "truncate_prompt_tokens"),

@@ -1,6 +1,7 @@
 """Images in the three protocols, from data URLs and from a server of the test's own."""
 
 import base64
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -138,16 +139,22 @@ def with_result(server, *parts):
     return server.request("/detokenize", {"tokens": tokens}).json["prompt"]
 
 
+def without_reasons(prompt):
+    return re.sub(r"\[The tool's image was not read\. .+\]", UNREAD_IMAGE, prompt)
+
+
 def test_a_tools_image_that_cannot_be_read_becomes_a_note(server, allowed, forbidden):
     expected = with_result(server, TEXT, TEXT | {"text": UNREAD_IMAGE}, TEXT, image(URL))
     urls = [f"{forbidden.url}/unseen", f"{allowed.url}/missing", f"{allowed.url}/endless", "a.png"]
     urls += [URL[:600], data_url(b"<svg></svg>"), data_url(saved(picture(), "BMP")), 5, None]
     for url in urls:
-        assert with_result(server, TEXT, image(url), TEXT, image(URL)) == expected
+        assert without_reasons(with_result(server, TEXT, image(url), TEXT, image(URL))) == expected
+    assert "answered with status 404" in with_result(server, image(urls[1]))
+    assert "not a JPEG, PNG, WebP or GIF" in with_result(server, image(urls[5]))
     assert not forbidden.paths
     result = {"type": "tool_result", "tool_use_id": "a", "content": [anthropic_image(b"<svg/>")]}
-    output = {"type": "function_call_output", "output": [INPUT_IMAGE | {"image_url": urls[0]}]}
-    expected = chat(server, [{"role": "tool", "content": UNREAD_IMAGE}])
+    output = {"type": "function_call_output", "output": [INPUT_IMAGE | {"image_url": urls[5]}]}
+    expected = chat(server, [{"role": "tool", "content": [image(urls[5])]}])
     assert message(server, user([result])) == response(server, [output]) == expected
 
 
@@ -159,7 +166,8 @@ def test_a_tools_download_leaves_room_for_a_users(server, allowed):
 def test_of_a_tools_downloads_the_oldest_make_way(server, allowed):
     stale, fresh = image(f"{allowed.url}/endless"), image(f"{allowed.url}/cat.png")
     expected = with_result(server, TEXT | {"text": UNREAD_IMAGE}, image(URL))
-    assert with_result(server, stale, fresh).split() == expected.replace("]<", "] <").split()
+    found = without_reasons(with_result(server, stale, fresh))
+    assert found == expected.replace("]<", "]\n<")
     results = [{"role": "tool", "content": [each]} for each in (stale, fresh)]
     tokens = server.request("/tokenize", {"messages": results}).json["tokens"]
     assert "<global-img>" in server.request("/detokenize", {"tokens": tokens}).json["prompt"]
@@ -246,6 +254,25 @@ def test_an_allowed_host_is_fetched_from_through_redirects(server, allowed):
     assert message(server, user([block])) == expected
 
 
+def test_a_signed_url_is_sent_as_it_is_written(server, allowed):
+    path = "/a%2Cb%40c.png?se=15%3A00&credential=AK%2F20270102"
+    for url in (allowed.url + path, f"{allowed.url}/to/{path}"):
+        assert server.chat(messages=user([image(url)])).status == 200
+        assert allowed.paths[-1] == path
+    assert server.chat(messages=user([image(f"{allowed.url}/a cät.png#top")])).status == 200
+    assert allowed.paths[-1] == "/a%20c%C3%A4t.png"
+
+
+def test_other_servers_fields_for_images_are_refused(server):
+    options = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    assert server.chat(**options).status == 200
+    error = server.chat(messages=user([image(URL)]), **options).error(400)
+    assert error["param"] == "mm_processor_kwargs"
+    error = server.chat(messages=[{"role": "user", "content": "a", "images": ["AA=="]}]).error(400)
+    assert error["param"] == "messages[0].images"
+    assert server.chat(lora_path="sql").error(400)["param"] == "lora_path"
+
+
 def test_no_other_host_is_asked(server, allowed, forbidden):
     other_name = f"http://localhost:{allowed.server_port}/unseen"
     for url in (
@@ -288,7 +315,7 @@ def test_a_requests_pixels_are_limited_even_if_it_only_counts_tokens(server):
     large = [image(data_url(Pillow.new("1", (5000, 5000))), detail="low")] * 41
     refusal = server.request("/tokenize", {"messages": user(large)}).error(400)["message"]
     assert "may total 1000000000 pixels" in refusal
-    prompt = with_result(server, *large)
+    prompt = without_reasons(with_result(server, *large))
     assert prompt.count(UNREAD_IMAGE) == 1
     assert prompt.index(UNREAD_IMAGE) < prompt.index("<global-img>")
 

@@ -53,9 +53,12 @@ class WireMessage(Struct):
     function_call: _Function | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    images: Any = None  # Ollama's, and refused.
 
     def to_message(self, param: str) -> Message:
         stop_if_abandoned()
+        if self.images and self.role == "user":
+            raise RequestError("Send each image as an image_url part.", f"{param}.images")
         (text, images), thought = self._content_and_thought(f"{param}.content")
         calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
         return Message(

@@ -24,10 +24,11 @@ UNSUPPORTED = Unsupported(
         "messages": (),
         "truncation_side": ("right",),
         # Cohere's, Jina's and Voyage's
+        "embedding_type": ("float", ["float"]),
+        "embedding_types": (["float"],),
         "input_type": (),
         "late_chunking": (False,),
         "max_chunks_per_doc": (),
-        "max_tokens_per_doc": (0,),
         "output_dimension": (),
         "output_dtype": ("float",),
         "rank_fields": (["text"],),
@@ -35,7 +36,6 @@ UNSUPPORTED = Unsupported(
         # Text Embeddings Inference's and llama.cpp's
         "embd_normalize": (),
         "prompt_name": (),
-        "raw_scores": (False,),
         "truncation_direction": ("right", "Right"),
         "stream": (False,),
     }
@@ -46,8 +46,12 @@ class PoolingBody(Struct, kw_only=True):
     model: str | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=Pooling.WHOLE_CONTEXT)] | None = None
     truncate: bool | None = None  # Text Embeddings Inference's.
+    truncation: bool | None = None  # Voyage's.
+    max_tokens_per_doc: Annotated[int, Meta(ge=0)] | None = None  # Cohere's.
     use_activation: bool | None = None
     normalize: bool | None = None  # vLLM's older name for it.
+    normalized: bool | None = None  # Jina's.
+    raw_scores: bool | None = None  # Text Embeddings Inference's, for its opposite.
     cache_salt: str | None = None
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
@@ -74,13 +78,16 @@ class PoolingBody(Struct, kw_only=True):
         dimensions: int | None = None,
     ) -> Request:
         truncate_to = self.truncate_prompt_tokens
-        if truncate_to is None and self.truncate:
+        if truncate_to is None and (self.truncate or self.truncation or self.max_tokens_per_doc):
             truncate_to = Pooling.WHOLE_CONTEXT
+        is_squashed = None if self.raw_scores is None else not self.raw_scores
+        asked = (self.use_activation, self.normalize, self.normalized, is_squashed)
         pooling = Pooling(
             task=task,
             truncate_to=truncate_to,
             dimensions=dimensions,
-            has_activation=self.normalize if self.use_activation is None else self.use_activation,
+            document_tokens=self.max_tokens_per_doc or None,
+            has_activation=next((each for each in asked if each is not None), None),
         )
         return Request(
             prompts=tuple(prompts),

@@ -9,6 +9,7 @@ from app.wire.pooling.body import MAX_INPUTS, PoolingBody
 from app.wire.pooling.reply import PoolingReply, floats_in
 from app.wire.reply import Json, ReplyName
 from app.wire.token_ids import Prompts, prompt_contents
+from app.wire.unsupported import refusal
 from llm.errors import RequestError
 from llm.frontend.request import RawPrompt, Request
 
@@ -22,6 +23,8 @@ class EmbeddingsBody(PoolingBody, kw_only=True):
     def to_request(self) -> Request:
         if len(contents := prompt_contents(self.input, "input")) > MAX_INPUTS:
             raise RequestError(f"A request may have at most {MAX_INPUTS} inputs.", "input")
+        if self.max_tokens_per_doc:
+            raise refusal("max_tokens_per_doc", (0,))
         adds_special = self.add_special_tokens is not False
         prompts = [RawPrompt(each, adds_special, "input") for each in contents]
         return self._request("embed", prompts, self.dimensions)

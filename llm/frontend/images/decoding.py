@@ -16,7 +16,7 @@ from PIL import Image as Pillow
 from llm.errors import RequestError, first_line
 from llm.frontend.request import Image
 
-MAX_PIXELS = 25_000_000
+MAX_PIXELS = 50_000_000
 # A JPEG in one scan is decoded at down to an eighth of its size, so it may have more.
 MAX_JPEG_PIXELS = 256_000_000
 MAX_SIDE = 65_535
@@ -51,6 +51,8 @@ def file_of(image: Image) -> bytes:
     """The bytes of a data URL, or those that the server has fetched."""
     if image.file is not None:
         return image.file
+    if image.fault:
+        raise RequestError(image.fault, image.param)
     url = image.url
     if not (header := _DATA_URL.match(url)):
         message = "An image's URL must begin with data:image/png;base64, or the like, or http."

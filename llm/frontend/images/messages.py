@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from itertools import count
 
 from msgspec.structs import replace
@@ -42,8 +42,8 @@ def with_marks(chat: Chat) -> Chat:
     return _rewritten(chat, marked)
 
 
-def with_unread_noted(message: Json, unread: Collection[int]) -> Json:
-    """The marks with these numbers become notes, each on a line of its own."""
+def with_unread_noted(message: Json, unread: Mapping[int, str]) -> Json:
+    """The marks with these numbers become notes with these reasons, each on its own line."""
 
     def noted(mark: re.Match[str]) -> str:
         if int(mark[1]) not in unread:
@@ -51,7 +51,7 @@ def with_unread_noted(message: Json, unread: Collection[int]) -> Json:
         text, start, end = mark.string, mark.start(), mark.end()
         before = "\n" if start and text[start - 1] != "\n" else ""
         after = "\n" if end < len(text) and text[end] != "\n" else ""
-        return before + UNREAD_IMAGE + after
+        return f"{before}[The tool's image was not read. {unread[int(mark[1])]}]{after}"
 
     return message | {"content": MARK.sub(noted, message["content"])}
 

@@ -19,6 +19,7 @@ from llm.frontend.text.typed_tokens import BEFORE_TYPED
 from llm.media import Media, Positions, Span
 
 MAX_REQUEST_PIXELS = 1_000_000_000
+_TOO_MANY_PIXELS = f"A request's images may total {MAX_REQUEST_PIXELS} pixels."
 
 
 class PromptImages:
@@ -43,7 +44,8 @@ class PromptImages:
         self._param = chat.param
         self._check_tokens = check_tokens
         self._read: dict[int, ReadImage] = {}
-        self._unread = self._past_pixel_limit()  # Tools' images that the model gets as notes.
+        # Tools' images that the model gets as notes, each with the reason.
+        self._unread = dict.fromkeys(self._past_pixel_limit(), _TOO_MANY_PIXELS)
         self._shown: list[ReadImage] = []
         # Each rendering shows the chat's last few images, so their tokens tell which.
         self._shown_by_tokens: dict[int, list[ReadImage]] = {}
@@ -103,8 +105,7 @@ class PromptImages:
             if (room := room - pixels_of(self._images[number])) >= 0:
                 continue
             if not self._is_tools[number]:
-                message = f"A request's images may total {MAX_REQUEST_PIXELS} pixels."
-                raise RequestError(message, self._param)
+                raise RequestError(_TOO_MANY_PIXELS, self._param)
             past.add(number)
         return past
 
@@ -114,10 +115,10 @@ class PromptImages:
             stop_if_abandoned()
             try:
                 self._read[number] = self._reader.read(self._images[number], self._scope)
-            except RequestError:
+            except RequestError as error:
                 if not self._is_tools[number]:
                     raise
-                self._unread.add(number)
+                self._unread[number] = str(error)
         return self._read.get(number)
 
 

@@ -98,7 +98,7 @@ def claiming(width, height):
         (saved(PICTURE, "TIFF"), "not a JPEG, PNG, WebP or GIF"),
         (saved(PICTURE)[:900], "cannot be decoded: .*truncated"),
         (saved(PICTURE, "JPEG")[:900], "cannot be decoded: .*truncated"),
-        (claiming(6000, 5000), "6000 by 5000 pixels"),
+        (claiming(8000, 7000), "8000 by 7000 pixels"),
         (claiming(70_000, 1), "65535 along a side"),
         (claiming(60_000, 60_000), "pixels"),
     ],
