@@ -46,7 +46,7 @@ from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS, Adapter
 from llm.vision_loading import VisionLoader
 from llm.weights.checkpoint import Checkpoint
-from llm.weights.lora.source import base_of
+from llm.weights.lora.source import base_of, template_of
 from llm.weights.model_name import ModelName
 from llm.weights.reader import check_tensor_names
 
@@ -245,7 +245,8 @@ def read_frontend(
     if loader.config.pooling:
         settings, processor_factory = _without_generation(settings), None
     tokenizer = loader.tokenizer
-    template = settings.chat_template and read_template(settings.chat_template, tokenizer)
+    source = settings.chat_template or template_of(loader.own_adapter)
+    template = source and read_template(source, tokenizer)
     encoder = ChatEncoder(tokenizer, template)
     if variables := settings.default_chat_template_kwargs:
         check_template_defaults(encoder, variables)
