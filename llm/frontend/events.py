@@ -40,14 +40,15 @@ class CallArguments(Struct, frozen=True, tag=True):
 Piece = Text | Reasoning | CallStart | CallArguments
 
 
-class Candidate(Struct, frozen=True):
+# A step makes thousands of these two. They form no cycles, so the collector need not count them.
+class Candidate(Struct, frozen=True, gc=False):
     token: int
     data: bytes
     logprob: float
     rank: int
 
 
-class Logprobs(Struct, frozen=True):
+class Logprobs(Struct, frozen=True, gc=False):
     """One position's logprobs, under the model's distribution before penalties and masks."""
 
     chosen: Candidate

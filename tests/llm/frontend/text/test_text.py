@@ -1,7 +1,10 @@
+import copy
+import random
 from itertools import pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders
 
 from llm.frontend.text.detokenizer import Detokenizer
 from llm.frontend.text.stop import StopMatcher
@@ -48,6 +51,17 @@ def test_the_text_before_never_reaches_the_reply(tokenizer, before, cut):
     detokenizer = Detokenizer(tokenizer.backend_tokenizer)
     detokenizer.reset(tokenizer.encode(f"secret {before}")[: 1 + cut])
     assert "".join(map(detokenizer.feed, tokenizer.encode(" cat cat"))) == " cat cat"
+
+
+def test_a_byte_level_token_reads_the_same_alone_as_after_another(tokenizer):
+    direct = tokenizer.backend_tokenizer
+    wrapped = copy.deepcopy(direct)
+    wrapped.decoder = decoders.Sequence([direct.decoder])  # This one is decoded in context.
+    tokens = list(range(direct.get_vocab_size()))
+    random.Random(0).shuffle(tokens)
+    texts = [list(map(Detokenizer(each).feed, tokens)) for each in (direct, wrapped)]
+    assert isinstance(direct.decoder, decoders.ByteLevel)
+    assert texts[0] == texts[1]
 
 
 def test_a_long_run_of_broken_characters_is_not_held(tokenizer):
