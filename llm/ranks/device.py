@@ -34,7 +34,7 @@ class RankDevices(Device):
 
     def __init__(self, kind: str, places: list[Place]) -> None:
         self.processes = processes = RankProcesses(places)
-        weakref.finalize(self, processes.stop)
+        weakref.finalize(self, processes.stop_soon)
         try:
             self.handle = processes.create(_open, kind)
         except BaseException:

@@ -115,16 +115,16 @@ class RankProcesses:
         self.pids = [each.popen.pid for each in self._processes]
         for rank in range(self.size):
             threading.Thread(target=self._watch, args=(rank,), name="rank", daemon=True).start()
-        threading.Thread(target=self._forget_dropped, name="handles", daemon=True).start()
         self._step_lock = threading.Lock()
         with self._noticing_loss():
             self._step_connections = [each.connect() for each in self._processes]
+            self._drop_connections = [each.connect() for each in self._processes]
+        threading.Thread(target=self._forget_dropped, name="handles", daemon=True).start()
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
         """For what the ranks do each on its own, such as loading. Steps go on meanwhile."""
         with self._connected(self._processes) as connections:
-            _send(connections, Call(function, arguments))
-            return _results([each.recv() for each in connections])
+            return _exchange(connections, Call(function, arguments))
 
     def call_first(
         self, function: Callable[..., Result], *arguments: Any, is_wanted: Callable[[], bool]
@@ -159,8 +159,7 @@ class RankProcesses:
         """As `call`, but each rank keeps its result for as long as the handle lives."""
         handle = Handle(self._dropped.put)
         with self._connected(self._processes) as connections:
-            _send(connections, Call(function, arguments, keep_as=handle.number))
-            _results([each.recv() for each in connections])
+            _exchange(connections, Call(function, arguments, keep_as=handle.number))
         return handle
 
     def share(self, nbytes: int) -> tuple[mmap.mmap, Handle]:
@@ -187,6 +186,10 @@ class RankProcesses:
         while not (done.wait(_POLL_SECONDS) or self.failure):
             pass
 
+    def stop_soon(self) -> None:
+        """Waits for nothing and takes no lock, so a finalizer may call it on any thread."""
+        self._dropped.put(None)
+
     def stop(self) -> None:
         """Returns when all have ended, and so have freed their devices."""
         self._end("the runner has been stopped")
@@ -212,8 +215,9 @@ class RankProcesses:
             if isinstance(item, threading.Event):
                 item.set()
             else:
-                with suppress(RankLostError):
-                    self.call(serve.forget, [item])
+                with suppress(EOFError, OSError):
+                    _exchange(self._drop_connections, Call(serve.forget, (item,)))
+        self.stop()
 
     @contextmanager
     def _connected(self, processes: list[_Process]) -> Iterator[list[Connection]]:
@@ -233,6 +237,11 @@ def _send(connections: list[Connection], call: Call) -> None:
     message = pickle.dumps(tuple(call), pickle.HIGHEST_PROTOCOL)
     for connection in connections:
         connection.send_bytes(message)
+
+
+def _exchange(connections: list[Connection], call: Call) -> list[Any]:
+    _send(connections, call)
+    return _results([each.recv() for each in connections])
 
 
 def _results(replies: list[Reply]) -> list[Any]:

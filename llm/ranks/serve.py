@@ -60,9 +60,8 @@ def kept(number: int) -> Any:
     return _kept[number]
 
 
-def forget(numbers: list[int]) -> None:
-    for number in numbers:
-        _kept.pop(number, None)  # The call that was to make it may have failed.
+def forget(number: int) -> None:
+    _kept.pop(number, None)  # The call that was to make it may have failed.
 
 
 def receive_file() -> SharedFile:
