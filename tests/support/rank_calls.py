@@ -48,6 +48,6 @@ def serve_with_a_gaudi(memory):
     card = Gaudi(memory, is_lazy=True).install(patch := pytest.MonkeyPatch())
     # The stand-in would take seconds for each load.
     patch.setattr("llm.runner.graphs.dispatcher.GraphDispatcher._run_shapes", lambda *_: None)
-    patch.setattr("llm.backends.tensors.sampler.Sampler.warm_up", lambda *_: None)
+    patch.setattr("llm.backends.tensors.sampler.Sampler._warm_up", lambda *_: None)
     card.workspace = memory  # It never grows, so sizes can be compared exactly.
     serve.main()
