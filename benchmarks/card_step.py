@@ -25,6 +25,7 @@ from llm.backends.device import Device, Recording
 from llm.frontend.job import Job
 from llm.loading import Model, load_model
 from llm.ops.sampling import NOT_GIVEN, SampleRows
+from llm.ranks.pickling import packed_plans, packed_result
 from llm.runner.graphs.policy import GraphKind
 from llm.settings import EngineSettings
 from llm.step import Chunk
@@ -79,7 +80,7 @@ def measure(model: Model, fields: dict[str, Any]) -> Figures:
         started = time.thread_time()
         result = untimed(*plans)
         ended = time.thread_time()
-        pickle.loads(pickle.dumps((plans, result)))
+        pickle.loads(pickle.dumps((packed_plans(*plans), packed_result(result))))
         seconds["runner"].append(ended - started)
         seconds["pickling"].append(time.thread_time() - ended)
         return result

@@ -1,8 +1,8 @@
 """Builds and runs a model in the ranks' processes, on behalf of the server's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from operator import attrgetter, getitem
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llm.adapters import CheckedAdapter
 from llm.building import LoadedWeights
@@ -11,7 +11,8 @@ from llm.engine.image_encoder import Encode
 from llm.media import Embeddings, Tile
 from llm.rank import exchange_bytes
 from llm.ranks.device import RankDevices, with_threads_of_one_rank
-from llm.ranks.part import ModelPart, from_columns, sendable
+from llm.ranks.part import ModelPart, sendable
+from llm.ranks.pickling import packed_plans
 from llm.ranks.processes import Handle
 from llm.ranks.slots import TableShape
 from llm.runner.capacity import Capacity
@@ -25,21 +26,6 @@ from llm.weights.checkpoint import Checkpoint
 class _KeptInRanks(NamedTuple):
     handle: Handle
     devices: RankDevices  # Their processes must last as long as the weights.
-
-
-class _Columns:
-    """Becomes its list of named tuples again when it is unpickled."""
-
-    def __init__(self, records: Sequence[tuple[Any, ...]]) -> None:
-        self._records = records
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_columns, (type(self._records[0]), list(zip(*self._records, strict=True)))
-
-
-def _as_columns(records: Sequence[tuple[Any, ...]]) -> Any:
-    """Named tuples pickle ten times as slowly as their fields do."""
-    return _Columns(records) if records else records
 
 
 class RankBuilder:
@@ -142,9 +128,7 @@ class RankExecutor:
     def step(
         self, plan: StepPlan | None, sampling: SamplePlan | None, ahead: StepPlan | None = None
     ) -> StepResult:
-        plan, ahead = (x and x._replace(chunks=_as_columns(x.chunks)) for x in (plan, ahead))
-        sampling = sampling and sampling._replace(samples=_as_columns(sampling.samples))
-        first = self._call(ModelPart.step, self._part, plan, sampling, ahead)[0]
+        first = self._call(ModelPart.step, self._part, *packed_plans(plan, sampling, ahead))[0]
         assert first
         result, self._stats = first
         return result

@@ -17,6 +17,7 @@ from llm.media import Embeddings, Tile
 from llm.models.config import read_config
 from llm.rank import Rank
 from llm.ranks import serve
+from llm.ranks.pickling import packed_result
 from llm.ranks.slots import TableShape
 from llm.runner.capacity import Capacity
 from llm.runner.executor import RunnerStats, RunnerTraits
@@ -91,7 +92,7 @@ class ModelPart:
         samples = is_first or runner.traits.runs_ahead
         with runner.lock:
             result = runner.step(plan, sampling if samples else None, ahead)
-        return (result, runner.stats()) if is_first else None
+        return (packed_result(result), runner.stats()) if is_first else None
 
     def try_step(self, plan: StepPlan) -> Floats:
         with self._runner.lock:
@@ -105,10 +106,6 @@ class ModelPart:
         slots = [chunk.slot for plan in plans if plan for chunk in plan.chunks]
         numbers = self._adapter_numbers[slots].tolist()
         self._slots.adapters[slots] = [serve.kept(each).handle if each else 0 for each in numbers]
-
-
-def from_columns(kind: Any, columns: list[tuple[Any, ...]]) -> list[Any]:
-    return list(map(kind._make, zip(*columns, strict=True)))
 
 
 def sendable(loaded: LoadedWeights) -> LoadedWeights:
