@@ -24,8 +24,7 @@ def all_reduce(context: TensorContext, x: Tensor, rank: Rank, onto: Tensor | Non
 @op
 def gather_logits(context: TensorContext, own: Tensor, shard: Shard) -> Tensor:
     """Puts every rank's logits side by side."""
-    widths = [end - start for start, end in pairwise(shard.edges)]
-    padded = _between_zeros(0, own, max(widths) - own.shape[1])
+    widths, padded = _widths(shard), pad_logits(own, shard)
     gathered = [padded.new_empty(padded.shape) for _ in widths]
     distributed.all_gather(gathered, padded, group=shard.rank.group)
     return torch.cat([each[:, :width] for each, width in zip(gathered, widths, strict=True)], dim=1)
@@ -72,6 +71,15 @@ def rms_norm_across_ranks(context: ForwardContext, x: Tensor, norm: Norm) -> Ten
         return rms_norm(context, x, norm)
     means = all_reduce(context, mean_squares(context, x, norm), norm.spread.rank)
     return finish_rms_norm(context, x, norm, means)
+
+
+def pad_logits(own: Tensor, shard: Shard) -> Tensor:
+    """A collective takes tensors of one size from all ranks."""
+    return _between_zeros(0, own, max(_widths(shard)) - own.shape[1])
+
+
+def _widths(shard: Shard) -> list[int]:
+    return [end - start for start, end in pairwise(shard.edges)]
 
 
 def _between_zeros(before: int, x: Tensor, after: int) -> Tensor:

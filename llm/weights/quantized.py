@@ -164,8 +164,14 @@ class Quantized:
         """One matrix of a stack, or some outputs of a matrix."""
         if isinstance(index, slice):
             return replace(self, stored=self._read(index, slice(None)))
-        first, end = _bounds(torch.as_tensor(index))
-        return replace(self, stored=self._read(slice(first, end), slice(None))[index - first])
+        if isinstance(index, int):
+            return replace(self, stored=self._read(slice(index, index + 1), slice(None))[0])
+
+        def read(some: slice, blocks: slice) -> Tensor:
+            first, end = _bounds(index[some])
+            return self._read(slice(first, end), blocks)[index[some] - first]
+
+        return replace(self, stored=Deferred((len(index), *self.stored.shape[1:]), read))
 
     def blocks_at(self, indices: Tensor) -> Tensor:
         """Some blocks of every output."""

@@ -77,7 +77,7 @@ class CudaBackend(DecoderBackend):
 
     def capture(self, bucket: Bucket) -> TensorGraph:
         self._stage(ForwardBatch([], bucket))
-        recording = self._device.record(partial(self._run, bucket))
+        recording = self._record(partial(self._run, bucket))
         return TensorGraph(recording, self._stage, self._logits)
 
     def _make_sampler(self) -> KernelSampler:

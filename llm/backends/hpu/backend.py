@@ -66,7 +66,7 @@ class StaticBackend(DecoderBackend):
             recording = Recording(partial(self._run, packed, bucket, self._compiled_layer), 0)
             recording.replay()
         else:
-            recording = self._device.record(partial(self._run, packed, bucket, run_layer))
+            recording = self._record(partial(self._run, packed, bucket, run_layer))
         return TensorGraph(recording, partial(self._stage, packed), self._logits)
 
     def _make_cache(self, pages: int) -> None:
@@ -88,7 +88,7 @@ class StaticBackend(DecoderBackend):
             build(self._cache, pages, positions, window=group.window, dtype=self._dtype)
             for group, pages in zip(self.cache_layout.groups, inputs.groups, strict=True)
         ]
-        context = StaticContext(self.kernels, inputs.tokens, attentions)
+        context = StaticContext(self.kernels, inputs.tokens, attentions, self._device.launch)
         logits = self._decoder.forward(context, partial(self._launch_layer, run))
         self._logits.index_copy_(0, inputs.logit_targets, logits)
 

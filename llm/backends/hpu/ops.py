@@ -1,21 +1,25 @@
 """Kernels for the ops whose definitions have dynamic shapes. Here no shape depends on a value."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed._functional_collectives import all_reduce as functional_all_reduce
 from torch.nn import functional
 
 from llm.backends.hpu.attention import GroupAttention
 from llm.backends.hpu.device import fused_experts
 from llm.ops.activation import Activation
 from llm.ops.attention import AttentionSpec, attention, prepare_heads
+from llm.ops.collective import all_reduce, gather_logits, pad_logits
 from llm.ops.context import TensorContext, TokenInputs
 from llm.ops.linear import activate
 from llm.ops.moe import ExpertsSpec, Routing, experts
 from llm.ops.rows import added, scaled
 from llm.ops.table import OpTable
-from llm.weights.specs import Linear
+from llm.rank import Rank
+from llm.weights.specs import Linear, Shard
 
 KERNELS = OpTable(definitions="static")
 
@@ -41,10 +45,15 @@ def fuse_if_possible(spec: ExpertsSpec) -> None:
 
 class StaticContext(TensorContext):
     def __init__(
-        self, kernels: OpTable, inputs: TokenInputs, attentions: list[GroupAttention]
+        self,
+        kernels: OpTable,
+        inputs: TokenInputs,
+        attentions: list[GroupAttention],
+        launch: Callable[[], None],
     ) -> None:
         super().__init__(kernels, inputs)
         self.attentions = attentions  # One for each cache group.
+        self.launch = launch
 
 
 @KERNELS.implements(attention)
@@ -109,3 +118,21 @@ def _chosen_experts(x: Tensor, routing: Routing, spec: ExpertsSpec) -> Tensor:
         downs=spec.down.data.matrices,
         activation=spec.activation.kind,
     )
+
+
+@KERNELS.implements(all_reduce)
+def _all_reduce(
+    context: StaticContext, x: Tensor, rank: Rank, onto: Tensor | None = None
+) -> Tensor:
+    if torch.compiler.is_compiling():  # The bridge keeps the in-place form out of compiled code.
+        group: Any = rank.group or torch.distributed.group.WORLD
+        return added(onto, functional_all_reduce(x, "sum", group))
+    context.launch()  # In lazy mode, a collective needs the operations before it launched.
+    return all_reduce.definition(context, x, rank, onto)
+
+
+@KERNELS.implements(gather_logits)
+def _gather_logits(context: StaticContext, own: Tensor, shard: Shard) -> Tensor:
+    padded = pad_logits(own, shard)
+    context.launch()
+    return gather_logits.definition(context, padded, shard)

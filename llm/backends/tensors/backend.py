@@ -1,12 +1,13 @@
 """The base of the back ends written in torch: the cache and sampling, on any device."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from llm.backends.device import Device, Recording
 from llm.backends.tensors.adapters import join_adapters, with_adapters
@@ -169,6 +170,24 @@ class DecoderBackend(TensorBackend):
     @property
     def _output_width(self) -> int:
         return self._decoder.output_width
+
+    def _record(self, run: Callable[[], None]) -> Recording:
+        """Ranks must keep the same graphs, since a replay reduces more rows than an eager step.
+
+        So all of them count a graph at its largest size, and fail if any does.
+        """
+        if self._decoder.rank.count == 1:
+            return self._device.record(run)
+        nbytes = math.inf
+        try:
+            recording = self._device.record(run)
+            nbytes = recording.nbytes
+        finally:
+            largest = self._device.copy(torch.tensor([nbytes]), torch.float32)
+            distributed.all_reduce(largest, distributed.ReduceOp.MAX, self._decoder.rank.group)
+        if math.isinf(nbytes := largest.cpu().item()):
+            raise RuntimeError("another rank could not capture it")
+        return recording._replace(nbytes=int(nbytes))
 
 
 def _kv_pages(cache: Tensor, state: KvState, placement: Placement) -> KvPages:

@@ -50,7 +50,7 @@ def test_on_every_build(checkpoint, name, build):
     assert rms(logits(checkpoint(name), build, 4) - alone) < rms(alone - exact)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [pytest.param(8, marks=pytest.mark.slow), 4])
 def test_weights_that_are_rounded_at_load_lose_no_more_than_on_one_rank(checkpoint, bits):
     folder = checkpoint("biases")
     exact = logits(folder, torch.float32, 1)

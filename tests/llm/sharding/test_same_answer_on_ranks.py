@@ -64,7 +64,7 @@ def test_preempted(checkpoint):
     jobs = [job(random_prompt(20 + 9 * n, n), 110, logit_bias=FEW) for n in range(3)]
     with harness_on(2, checkpoint("qwen3_5_moe"), speculation="off") as harness:
         expected, layout = harness.run(*jobs), harness.backend.cache_layout
-    size = 2 * layout.sequence_pages(96, 40) * layout.page_bytes
+    size = 2 * layout.sequence_pages(96, 40) * layout.together(2).page_bytes
     sizes = {"kv_cache_memory_bytes": size, "max_model_len": 160, "max_num_batched_tokens": 40}
     with harness_on(2, checkpoint("qwen3_5_moe"), **sizes) as harness:
         assert_same(harness.run(*jobs), expected)

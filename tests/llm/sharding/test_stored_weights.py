@@ -27,7 +27,7 @@ from tests.support.rank_threads import rank_threads
 TOKENS, ENDS = random_prompt(20), [12, 19, 20]
 # With four ranks, attention's output matrix is cut inside its blocks. The MLP's shares differ.
 WIDTHS = {"hidden_size": 160, "intermediate_size": 288, "head_dim": 64}
-QUICK_SCHEMES = ("awq", "gptq_act_order")
+QUICK_SCHEMES = ("awq",)
 
 
 def slow(*values):
