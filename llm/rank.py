@@ -24,8 +24,3 @@ class Rank:
 
 def exchange_bytes(ranks: int) -> int:
     return ranks * REGION_BYTES
-
-
-def mark_lost(exchange: mmap | memoryview) -> None:
-    """From any process. A rank that waits for another, now or later, raises `RankLostError`."""
-    exchange[0] = 1

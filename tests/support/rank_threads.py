@@ -15,7 +15,7 @@ from torch.distributed import HashStore, ProcessGroupGloo
 from llm import loading
 from llm.backends.cpu.thread_pool import ThreadPool
 from llm.backends.select import select_backend
-from llm.rank import Rank, exchange_bytes, mark_lost
+from llm.rank import REGION_BYTES, Rank, exchange_bytes
 from tests.support import logits
 
 
@@ -68,14 +68,15 @@ class RankThreads:
             own = dict(zip(self._handles[0], handles, strict=True))
             table.adapters[:] = [own.get(handle, 0) for handle in self.tables[0].adapters]
 
-        def run(function):
+        def run(rank, function):
             try:
                 return function(batch)
             except BaseException:
-                mark_lost(self.ranks[0].exchange)
+                # Threads cannot be killed, so this one claims to have come to every meeting.
+                rank.exchange[rank.index * REGION_BYTES + 7] = 0xFF
                 raise
 
-        self.logits = list(self._threads.map(run, functions))
+        self.logits = list(self._threads.map(run, self.ranks, functions))
         return self.logits[0]
 
 

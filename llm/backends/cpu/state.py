@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from ctypes import addressof, byref
-from enum import IntEnum
 from itertools import chain
 from typing import Any
 
@@ -13,7 +12,6 @@ from llm.backends.cpu.library import KernelLibrary
 from llm.backends.cpu.memory import round_up
 from llm.cache.layout import CacheLayout
 from llm.cache.specs import KvState
-from llm.errors import RankLostError
 from llm.media import TEXT_ALONE, MediaInputs
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
@@ -24,14 +22,6 @@ _PARTIALS_BYTES_FOR_EACH_THREAD = 8 << 20
 _LENGTHS, _LOGITS = (
     slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
 )
-
-
-class Verdict(IntEnum):
-    """Matches the enum in kernels/abi.h."""
-
-    GO_ON = 0
-    STOP = 1
-    RANK_LOST = 2
 
 
 def kv_bytes(library: KernelLibrary, bits: int, state: KvState) -> int:
@@ -117,10 +107,7 @@ class SharedState:
 
     def finish(self) -> Floats:
         """Returns the logits, once a step's calls have run."""
-        if verdict := self.step.verdict:
-            self.step.verdict = Verdict.GO_ON
-            if verdict == Verdict.RANK_LOST:
-                raise RankLostError("another rank of this model has ended")
+        self.step.is_stopped = False
         return self.logits
 
     def stage_media(self, media: MediaInputs) -> None:

@@ -53,7 +53,7 @@ class StaticBackend(DecoderBackend):
         self._logits = self._device.zeros(shape, torch.float32)
 
     def prepare_sampling(self, graph_budget: float) -> int:
-        return self._sampler.prepare(self._logits, graph_budget)
+        return int(self._largest_of_ranks(self._sampler.prepare(self._logits, graph_budget)))
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
         self._run(self._device.upload(self._packer.pack(batch)), batch.bucket, run_layer)

@@ -176,18 +176,22 @@ class DecoderBackend(TensorBackend):
 
         So all of them count a graph at its largest size, and fail if any does.
         """
-        if self._decoder.rank.count == 1:
-            return self._device.record(run)
         nbytes = math.inf
         try:
             recording = self._device.record(run)
             nbytes = recording.nbytes
         finally:
-            largest = self._device.copy(torch.tensor([nbytes]), torch.float32)
-            distributed.all_reduce(largest, distributed.ReduceOp.MAX, self._decoder.rank.group)
-        if math.isinf(nbytes := largest.cpu().item()):
+            nbytes = self._largest_of_ranks(nbytes)
+        if math.isinf(nbytes):
             raise RuntimeError("another rank could not capture it")
         return recording._replace(nbytes=int(nbytes))
+
+    def _largest_of_ranks(self, nbytes: float) -> float:
+        if (rank := self._decoder.rank).count == 1:
+            return nbytes
+        largest = self._device.copy(torch.tensor([nbytes]), torch.float32)
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX, rank.group)
+        return largest.cpu().item()
 
 
 def _kv_pages(cache: Tensor, state: KvState, placement: Placement) -> KvPages:

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from llm.errors import RankLostError
-from llm.rank import mark_lost
 from tests.support.engine import Harness, assert_close, job, random_prompt
 from tests.support.kernels import BUILDS
 from tests.support.logits import open_runner, scattered_stepper
@@ -100,13 +98,6 @@ def test_if_one_rank_finds_a_step_abandoned_all_stop_together_and_stay_in_step(r
     assert stopped_after < whole[0] / 4
     runner.backend.tables[voter].abandoned[0] = False
     assert np.array_equal(first_step(runner), expected)
-
-
-def test_ranks_that_wait_for_a_lost_one_give_up(runner):
-    ranks = runner.backend
-    ranks.backends[2].run_eager = lambda batch: mark_lost(ranks.ranks[2].exchange)
-    with pytest.raises(RankLostError):
-        first_step(runner)
 
 
 @pytest.mark.slow

@@ -56,9 +56,6 @@ STRUCT(Layout,
 // Matches `Chunk` in step.py.
 STRUCT(Chunk, int32_t slot, start, length, logits, is_prompt, is_long;);
 
-// What the ranks that share a model found at their last meeting. Matches `Verdict` in state.py.
-enum { GO_ON, STOP, RANK_LOST };
-
 // All that changes from step to step. Calls only point here, so a recorded list can be replayed.
 STRUCT(Step,
     int32_t chunk_count, token_count, logit_count, threads;
@@ -78,7 +75,7 @@ STRUCT(Step,
     const float *embeddings;
     const int32_t *embedding_rows, *rope_positions, *last_visible;
     int32_t embedding_width;
-    int32_t has_ranks, verdict;  // With other ranks, only a verdict stops a step early.
+    int32_t has_ranks, is_stopped;  // With other ranks, only their vote stops a step early.
 );
 
 // How a number's bits are read. Matches `KINDS` in coding.py.

@@ -10,8 +10,7 @@
 
 // The start of a rank's region. Its slots lie at the end; see rank.py.
 typedef struct {
-    _Atomic uint8_t is_lost;  // Only the first region's counts.
-    _Alignas(128) _Atomic uint64_t meetings;  // How many the rank has come to.
+    _Atomic uint64_t meetings;  // How many the rank has come to.
     bool wants_to_stop[2];  // At its latest meetings, in turn.
 } Flags;
 
@@ -56,18 +55,16 @@ static void run_offer(const Exchange *exchange, int row, int thread) {
 
 KERNEL(offer, Exchange, count_rows, run_offer);
 
-// Returns false if a rank has been lost.
-static bool await_rank(const Exchange *exchange, const Flags *other, uint64_t meeting) {
+// It never gives up. If a rank dies, the server kills the others.
+static void await_rank(const Flags *other, uint64_t meeting) {
     double began = 0;
     for (unsigned spins = 1; atomic_load(&other->meetings) < meeting; spins++) {
         if (!spin(spins)) continue;
-        if (atomic_load(&flags_of(exchange, 0)->is_lost)) return false;
         if (!began) began = now();
         const double waited = now() - began;
         const double sleep = fmin(waited * SLEEP_SHARE, LONGEST_SLEEP_SECONDS);
         if (waited > SPIN_SECONDS) nanosleep(&(struct timespec){.tv_nsec = sleep * 1e9}, NULL);
     }
-    return true;
 }
 
 static int count_meetings(const Exchange *exchange) { return count_rows(exchange) > 0; }
@@ -80,11 +77,8 @@ static void run_meet(const Exchange *exchange, int task, int thread) {
     atomic_store(&own->meetings, meeting);
     for (int rank = 0; rank < exchange->ranks; rank++) {
         const Flags *other = flags_of(exchange, rank);
-        if (!await_rank(exchange, other, meeting)) {
-            exchange->step->verdict = RANK_LOST;
-            return;
-        }
-        if (other->wants_to_stop[meeting % 2]) exchange->step->verdict = STOP;
+        await_rank(other, meeting);
+        if (other->wants_to_stop[meeting % 2]) exchange->step->is_stopped = true;
     }
 }
 

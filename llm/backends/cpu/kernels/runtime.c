@@ -235,7 +235,7 @@ static void run_call(ThreadPool *pool, const Call *call) {
 }
 
 static bool should_stop(const Step *step) {
-    return step && (step->has_ranks ? step->verdict != GO_ON : is_abandoned(step));
+    return step && (step->has_ranks ? step->is_stopped : is_abandoned(step));
 }
 
 // Stops early if there is a step, and nobody waits for it any more.

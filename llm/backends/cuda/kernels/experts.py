@@ -105,11 +105,11 @@ def sum_assignments(
     dtype: torch.dtype,
     owners: Assignments | None = None,
 ) -> Tensor:
-    """Adds up each token's assignments, which are [token, rank, column].
+    """Adds up each token's assignments, which are [token, choice, column].
 
     Those that `owners` passes over were never written, and are left out.
     """
-    tokens, ranks, width = assignments.shape
+    tokens, choices, width = assignments.shape
     output = assignments.new_empty(tokens, width, dtype=dtype)
     _sum_assignments[tokens, triton.cdiv(width, RUN)](
         assignments,
@@ -120,7 +120,7 @@ def sum_assignments(
         EXPERTS=len(owners.counts) if owners else 0,
         ONTO_STRIDE=row_stride(onto),
         SCALE=scale,
-        RANKS=ranks,
+        CHOICES=choices,
         WIDTH=width,
         RUN=RUN,
     )
@@ -204,14 +204,14 @@ def _sum_assignments(
     EXPERTS: tl.constexpr,
     ONTO_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
-    RANKS: tl.constexpr,
+    CHOICES: tl.constexpr,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUN + tl.arange(0, RUN)
     is_real, total = columns < WIDTH, tl.full([RUN], 0, tl.float32)
-    for rank in tl.static_range(RANKS):
-        assignment = token * RANKS + rank
+    for choice in tl.static_range(CHOICES):
+        assignment = token * CHOICES + choice
         is_written = is_real
         if experts is not None:
             is_written &= tl.load(experts + assignment) < EXPERTS
