@@ -162,3 +162,17 @@ spec:
             matchLabels: {ray.io/cluster: llm}
         - podSelector:
             matchLabels: {app: llm-frontend}
+---
+# Even without a dashboard, Ray's head starts an API server that asks the cloud's metadata service.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: llm-head
+spec:
+  podSelector:
+    matchLabels: {ray.io/cluster: llm, ray.io/node-type: head}
+  policyTypes: [Egress]
+  egress:
+    - to:
+        - namespaceSelector: {}
+        - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.169.254/32]}

@@ -77,6 +77,7 @@ class Connection:
         self.is_local = address is None
         log.info("Starting a local Ray" if self.is_local else f"Joining Ray at {address}")
         adopt_ray_logs()
+        leave_out_api_server()  # Serve starts a Ray of its own if it is called without one.
         try:
             if address and address != "auto":
                 _check_reachable(address)

@@ -126,6 +126,17 @@ def test_load_spreads_and_clients_that_leave_free_their_slots(server):
     wait_until(lambda: holding(0) and server.is_idle())
 
 
+@pytest.mark.slow
+def test_a_burst_reaches_both_replicas(server):
+    endless = SLOW | {"messages": user("CRAWL"), "max_tokens": 900}
+    with ExitStack() as clients:
+        for n in range(10):
+            clients.enter_context(server.connect(**endless, stream=n % 2 == 0))
+        # Mostly 8: in a burst, a request may be counted twice for a moment.
+        wait_until(lambda: server.metric("slots", state="busy") >= 6)
+    wait_until(server.is_idle)
+
+
 def test_replies_outlive_their_replica_and_it_is_replaced(server, single):
     fields = SLOW | {"max_tokens": 24}
     with ThreadPoolExecutor(8) as threads:
