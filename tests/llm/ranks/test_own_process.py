@@ -10,7 +10,7 @@ from llm.ranks.processes import Place
 from pool.local_model import LocalModel
 from pool.settings import ModelSettings
 from tests.support.gguf_models import make_gguf
-from tests.support.models import SMOL
+from tests.support.models import SMOL, SMOL_VOCAB
 from tests.support.pooling import make_pooling_model
 from tests.support.small_vocabulary import make_small_checkpoint
 
@@ -21,11 +21,18 @@ GENERATE = Request(
     prompts=PROMPTS, max_tokens=6, sampling=Sampling(temperature=1, seed=1), logprobs=2
 )
 EMBED = Request(prompts=PROMPTS, pooling=Pooling(task="embed"))
+
+
+def make_encoder(folder):
+    make_pooling_model(folder, mode="mean", vocab_size=SMOL_VOCAB)
+    return folder
+
+
 KINDS = {
     "on the hub": (lambda _: SMOL, {"quantization": "int8"}, GENERATE),
     "GGUF": (lambda folder: make_gguf(folder / "tiny-Q8_0.gguf"), {}, GENERATE),
     "fallback": (make_small_checkpoint, {"backend": "transformers"}, GENERATE),
-    "encoder": (lambda x: make_pooling_model(x, mode="mean"), {"backend": "torch"}, EMBED),
+    "encoder": (make_encoder, {"backend": "torch"}, EMBED),
 }
 
 
