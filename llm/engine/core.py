@@ -132,15 +132,19 @@ class EngineCore:
     def _new_step(self, plan: StepPlan) -> _Step | None:
         if not plan.chunks:
             return None
-        if self.slots.media:
-            plan = plan._replace(media=media_inputs(self.slots.media, plan.chunks))
         slots = {chunk.slot for chunk in plan.chunks}
         return _Step(plan, slots, time.perf_counter(), scored={}, drafted=set())
+
+    def _add_media(self, step: _Step | None) -> None:
+        """It copies embeddings and may run out of memory, so it is a part of running the step."""
+        if step and self.slots.media:
+            step.plan = step.plan._replace(media=media_inputs(self.slots.media, step.plan.chunks))
 
     def _run(self, step: _Step, shares_device: bool) -> None:
         """Most steps are one call of the executor, which also starts the next step if it can."""
         chunks, runs_ahead = step.plan.chunks, self.runner.traits.runs_ahead
         if not step.is_sent:
+            self._add_media(step)
             self._send_early(step)
         sampling = self._plan_sampling(step)
         if step.is_sent:
@@ -148,6 +152,7 @@ class EngineCore:
         sampling = self._with_processed_logits(step, sampling)
         if runs_ahead and not self._has_abandoned(step):
             self._ahead = self._new_step(self.scheduler.schedule_ahead(shares_device))
+            self._add_media(self._ahead)
         result = self._exchange(step, sampling, self._ahead)
         # On a card, the step has surely ended only once its tokens have been read.
         ended = time.perf_counter()

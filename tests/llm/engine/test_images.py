@@ -220,6 +220,14 @@ def test_past_the_budget_only_the_oldest_prompt_gets_more_embeddings(harness):
         assert order("tight")[:3] == [0, 1, 0]
 
 
+def test_a_step_without_memory_for_its_images_fails_only_its_requests(harness, alone):
+    with mock.patch("llm.engine.core.media_inputs", side_effect=MemoryError):
+        [result] = harness.run(job_for(harness, *PROMPTS[0], cache_scope="no memory"))
+    assert isinstance(result.events[-1], Failed)
+    [result] = harness.run(job_for(harness, *PROMPTS[0], cache_scope="no memory"))
+    assert result.same_as(alone[0])
+
+
 def test_a_tower_that_fails_fails_only_its_request(harness, alone):
     with mock.patch.object(harness.engine.images, "_encode", side_effect=MemoryError):
         [result] = harness.run(job_for(harness, FIRST, cache_scope="failing"))
