@@ -106,7 +106,9 @@ class SamplePlan(NamedTuple):
     """What to take from a step's logits."""
 
     samples: Sequence[SampleRequest] = ()
-    drafts: Mapping[int, Draft] = {}  # By slot. A slot with a mask has none.
+    # By slot. A slot with a mask has none. A sampler may ignore them all, and the engine then asks
+    # for the row after each right guess in turn.
+    drafts: Mapping[int, Draft] = {}
     scores: Sequence[ScoreRequest] = ()
     reads: Sequence[SampleRequest] = ()  # Rows to bring to the host, with their penalties.
     edited: Sequence[Floats] = ()  # If any, such a row for each sample, which is drawn from it.

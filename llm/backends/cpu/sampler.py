@@ -55,7 +55,8 @@ class Sampler:
         self._arguments, self._calls = call.arguments, CallList([call])
 
     def sample(self, plan: SamplePlan) -> StepResult:
-        samples, drafts, scored, reads, edited, penalties = plan
+        """Leaves drafts to the engine, which asks for no row after a miss."""
+        samples, _, scored, reads, edited, penalties = plan
         for slot, settings in penalties.items():
             self._penalties.pop(slot, None)
             if settings:
@@ -67,8 +68,7 @@ class Sampler:
             scores = score_rows(self._library, self._pool, wanted)
         logprobs: dict[int, list[Scores]] = {}
         tokens = self._draw(samples, logprobs, edited) if samples else []
-        accepted = self._verify(plan, tokens, logprobs) if drafts else {}
-        return StepResult(tokens, accepted, logprobs, scores, rows)
+        return StepResult(tokens, logprobs=logprobs, scores=scores, rows=rows)
 
     def _read(self, request: SampleRequest) -> Floats:
         row: Floats = self._logits[request.logits_index]
@@ -76,30 +76,11 @@ class Sampler:
             penalties.apply(row := row.copy())
         return row
 
-    def _verify(
-        self, plan: SamplePlan, tokens: list[int], logprobs: dict[int, list[Scores]]
-    ) -> dict[int, list[int]]:
-        """Samples along the drafts one position at a time, so no row after a miss costs time."""
-        accepted: dict[int, list[int]] = {}
-        requests, depth, draws = plan.samples, 0, self._slots.sampling["draw"]
-        while True:
-            following = []
-            for (index, slot), token in zip(requests, tokens, strict=True):
-                draft = plan.drafts.get(slot)
-                if draft and depth < len(draft.tokens) and token == draft.tokens[depth]:
-                    draws[slot] = draft.draws[depth]
-                    following.append(SampleRequest(index + 1, slot))
-            if not following:
-                return accepted
-            requests, depth, tokens = following, depth + 1, self._draw(following, logprobs)
-            for (_, slot), token in zip(requests, tokens, strict=True):
-                accepted.setdefault(slot, []).append(token)
-
     def _draw(
         self,
         requests: Sequence[SampleRequest],
         logprobs: dict[int, list[Scores]],
-        edited: Sequence[Floats] = (),
+        edited: Sequence[Floats],
     ) -> list[int]:
         """Draws a token for each request, and adds its scores to `logprobs` if they are wanted."""
         top_count, raw_rows = self._slots.top_logprobs.item, {}
@@ -130,7 +111,7 @@ class Sampler:
             for slot, scores in zip(
                 slots, score_rows(self._library, self._pool, rows), strict=True
             ):
-                logprobs.setdefault(slot, []).append(scores)
+                logprobs[slot] = [scores]
         return tokens
 
 
