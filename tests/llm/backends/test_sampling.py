@@ -97,8 +97,19 @@ def test_logits_that_are_not_finite_give_no_token(sample, bad, at):
     assert {sample(values, filters, 0.5) for filters in FILTERS[:3]} == {NO_TOKEN}
 
 
-def test_draws_are_uniform_and_depend_on_all_three_inputs():
-    tokens = np.searchsorted([0.1, 0.3], [random_draw(-5, 0, at) for at in range(3000)])
+@pytest.mark.parametrize("build", [BUILDS[0], torch.float32], ids=str)
+def test_draws_are_uniform_and_depend_on_all_three_inputs(model, build):
+    runner, tokens = open_runner(model, build, length=128, slots=100), []
+    stepper = Stepper(runner)
+    stepper.begin(0, np.zeros(1, np.int32))
+    stepper.execute(stepper.chunk(0, 1))
+    row = np.full(VOCAB, -99, np.float32)
+    row[:3] = np.log([0.1, 0.2, 0.7])
+    plan = SamplePlan([SampleRequest(0, slot) for slot in range(100)], edited=[row] * 100)
+    for first in range(0, 3000, 100):
+        for slot in range(100):
+            runner.slots.sampling[slot] = (*FILTERS[1], random_draw(-5, 0, first + slot), False)
+        tokens += runner.step(None, plan).tokens
     np.testing.assert_allclose(np.bincount(tokens) / 3000, [0.1, 0.2, 0.7], atol=0.025)
     assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4
 

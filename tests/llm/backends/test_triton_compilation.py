@@ -70,9 +70,8 @@ def test_the_widest_heads_and_codes_fit_in_float32_too(capability, tmp_path):
     assert max(shared.values()) <= LEAST_SHARED_MEMORY
 
 
-@pytest.mark.parametrize(
-    "capability", ["89", *(pytest.param(each, marks=pytest.mark.slow) for each in ("80", "90"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_sampling_kernels_compile_for_a_real_vocabulary(capability, tmp_path):
     shared = shared_memory(tmp_path, capability, "float32", "1", "sampling")
     assert set(shared) == SAMPLING_KERNELS

@@ -5,6 +5,10 @@ from collections import Counter
 import pytest
 import torch
 
+from llm.frontend.events import Finished
+from llm.frontend.grammar.compiler import GrammarSource
+from llm.frontend.request import Constraint
+from llm.frontend.syntax.formats import ReplySyntax
 from llm.runner.sampling.penalties import penalty_settings
 from llm.step import Chunk, SamplePlan, SampleRequest, StepPlan
 from tests.support.cards.nvidia import Nvidia
@@ -48,13 +52,21 @@ def test_a_step_of_256_rows_is_two_replays_and_one_small_copy_to_the_host(small,
 
 
 @pytest.mark.parametrize("eagerness", [0, 1])
-def test_mixed_steps_with_penalties_and_logprobs_run_ahead(small, monkeypatch, eagerness):
-    jobs = [
-        job(prompt(2), 5, repetition_penalty=2, logit_bias={7: 6}, frequency_penalty=4, logprobs=2),
-        job(prompt(5, 1), 2, temperature=0.8, top_p=0.7, seed=1, echo="", prompt_logprobs=1),
-    ]
+def test_mixed_steps_with_penalties_grammars_and_logprobs_run_ahead(small, monkeypatch, eagerness):
+    penalized = {"logit_bias": {7: 6}, "frequency_penalty": 4, "logprobs": 2}
+    sampled = {"temperature": 0.8, "top_p": 0.7, "seed": 1, "echo": "", "prompt_logprobs": 1}
     with Harness(small, backend="torch", dtype="float32") as harness:
-        expected = harness.run(*jobs)
+        # No two of its masks share a token, so one that comes a step late shows.
+        source = GrammarSource(ReplySyntax(), Constraint("regex", "[0-9][a-z][A-Z]", "regex"))
+        grammar = harness.model.jobs.grammars.compile(source).result()
+        rounds = [
+            [job(prompt(2), 5, repetition_penalty=2, **penalized), job(prompt(5, 1), 2, **sampled)],
+            # The first slot is used again, and must forget how often it has drawn the token 7.
+            [job(prompt(1), 3, **penalized), job(prompt(1, 1), 3, grammar=grammar, logprobs=0)],
+        ]
+        expected = [harness.run(*jobs) for jobs in rounds]
+    assert expected[0][0].tokens[0] == expected[1][0].tokens[0] == 7
+    assert len(expected[1][1].tokens) == 3
     card = Nvidia(eagerness=eagerness).install(monkeypatch)
     card.runs_kernels = False
     sizes = {"slots": 2, "max_model_len": 32, "max_num_batched_tokens": 4}
@@ -63,18 +75,20 @@ def test_mixed_steps_with_penalties_and_logprobs_run_ahead(small, monkeypatch, e
     del harness.backend.sample  # The harness would wait for each row of logits.
     for context in harness.contexts:
         del context.accept
-    card.counts.clear()
     with harness:
-        results = harness.run(*jobs)
-    for result, reference in zip(results, expected, strict=True):
-        (tokens, logprobs), wanted = scored(result), scored(reference)
-        assert tokens == wanted[0]
-        assert logprobs == pytest.approx(wanted[1], abs=1e-4)
-    assert any(len({chunk.is_prompt for chunk in chunks}) == 2 for chunks in harness.step_chunks)
-    # Each step but the first was queued before the wait for the one before it.
-    steps = len(harness.step_chunks)
-    assert " ".join(card.calls).count("replay record replay wait") == steps - 1
-    assert card.counts["download"] == card.counts["wait"] == steps
+        for jobs, references in zip(rounds, expected, strict=True):
+            card.counts.clear()
+            card.calls.clear()
+            for result, reference in zip(harness.run(*jobs), references, strict=True):
+                assert isinstance(result.events[-1], Finished)
+                (tokens, logprobs), wanted = scored(result), scored(reference)
+                assert tokens == wanted[0]
+                assert logprobs == pytest.approx(wanted[1], abs=1e-4)
+            steps = harness.step_chunks
+            assert any(len({chunk.is_prompt for chunk in chunks}) == 2 for chunks in steps)
+            # Each step but the first was queued before the wait for the one before it.
+            assert " ".join(card.calls).count("replay record replay wait") == len(steps) - 1
+            assert card.counts["download"] == card.counts["wait"] == len(steps)
 
 
 def scored(result):
