@@ -138,10 +138,11 @@ def draw_tokens(
 
 @op
 def accept_tokens(
-    context: ForwardContext, drawn: Tensor, rows: SampleRows, history: SlotHistory
+    context: ForwardContext, drawn: Tensor, rows: SampleRows, history: SlotHistory, counts: bool
 ) -> Tensor:
     """Verifies drafts, and adds the tokens that stand to the history.
 
+    Without `counts` no row has penalties, so the tokens need not be counted.
     Returns [row, 2]: the row's token, drawn or given, and whether it stands.
     """
     is_drawn = rows.given == NOT_GIVEN
@@ -150,8 +151,9 @@ def accept_tokens(
     stands = is_drawn & (misses.int().amax(-1) == 0)
     tokens = drawn.where(is_drawn, rows.given)
     known = tokens.clamp(min=0)
-    places = (rows.slot.long(), known.long())
-    history.counts.index_put_(places, stands.int() * GENERATED, accumulate=True)
+    if counts:
+        places = (rows.slot.long(), known.long())
+        history.counts.index_put_(places, stands.int() * GENERATED, accumulate=True)
     slots = rows.slot.masked_fill(~is_drawn | (rows.depth > 0), len(history.latest) - 1)
     history.latest.index_copy_(0, slots.long(), known.int())
     return torch.cat([tokens[:, None], stands.float()[:, None]], 1)

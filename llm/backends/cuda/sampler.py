@@ -19,6 +19,10 @@ class KernelSampler(Sampler):
     def _sizes_to_compile(self) -> list[int]:
         return [1] if self._device.is_accelerator else []  # A kernel serves any number of rows.
 
+    @property
+    def _needs_to_record(self) -> list[Needs]:
+        return [self._everything]
+
     def _is_worth_replaying(self, needs: Needs) -> bool:
         return True
 
@@ -69,7 +73,7 @@ def _draw_tokens(
 
 @SAMPLING_KERNELS.implements(ops.accept_tokens)
 def _accept_tokens(
-    _: ForwardContext, drawn: Tensor, rows: SampleRows, history: SlotHistory
+    _: ForwardContext, drawn: Tensor, rows: SampleRows, history: SlotHistory, counts: bool
 ) -> Tensor:
     return kernels.accept(drawn, rows, history)
 

@@ -44,6 +44,7 @@ class StaticBackend(DecoderBackend):
                 for spec in declared(ExpertsSpec, decoder.layers):
                     fuse_if_possible(spec)
         self._compiled_layer = device.compile(run_layer) if self.graphs.kind == "compiled" else None
+        self._has_compiled = False  # It stays so if graphs are turned off.
 
     def allocate(self, slots: SlotTable, pages: int) -> None:
         super().allocate(slots, pages)
@@ -53,6 +54,8 @@ class StaticBackend(DecoderBackend):
         self._logits = self._device.zeros(shape, torch.float32)
 
     def prepare_sampling(self, graph_budget: float) -> int:
+        if self._has_compiled:
+            self._sampler.compile_filters()
         return int(self._largest_of_ranks(self._sampler.prepare(self._logits, graph_budget)))
 
     def run_eager(self, batch: ForwardBatch) -> StepLogits:
@@ -63,6 +66,7 @@ class StaticBackend(DecoderBackend):
         # Capturing runs the batch too, so it must write nowhere that matters.
         packed = self._device.upload(self._packer.pack(ForwardBatch([], bucket)))
         if self._compiled_layer:
+            self._has_compiled = True
             recording = Recording(partial(self._run, packed, bucket, self._compiled_layer), 0)
             recording.replay()
         else:

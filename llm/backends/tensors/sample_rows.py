@@ -33,6 +33,7 @@ class Needs(NamedTuple):
     """Which of the ops have any work in a step."""
 
     penalties: bool = False
+    counts: bool = False  # Of the tokens drawn, for later penalties.
     masks: bool = False
     top_k: bool = False
     top_p: bool = False
@@ -87,8 +88,7 @@ class RowPlanner:
         drawn, top_counts = len(slots), self._slots.top_logprobs[slots]
         table.write(0, drawn, logits_row=indices, given=NOT_GIVEN, top_count=top_counts)
         table.write(0, drawn, source_row=np.arange(drawn) if plan.edited else indices)
-        # Rows that a processor has edited have had their penalties.
-        is_penalized = self._write_penalties(table, slots, depths) and not plan.edited
+        is_penalized = self._write_penalties(table, slots, depths)
         needs = self._write_filters(table, slots)
         if plan.drafts:
             guesses = [each for each in drafts if each]
@@ -101,7 +101,9 @@ class RowPlanner:
             end = drawn + len(tokens)
             table.write(drawn, end, logits_row=indices, given=tokens, top_count=counts)
         top_count = int(table.values[_FIELDS["top_count"]][:size].max())
-        table.needs = needs._replace(penalties=is_penalized, top_count=top_count)
+        # Rows that a processor has edited have had their penalties.
+        penalties = is_penalized and not plan.edited
+        table.needs = needs._replace(penalties=penalties, counts=is_penalized, top_count=top_count)
         return table
 
     def result(self, plan: SamplePlan, table: RowTable, output: Floats) -> StepResult:

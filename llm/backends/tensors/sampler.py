@@ -34,7 +34,7 @@ StepLogits = NewType("StepLogits", Tensor)  # [row, token], in float32.
 
 
 class _Graph(NamedTuple):
-    """All the ops for one padded count of rows, with the tensors that they read and write."""
+    """The ops for some needs and one padded count of rows, with the tensors that they use."""
 
     recording: Recording
     table: Tensor
@@ -63,10 +63,18 @@ class Sampler:
         self._slots = slots
         self._vocab_size = vocab_size
         self._most_listed = min(MAX_TOP_LOGPROBS, vocab_size)
+        flags = dict.fromkeys(["penalties", "counts", "masks", "top_k", "top_p", "draws"], True)
+        self._everything = Needs(**flags, top_count=self._most_listed)
         self._planner = RowPlanner(slots, vocab_size)
         self._context = ForwardContext(self.kernels)
         self._sizes = BucketSizes(1, slots.max_logits) if has_static_shapes else None
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[tuple[Needs, int], _Graph] = {}
+
+    def compile_filters(self) -> None:
+        """Only a bisection has enough ops to repay compiling. `prepare` then compiles each size."""
+        kernels = OpTable(definitions="all")
+        kernels.implements(ops.find_cut_off)(self._device.compile(ops.find_cut_off.definition))
+        self._context = ForwardContext(kernels)
 
     def prepare(self, logits: Tensor, graph_budget: float) -> int:
         """For a back end whose steps all leave their logits there. Returns its graphs' bytes."""
@@ -86,7 +94,8 @@ class Sampler:
                 return lambda: StepResult(rows=list(read()[: len(plan.reads)].numpy()))
             return partial(_empty_after, self._device.download(self.latest))
         table = self._planner.rows_to_sample(plan, self._padded(count))
-        graph = self._graphs.get(table.size)
+        graphs, size = self._graphs, table.size
+        graph = graphs.get((table.needs, size)) or graphs.get((self._everything, size))
         if plan.edited:
             edited = np.zeros((table.size, self._vocab_size), np.float32)
             edited[: len(plan.edited)] = plan.edited
@@ -113,9 +122,9 @@ class Sampler:
         return self._sizes or []
 
     @property
-    def _everything(self) -> Needs:
-        flags = dict.fromkeys(["penalties", "masks", "top_k", "top_p", "draws"], True)
-        return Needs(**flags, top_count=self._most_listed)
+    def _needs_to_record(self) -> list[Needs]:
+        """A graph runs its definitions in full, so the commonest filter has one to itself."""
+        return [self._everything, Needs(top_p=True, draws=True)]
 
     def _warm_up(self, logits: Tensor) -> None:
         """Runs every op on nothing but padding."""
@@ -128,40 +137,42 @@ class Sampler:
             edited = self._device.zeros([size, self._vocab_size], torch.float32)
             self._device.launch()
             for source, penalties, masks in product((logits, edited), (False, True), (False, True)):
-                table.needs = Needs(penalties=penalties, masks=masks)
+                table.needs = Needs(penalties=penalties, counts=penalties, masks=masks)
                 self._run_eagerly(table, source, logits)()
                 self._download_adjusted(logits, table)()
             table.needs = self._everything
             self._run_eagerly(table, logits, logits)()
 
     def _capture(self, logits: Tensor, budget: float) -> int:
-        """Records a graph for each padded count of decoding rows."""
+        """Records the graphs for each padded count of decoding rows."""
         if not self._sizes:
             return 0
         largest, nbytes = self._sizes.pad(max(self._slots.count, DRAFTING_STEP_TOKENS)), 0
         # Where graphs share a pool, the smaller ones then fit inside the largest.
-        for size in (each for each in self._sizes[::-1] if each <= largest):
+        sizes = [each for each in self._sizes[::-1] if each <= largest]
+        for needs, size in product(self._needs_to_record, sizes):
             try:
-                graph = self._record(size, logits)
+                graph = self._record(needs, size, logits)
             except Exception as error:
                 log.warning("No graph to sample %d rows, so eager: %s", size, first_line(error))
                 continue
             if nbytes + graph.recording.nbytes <= budget:
-                self._graphs[size] = graph
+                self._graphs[needs, size] = graph
                 nbytes += graph.recording.nbytes
         return nbytes
 
-    def _record(self, size: int, logits: Tensor) -> _Graph:
+    def _record(self, needs: Needs, size: int, logits: Tensor) -> _Graph:
         device, mask_bytes = self._device, self._slots.masks.shape[1]
         table = device.upload(RowTable(size).values)
         masks = device.zeros([min(size, self._slots.count), mask_bytes], torch.uint8)
-        output = device.zeros([size, 2 + self._most_listed, 2], torch.float32)
+        pairs = 1 if needs.top_count < 0 else 2 + needs.top_count
+        output = device.zeros([size, pairs, 2], torch.float32)
         device.launch()
-        recording = device.record(partial(self._run_into, output, table, masks, logits))
+        recording = device.record(partial(self._run_into, output, table, masks, logits, needs))
         return _Graph(recording=recording, table=table, masks=masks, output=output)
 
     def _is_worth_replaying(self, needs: Needs) -> bool:
-        """A graph runs every definition in full. Only a bisection has enough ops to repay that."""
+        """A graph may do more than is needed. Only a bisection has enough ops to repay that."""
         return needs.top_k or needs.top_p
 
     def _padded(self, count: int) -> int:
@@ -217,9 +228,11 @@ class Sampler:
         rows = _sample_rows(device.upload(table.values), table.size)
         return device.download(self._run(rows, masks, source, logits, needs))
 
-    def _run_into(self, output: Tensor, table: Tensor, masks: Tensor, logits: Tensor) -> None:
+    def _run_into(
+        self, output: Tensor, table: Tensor, masks: Tensor, logits: Tensor, needs: Needs
+    ) -> None:
         rows = _sample_rows(table, len(output))
-        output.copy_(self._run(rows, masks, logits, logits, self._everything))
+        output.copy_(self._run(rows, masks if needs.masks else None, logits, logits, needs))
         self._device.launch()
 
     def _run(
@@ -239,7 +252,8 @@ class Sampler:
         if needs.draws:
             tokens = ops.draw_tokens(context, adjusted, rows, largest, tokens, lowest)
             launch()
-        accepted = ops.accept_tokens(context, tokens, rows, self._history)
+        accepted = ops.accept_tokens(context, tokens, rows, self._history, needs.counts)
+        launch()
         if needs.top_count < 0:
             return accepted[:, None]
         scores = ops.score_tokens(context, logits, rows, accepted[:, 0], needs.top_count)

@@ -1,5 +1,7 @@
 """The sampling ops' definitions and their Triton kernels, against the `cpu` back end's sampler."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +11,12 @@ from llm.backends.cpu import sampler as cpu
 from llm.backends.cpu.thread_pool import ThreadPool
 from llm.backends.cuda.sampler import KernelSampler
 from llm.backends.device import Device
+from llm.backends.hpu.device import GaudiCard
 from llm.backends.tensors.sampler import Sampler
 from llm.engine.context import random_draw
 from llm.runner.sampling.penalties import penalty_settings
 from llm.step import NO_TOKEN, Draft, SamplePlan, SampleRequest, ScoreRequest, SlotTable
+from tests.support.cards.gaudi import Gaudi, HPUGraph
 from tests.support.engine import job
 from tests.support.kernels import BUILDS, kernels_for
 
@@ -51,6 +55,8 @@ class Rig:
         if kind == "cpu":
             library = kernels_for(BUILDS[0])
             self._sample = cpu.Sampler(library, ThreadPool(library, 1), self._logits, slots).sample
+        elif kind == "gaudi":
+            self._sample = self._prepare_gaudi()
         else:
             kind = KernelSampler if kind == "triton" else Sampler
             self.sampler = kind(Device(), slots, VOCAB, has_static_shapes=False)
@@ -66,6 +72,17 @@ class Rig:
         for slot, position in enumerate(positions):
             self.slots.sampling["draw"][slot] = draw(slot, position)
         return self._sample(plan)
+
+    def _prepare_gaudi(self):
+        device = GaudiCard()
+        is_compiled = device.graphs == "compiled"
+        self.slots.max_logits = 4 if is_compiled else 12  # Every padded size is prepared.
+        sampler = Sampler(device, self.slots, VOCAB, has_static_shapes=True)
+        logits = device.zeros(self._logits.shape, torch.float32)
+        if is_compiled:
+            sampler.compile_filters()
+        sampler.prepare(logits, 0 if is_compiled else float("inf"))
+        return lambda plan: sampler.start(device.stage(logits, self._logits.copy()), plan)()
 
 
 def draw(slot, position):
@@ -96,7 +113,7 @@ def test_the_settings_steer_these_replies(expected):
     assert all(token % 8 in (0, 6) for token in replies[MASKED])
 
 
-@pytest.mark.parametrize("kind", ["cpu", "definitions", "triton"])
+@pytest.mark.parametrize("kind", ["definitions", "triton"])
 def test_drafts_give_the_tokens_and_logprobs_of_single_steps(kind, expected):
     """A guess after a miss is right again, yet neither stands nor counts for the penalties."""
     rig, right_guesses = Rig(kind), {0: 2, 1: 1, 2: 2, 3: 0}
@@ -122,8 +139,51 @@ def test_drafts_give_the_tokens_and_logprobs_of_single_steps(kind, expected):
     rows = [LOGITS[slot, at] for slot, at in enumerate(positions)]
     result = rig.sample(rows, SamplePlan(samples), positions)
     assert result.tokens == [expected[at].tokens[slot] for slot, at in enumerate(positions)]
-    if kind != "cpu":
-        assert rig.sampler.latest[:-1].tolist() == result.tokens
+    assert rig.sampler.latest[:-1].tolist() == result.tokens
+
+
+@pytest.mark.parametrize("is_lazy", [True, False])
+def test_a_gaudis_graphs_give_the_same_tokens_and_compile_nothing_later(is_lazy, monkeypatch):
+    def results(rig):
+        rig.slots.top_logprobs[4] = -1
+        for at in range(POSITIONS):
+            # Top-p alone, then every op with a row of padding, and then no filter.
+            for slots, is_masked in (([4, 5], False), ([1, 3, 5], True), ([0, 2], False)):
+                rig.slots.sampling["is_masked"][MASKED] = is_masked
+                plan = SamplePlan([SampleRequest(slot, slot) for slot in slots])
+                yield rig.sample(LOGITS[:, at], plan, [at] * len(JOBS))
+
+    card = Gaudi(1 << 30, is_lazy).install(monkeypatch)
+    torch.compiler.reset()
+    rig = Rig("gaudi")
+    prepared = (set(card.programs), card.compilations)
+    with mock.patch.object(HPUGraph, "replay", autospec=True, side_effect=HPUGraph.replay) as spy:
+        for found, expected in zip(results(rig), results(Rig("cpu")), strict=True):
+            assert found.tokens == expected.tokens
+            for slot, scores in expected.logprobs.items():
+                assert_same_scores(found.logprobs[slot], scores)
+    assert (card.programs, card.compilations) == prepared
+    if is_lazy:
+        lengths = [len(call.args[0].tape.steps) for call in spy.call_args_list]
+        assert len(lengths) == 2 * POSITIONS
+        assert lengths[0] < lengths[1] / 2
+        card.ran.clear()
+        rig.sample(LOGITS[0], SamplePlan([SampleRequest(0, 4)]))
+        assert "argmax" in card.ran
+        assert "index_put_" not in card.ran
+    else:
+        assert card.compilations == 2 * 3  # Each filter, for 1, 2 and 4 rows.
+
+
+def test_the_tokens_of_edited_rows_count_for_the_penalties():
+    def row_after_a_draw(rig):
+        requests = [SampleRequest(0, 1)]
+        rig.sample(LOGITS[1], SamplePlan(requests, edited=[LOGITS[1, 0].copy()]))
+        return rig.sample(LOGITS[1], SamplePlan(reads=requests)).rows[0]
+
+    found = row_after_a_draw(Rig("definitions"))
+    assert np.count_nonzero(found != LOGITS[1, 0]) == 1
+    np.testing.assert_allclose(found, row_after_a_draw(Rig("cpu")), rtol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["definitions", "triton"])

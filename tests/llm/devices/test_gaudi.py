@@ -256,15 +256,19 @@ def test_equal_layers_compile_once_without_a_graph_break(
 ):
     card = Gaudi(256 * MB, is_lazy=False).install(monkeypatch)
     torch.compiler.reset()
+    monkeypatch.setattr("llm.ops.sampling.HALVINGS", 1)  # Each takes long to trace.
     folder = make_variant(
         tmp_path, variant, num_hidden_layers=layers, **EVERY_EXPERT.get(variant, {})
     )
     caplog.set_level("INFO")
     with on_gaudi(folder, max_num_batched_tokens=2, max_graph_capture_tokens=999) as harness:
         compilations = kinds * len(harness.engine.core.runner.dispatcher.store.graphs)
+        compilations += 2 * len(harness.backend._sampler._sizes)  # Top-k and top-p.
         assert card.compilations == compilations > 8  # Past dynamo's default limit.
         assert_close(harness.run(*mixed_load()), reference(folder), 2 * rounding_error(folder))
         assert harness.steps("prefill")["eager"] == harness.steps("decode")["eager"] == 0
+        [result] = harness.run(job([5], 2, temperature=1, top_k=9, top_p=0.5))
+        assert isinstance(result.events[-1], Finished)
     assert card.compilations == compilations
     assert "A prompt that bypasses runs uncompiled" in caplog.text
 
