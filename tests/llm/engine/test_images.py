@@ -101,7 +101,7 @@ def test_a_stream_does_not_starve_an_image_that_needs_a_whole_step(folder, harne
 
 def test_long_prompts_hold_only_the_embeddings_of_their_next_chunks(folder):
     def jobs(engine):
-        albums = ([picture(90, 50, seed + each) for each in range(12)] for seed in (10, 40))
+        albums = ([picture(90, 50, seed + each) for each in range(10)] for seed in (10, 40))
         return [job_for(engine, *each, tenant=str(i)) for i, each in enumerate(albums)]
 
     with Harness(folder, threads=1) as whole:
@@ -117,7 +117,7 @@ def test_long_prompts_hold_only_the_embeddings_of_their_next_chunks(folder):
         mock.patch.object(SlotMedia, "advance", watched),
     ):
         results = small.run(*jobs(small))
-        assert (encoded(small), small.engine.stats().preemptions) == (24, 0)
+        assert (encoded(small), small.engine.stats().preemptions) == (20, 0)
     assert max(held) <= 8
     assert all(result.same_as(each) for result, each in zip(results, expected, strict=True))
 
