@@ -2,6 +2,8 @@
 
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class DeviceLock:
@@ -12,11 +14,32 @@ class DeviceLock:
         self._moved = threading.Condition()
         self._depth = 0
         self._was_awaited = False
+        self._turns: memoryview | None = None
+        self.holder_progress: Callable[[], int] | None = None
 
     @property
     def is_shared(self) -> bool:
         """For the holder: whether it had to wait, or another thread is waiting now."""
         return self._was_awaited or len(self._line) > 1
+
+    @contextmanager
+    def held_for_ranks(self, progress: Callable[[], int]) -> Iterator[None]:
+        """For a load in other processes. The engines that wait take a standstill for a hang."""
+        with self:
+            self.holder_progress = progress
+            try:
+                yield
+            finally:
+                self.holder_progress = None
+
+    @contextmanager
+    def counting_turns(self, counter: memoryview) -> Iterator[None]:
+        """Adds one to the counter's only item whenever the lock is let go."""
+        self._turns = counter
+        try:
+            yield
+        finally:
+            self._turns = None
 
     def __enter__(self) -> None:
         me = threading.get_ident()
@@ -32,6 +55,8 @@ class DeviceLock:
         with self._moved:
             self._depth -= 1
             if not self._depth:
+                if (turns := self._turns) is not None:
+                    turns[0] += 1
                 self._line.popleft()
                 self._moved.notify_all()
 

@@ -9,8 +9,8 @@ class AbsentDeviceError(LoadError):
     """The machine has no such device, or nothing to reach it with."""
 
 
-class TooFewCardsError(LoadError):
-    """The machine has cards, but not one for each rank."""
+class ParallelSizeError(LoadError):
+    """The machine has cards, but cannot give one to each rank."""
 
 
 class DownloadError(LoadError):

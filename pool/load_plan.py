@@ -78,6 +78,9 @@ class LoadPlan:
 
     def bring_back(self) -> dict[str, LocalModel]:
         """Loads the models that a failed swap took off the card. They had no need of a trial."""
+        for name, (old, _) in self._way_back.items():
+            if old.device.failure:  # Its processes have ended, and any kept weights with them.
+                self._way_back[name] = PendingModel(old.settings, self._ledger, like=old.origin), 0
         for pending, kept_bytes in self._way_back.values():
             with self._ledger.offering(pending.device, kept_bytes):
                 pending.reserve()

@@ -7,7 +7,7 @@ from llm.backends.cuda.device import NvidiaCard
 from llm.backends.cuda.requirements import refuse_unless_triton_builds
 from llm.backends.device import Device
 from llm.backends.hpu.device import GaudiCard
-from llm.errors import AbsentDeviceError, LoadError, TooFewCardsError, first_line
+from llm.errors import AbsentDeviceError, LoadError, ParallelSizeError, first_line
 from llm.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def _best_present(open_kind: Callable[[str], Device]) -> Device:
             return open_kind(kind)
         except AbsentDeviceError:
             pass
-        except TooFewCardsError:
+        except ParallelSizeError:
             raise
         except LoadError as error:
             log.warning("A card is passed over: %s", error)

@@ -70,7 +70,7 @@ class Engine:
         self._alive_lock = threading.Lock()
         self._is_stepping = False
         self._steps = 0
-        self._seen_progress = (0, 0)
+        self._seen_progress: tuple[int, int, int | None] = (0, 0, None)
         self._stalled_seconds = 0
 
     @property
@@ -102,13 +102,15 @@ class Engine:
         self.core.scheduler.pacer.max_step_seconds = min(MAX_STEP_SECONDS, seconds / 4)
 
     def watch(self, seconds: int) -> None:
-        """Fails the open requests if a step has not moved for this long.
+        """Fails the open requests if a step, or the load that it waits for, stands this long.
 
         Call it once a second, on the observers' thread. Counting the calls leaves out the time
         for which the whole process was stopped.
         """
-        progress, thread = (self._steps, self.core.slots.kernel_calls.item()), self._thread
-        is_stalled = self._is_stepping and progress == self._seen_progress
+        core, thread = self.core, self._thread
+        load = core.runner.lock.holder_progress if core.members else None
+        progress = self._steps, core.slots.kernel_calls.item(), load() if load else None
+        is_stalled = (self._is_stepping or load is not None) and progress == self._seen_progress
         self._stalled_seconds = self._stalled_seconds + 1 if is_stalled else 0
         self._seen_progress = progress
         if not self.has_failed and thread and self._stalled_seconds >= seconds:

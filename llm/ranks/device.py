@@ -15,7 +15,7 @@ from llm.backends.cpu.topology import default_threads, split_cores
 from llm.backends.device import Device
 from llm.backends.find_device import find_device, open_here
 from llm.device_lock import DEVICE_LOCKS
-from llm.errors import LoadError, TooFewCardsError
+from llm.errors import LoadError, ParallelSizeError
 from llm.hardware import format_size, resident_memory, return_freed_memory
 from llm.ranks.group import LOOPBACK_ONLY, join_group
 from llm.ranks.processes import Place, RankProcesses
@@ -67,7 +67,8 @@ class RankDevices(Device):
         """Starts torch.distributed, once. Ranks on the cpu back end need none."""
         if not self._has_group:
             processes = self.processes
-            with processes.sharing_file() as (_, file), DEVICE_LOCKS[self.kind]:
+            one_piece = DEVICE_LOCKS[self.kind].held_for_ranks(lambda: 0)
+            with processes.sharing_file() as (_, file), one_piece:
                 processes.call_together(join_group, self.handle, file)
             self._has_group = True
 
@@ -109,14 +110,24 @@ def _open_for_ranks(settings: EngineSettings, kind: str) -> Device:
     else:
         return open_here(kind)  # For a card that is absent, this says what is missing.
     key = repr((kind, places))
-    if not (devices := _opened.get(key)) or devices.failure:
-        devices = _opened[key] = RankDevices(kind, places)
+    if (devices := _opened.get(key)) and not devices.failure:
+        return devices
+    for other in list(_opened.values()):
+        if other.failure:
+            other.processes.stop()  # It may not have freed its cards yet.
+        elif kind == other.kind == "hpu":
+            raise ParallelSizeError(
+                f"tensor-parallel-size is {size}, but the device hpu is open with a size of "
+                f"{other.processes.size}, and only one process can open a Gaudi: give all models "
+                "the same size, and restart to change it"
+            )
+    devices = _opened[key] = RankDevices(kind, places)
     return devices
 
 
 def _places_on_cards(kind: str, cards: list[str], size: int) -> list[Place]:
     if len(cards) < size:
-        raise TooFewCardsError(
+        raise ParallelSizeError(
             f"tensor-parallel-size is {size}, but the device {kind} has only {len(cards)} "
             f"visible card{'s' if len(cards) > 1 else ''}"
         )

@@ -92,8 +92,11 @@ class RankBuilder:
         if processes.size == 1:
             started = processes.call(ModelPart.start, part, capacity)
         else:  # A warm-up reduces, so no other model's step may come between its parts.
-            with DEVICE_LOCKS[devices.kind]:
-                started = processes.call_together(ModelPart.start, part, capacity)
+            turns, shared_turns = processes.share(8)
+            with DEVICE_LOCKS[devices.kind].held_for_ranks(lambda: memoryview(turns).cast("Q")[0]):
+                started = processes.call_together(
+                    ModelPart.start_counting, part, capacity, shared_turns
+                )
         traits, stats = started[0]
         return RankExecutor(
             devices, part, traits=traits, stats=stats, slots=slots, capacity=capacity

@@ -81,6 +81,11 @@ class ModelPart:
         traits = self._runner.traits
         return replace(traits, cache_layout=_sizes_of(traits.cache_layout)), self._runner.stats()
 
+    def start_counting(self, capacity: Capacity, turns: mmap) -> tuple[RunnerTraits, RunnerStats]:
+        """Each shape takes a turn at the device, so `turns` shows the server that it moves."""
+        with self._builder.backend.lock.counting_turns(memoryview(turns).cast("Q")):
+            return self.start(capacity)
+
     def step(
         self, plan: StepPlan | None, sampling: SamplePlan | None, ahead: StepPlan | None
     ) -> tuple[StepResult, RunnerStats] | None:

@@ -53,7 +53,10 @@ class Backend(Protocol[Logits]):
         """Waits until all batches have ended. Raises if the device is lost."""
 
     def prepare_sampling(self, graph_budget: float) -> int:
-        """Compiles and captures what sampling needs, last of all. Returns its graphs' bytes."""
+        """Compiles and captures what sampling needs, last of all. Returns its graphs' bytes.
+
+        It takes `lock` for one size at a time, so that other models' steps run in between.
+        """
 
     def view(self, logits: Logits, index: int) -> Floats:
         """One row of the logits, on the host."""

@@ -53,9 +53,8 @@ class ModelRunner:
         self.dispatcher.warm_up()
         store = self.dispatcher.store
         has_graphs = backend.graphs.holds_memory and store.graphs
-        with backend.lock:
-            left = capacity.graph_bytes - store.nbytes if has_graphs else 0
-            store.nbytes += backend.prepare_sampling(left)
+        left = capacity.graph_bytes - store.nbytes if has_graphs else 0
+        store.nbytes += backend.prepare_sampling(left)
 
     def step(
         self, plan: StepPlan | None, sampling: SamplePlan | None, ahead: StepPlan | None = None

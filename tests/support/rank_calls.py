@@ -8,6 +8,8 @@ from pathlib import Path
 from llm.errors import LoadError
 from llm.ranks import serve
 
+_weight_reads = []
+
 
 def write_own_number(memory):
     index, _ = serve.own_rank()
@@ -16,6 +18,10 @@ def write_own_number(memory):
 
 def count_kept():
     return len(serve._kept)
+
+
+def count_weight_reads():
+    return len(_weight_reads)
 
 
 def say(text):
@@ -43,11 +49,17 @@ def serve_with_a_gaudi(memory):
     """Takes the place of a rank's main program."""
     import pytest
 
+    from llm.backends.tensors.backend import read_weights
     from tests.support.cards.gaudi import Gaudi
+
+    def counted(*arguments):
+        _weight_reads.append(None)
+        read_weights(*arguments)
 
     card = Gaudi(memory, is_lazy=True).install(patch := pytest.MonkeyPatch())
     # The stand-in would take seconds for each load.
     patch.setattr("llm.runner.graphs.dispatcher.GraphDispatcher._run_shapes", lambda *_: None)
     patch.setattr("llm.backends.tensors.sampler.Sampler._warm_up", lambda *_: None)
+    patch.setattr("llm.backends.tensors.backend.read_weights", counted)
     card.workspace = memory  # It never grows, so sizes can be compared exactly.
     serve.main()

@@ -189,9 +189,10 @@ class DecoderBackend(TensorBackend):
     def _largest_of_ranks(self, nbytes: float) -> float:
         if (rank := self._decoder.rank).count == 1:
             return nbytes
-        largest = self._device.copy(torch.tensor([nbytes]), torch.float32)
-        distributed.all_reduce(largest, distributed.ReduceOp.MAX, rank.group)
-        return largest.cpu().item()
+        with self.lock:
+            largest = self._device.copy(torch.tensor([nbytes]), torch.float32)
+            distributed.all_reduce(largest, distributed.ReduceOp.MAX, rank.group)
+            return largest.cpu().item()
 
 
 def _kv_pages(cache: Tensor, state: KvState, placement: Placement) -> KvPages:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llm.backends.device import Device, Recording
 from llm.backends.tensors.sample_rows import Needs, RowPlanner, RowTable
+from llm.device_lock import DEVICE_LOCKS
 from llm.errors import first_line
 from llm.ops import sampling as ops
 from llm.ops.sampling import SampleRows, SlotHistory
@@ -60,6 +61,7 @@ class Sampler:
             latest=self.latest,
         )
         self._device = device
+        self._lock = DEVICE_LOCKS[device.kind]
         self._slots = slots
         self._vocab_size = vocab_size
         self._most_listed = min(MAX_TOP_LOGPROBS, vocab_size)
@@ -128,20 +130,27 @@ class Sampler:
 
     def _warm_up(self, logits: Tensor) -> None:
         """Runs every op on nothing but padding."""
-        self._device.launch()
         nothing = np.empty(0, np.int32)
-        self._begin(0, PenaltySettings(1, 0, 0, nothing, nothing, np.empty(0, np.float32), 0, []))
-        self._begin(0, None)
-        for size in self._sizes_to_compile:
-            table = RowTable(size)
-            edited = self._device.zeros([size, self._vocab_size], torch.float32)
+        penalties = PenaltySettings(1, 0, 0, nothing, nothing, np.empty(0, np.float32), 0, [])
+        with self._lock:
             self._device.launch()
-            for source, penalties, masks in product((logits, edited), (False, True), (False, True)):
-                table.needs = Needs(penalties=penalties, counts=penalties, masks=masks)
-                self._run_eagerly(table, source, logits)()
-                self._download_adjusted(logits, table)()
-            table.needs = self._everything
-            self._run_eagerly(table, logits, logits)()
+            self._begin(0, penalties)
+            self._begin(0, None)
+            self._device.launch()
+        for size in self._sizes_to_compile:
+            with self._lock:
+                self._warm_up_size(size, logits)
+
+    def _warm_up_size(self, size: int, logits: Tensor) -> None:
+        table = RowTable(size)
+        edited = self._device.zeros([size, self._vocab_size], torch.float32)
+        self._device.launch()
+        for source, penalties, masks in product((logits, edited), (False, True), (False, True)):
+            table.needs = Needs(penalties=penalties, counts=penalties, masks=masks)
+            self._run_eagerly(table, source, logits)()
+            self._download_adjusted(logits, table)()
+        table.needs = self._everything
+        self._run_eagerly(table, logits, logits)()
 
     def _capture(self, logits: Tensor, budget: float) -> int:
         """Records the graphs for each padded count of decoding rows."""
@@ -152,7 +161,8 @@ class Sampler:
         sizes = [each for each in self._sizes[::-1] if each <= largest]
         for needs, size in product(self._needs_to_record, sizes):
             try:
-                graph = self._record(needs, size, logits)
+                with self._lock:
+                    graph = self._record(needs, size, logits)
             except Exception as error:
                 log.warning("No graph to sample %d rows, so eager: %s", size, first_line(error))
                 continue
