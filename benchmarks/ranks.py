@@ -1,18 +1,19 @@
 """The speed and memory of several ranks against one rank, on the same cores."""
 
 import argparse
-import statistics
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 
-from benchmarks.harness import WIDTHS, Figures, Server, alternate, markdown, serving
+from benchmarks.harness import WIDTHS, Figures, Median, Server, alternate, markdown, serving
 from benchmarks.scaling import ask
 from llm.weights.checkpoint import Checkpoint
 
 STREAMS = 16
-REQUESTS = 3
+REPLY_TOKENS, PROMPT_WORDS = 32, 500
 SPEEDS = {
     "decode": "Decode, tokens/s",
     "streams": f"Decode of {STREAMS} streams, tokens/s",
@@ -39,25 +40,18 @@ def memory(server: Server, model: str) -> Figures:
 
 
 def speeds(server: Server) -> Figures:
-    ask(server, clients=1, words=200, out=8)  # The first steps touch new memory.
-    replies = [ask(server, clients=1, words=20, out=128)[0][0] for _ in range(REQUESTS)]
-    prompts = [ask(server, clients=1, words=1000, out=1)[0][0] for _ in range(REQUESTS)]
-    streams, _ = ask(server, STREAMS, words=1, out=128)
+    [reply], _ = ask(server, clients=1, words=20, out=REPLY_TOKENS)
+    [prompt], _ = ask(server, clients=1, words=PROMPT_WORDS, out=1)
+    streams, _ = ask(server, STREAMS, words=1, out=REPLY_TOKENS)
     # Only the time in which all of them are decoding counts.
     start, end = max(x.arrivals[0] for x in streams), min(x.arrivals[-1] for x in streams)
     pieces = sum(start < time <= end for each in streams for time in each.arrivals)
     tokens_a_piece = sum(x.output_tokens for x in streams) / sum(len(x.arrivals) for x in streams)
     return {
-        "decode": statistics.median(each.decode_tok_s for each in replies),
+        "decode": reply.decode_tok_s,
         "streams": pieces * tokens_a_piece / (end - start),
-        "prefill": statistics.median(x.prompt_tokens / x.first_token_s for x in prompts),
+        "prefill": prompt.prompt_tokens / prompt.first_token_s,
     }
-
-
-def measure(model: str, width: str, ranks: int) -> Figures:
-    flags = ["--tensor-parallel-size", str(ranks), "--quantization", WIDTHS[width]]
-    with serving(model, *flags) as server:
-        return memory(server, model) | speeds(server)
 
 
 def main() -> None:
@@ -67,13 +61,21 @@ def main() -> None:
     parser.add_argument("--width", choices=WIDTHS, default="bf16")
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
-    run = partial(measure, str(flags.model), flags.width)
-    contenders = {"1 rank": partial(run, 1), f"{flags.ranks} ranks": partial(run, flags.ranks)}
-    results = alternate(contenders, flags.rounds)
+    model, contenders, sizes = str(flags.model), {}, {}
+    # Both stay up and take short turns, since a machine's memory speed changes within a minute.
+    with ExitStack() as servers:
+        for name, ranks in {"1 rank": 1, f"{flags.ranks} ranks": flags.ranks}.items():
+            options = ["--tensor-parallel-size", str(ranks), "--quantization", WIDTHS[flags.width]]
+            server = servers.enter_context(serving(model, *options, "--max-model-len", "1024"))
+            sizes[name], contenders[name] = memory(server, model), partial(speeds, server)
+            ask(server, clients=1, words=200, out=4)  # The first steps touch new memory.
+        results = alternate(contenders, flags.rounds)
     one, several = results.values()
-    shares = {name: 100 * several[name] / one[name] for name in SPEEDS}
+    shares = {
+        name: Median(100 * np.divide(several[name].samples, one[name].samples)) for name in SPEEDS
+    }
     print(markdown({**results, "Per cent of 1 rank": shares}, SPEEDS))
-    print(markdown(results, MEMORY))
+    print(markdown(sizes, MEMORY))
 
 
 if __name__ == "__main__":
