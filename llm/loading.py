@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from llm.adapters import AdapterLoader, describe_adapters
 from llm.backends.device import Device
 from llm.backends.prompt_cache import PromptCacheLoader
-from llm.backends.select import select_backend
+from llm.backends.select import refuse_unfit_ranks, select_backend
 from llm.building import Builder, LoadedWeights, LocalBuilder
 from llm.engine.context import ExecutionContext
 from llm.engine.core import EngineCore
@@ -207,6 +207,16 @@ class RunnerLoader:
         return reservation.plan(loaded.cache_layout, loaded.graphs_hold_memory, draft_layout)
 
 
+def check_size_early(settings: EngineSettings) -> None:
+    """Refuses a tensor-parallel-size before its ranks start, which takes seconds and gigabytes."""
+    if settings.tensor_parallel_size == 1:
+        return
+    named = Checkpoint(settings.model, settings.revision)
+    checkpoint = base_of(named) if named.is_adapter else named
+    if not checkpoint.gguf_file:  # Reading its config would fetch it, though it may not fit.
+        refuse_unfit_ranks(settings, _read_runnable_config(settings, checkpoint))
+
+
 def _read_runnable_config(settings: EngineSettings, checkpoint: Checkpoint) -> ModelConfig:
     """Refuses the fallback, whose classes read the folder themselves, for all but plain weights."""
     kind = "GGUF files" if checkpoint.gguf_file else "quantized checkpoints"
@@ -345,7 +355,7 @@ def load_model(
     }
     facts |= vision.facts
     if isinstance(device, RankDevices):
-        facts["Ranks"] = device.describe_processes()
+        facts["Ranks"] = f"{device.describe_processes()}; threads and bytes here are for each rank"
     pooling = _pooling_jobs(loader, tokenizer, vocabulary, context)
     if pooling:
         del facts["Chat"]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from llm.errors import LoadError
 from llm.hardware import usable_threads
-from llm.loading import Frontend, Model, RunnerLoader, load_model, read_frontend
+from llm.loading import Frontend, Model, RunnerLoader, check_size_early, load_model, read_frontend
 from llm.memory.kept_weights import WeightsKey, weights_key
 from llm.memory.ledger import Account, Ledger
 from llm.memory.reservation import Reservation
@@ -32,6 +32,8 @@ class PendingModel:
     def __init__(self, settings: ModelSettings, ledger: Ledger, like: Origin | None = None) -> None:
         """With `like`, it gets that earlier load's commit and frontend."""
         self.settings = settings
+        if not like:
+            check_size_early(settings)
         self.device = open_device(settings)
         # The engine has a row for every slot that the pool may ever have, so that it can grow.
         self._ceiling = slot_ceiling(settings, usable_threads(), self.device.is_accelerator)

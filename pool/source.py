@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from llm.errors import LoadError
 from llm.settings import EngineSettings
 from llm.weights.gguf_names import projector_beside
-from llm.weights.lora.config import read_lora_config
-from llm.weights.lora.source import open_adapter
 from llm.weights.model_name import ADAPTER_CONFIG, ModelName
 from pool.settings import ModelSettings
 
@@ -43,12 +43,18 @@ def source_of(settings: ModelSettings) -> Source:
     return Source(base=(values, stamps), adapters=(adapters, _stamps(adapters.values())))
 
 
+class _AdapterConfig(msgspec.Struct):
+    """The whole file's reader imports torch, which a frontend for replicas does without."""
+
+    base_model_name_or_path: str | None = None
+
+
 def _base_named_by(model: str) -> str | None:
     """For an adapter in a folder, which is served in place of a model."""
-    with suppress(OSError, LoadError):  # The load reports what is wrong.
-        if ModelName.parse(model).path:
-            config = read_lora_config(open_adapter(model).read_json(ADAPTER_CONFIG))
-            return config.base_model_name_or_path
+    with suppress(OSError, ValueError, LoadError):  # The load reports what is wrong.
+        if folder := ModelName.parse(model).path:
+            text = (folder / ADAPTER_CONFIG).read_text("utf-8-sig")
+            return msgspec.json.decode(text, type=_AdapterConfig).base_model_name_or_path
     return None
 
 

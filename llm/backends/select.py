@@ -131,6 +131,12 @@ def select_backend(
     return Selection(decoder, build_tensors, storage, runs_towers=name == "torch")
 
 
+def refuse_unfit_ranks(settings: EngineSettings, config: ModelConfig) -> None:
+    decoder, missing = _describe_unless_fallback(settings, config)
+    rank = Rank(count=settings.tensor_parallel_size)
+    shard_decoder(_refuse_unshardable(decoder, config, missing), rank)
+
+
 def _describe_unless_fallback(
     settings: EngineSettings, config: ModelConfig
 ) -> tuple[Network | None, str | None]:

@@ -5,6 +5,7 @@ import pytest
 
 from app.cli.check import check
 from llm.backends.cpu.backend import CpuBackend, CpuGraph
+from llm.backends.cpu.sampler import Sampler
 from llm.backends.device import Device
 from llm.check import report
 from llm.check.accuracy import passages, perplexity
@@ -86,14 +87,21 @@ def test_small_steps_and_contexts_can_be_checked(small):
 
 @pytest.mark.parametrize(("width", "factor"), [("none", 1.5), ("int4", -1)])
 def test_wrong_logits_are_a_mismatch(small, width, factor, monkeypatch, capsys):
-    monkeypatch.setattr(CpuBackend, "view", lambda self, logits, index: factor * logits[index])
+    read = Sampler._read
+    monkeypatch.setattr(Sampler, "_read", lambda self, request: factor * read(self, request))
     assert not check(EngineSettings(device="cpu", model=str(small), quantization=width))
     assert "Accuracy  MISMATCH" in capsys.readouterr().out
 
 
 def test_the_least_drift_is_a_mismatch_on_cpu(small, monkeypatch, capsys):
     replay = CpuGraph.replay
-    monkeypatch.setattr(CpuGraph, "replay", lambda self, p: replay(self, p) + 1e-6 * len(p.chunks))
+
+    def drifting(self, batch):
+        logits = replay(self, batch)
+        logits += 1e-6 * len(batch.chunks)
+        return logits
+
+    monkeypatch.setattr(CpuGraph, "replay", drifting)
     assert not check(EngineSettings(device="cpu", model=str(small)))
     output = capsys.readouterr().out
     assert "Batching  MISMATCH" in output
@@ -104,9 +112,10 @@ def test_the_least_drift_is_a_mismatch_on_cpu(small, monkeypatch, capsys):
 def test_a_faulty_sampler_is_a_mismatch(small, fault, monkeypatch):
     sample = CpuBackend.sample
 
-    def faulty(self, logits, picks):
-        self._state.rows.sampling["is_masked"] *= fault != "masks"
-        return sample(self, logits, picks[:: -1 if fault == "order" else 1])
+    def faulty(self, logits, plan):
+        self._state.slots.sampling["is_masked"] *= fault != "masks"
+        samples = plan.samples[:: -1 if fault == "order" else 1]
+        return sample(self, logits, plan._replace(samples=samples))
 
     monkeypatch.setattr(CpuBackend, "sample", faulty)
     findings = check_model(EngineSettings(device="cpu", model=str(small)))
