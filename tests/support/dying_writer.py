@@ -6,15 +6,14 @@ import signal
 from itertools import count
 
 WHOLE_FILES = 12
+_entries = count()  # The server calls `arm` again for a request, perhaps while files are written.
 
 
 def arm(_tokenizer):
-    entries = count()
-
     class File(io.FileIO):
         def writelines(self, parts):
             content = b"".join(parts)
-            if len(content) > 1000 and next(entries) == WHOLE_FILES:
+            if len(content) > 1000 and next(_entries) == WHOLE_FILES:
                 self.write(content[: len(content) // 2])
                 os.kill(os.getpid(), signal.SIGKILL)
             self.write(content)

@@ -55,6 +55,11 @@ class RankThreads:
         for backend, table in zip(self.backends, self.tables, strict=True):
             backend.allocate(table, pages)
 
+    def prepare_sampling(self, *given):
+        """Only the first rank samples, so it has no size to agree on."""
+        with mock.patch.object(self.backends[0], "_largest_of_ranks", float, create=True):
+            return self.backends[0].prepare_sampling(*given)
+
     def run_eager(self, batch):
         return self._run([backend.run_eager for backend in self.backends], batch)
 

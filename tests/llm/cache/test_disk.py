@@ -277,7 +277,8 @@ def test_a_running_request_takes_a_restores_pages_and_is_not_preempted(model, fo
         with held_up("read", after=3) as reached:
             restored = submit(harness, 0, JOB)
             assert reached()
-            assert len(submit(harness, 1, job([7], 250))().tokens) == 250
+            # Each of the four readers may still hold one of the eleven entries.
+            assert len(submit(harness, 1, job([7], 220))().tokens) == 220
         assert restored().same_as(computed)
         stats = harness.engine.stats()
     assert (stats.preemptions, stats.prefix_cache_hits, stats.pages_used) == (0, 288, 0)

@@ -1,5 +1,7 @@
 """What each rank holds, and which numbers of ranks are refused."""
 
+from dataclasses import replace
+
 import pytest
 from transformers import AutoConfig
 
@@ -90,7 +92,7 @@ def test_the_budgets_are_for_all_ranks_of_a_machine_and_for_each_card(checkpoint
         for device in (card, Device())
     )
     assert on_cpu.weights["none"] == 4 * on_card.weights["none"]
-    assert on_cpu.buffers(1, 32) == 4 * on_card.buffers(1, 32)
+    assert on_cpu.buffers(1, 32) == 4 * replace(on_card, samples_on_card=False).buffers(1, 32)
 
 
 def test_one_rank_calls_no_collective(checkpoint):
