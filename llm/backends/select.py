@@ -69,7 +69,7 @@ def select_backend(
         raise LoadError(f"the {name} back end can only generate; leave --backend out")
     _refuse_settings(name, settings, device, config)
     if rank and rank.count > 1:
-        decoder = shard_decoder(_refuse_unshardable(decoder, config, missing), rank)
+        decoder = _part_of_rank(decoder, config, missing, rank)
     threads, dtype = settings.threads or default_threads(), DTYPES[settings.dtype]
     torch.set_num_threads(threads)
     # Each is imported only when chosen: `transformers` takes seconds, and `cuda` needs Triton.
@@ -133,8 +133,7 @@ def select_backend(
 
 def refuse_unfit_ranks(settings: EngineSettings, config: ModelConfig) -> None:
     decoder, missing = _describe_unless_fallback(settings, config)
-    rank = Rank(count=settings.tensor_parallel_size)
-    shard_decoder(_refuse_unshardable(decoder, config, missing), rank)
+    _part_of_rank(decoder, config, missing, Rank(count=settings.tensor_parallel_size))
 
 
 def _describe_unless_fallback(
@@ -156,11 +155,12 @@ def _describe_unless_fallback(
         return None, str(missing)
 
 
-def _refuse_unshardable(
-    network: Network | None, config: ModelConfig, missing: str | None
+def _part_of_rank(
+    network: Network | None, config: ModelConfig, missing: str | None, rank: Rank
 ) -> Decoder:
+    """Refuses a model that cannot be split among this many ranks."""
     if isinstance(network, Decoder):
-        return network
+        return shard_decoder(network, rank)
     start = "tensor-parallel-size must be 1"
     if config.pooling:
         raise LoadError(f"{start} for a model that is served to {config.pooling.task}")

@@ -80,7 +80,7 @@ class CpuGraph:
     def replay(self, batch: ForwardBatch) -> Floats:
         self._state.stage(batch)
         self._pool.run(self._calls, self._state.step)
-        return self._state.finish()
+        return self._state.logits
 
 
 class CpuBackend:
@@ -141,7 +141,7 @@ class CpuBackend:
         self._forward(
             state.step.token_count, lambda call: self._pool.run(CallList([call]), state.step)
         )
-        return state.finish()
+        return state.logits
 
     def capture(self, bucket: Bucket) -> CpuGraph:
         calls: list[Call] = []

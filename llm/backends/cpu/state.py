@@ -15,7 +15,7 @@ from llm.cache.specs import KvState
 from llm.media import TEXT_ALONE, MediaInputs
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
-from llm.step import Chunk, Floats, SlotTable, Tokens
+from llm.step import Chunk, SlotTable, Tokens
 
 # For a split attention or matmul; see their plans in kernels/. One that needs more is not split.
 _PARTIALS_BYTES_FOR_EACH_THREAD = 8 << 20
@@ -93,6 +93,7 @@ class SharedState:
         """Writes a batch where the kernels read it."""
         step, fields = self.step, write_records(self._chunks, batch.chunks)
         step.chunk_count = len(batch.chunks)
+        step.is_stopped = False
         lengths = fields[_LENGTHS]
         step.token_count = sum(lengths)
         step.single_count = next((at for at, each in enumerate(lengths) if each > 1), len(lengths))
@@ -104,11 +105,6 @@ class SharedState:
             step.state_targets = self._states.targets.ctypes.data
         if batch.media is not self._media:
             self.stage_media(batch.media)
-
-    def finish(self) -> Floats:
-        """Returns the logits, once a step's calls have run."""
-        self.step.is_stopped = False
-        return self.logits
 
     def stage_media(self, media: MediaInputs) -> None:
         self._media = media  # Kept alive for the kernels.
