@@ -39,19 +39,23 @@ def memory(server: Server, model: str) -> Figures:
     return figures | ({"server": server.memory_mb("VmRSS")} if ranks else {})
 
 
-def speeds(server: Server) -> Figures:
+def decode(server: Server) -> Figures:
     [reply], _ = ask(server, clients=1, words=20, out=REPLY_TOKENS)
-    [prompt], _ = ask(server, clients=1, words=PROMPT_WORDS, out=1)
+    return {"decode": reply.decode_tok_s}
+
+
+def decode_streams(server: Server) -> Figures:
     streams, _ = ask(server, STREAMS, words=1, out=REPLY_TOKENS)
     # Only the time in which all of them are decoding counts.
     start, end = max(x.arrivals[0] for x in streams), min(x.arrivals[-1] for x in streams)
     pieces = sum(start < time <= end for each in streams for time in each.arrivals)
     tokens_a_piece = sum(x.output_tokens for x in streams) / sum(len(x.arrivals) for x in streams)
-    return {
-        "decode": reply.decode_tok_s,
-        "streams": pieces * tokens_a_piece / (end - start),
-        "prefill": prompt.prompt_tokens / prompt.first_token_s,
-    }
+    return {"streams": pieces * tokens_a_piece / (end - start)}
+
+
+def prefill(server: Server) -> Figures:
+    [reply], _ = ask(server, clients=1, words=PROMPT_WORDS, out=1)
+    return {"prefill": reply.prompt_tokens / reply.first_token_s}
 
 
 def main() -> None:
@@ -59,17 +63,21 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="A folder, as benchmarks.random_model writes it.")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--width", choices=WIDTHS, default="bf16")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
-    model, contenders, sizes = str(flags.model), {}, {}
-    # Both stay up and take short turns, since a machine's memory speed changes within a minute.
+    model, running, sizes = str(flags.model), {}, {}
     with ExitStack() as servers:
         for name, ranks in {"1 rank": 1, f"{flags.ranks} ranks": flags.ranks}.items():
             options = ["--tensor-parallel-size", str(ranks), "--quantization", WIDTHS[flags.width]]
             server = servers.enter_context(serving(model, *options, "--max-model-len", "1024"))
-            sizes[name], contenders[name] = memory(server, model), partial(speeds, server)
+            sizes[name], running[name] = memory(server, model), server
             ask(server, clients=1, words=200, out=4)  # The first steps touch new memory.
-        results = alternate(contenders, flags.rounds)
+        # A shared machine's speed changes within a minute, so each pair of timings is adjacent.
+        results: dict[str, Figures] = {name: {} for name in running}
+        for measure in (decode, decode_streams, prefill):
+            contenders = {name: partial(measure, server) for name, server in running.items()}
+            for name, figures in alternate(contenders, flags.rounds).items():
+                results[name] |= figures
     one, several = results.values()
     shares = {
         name: Median(100 * np.divide(several[name].samples, one[name].samples)) for name in SPEEDS
