@@ -10,7 +10,7 @@ from benchmarks.peers.environment import FOLDER, PeerEnvironment
 from llm.backends.device import Device
 from llm.check.accuracy import agreement, exact_logits, passages
 from llm.check.stepper import Stepper
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from llm.errors import LoadError
 from llm.hardware import usable_threads
-from llm.loading import Frontend, Model, RunnerLoader, check_size_early, load_model, read_frontend
+from llm.loading import Frontend, Model, load_model, read_frontend
 from llm.memory.kept_weights import WeightsKey, weights_key
 from llm.memory.ledger import Account, Ledger
 from llm.memory.reservation import Reservation
 from llm.ranks.device import open_device
 from llm.runner.capacity import slot_ceiling
 from llm.runner.sampling.logits_processor import Factory, is_reusable, load_factory
+from llm.runner_loading import RunnerLoader, check_size_early
 from pool.settings import ModelSettings
 from pool.sizing import PoolSize, size_pool
 
@@ -54,7 +55,7 @@ class PendingModel:
         """Reads its small files and downloads its weights, once. For a model on a card."""
         if not self.origin:
             loader, settings = self._loader, self.settings
-            self._frontend = self._frontend or read_frontend(settings, loader, self._factory)
+            self._frontend = self._frontend or read_frontend(loader, self._factory)
             loader.fetch()
             self.origin = Origin(
                 commit=(loader.own_adapter or loader.checkpoint).commit,

@@ -21,10 +21,11 @@ from llm.check.stepper import Stepper
 from llm.errors import LoadError
 from llm.frontend.text.vocabulary import Vocabulary
 from llm.layers.decoder import Decoder
-from llm.loading import RunnerLoader, describe_files, is_plain
+from llm.loading import describe_files
 from llm.models.config import read_config
 from llm.models.registry import describe
 from llm.ranks.device import RankDevices, open_device
+from llm.runner_loading import RunnerLoader, is_plain
 from llm.settings import EngineSettings
 from llm.step import Floats, Tokens
 from llm.weights.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ from llm.check.accuracy import passages, perplexity
 from llm.check.report import check_model
 from llm.check.stepper import Stepper
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.models import SMOL
 from tests.support.server import DEADLINE, HOTSLOT

@@ -10,8 +10,8 @@ from llm import vision_loading
 from llm.backends import prompt_cache
 from llm.backends.device import Device
 from llm.errors import LoadError, RequestError
-from llm.loading import RunnerLoader
 from llm.memory.ledger import Ledger
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.engine import Harness, prompt_cache_key
 from tests.support.memory import set_free_memory

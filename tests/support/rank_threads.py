@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 from torch.distributed import HashStore, ProcessGroupGloo
 
-from llm import loading
+from llm import loading, runner_loading
 from llm.backends.cpu.thread_pool import ThreadPool
 from llm.backends.select import select_backend
 from llm.rank import REGION_BYTES, Rank, exchange_bytes
@@ -92,7 +92,7 @@ def rank_threads(count):
 
     def select_for(rank):
         return mock.patch.object(
-            loading, "select_backend", lambda *given, **_: select_backend(*given[:3], rank)
+            runner_loading, "select_backend", lambda *given, **_: select_backend(*given[:3], rank)
         )
 
     class Loader(plain):

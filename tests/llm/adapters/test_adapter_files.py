@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from llm.backends.device import Device
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.step import OWN_ADAPTER
 from llm.weights.lora.source import pinned_adapter

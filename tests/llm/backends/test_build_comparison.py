@@ -11,7 +11,7 @@ from llm.backends.cpu.comparison import PLAIN_BUILDS, choose_kernels
 from llm.backends.cpu.library import KernelLibrary, load_kernels, supported_instruction_sets
 from llm.backends.device import Device
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.kernels import BUILDS, kernels_for
 

@@ -11,7 +11,7 @@ from transformers.models.olmo2 import modeling_olmo2
 
 from llm.backends.device import Device
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.cards.tape import tensors_in
 from tests.support.engine import random_prompt

@@ -11,7 +11,7 @@ from llm.backends.cpu.memory import Arena
 from llm.backends.device import Device
 from llm.backends.find_device import find_device
 from llm.hardware import return_freed_memory
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.cards.gaudi import Gaudi
 from tests.support.families import VARIANTS

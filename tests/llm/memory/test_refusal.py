@@ -10,7 +10,8 @@ from llm.backends.device import Device
 from llm.backends.find_device import find_device
 from llm.errors import LoadError
 from llm.hardware import free_memory
-from llm.loading import RunnerLoader, load_model
+from llm.loading import load_model
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.cards.nvidia import Nvidia
 from tests.support.gguf_models import make_gguf

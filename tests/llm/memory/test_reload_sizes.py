@@ -6,11 +6,11 @@ from transformers import AutoConfig
 from llm.backends.device import Device
 from llm.backends.select import select_backend
 from llm.cache.pages import PagePool
-from llm.loading import RunnerLoader
 from llm.memory.footprint import footprint_of
 from llm.memory.kept_weights import WEIGHT_SETTINGS
 from llm.memory.ledger import Ledger
 from llm.memory.swaps import needs_swap
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.step import PAGE_TOKENS
 from tests.llm.memory.test_refusal import GB, LLAMA_8B

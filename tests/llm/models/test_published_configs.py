@@ -10,7 +10,7 @@ import pytest
 
 from llm.backends.device import Device
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 
 FOLDER = os.environ.get("MODEL_CONFIGS")

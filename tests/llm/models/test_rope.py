@@ -6,7 +6,7 @@ import torch
 
 from llm.backends.device import Device
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.engine import Harness, job, random_prompt
 from tests.support.families import real_shape, yarn

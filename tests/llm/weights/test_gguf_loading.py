@@ -39,7 +39,7 @@ def test_what_the_kernels_lack_is_not_passed_on_to_the_fallback(file, monkeypatc
     def describe(config):
         raise UnsupportedError("this feature")
 
-    monkeypatch.setattr("llm.loading.describe_network", describe)
+    monkeypatch.setattr("llm.runner_loading.describe_network", describe)
     with pytest.raises(LoadError, match=r"do not support this feature, and .* cannot read GGUF"):
         load(file)
 

@@ -19,7 +19,7 @@ from app.cli.commands import build_parser
 from app.ovms import export
 from llm.backends.device import Device
 from llm.errors import LoadError, RequestError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.weights.gguf.source import GgufSource
 from llm.weights.gguf_names import projector_for

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from llm.backends.device import Device
 from llm.errors import LoadError
 from llm.frontend.text.prompt import ChatEncoder
-from llm.loading import RunnerLoader, load_model
+from llm.loading import load_model
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
 from tests.support.hub import REPO, go_offline, serving_hub

@@ -7,7 +7,7 @@ import pytest
 
 from llm.backends.device import Device
 from llm.errors import LoadError
-from llm.loading import RunnerLoader
+from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from llm.weights.checkpoint import Checkpoint
 from llm.weights.model_name import ModelName

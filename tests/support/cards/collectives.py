@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import distributed
 
-from llm import loading
+from llm import runner_loading
 from llm.backends.cuda.backend import CudaBackend
 from llm.backends.find_device import find_device
 from llm.backends.select import select_backend
@@ -79,7 +79,9 @@ def run_rank(index, count, kind, folder, store, tokens, ends):
     )
     rank, monkeypatch = Rank(index, count), pytest.MonkeyPatch()
     _install(kind, rank, monkeypatch)
-    monkeypatch.setattr(loading, "select_backend", lambda *given: select_backend(*given[:3], rank))
+    monkeypatch.setattr(
+        runner_loading, "select_backend", lambda *given: select_backend(*given[:3], rank)
+    )
     settings = EngineSettings(
         model=str(folder),
         device="auto",
@@ -88,7 +90,7 @@ def run_rank(index, count, kind, folder, store, tokens, ends):
         max_num_batched_tokens=16,
         threads=1,
     )
-    runner = loading.RunnerLoader(settings, find_device(settings)).load(1)
+    runner = runner_loading.RunnerLoader(settings, find_device(settings)).load(1)
     (stepper := Stepper(runner)).begin(0, np.array(tokens, np.int32))
     logits = [stepper.step(stepper.chunk(0, size)) for size in np.diff([0, *ends]).tolist()]
     return np.concatenate(logits), sorted(runner.dispatcher.store.graphs), runner.dispatcher.steps
