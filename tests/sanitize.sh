@@ -11,7 +11,7 @@ tests=(
     tests/llm/backends/test_{matmul,rowwise,attention,recurrent,moe,logprobs,coded,encoder}_kernels.py
     tests/llm/backends/test_{quantization,sampling,kernels_at_scale,thread_pool}.py
     tests/llm/engine/test_same_answer.py tests/llm/engine/test_loop.py
-    tests/llm/adapters/test_same_bits.py
+    tests/llm/adapters/test_same_bits.py tests/llm/sharding/test_same_answer_on_ranks.py
     tests/llm/models/test_towers.py::test_the_kernels_are_as_near_as_transformers_in_bfloat16
     tests/llm/models/test_families.py::test_every_build_is_as_close_to_fp32_as_transformers_bf16_is
 )
