@@ -53,10 +53,10 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001
 
 FROM runtime AS cpu-packages
-# On x86-64 pip's default torch is a CUDA build, several GB that these images would never use.
+# pip's default torch is a CUDA build, several GB that these images would never use.
 ARG TORCH_INDEX_URL
-RUN pip install --no-cache-dir -c /opt/hotslot/constraints.txt \
-    --index-url "${TORCH_INDEX_URL:-https://download.pytorch.org/whl/cpu}" torch
+COPY install_torch.py /opt/hotslot/
+RUN python /opt/hotslot/install_torch.py --build cpu --no-cache-dir
 COPY --from=build /wheel /wheel
 RUN pip install --no-cache-dir -c /opt/hotslot/constraints.txt /wheel/*.whl
 COPY configs /etc/hotslot

@@ -1,7 +1,13 @@
-"""Builds the C kernels once for each instruction set. They are loaded with ctypes."""
+"""Builds the C kernels once for each instruction set. They are loaded with ctypes.
+
+KERNEL_BUILDS chooses the builds: all (the default), native (those that this processor runs),
+portable, or none.
+"""
 
 import copy
+import os
 import platform
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -36,6 +42,24 @@ ADVICE = (
 )
 
 
+def module_of(build: str) -> str:
+    return f"llm.backends.cpu._kernels_{build}"
+
+
+def native_builds(compiler: list[str]) -> list[str]:
+    """The builds that this processor runs, or all of them where the compiler cannot tell."""
+    command = [*compiler, "-march=native", "-dM", "-E", "-x", "c", os.devnull]
+    macros = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    if "__x86_64__" not in macros:
+        return list(BUILDS)
+
+    def has(flag: str) -> bool:
+        # Each of these flags has a macro of its own name: -mamx-tile has __AMX_TILE__.
+        return f"__{flag.removeprefix('-m').replace('-', '_').upper()}__" in macros
+
+    return [name for name, flags in BUILDS.items() if all(map(has, flags))]
+
+
 class BuildKernels(build_ext):
     """Builds on all cores. It tries the compiler first, so that a failure says what is missing."""
 
@@ -48,6 +72,8 @@ class BuildKernels(build_ext):
                 self._require(
                     "int x;", flags, f"a newer C compiler: {compiler} cannot build {name}"
                 )
+        chosen = self._chosen_builds()
+        self.extensions = [ext for ext in self.extensions if ext.name in map(module_of, chosen)]
         self.parallel = True
         super().build_extensions()
 
@@ -55,7 +81,31 @@ class BuildKernels(build_ext):
         # The builds have the same sources, so in one folder they would mix their object files.
         builder = copy.copy(self)
         builder.build_temp = str(Path(self.build_temp, ext.name))
+        if "-mavx2" in ext.extra_compile_args:
+            ext.extra_compile_args += self._precompile_intrinsics(ext, Path(builder.build_temp))
         build_ext.build_extension(builder, ext)
+
+    def _chosen_builds(self) -> list[str]:
+        match os.environ.get("KERNEL_BUILDS") or "all":
+            case "all":
+                return list(BUILDS)
+            case "native":
+                return native_builds(self.compiler.compiler_so)
+            case "portable":
+                return ["portable"]
+            case "none":
+                return []
+        raise SystemExit("error: KERNEL_BUILDS must be all, native, portable or none.")
+
+    def _precompile_intrinsics(self, ext: Extension, folder: Path) -> list[str]:
+        """Returns flags that save parsing the header for each file, a fifth of a build's time."""
+        folder.mkdir(parents=True, exist_ok=True)
+        header = folder / "intrinsics.h"
+        header.write_text("#include <immintrin.h>\n")
+        # If this fails, the compiler reads the header itself, and reports any real fault then.
+        command = [*self.compiler.compiler_so, *ext.extra_compile_args, "-x", "c-header", header]
+        subprocess.run([*command, "-o", f"{header}.gch"], capture_output=True)
+        return ["-include", str(header)]
 
     def _require(self, code: str, flags: list[str], need: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -72,7 +122,7 @@ if __name__ == "__main__":
     setup(
         ext_modules=[
             Extension(
-                f"llm.backends.cpu._kernels_{name}",
+                module_of(name),
                 sources=sorted(map(str, KERNELS.glob("*.c"))),
                 depends=sorted(map(str, KERNELS.glob("*.h"))),
                 # Python's own flags ask for debug information, which slows the build.

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from typing import get_args
 
 import pytest
 
+import install_torch
 from llm.settings import InstructionSet
 from tests.support import server as server_support
 from tests.support.server import Server
@@ -41,8 +43,8 @@ def attempt(*command, cwd=None, **environment):
     )
 
 
-def run(*command, cwd=None):
-    result = attempt(*command, cwd=cwd)
+def run(*command, cwd=None, **environment):
+    result = attempt(*command, cwd=cwd, **environment)
     assert result.returncode == 0, result.stdout
     return result.stdout
 
@@ -73,11 +75,16 @@ def version(clone):
 
 
 @pytest.fixture(scope="module")
-def dist(clone, tmp_path_factory):
+def tools(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "build", "pipx", "uv")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(clone, tools):
     """`build` makes the sdist, and then the wheel from that."""
-    tools = tmp_path_factory.mktemp("tools")
-    run(sys.executable, "-m", "venv", tools)
-    run(tools / "bin/pip", "install", "-c", clone / "constraints.txt", "build")
     run(tools / "bin/python", "-m", "build", cwd=clone)
     return clone / "dist"
 
@@ -110,6 +117,7 @@ def venv(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def install(venv, clone):
+    run(venv / "bin/python", clone / "install_torch.py", "--build", "cpu", "--no-compile")
     return [venv / "bin/pip", "install", "-c", clone / "constraints.txt"]
 
 
@@ -133,7 +141,41 @@ def test_an_install_serves(source, request, venv, install, clone, version, tiny,
     # pip would keep the wheel that it builds, and later install that without compiling.
     flags = [] if source == "wheel" else ["--no-cache-dir"]
     run(*install, *flags, request.getfixturevalue(source))
-    hotslot = venv / "bin/hotslot"
+    assert_serves(venv / "bin/hotslot", venv, clone, version, tiny, monkeypatch)
+
+
+@pytest.mark.parametrize("installer", ["uv tool", "pipx"])
+def test_the_manuals_command_installs_a_tool_with_the_cpu_build_of_torch(
+    installer, tools, clone, git_url, version, tiny, tmp_path, monkeypatch
+):
+    manual = (clone / "docs/install.md").read_text().replace("\\\n", "")
+    [command] = re.findall(rf"^{installer} install .*\[cpu\].*", manual, re.M)
+    command = command.replace("git+file:///path/to/hotslot", git_url)
+    # As in install_torch.py, pip's own sources come before PyTorch's index.
+    index = os.environ.get("TORCH_INDEX_URL") or install_torch.CPU_INDEX
+    links = os.environ.get("PIP_FIND_LINKS") or f"{index}/torch/"
+    command = command.replace(f"{install_torch.CPU_INDEX}/torch/", links)
+    home, commands = tmp_path / "home", tmp_path / "bin"
+    run(
+        *shlex.split(f"{tools}/bin/{command}"),
+        UV_TOOL_DIR=str(home / "venvs"),
+        UV_TOOL_BIN_DIR=str(commands),
+        UV_CACHE_DIR=str(home / "cache"),
+        UV_PYTHON=sys.executable,
+        PIPX_HOME=str(home),
+        PIPX_BIN_DIR=str(commands),
+        PIPX_MAN_DIR=str(home / "man"),
+        PIPX_DEFAULT_BACKEND="pip",
+        KERNEL_BUILDS="portable",  # The other tests make every build, which takes minutes.
+    )
+    venv = home / "venvs/hotslot"
+    assert list(venv.glob("lib/*/site-packages/torch-*+cpu.dist-info"))
+    assert not list(venv.glob("lib/*/site-packages/nvidia*"))
+    assert_serves(commands / "hotslot", venv, clone, version, tiny, monkeypatch)
+    shutil.rmtree(home)
+
+
+def assert_serves(hotslot, venv, clone, version, tiny, monkeypatch):
     assert run(hotslot, "--version") == f"hotslot {version}\n"
     locate = "import app, llm, pool; print(app.__file__, llm.__file__, pool.__file__, sep='\\n')"
     for path in run(venv / "bin/python", "-c", locate).splitlines():

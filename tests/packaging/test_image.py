@@ -31,12 +31,25 @@ def torch_install(target, **build_arguments):
     return subprocess.check_output(f"echo {command}", shell=True, text=True, env=environment)
 
 
-@pytest.mark.parametrize("target", ["cpu", "ray", "cuda"])
-def test_torch_is_the_cpu_build_without_a_card_and_its_index_can_be_named(target):
+def test_the_cuda_image_takes_pips_own_torch_unless_an_index_is_named():
     for unset in ({}, {"TORCH_INDEX_URL": ""}):
-        assert ("/whl/cpu torch" in torch_install(target, **unset)) == (target != "cuda")
-    assert "--index-url mirror torch" in torch_install(target, TORCH_INDEX_URL="mirror")
-    assert "\nARG TORCH_INDEX_URL\n" in instructions(target)
+        assert "--index-url" not in torch_install("cuda", **unset)
+    assert "--index-url mirror torch" in torch_install("cuda", TORCH_INDEX_URL="mirror")
+    assert "\nARG TORCH_INDEX_URL\n" in instructions("cuda")
+
+
+@pytest.mark.parametrize("target", ["cpu", "ray"])
+def test_the_other_images_install_the_cpu_build_of_torch_before_hotslot(target):
+    """test_install_torch.py runs the script as these steps do."""
+    steps = [
+        "COPY constraints.txt /opt/hotslot/\n",
+        "ARG TORCH_INDEX_URL\n",
+        "COPY install_torch.py /opt/hotslot/\n",
+        "RUN python /opt/hotslot/install_torch.py --build cpu ",
+        "RUN pip install ",
+    ]
+    assert steps == sorted(steps, key=instructions(target).index)
+    assert "!install_torch.py" in (CHECKOUT / ".dockerignore").read_text().split()
 
 
 def test_the_default_image_is_cpu_and_all_the_others_can_run_replicas():
