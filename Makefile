@@ -111,6 +111,6 @@ $(VENV)/installed-for-tests: pyproject.toml $(TORCH)
 
 # Caches the bytecode of what the tests import while mypy runs, or each worker would compile it.
 # Any error is left for the real run to show.
-$(VENV)/compiled: $(VENV)/installed-for-tests
+$(VENV)/compiled: $(VENV)/installed-for-tests $(KERNELS)
 	-$(BIN)/pytest --collect-only > /dev/null
 	touch $@
