@@ -68,7 +68,8 @@ INLINE size_t panel_index(int output, int at, int depth) {
 enum { ALIASING_DEPTH = 1024, DEPTH_PADDING = 3 * STRIP };
 
 INLINE size_t operand_index(unsigned row, unsigned at, unsigned depth) {
-    const size_t padded = depth % ALIASING_DEPTH ? round_up(depth, STRIP) : depth + DEPTH_PADDING;
+    const size_t padded =
+        depth % ALIASING_DEPTH ? (unsigned)round_up(depth, STRIP) : depth + DEPTH_PADDING;
     return row / TILE_ROWS * TILE_ROWS * padded + at / STRIP * STRIP * TILE_ROWS +
            row % TILE_ROWS * STRIP + at % STRIP;
 }
