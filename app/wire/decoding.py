@@ -28,6 +28,15 @@ _MISSING = re.compile(r"missing required field `(\w+)`")
 _STEP = re.compile(r"\w+|\[[^]]*\]")
 # The second is for an object's `type` that matches none of a union's tags.
 _OUTSIDE_ENUM = ("Invalid enum value", "Invalid value")
+# msgspec has three messages for half of a surrogate pair. These are for a string that it builds,
+# and for one that it skips. Within six bytes of the body's end, it says "truncated" instead.
+_HALF_PAIR_REASONS = re.compile("surrogate pair|unexpected end of hex escape")
+_LAST_HALF_PAIR = re.compile(rb'(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}[^"]{0,4}".{0,4}\Z', re.DOTALL)
+_HALF_PAIR = (
+    "The body is not valid JSON: a string has a lone surrogate, an escape from \\ud800 to \\udfff "
+    "without its other half. This happens when a text is cut in the middle of a character, such "
+    "as an emoji. Remove the escape, or cut the text between characters."
+)
 _MESSAGE_END = 4096
 _COLLECTED_BYTES = 2 * PIECE_BYTES
 
@@ -69,7 +78,7 @@ def decode_value(data: bytes | Raw, kind: type[Value], param: str = "") -> Value
     except msgspec.ValidationError as error:
         message = str(error)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from error
+        raise _malformed(str(error), data) from error
     except RecursionError:
         raise RequestError("The body's JSON is nested too deeply.") from None
     raise _invalid(message, data, kind, param)
@@ -104,6 +113,13 @@ def _outline(kind: type[Struct]) -> tuple[tuple[FieldInfo, ...], type[Struct]]:
 def _in_pieces(field: FieldInfo) -> InPieces | None:
     notes = getattr(field.type, "__metadata__", ())
     return next((note for note in notes if isinstance(note, InPieces)), None)
+
+
+def _malformed(reason: str, data: bytes | Raw) -> RequestError:
+    ends_in_half_pair = "truncated" in reason and _LAST_HALF_PAIR.search(memoryview(data)[-12:])
+    if _HALF_PAIR_REASONS.search(reason) or ends_in_half_pair:
+        return RequestError(_HALF_PAIR)
+    return RequestError(f"The body is not valid JSON: {reason}")
 
 
 def _invalid(message: str, data: bytes | Raw, kind: type, field: str) -> RequestError:
