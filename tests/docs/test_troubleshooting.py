@@ -33,7 +33,7 @@ def strings_in(node):
 @cache
 def strings_by_file():
     files = [path for name in ("app", "pool", "llm") for path in (ROOT / name).rglob("*.py")]
-    files.append(ROOT / "setup.py")
+    files += [ROOT / "setup.py", ROOT / "install_torch.py"]
     return ["\n".join(strings_in(ast.parse(path.read_text()))) for path in files]
 
 
