@@ -29,9 +29,13 @@ def usable_threads(root: Path = Path("/")) -> int:
     return threads
 
 
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def free_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be used, within any cgroup limit."""
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = total_memory()
     if kibibytes := _figure(root / "proc/meminfo", "MemAvailable:"):
         free = kibibytes * 1024
     for group in _cgroups(root, "memory"):

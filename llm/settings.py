@@ -46,58 +46,67 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     model: Annotated[
         Name,
         about(
-            "A Hugging Face model id, a folder or a GGUF file. After an id or a folder, `:QUANT` "
-            "picks one of its GGUF models."
+            "The model to serve: a Hugging Face id, a folder or a GGUF file. Add `:QUANT` to an id "
+            "or a folder to choose one of its GGUF files, as in `:Q4_K_M`."
         ),
     ] = "ibm-granite/granite-4.0-350m"
     revision: Annotated[
-        Name | None, about("A branch, tag or commit of a model on the hub. Default: `main`.")
+        Name | None,
+        about("The branch, tag or commit to load, for a model on Hugging Face. Default: `main`."),
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda", "hpu"],
-        about("Where to run. `auto` is a Gaudi, else an NVIDIA card, else the CPU."),
+        about(
+            "The device to run on. `auto` takes a Gaudi if there is one, then an NVIDIA card, then "
+            "the CPU."
+        ),
     ] = "auto"
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "hpu", "torch", "transformers"],
         about(
-            "`cpu` is the C kernels, `cuda` the Triton kernels, `hpu` static shapes for Gaudi, "
-            "`torch` the slow reference, and `transformers` runs that library's own model classes. "
-            "`auto` is the device's own for the families that it knows."
+            "The code that runs the model. `cpu` is the C kernels, `cuda` is the Triton kernels, "
+            "and `hpu` is for Gaudi. `torch` is a slow reference, and `transformers` uses that "
+            "library's model classes. `auto` is the device's own back end, or `transformers` for a "
+            "model family that hotslot lacks."
         ),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"],
         about(
-            "Type of the weights and the KV cache. The `cpu` back end, and `hpu` on a Gaudi, have "
-            "bfloat16 only. `auto` is bfloat16, or on `transformers` float32 if the checkpoint is."
+            "The number type of the weights and the KV cache. The `cpu` back end, and `hpu` on a "
+            "Gaudi, have bfloat16 only. `auto` is bfloat16, except that `transformers` keeps a "
+            "float32 checkpoint as it is."
         ),
     ] = "auto"
     quantization: Annotated[
         Quantization,
         about(
-            "Quantizes floats as they load, on the `cpu` and `cuda` back ends. With `int4` the "
-            "output matrix has 8 bits. A quantized file needs no flag."
+            "Quantizes the weights as they load, to save memory and time, on the `cpu` and `cuda` "
+            "back ends. With `int4` the output matrix keeps 8 bits. A file that is already "
+            "quantized needs no flag."
         ),
     ] = "none"
     runner: Annotated[
         Literal["auto", "generate"],
-        about("`generate` has a model write text, even if its files say that it embeds."),
+        about("With `generate`, a model writes text even if its files say that it is an embedder."),
     ] = "auto"
     language_model_only: Annotated[
-        bool, about("Leaves a model's vision tower out, so that it reads text only.")
+        bool, about("Leaves out the model's vision tower, so that it reads text but no images.")
     ] = False
     speculation: Annotated[
         Literal["auto", "off", "ngram"],
         about(
-            "`ngram` drafts tokens from the request's own text. `auto` is `ngram` on the `cpu` "
-            "back end, where it never changes an answer."
+            "With `ngram`, the server guesses the next tokens from the request's own text and "
+            "checks several at once. `auto` is `ngram` on the `cpu` back end, where it never "
+            "changes an answer, and `off` elsewhere."
         ),
     ] = "auto"
     draft_model: Annotated[
         Name | None,
         about(
-            "A faster model with the same vocabulary, or the served one again, that drafts "
-            "tokens for it on the `cpu` back end. It never changes an answer."
+            "A faster model that guesses tokens for the served one, on the `cpu` back end. It "
+            "needs the same vocabulary, and may be the served model again. It never changes an "
+            "answer."
         ),
     ] = None
     draft_quantization: Annotated[
@@ -106,73 +115,99 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     lora_modules: Annotated[
         dict[Name, Name] | None,
         about(
-            "LoRA adapters, each as `NAME=PATH` with a folder or a Hugging Face id. A request "
-            "chooses one by giving its name as the `model`."
+            "The LoRA adapters to serve. Each is `NAME=PATH`, where PATH is a folder or a Hugging "
+            "Face id. A request chooses one by giving its name as the `model`."
         ),
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "int8"],
-        about("The type of the cached keys and values, on the `cpu` back end. `auto` is bf16."),
+        about(
+            "The number type of the KV cache. `auto` is bfloat16. `int8` holds about twice the "
+            "tokens, and needs the `cpu` back end."
+        ),
     ] = "auto"
     instruction_set: Annotated[
         InstructionSet | None,
-        about("Which build of the C kernels to use. Default: the best that the CPU has."),
+        about("The build of the C kernels to use. Default: the best that the CPU has."),
     ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         about(
-            "Compute threads. Default: one for each physical core from 8 cores up, else for each "
-            "usable hardware thread. Replicas share out the hardware threads."
+            "The number of compute threads. Replicas share out the hardware threads. Default: one "
+            "for each physical core on 8 cores or more, and otherwise one for each usable hardware "
+            "thread."
         ),
     ] = None
     tensor_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=64)],
         about(
-            "Splits the model over this many cards, or NUMA nodes of a CPU, with a process for "
-            "each. They share out `threads`."
+            "Splits the model over this many cards, or NUMA nodes of a CPU. Each part runs in its "
+            "own process, and they share out `--threads`."
         ),
     ] = 1
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
-        about("Context length in tokens. Default: the model's, or what the KV cache holds."),
+        about(
+            "The context: the most tokens that one request's prompt and reply may have together. "
+            "Default: `auto`, which is the model's own context, or as much of it as the KV cache "
+            "holds."
+        ),
     ] = None
     max_reply_tokens: Annotated[
         Positive | None,
-        about("Most tokens in a reply, whatever it asks for. Default: the rest of the context."),
+        about(
+            "The most tokens in any reply, even if the request asks for more. Default: the rest of "
+            "the context."
+        ),
     ] = None
     max_num_seqs: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
         about(
-            "Most requests in a batch. Default: 16 a usable hardware thread, at most 256; on a "
-            "card, 256."
+            "The most requests that run at once. Others wait. Default: 16 for each usable hardware "
+            "thread, up to 256, or 256 on a card."
         ),
     ] = None
-    max_num_batched_tokens: Annotated[Positive, about("Most tokens in one step.")] = 2048
+    max_num_batched_tokens: Annotated[
+        Positive,
+        about(
+            "The most tokens that one step of the model computes. A longer prompt takes several "
+            "steps."
+        ),
+    ] = 2048
     kv_cache_memory_bytes: Annotated[
         Bytes | None,
         about(
-            "Size of the KV cache, recurrent states included. Default: 2,048 tokens and six "
-            "states for each of `max-num-seqs`, or one whole context if that is more, within half "
-            "of the memory that the weights and graphs leave (80% on a card). Models share that "
-            "memory, and a given `max-model-len` may take more of it."
+            "The size of the KV cache, including any recurrent states. Default: room for 2,048 "
+            "tokens and six recurrent states for each of `--max-num-seqs`, or for one whole "
+            "context if that is more, but at most half of the memory that the weights and graphs "
+            "leave (80% on a card)."
+        ),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(ge=0.01, le=1)] | None,
+        about(
+            "Sizes the model's KV cache and graphs as if the device had only this fraction of its "
+            "memory. On a CPU that is the machine's memory. `--kv-cache-memory-bytes` overrules "
+            "it. Default: all the free memory counts."
         ),
     ] = None
     prompt_cache_dir: Annotated[
         Name | None,
         about(
-            "A folder in which computed prompts outlast evictions and restarts, on the `cpu` back "
-            "end. Default: none."
+            "A folder in which computed prompts are saved, so that they outlast evictions and "
+            "restarts. It needs the `cpu` back end."
         ),
     ] = None
     prompt_cache_bytes: Annotated[
-        Bytes | None, about("Most bytes of files in `prompt-cache-dir`. Default: 16G.")
+        Bytes | None,
+        about("The most bytes of files to keep in `--prompt-cache-dir`. Default: 16G."),
     ] = None
     max_graph_capture_tokens: Annotated[
         Count | None,
         about(
-            "A step with prompt tokens bypasses the graphs when its padded new tokens exceed this. "
-            "On `cpu` and `hpu` its prompts' padded context counts too. Default: "
-            "`max-num-batched-tokens`.",
+            "The largest step with prompt tokens that replays a captured graph, in padded tokens. "
+            "Larger steps bypass the graphs. On `cpu` and `hpu`, the prompts' padded context "
+            "counts too. Default: `--max-num-batched-tokens`.",
             "max-cudagraph-capture-size",
             "prefill_cudagraph_max_handle_token",
         ),
@@ -180,25 +215,32 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     graph_memory_bytes: Annotated[
         Annotated[int, Meta(ge=-1)] | None,
         about(
-            "Most memory that captured graphs may hold: 0 is none, -1 no limit. Default: a "
-            "tenth of what the weights leave free."
+            "The most memory that captured graphs may hold. 0 allows none, and -1 sets no limit. "
+            "Default: a tenth of what the weights leave free."
         ),
     ] = None
-    enforce_eager: Annotated[bool, about("Capture no graphs.")] = False
+    enforce_eager: Annotated[
+        bool, about("Captures no graphs, so that every step runs one kernel at a time.")
+    ] = False
     chat_template: Annotated[
-        Name | None, about("A Jinja file, or its text. Default: the model's own template.")
+        Name | None,
+        about("The chat template, as a Jinja file or as its text. Default: the model's own."),
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None,
-        about("Template variables for every chat, as a JSON object. A request's own values win."),
+        about(
+            "Variables to give the chat template in every chat, as a JSON object. A request's own "
+            "values win."
+        ),
     ] = None
     override_generation_config: Annotated[
         GenerationOverrides | None,
         about(
-            "Sampling defaults in place of the model's own, as a JSON object. A request's own "
-            "values win."
+            "Sampling defaults to use in place of the model's own, as a JSON object. A request's "
+            "own values win."
         ),
     ] = None
     logits_processor: Annotated[
-        Name | None, about("A Python hook that edits every token's logits, as `module:factory`.")
+        Name | None,
+        about("A Python function that edits the logits of every token, named as `module:factory`."),
     ] = None

@@ -23,6 +23,7 @@ _SMALLEST = {
     "max_num_seqs": 1,
     "max_num_batched_tokens": 1,
     "kv_cache_memory_bytes": None,
+    "gpu_memory_utilization": None,
     "enforce_eager": True,
     "graph_memory_bytes": None,
     "max_graph_capture_tokens": None,

@@ -12,33 +12,36 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
     served_model_name: Annotated[
         tuple[Name, ...],
         about(
-            "The model's names in the API. The first is its own, and `*` matches any name. "
-            "Default: MODEL as given."
+            "The names that clients may send as `model`. Replies use the first, and `*` accepts "
+            "any name. Default: MODEL as you typed it."
         ),
     ] = ()
     graph_queue_size: Annotated[
         int | str | None,
         about(
-            "Slots in the graph queue: a number, AUTO (`max-num-seqs`), or 0 or -1 for a fresh "
-            "context for each request. Default: AUTO, or off if OVMS_GRAPH_QUEUE_OFF=1 or the "
-            "logits processor is not reusable."
+            "The number of slots, which are built at the start and each run one request at a time. "
+            "AUTO is `--max-num-seqs`. 0 or -1 turns the graph queue off. Default: AUTO, or off if "
+            "OVMS_GRAPH_QUEUE_OFF=1 or the logits processor is not reusable."
         ),
     ] = None
-    max_waiting: Annotated[Count, about("Most requests that may wait for a slot.")] = 1024
+    max_waiting: Annotated[
+        Count, about("The most requests that may wait for a slot. Any more get a 429.")
+    ] = 1024
     max_wait_seconds: Annotated[
-        Count, about("A request that gets no slot in this time is refused. 0 is no limit.")
+        Count, about("A request that waits this long for a slot is refused. 0 sets no limit.")
     ] = 300
     max_step_seconds: Annotated[
         Positive, about("An engine whose step makes no progress for this long counts as hung.")
     ] = 300
     trust_request_chat_template: Annotated[
-        bool, about("Let a request bring its own `chat_template`. Needs the graph queue off.")
+        bool,
+        about("Lets a request bring its own `chat_template`. It needs `--graph-queue-size 0`."),
     ] = False
     replicas: Annotated[
         Positive | None,
         about(
-            "Runs this many copies of the model on Ray Serve, each with `threads` cores or its "
-            "cards. Default: none, or 1 with `max-replicas` or `ray-address`.",
+            "Runs this many copies of the model on Ray Serve. Each has `--threads` cores, or its "
+            "own cards. Default: none, or 1 with `--max-replicas` or `--ray-address`.",
             "min-replicas",
         ),
     ] = None
@@ -48,14 +51,15 @@ class ModelSettings(EngineSettings, frozen=True, kw_only=True):
     target_ongoing_requests: Annotated[
         Positive | None,
         about(
-            "Requests a replica that autoscaling aims for. Default: three quarters of its slots."
+            "The number of requests for each replica that autoscaling aims for. Default: three "
+            "quarters of a replica's slots."
         ),
     ] = None
     spare_wait_seconds: Annotated[
         Count,
         about(
-            "How long a reload waits for a cluster that grows to make room for a spare replica, "
-            "before it stops an old one instead."
+            "How long a reload waits for a growing cluster to make room for a spare replica. After "
+            "that, it stops an old replica to make room."
         ),
     ] = 0
 

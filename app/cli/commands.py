@@ -3,9 +3,10 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from app.cli.api_client import RemoteError
 from app.cli.batch import command as batch
@@ -13,6 +14,7 @@ from app.cli.bench import command as bench
 from app.cli.chat import command as chat
 from app.cli.check import check
 from app.cli.exiting import exit_now
+from app.cli.other_servers.translation import translate
 from app.cli.serve import serve
 from app.config.live import LiveConfig
 from app.config.resolved import resolve_config
@@ -23,12 +25,28 @@ from app.ovms import export
 from llm.backends.hpu.mode import choose_gaudi_mode
 from llm.errors import LoadError
 
-FAILED, MISMATCH, INTERRUPTED = 1, 3, 130
+FAILED, BAD_FLAGS, MISMATCH, INTERRUPTED = 1, 2, 3, 130
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"hotslot: {message} (see --help)\n")
+        self.exit(BAD_FLAGS, f"hotslot: {message} (see --help)\n")
+
+    def parse_known_args(
+        self, args: Iterable[str] | None = None, namespace: Any = None
+    ) -> tuple[Any, list[str]]:
+        """A command that has the settings of `hotslot serve` takes other servers' flags too."""
+        own_flags = self._option_string_actions  # argparse has no public list of them.
+        if "--max-model-len" not in own_flags:
+            return super().parse_known_args(args, namespace)
+        translation = translate(list(args or ()), own_flags)
+        problems = translation.problems
+        if problems and not {"-h", "--help"} & {*translation.arguments}:
+            heading = [f"{len(problems)} flags need a change:"] if len(problems) > 1 else []
+            self.exit(BAD_FLAGS, "hotslot: " + "\n  ".join(heading + problems) + "\n")
+        flags, unknown = super().parse_known_args(translation.arguments, namespace)
+        flags.translation, flags.translated = translation, list(translation.settings.values())
+        return flags, unknown
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -40,9 +58,12 @@ def build_parser() -> argparse.ArgumentParser:
             "serve",
             help="Serve a model, or those of a config file.",
             usage="hotslot serve [MODEL] [options]",
+            description="Serves a model over an OpenAI-compatible API. No option is required.",
             allow_abbrev=False,
             epilog="A flag beats the environment (HOTSLOT_MAX_NUM_SEQS=8), which beats the config "
-            "file (max_num_seqs = 8). Numbers may end in k, m, g (decimal) or K, M, G (binary).",
+            "file (max_num_seqs = 8). Numbers may end in k, m, g (decimal) or K, M, G (binary). "
+            "The common flags of vllm serve and llama-server work too, such as -m, -hf, -c, -np "
+            "and -tp. docs/vllm.md and docs/llama-cpp.md list them.",
         )
     )
     add_flags(
@@ -112,9 +133,11 @@ def _run(flags: argparse.Namespace) -> int:
     given = read_environment(os.environ) | read_flags(flags)
     set_up_logs(given.get("log_format", "text"), given.get("log_level", "info"))
     if flags.command == "batch" and flags.url is not None:
+        flags.translation.log_notes()
         return batch.run_on_url(flags)
     config = LiveConfig(partial(resolve_config, flags, os.environ))
     set_up_logs(config.first.settings.log_format, config.first.settings.log_level)
+    flags.translation.log_notes()
     if flags.command == "batch":
         return batch.run_on_models(flags, config)
     if flags.command == "check":

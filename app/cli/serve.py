@@ -67,7 +67,7 @@ async def _run(listener: Listener, state: ServerState, trace: Trace | None) -> N
         # If one of these fails, the group ends the server.
         tasks = list(map(group.create_task, [connections.watch(server), watch_files()]))
         loop.add_signal_handler(signal.SIGHUP, state.reload)
-        models = {name: each.stats().task for name, each in state.catalog.models.items()}
+        models = {name: each.stats() for name, each in state.catalog.models.items()}
         describe_server(url, models, needs_key=bool(state.config.keys))
         while not (state.catalog.has_failed or await _happens(stop, within=0.5)):
             pass

@@ -46,7 +46,8 @@ def resolve_config(
     path = flags.config or environment.get(CONFIG_VARIABLE)
     config_file = _read_config_file(Path(path), environment, files) if path else ConfigFile()
     from_environment, from_flags = read_environment(environment), read_flags(flags)
-    from_flags = with_trailing_model(from_flags, config_file, from_environment)
+    if flags.served_model_name:  # Not for llama-server's --alias, whose names are one word.
+        from_flags = with_trailing_model(from_flags, config_file, from_environment)
     overrides = from_environment | from_flags
     given = config_file.shared | overrides
     settings = Settings(**given)

@@ -16,17 +16,25 @@ LogLevel = Literal[
 
 
 class Settings(ModelSettings, frozen=True, kw_only=True):
-    host: Annotated[Name, about("The address to listen on.")] = "127.0.0.1"
+    host: Annotated[
+        Name, about("The address to listen on. `0.0.0.0` lets other machines connect.")
+    ] = "127.0.0.1"
     port: Annotated[
-        Annotated[int, Meta(ge=0, le=65535)], about("The port to listen on; 0 picks a free one.")
+        Annotated[int, Meta(ge=0, le=65535)], about("The port to listen on. 0 takes any free port.")
     ] = 8000
-    max_body_bytes: Annotated[Bytes, about("The largest request body.")] = 32 << 20
+    max_body_bytes: Annotated[Bytes, about("The largest request body that is accepted.")] = 32 << 20
     response_store_bytes: Annotated[
         Annotated[int, Meta(ge=0)],
-        about("Most memory that the Responses API's stored responses may take. 0 stores none."),
+        about(
+            "The most memory that stored responses of the Responses API may take. 0 stores none."
+        ),
     ] = 256 << 20
     sse_keep_alive_seconds: Annotated[
-        Count, about("A stream that is silent for this long gets a comment. 0 sends none.")
+        Count,
+        about(
+            "A stream that is silent for this long gets a comment line, which keeps proxies from "
+            "closing it. 0 sends none."
+        ),
     ] = 15
     client_timeout_seconds: Annotated[
         Positive, about("A client that sends or reads nothing for this long is dropped.")
@@ -38,42 +46,57 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
         Count, about("How long open requests may take to finish after SIGTERM.")
     ] = 25
     api_key: Annotated[
-        tuple[Name, ...], about("Keys that clients must bring, separated by commas.")
+        tuple[Name, ...],
+        about(
+            "The API keys that clients must send, separated by commas. Without a key, anyone who "
+            "can reach the port may use it."
+        ),
     ] = ()
     api_key_file: Annotated[
-        Name | None, about("A file with a name, a key and any limits on each line.")
+        Name | None, about("A file of API keys. Each line has a name, a key and any limits.")
     ] = None
     allowed_origins: Annotated[
         tuple[Name, ...],
-        about("Web pages' origins that may call the API, separated by commas, or `*`."),
+        about(
+            "The origins of web pages that may call the API, separated by commas. `*` allows all."
+        ),
     ] = ()
     allowed_media_domains: Annotated[
         tuple[Name, ...],
-        about("Hosts from which images' URLs may be fetched, each as `HOST` or `HOST:PORT`."),
+        about(
+            "The hosts from which the server may fetch images by URL, each as `HOST` or "
+            "`HOST:PORT`."
+        ),
     ] = ()
-    ssl_certfile: Annotated[Name | None, about("A PEM certificate chain, to serve HTTPS.")] = None
+    ssl_certfile: Annotated[
+        Name | None, about("A PEM certificate chain. With it, the server speaks HTTPS.")
+    ] = None
     ssl_keyfile: Annotated[
-        Name | None, about("Its PEM private key. Default: the one in `ssl-certfile`.")
+        Name | None,
+        about("The certificate's PEM private key. Default: the key in `--ssl-certfile`."),
     ] = None
     ray_address: Annotated[
         Name | None,
         about(
-            "A Ray cluster to run the replicas on: its head's `HOST:PORT`, or `auto` for the one "
-            "that this machine has joined. Default: a local Ray."
+            "The Ray cluster to run the replicas on. Give its head's `HOST:PORT`, or `auto` for "
+            "the cluster that this machine has joined. Default: a local Ray."
         ),
     ] = None
-    log_format: Annotated[Literal["text", "json"], about("How log lines are written.")] = "text"
+    log_format: Annotated[
+        Literal["text", "json"], about("Whether log lines are plain text or JSON objects.")
+    ] = "text"
     log_level: Annotated[
         LogLevel,
         about(
-            "The least serious lines that are logged.",
+            "The least serious level that is logged. The numbers are llama.cpp's levels.",
             "uvicorn_log_level",
             "log_verbosity",
             "verbosity",
         ),
     ] = "info"
     otlp_traces_endpoint: Annotated[
-        Name | None, about("An OpenTelemetry collector, which gets a span for each request.")
+        Name | None,
+        about("The address of an OpenTelemetry collector, which gets a span for each request."),
     ] = None
 
 
@@ -122,3 +145,77 @@ def options_of(settings: type[msgspec.Struct]) -> list[Option]:
 
 
 OPTIONS = options_of(Settings)
+
+# The sections of --help and of docs/settings.md. `config` is a flag but no setting.
+GROUPS = {
+    "The ten that most people need": (
+        "model",
+        "host",
+        "port",
+        "api_key",
+        "served_model_name",
+        "max_model_len",
+        "max_num_seqs",
+        "quantization",
+        "device",
+        "config",
+    ),
+    "The model": (
+        "revision",
+        "dtype",
+        "runner",
+        "language_model_only",
+        "lora_modules",
+    ),
+    "Prompts and replies": (
+        "chat_template",
+        "default_chat_template_kwargs",
+        "trust_request_chat_template",
+        "override_generation_config",
+        "max_reply_tokens",
+        "logits_processor",
+    ),
+    "Memory and caches": (
+        "kv_cache_memory_bytes",
+        "gpu_memory_utilization",
+        "kv_cache_dtype",
+        "prompt_cache_dir",
+        "prompt_cache_bytes",
+    ),
+    "Hardware and speed": (
+        "threads",
+        "tensor_parallel_size",
+        "backend",
+        "instruction_set",
+        "max_num_batched_tokens",
+        "speculation",
+        "draft_model",
+        "draft_quantization",
+    ),
+    "Captured graphs": ("max_graph_capture_tokens", "graph_memory_bytes", "enforce_eager"),
+    "Slots and the waiting line": ("graph_queue_size", "max_waiting", "max_wait_seconds"),
+    "Access": (
+        "api_key_file",
+        "allowed_origins",
+        "allowed_media_domains",
+        "ssl_certfile",
+        "ssl_keyfile",
+    ),
+    "Sizes and timeouts": (
+        "max_body_bytes",
+        "response_store_bytes",
+        "sse_keep_alive_seconds",
+        "client_timeout_seconds",
+        "keep_alive_seconds",
+        "shutdown_grace_seconds",
+        "max_step_seconds",
+    ),
+    "Replicas": (
+        "replicas",
+        "max_replicas",
+        "target_ongoing_requests",
+        "spare_wait_seconds",
+        "ray_address",
+    ),
+    "Logs and traces": ("log_format", "log_level", "otlp_traces_endpoint"),
+}

@@ -3,14 +3,22 @@
 import argparse
 import difflib
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.inspect import BoolType, IntType, StructType
+from msgspec.inspect import (
+    BoolType,
+    FloatType,
+    IntType,
+    StrType,
+    StructType,
+    UnionType,
+    VarTupleType,
+)
 
 from app.config.lora_modules import read_lora_modules
-from app.config.settings import OPTIONS, Option
+from app.config.settings import GROUPS, OPTIONS, Option
 from llm.errors import LoadError
 
 _PREFIX = "HOTSLOT_"
@@ -23,9 +31,31 @@ _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=(tcp|udp)://"
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _SUFFIXED = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?)([kmgKMG])")
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+# For these, `auto` and -1 ask for the default, as they do in vLLM and llama.cpp.
+_AUTOMATIC = {"max_model_len", "max_num_seqs", "max_reply_tokens", "threads"}
+_PLACEHOLDERS = {
+    "model": "MODEL",
+    "draft_model": "MODEL",
+    NAMES: "NAME",
+    _ADAPTERS: "NAME=PATH",
+    "host": "ADDRESS",
+    "api_key": "KEY",
+    "api_key_file": "FILE",
+    "chat_template": "FILE",
+    "ssl_certfile": "FILE",
+    "ssl_keyfile": "FILE",
+    "prompt_cache_dir": "FOLDER",
+    "gpu_memory_utilization": "FRACTION",
+}
 
 
 Values = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    origin: str  # Where the user wrote it, for messages.
+    name: str
+    value: Any
 
 
 def canonical(name: str) -> str:
@@ -37,22 +67,34 @@ _BY_NAME = {canonical(n): option for option in OPTIONS for n in (option.name, *o
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="The same as --model.")
-    parser.add_argument(
-        "--config", metavar="FILE", help="A TOML file, or OVMS's config.json or graph.pbtxt."
-    )
-    for option in OPTIONS:
-        flags = [f"--{canonical(name)}" for name in (option.name, *option.other_names)]
-        has_default = option.default not in (None, False, ())
-        help_text = option.description + (f" Default: {option.default}." if has_default else "")
-        help_text = help_text.replace("%", "%%")  # argparse formats it.
-        if isinstance(option.kinds[0], BoolType):
-            parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help_text)
-        else:
-            takes_several = option.is_list or option.name == _ADAPTERS
-            listing: Any = {"action": "extend", "nargs": "+"} if takes_several else {}
-            if option.name == NAMES:  # A later flag replaces the names, as it does a single value.
-                listing["action"] = "store"
-            parser.add_argument(*flags, metavar=_placeholder(option), help=help_text, **listing)
+    parser.set_defaults(translated=[])  # The entries that other servers' flags stand for.
+    for title, names in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name in names:
+            if name == "config":
+                help_text = "Reads settings from a TOML file, or OVMS's config.json or graph.pbtxt."
+                group.add_argument("--config", metavar="FILE", help=help_text)
+                continue
+            option = _BY_NAME[canonical(name)]
+            flags = [f"--{canonical(each)}" for each in (option.name, *option.other_names)]
+            group.add_argument(*flags, help=_help_text(option), **_parsing(option))
+
+
+def _help_text(option: Option) -> str:
+    has_default = option.default is not False and option.default not in (None, ())
+    text = option.description + (f" Default: {option.default}." if has_default else "")
+    return text.replace("%", "%%")  # argparse formats it.
+
+
+def _parsing(option: Option) -> dict[str, Any]:
+    if isinstance(option.kinds[0], BoolType):
+        return {"action": argparse.BooleanOptionalAction}
+    parsing = {"metavar": _placeholder(option)}
+    if option.name == NAMES:  # A later flag replaces the names, as it does a single value.
+        return parsing | {"nargs": "+"}
+    if option.is_list or option.name == _ADAPTERS:
+        return parsing | {"nargs": "+", "action": "extend"}
+    return parsing
 
 
 def with_dashed_flags(arguments: list[str]) -> list[str]:
@@ -63,19 +105,17 @@ def with_dashed_flags(arguments: list[str]) -> list[str]:
 def _placeholder(option: Option) -> str:
     if option.choices:
         return "{" + ",".join(option.choices) + "}"
-    if option.name == _ADAPTERS:
-        return "NAME=PATH"
+    if option.name in _PLACEHOLDERS:
+        return _PLACEHOLDERS[option.name]
     if option.is_object:
         return "JSON"
-    if option.name == NAMES:
-        return "NAME"
     return "N" if isinstance(option.kinds[0], IntType) else "TEXT"
 
 
 def read_flags(flags: argparse.Namespace) -> Values:
     given = [(f"--{canonical(o.name)}", o.name, getattr(flags, o.name)) for o in OPTIONS]
     given.append(("MODEL", "model", flags.model_argument))
-    return convert_all([entry for entry in given if entry[2] is not None])
+    return convert_all([entry for entry in given if entry[2] is not None] + flags.translated)
 
 
 def read_environment(environment: Mapping[str, str]) -> Values:
@@ -100,7 +140,7 @@ def find_option(name: str) -> Option | None:
     return _BY_NAME.get(canonical(name))
 
 
-def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
+def convert_all(entries: Iterable[tuple[str, str, Any]]) -> Values:
     """Each entry is where the user wrote it, the setting's name, and its value."""
     values: Values = {}
     for origin, name, value in entries:
@@ -119,16 +159,43 @@ def convert_all(entries: list[tuple[str, str, Any]]) -> Values:
 
 
 def _reason(option: Option, error: Exception) -> str:
-    kind = option.kinds[0]
+    """msgspec's own messages speak of types, so those are replaced."""
+    kind, text = option.kinds[0], str(error)
     if option.choices:
         return f"use one of {', '.join(option.choices)}"
-    if isinstance(kind, IntType) and "got `str`" in str(error):
-        return "give a whole number, which may end in k, m, g or K, M, G"
-    if isinstance(kind, StructType) and "unknown field" in str(error):
-        return f"{error}; the fields are {', '.join(field.name for field in kind.fields)}"
     if option.is_object and not isinstance(error, msgspec.ValidationError):
-        return f'{error}; write an object such as {{"name": true}}, in single quotes in a shell'
-    return str(error)
+        return f'{text}; write an object such as {{"name": true}}, in single quotes in a shell'
+    if isinstance(kind, StructType):
+        if "unknown field" in text:
+            return f"{text}; the fields are {', '.join(field.name for field in kind.fields)}"
+        for field in kind.fields:
+            if text.endswith(f"`$.{field.name}`") and isinstance(field.type, UnionType):
+                return f"{field.name} must be {_in_words(field.type.types[0])}"
+    if option.name == _ADAPTERS or not text.startswith(("Expected", "Number", "Integer")):
+        return text
+    if option.name in _AUTOMATIC:
+        return f"give auto, or {_in_words(kind)}"
+    return f"give {_in_words(kind)}"
+
+
+def _in_words(kind: msgspec.inspect.Type) -> str:
+    match kind:
+        case BoolType():
+            return "true or false"
+        case IntType(ge=int(least), le=int(most)):
+            suffixes = ", which may end in k, m, g or K, M, G" if most > 1 << 16 else ""
+            return f"a whole number from {least} to {most}{suffixes}"
+        case IntType(ge=int(least)):
+            return f"a whole number of {least} or more, which may end in k, m, g or K, M, G"
+        case IntType():
+            return "a whole number"
+        case FloatType():
+            return f"a number from {kind.ge:g} to {kind.le:g}"
+        case StrType():
+            return "text that is not empty"
+        case VarTupleType():
+            return "one or more texts, none of them empty"
+    return 'an object such as {"name": true}'
 
 
 def convert(option: Option, value: Any) -> Any:
@@ -139,11 +206,15 @@ def convert(option: Option, value: Any) -> Any:
         return msgspec.json.decode(text, type=option.type, strict=False)
     if option.is_list:
         texts = msgspec.convert([value] if isinstance(value, str) else value, list[str])
+        if option.name == "allowed_origins" and len(texts) == 1 and texts[0].startswith("["):
+            texts = msgspec.json.decode(texts[0], type=list[str])  # vLLM takes a JSON list.
         if option.name != NAMES:
             texts = [item for text in texts for item in text.split(",")]
         value = [text.strip() for text in texts]
         if option.name == "api_key" and not (value and all(value)):
             raise msgspec.ValidationError("a key is empty")
+    if option.name in _AUTOMATIC and str(value).strip().lower() in ("auto", "-1"):
+        return None
     if type(value) is int and str(value) in option.choices:
         value = str(value)
     if isinstance(value, str):
@@ -154,6 +225,8 @@ def convert(option: Option, value: Any) -> Any:
             value = _SWITCH_WORDS.get(value.lower(), value)
         elif isinstance(option.kinds[0], IntType) and (suffixed := _SUFFIXED.fullmatch(value)):
             value = int(float(suffixed[1]) * _MULTIPLIERS[suffixed[2]])
+        elif isinstance(option.kinds[0], FloatType) and value.startswith("."):
+            value = f"0{value}"
     # Lax conversion would turn the text "null" into None.
-    is_text = isinstance(option.kinds[0], msgspec.inspect.StrType)
+    is_text = isinstance(option.kinds[0], StrType)
     return msgspec.convert(value, option.type, strict=is_text)

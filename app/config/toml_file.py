@@ -15,7 +15,9 @@ def read_toml(file: ConfigText) -> ConfigFile:
     try:
         table = tomllib.loads(file.text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise LoadError(f"{file.path} is not valid TOML: {error}") from error
+        is_yaml = file.path.suffix.lower() in (".yaml", ".yml")
+        hint = '; hotslot reads no YAML, so write each line as name = "value"' if is_yaml else ""
+        raise LoadError(f"{file.path} is not valid TOML: {error}{hint}") from error
     models: dict[str, Values] = {}
     for key in [key for key in table if key.lower() == "models"]:
         tables = table.pop(key)

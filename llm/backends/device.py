@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from llm.device_lock import DEVICE_LOCKS
 from llm.errors import LoadError, first_line
-from llm.hardware import free_memory
+from llm.hardware import free_memory, total_memory
 from llm.runner.graphs.policy import GraphKind
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,6 +41,9 @@ class Device:
 
     def free_memory(self) -> int:
         return free_memory()
+
+    def total_memory(self) -> int:
+        return total_memory()
 
     def release_unused_memory(self) -> None:
         """What torch keeps for later, so that other programs can have it."""

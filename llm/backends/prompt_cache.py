@@ -46,6 +46,7 @@ _SETTINGS_THAT_KEEP_THE_BITS = {
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
+    "gpu_memory_utilization",
     "max_graph_capture_tokens",
     "graph_memory_bytes",
     "enforce_eager",

@@ -62,6 +62,7 @@ def check_model(settings: EngineSettings) -> Iterator[Finding]:
         lora_modules=None,
         max_model_len=PASSAGE_TOKENS,
         kv_cache_memory_bytes=None,
+        gpu_memory_utilization=None,
         max_num_batched_tokens=max(settings.max_num_batched_tokens, PASSAGE_TOKENS),
     )
     loader = RunnerLoader(settings, device := open_device(settings), checkpoint)

@@ -1,14 +1,17 @@
 """A model's way through the ledger: its account is opened, its cache planned, its load noted."""
 
+import math
+import sys
 from dataclasses import replace
 from typing import NamedTuple
 
 from llm.backends.device import Device
 from llm.cache.layout import CacheLayout
 from llm.cache.pages import PagePool
+from llm.errors import LoadError
 from llm.hardware import format_size
 from llm.memory.footprint import Estimate
-from llm.memory.ledger import Account, Ledger, LiveCache
+from llm.memory.ledger import Account, Ledger, LiveCache, Need
 from llm.memory.refusal import refuse_unless_it_fits
 from llm.runner.capacity import Capacity, cache_budget, expected_graph_bytes, plan_capacity
 from llm.settings import EngineSettings
@@ -44,6 +47,9 @@ class Reservation:
             _fetch_tower_if_it_fits(settings, estimate, device, ledger, vision)
         self._estimate = estimate if vision.plan else text_only
         need = self._estimate.need(settings)
+        self._most_free = _left_by_utilization(settings, need, device)
+        if self._most_free < sys.maxsize:
+            need = _with_cache_within(self._most_free, settings, need, device)
         is_mapped = estimate.model.is_mapped and not device.is_accelerator
         self.account = Account(
             model=settings.model,
@@ -71,6 +77,7 @@ class Reservation:
         """What `plan` will give on a card, by the estimate. Refuses the sizes that it would."""
         settings, account = self._settings, self.account
         free = self._free_bytes() - account.need.weights + account.kept_bytes
+        free = min(free, self._most_free)
         cache = cache_budget(
             settings,
             account.need.cache,
@@ -94,7 +101,7 @@ class Reservation:
             layout.together(ranks),
             slots=self._estimate.slots,
             context=self._estimate.context,
-            free_bytes=self._free_bytes(),
+            free_bytes=min(self._free_bytes(), self._most_free),
             cache_share=device.cache_share,
             allowance=account.allowance,
             graphs_hold_memory=graphs_hold_memory,
@@ -119,6 +126,35 @@ class Reservation:
     def _free_bytes(self) -> int:
         room = self._ledger.room(self.account.device, self.account)
         return room.in_all - room.spare - self.account.mapped_bytes
+
+
+def _left_by_utilization(settings: EngineSettings, need: Need, device: Device) -> int:
+    """The most bytes that gpu-memory-utilization leaves for the KV cache and the graphs."""
+    fraction = settings.gpu_memory_utilization
+    if not fraction or settings.kv_cache_memory_bytes:  # The size in bytes wins, as in vLLM.
+        return sys.maxsize
+    allowed = int(fraction * device.total_memory())
+    if allowed < need.least:
+        raise LoadError(
+            f"gpu-memory-utilization {fraction} allows {format_size(allowed)}, but the weights, "
+            f"buffers and KV cache need at least {format_size(need.least)}; raise it, or "
+            "leave it out"
+        )
+    return allowed - need.weights - need.buffers
+
+
+def _with_cache_within(nbytes: int, settings: EngineSettings, need: Need, device: Device) -> Need:
+    """If the ledger offered a cache more than it will take, each reload would try to grow it."""
+    most = cache_budget(
+        settings,
+        need.cache,
+        free_bytes=nbytes,
+        cache_share=device.cache_share,
+        allowance=math.inf,
+        graphs_hold_memory=device.is_accelerator,
+    )
+    cache = need.cache._replace(context=min(need.cache.context, most), wanted=most)
+    return replace(need, cache=cache)
 
 
 def _fetch_tower_if_it_fits(

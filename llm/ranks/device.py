@@ -58,6 +58,9 @@ class RankDevices(Device):
         self.processes.wait_for_drops()
         return min(self.processes.call(_free_memory, self.handle))
 
+    def total_memory(self) -> int:
+        return min(self.processes.call(_total_memory, self.handle))
+
     def release_unused_memory(self) -> None:
         if not self.failure:
             self.processes.wait_for_drops()
@@ -156,6 +159,10 @@ def _open(kind: str) -> Device:
 
 def _describe(device: Device) -> tuple[str, GraphKind, float]:
     return device.name, device.graphs, device.cache_share
+
+
+def _total_memory(device: Device) -> int:
+    return device.total_memory()
 
 
 def _free_memory(device: Device) -> int:

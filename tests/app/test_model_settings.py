@@ -91,9 +91,9 @@ def test_an_object_may_be_json_or_a_table(config):
     ("flag", "value", "cause"),
     [
         ("--override-generation-config", '{"temp": 1}', "`temp`; the fields are do_sample, temp"),
-        ("--override-generation-config", '{"top_p": 2}', r"<= 1.0 - at `\$.top_p`"),
+        ("--override-generation-config", '{"top_p": 2}', "top_p must be a number from 0 to 1"),
         ("--default-chat-template-kwargs", "{a: False}", "malformed.*single quotes"),
-        ("--default-chat-template-kwargs", "[]", "Expected `object"),
+        ("--default-chat-template-kwargs", "[]", "give an object such as"),
     ],
 )
 def test_a_bad_object_names_its_flag_and_the_cause(flag, value, cause):

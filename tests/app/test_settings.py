@@ -11,7 +11,8 @@ from app.config.files import ConfigFiles
 from app.config.keys import read_keys
 from app.config.live import LiveConfig
 from app.config.resolved import resolve_config
-from app.config.settings import OPTIONS, Settings
+from app.config.settings import GROUPS, OPTIONS, Settings
+from app.config.sources import convert_all
 from app.http.listener import Listener
 from llm.errors import LoadError
 from tests.support.settings import resolved_config
@@ -150,6 +151,42 @@ def test_the_help_and_the_manual_list_every_setting(capsys):
         flag = "--" + option.name.replace("_", "-")
         assert flag in help_text
         assert f"`{flag}`" in manual
+
+
+def test_each_setting_is_in_one_group_and_the_help_starts_with_ten(capsys):
+    grouped = [name for names in GROUPS.values() for name in names]
+    assert sorted(grouped) == sorted(["config", *(option.name for option in OPTIONS)])
+    with pytest.raises(SystemExit):
+        read("--help")
+    sections = capsys.readouterr().out.split("\n\n")
+    first = next(section for section in sections if "--model MODEL" in section)
+    assert len(re.findall(r"(?m)^  --", first)) == 10
+    assert sections[sections.index(first) - 1].startswith("options:")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("PORT", "70000", "give a whole number from 0 to 65535$"),
+        ("THREADS", "0", "give auto, or a whole number from 1 to 1024$"),
+        ("MAX_BODY_BYTES", "2GB", "give a whole number of 1 or more, which may end in k"),
+        ("GPU_MEMORY_UTILIZATION", "90", "give a number from 0.01 to 1$"),
+        ("ENFORCE_EAGER", "maybe", "give true or false$"),
+        ("HOST", " ", "give text that is not empty$"),
+    ],
+)
+def test_a_bad_value_is_told_what_would_do(name, value, advice):
+    with pytest.raises(LoadError, match=advice):
+        read(**{f"HOTSLOT_{name}": value})
+
+
+@pytest.mark.parametrize("value", ["", "-7", "1.5", "1e99", "9" * 30, "x", "[1]"])
+def test_no_bad_value_is_described_in_the_terms_of_types(value):
+    for option in OPTIONS:
+        try:
+            convert_all([("it", option.name, value)])
+        except LoadError as error:
+            assert option.name == "lora_modules" or "`" not in str(error)  # noqa: PT017
 
 
 def test_the_command_line_loads_without_torch():

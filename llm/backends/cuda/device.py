@@ -42,6 +42,10 @@ class NvidiaCard(Device):
         cuda.empty_cache()
         return int(cuda.mem_get_info()[0])
 
+    def total_memory(self) -> int:
+        with DEVICE_LOCKS[self.kind]:
+            return int(cuda.mem_get_info()[1])
+
     def release_unused_memory(self) -> None:
         with DEVICE_LOCKS[self.kind]:
             cuda.empty_cache()

@@ -60,6 +60,10 @@ class GaudiCard(Device):
         self.wait()
         return int(self._hpu.mem_get_info()[0])
 
+    def total_memory(self) -> int:
+        with DEVICE_LOCKS[self.kind]:
+            return int(self._hpu.mem_get_info()[1])
+
     def release_unused_memory(self) -> None:
         """Never call it during a capture."""
         if _UNUSED_KEYS:

@@ -1,0 +1,1 @@
+"""Lets a command line of `vllm serve`, `llama-server` or LightLLM start hotslot."""
