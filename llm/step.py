@@ -1,9 +1,12 @@
 """The plain data that passes between the engine and a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from llm.media import TEXT_ALONE, MediaInputs, SlotMedia
@@ -41,7 +44,19 @@ SAMPLING = np.dtype(
 )
 
 
-class Chunk(NamedTuple):
+class Record(Struct, frozen=True, gc=False, array_like=True):
+    """The base of what a step has for each row, which must be quick to build and to send.
+
+    It is built in C, unlike a named tuple, and the garbage collector does not count it.
+    """
+
+
+def fields_of(records: Iterable[Record]) -> Iterator[int]:
+    """Gives the first record's fields, then the second one's, and so on."""
+    return chain.from_iterable(map(astuple, records))
+
+
+class Chunk(Record, frozen=True):
     """A run of one slot's tokens that a step computes. Matches `Chunk` in the CPU kernels."""
 
     slot: int
@@ -67,14 +82,14 @@ class StepPlan(NamedTuple):
     media: MediaInputs = TEXT_ALONE
 
 
-class SampleRequest(NamedTuple):
+class SampleRequest(Record, frozen=True):
     """Asks for a token from one row of a step's logits, with a slot's sampling settings."""
 
     logits_index: int
     slot: int
 
 
-class ScoreRequest(NamedTuple):
+class ScoreRequest(Record, frozen=True):
     """Asks for a known token's `Scores` in one row of a step's logits."""
 
     logits_index: int
@@ -116,14 +131,31 @@ class SamplePlan(NamedTuple):
     penalties: Mapping[int, PenaltySettings | None] = {}
 
 
-class Scores(NamedTuple):
+class Scores(Record, frozen=True):
     """A token's place in the model's own distribution, before any bias, penalty or filter."""
 
     token: int
     logprob: float
     rank: int
-    likeliest: list[int]  # Of equal logits, the lower id comes first.
-    likeliest_logprobs: list[float]
+    likeliest: tuple[int, ...]  # Of equal logits, the lower id comes first.
+    likeliest_logprobs: tuple[float, ...]
+
+
+class ScoreColumns(NamedTuple):
+    """Many `Scores` as arrays, which is how a sampler makes them and how they leave its process."""
+
+    tokens: NDArray[np.integer]  # Each scored token, followed by the likeliest in its place.
+    logprobs: NDArray[np.floating]  # One for each of `tokens`.
+    ranks: NDArray[np.integer]  # One for each scored token.
+    lengths: NDArray[np.integer]  # For each scored token, how many of `tokens` belong to it.
+
+    def unpack(self) -> list[Scores]:
+        tokens, logprobs = tuple(self.tokens.tolist()), tuple(self.logprobs.tolist())
+        bounds = pairwise(accumulate(self.lengths.tolist(), initial=0))
+        return [
+            Scores(tokens[at], logprobs[at], rank, tokens[at + 1 : end], logprobs[at + 1 : end])
+            for rank, (at, end) in zip(self.ranks.tolist(), bounds, strict=True)
+        ]
 
 
 class StepResult(NamedTuple):
@@ -131,9 +163,17 @@ class StepResult(NamedTuple):
 
     tokens: Sequence[int] = ()  # One for each of its samples.
     accepted: Mapping[int, list[int]] = {}  # By slot, the token after each guess that was right.
-    logprobs: Mapping[int, list[Scores]] = {}  # Of all these tokens, for the slots that want them.
-    scores: Sequence[Scores] = ()
+    logprobs: ScoreColumns | None = None  # Of all these tokens, for the slots that want them.
+    logprob_slots: Sequence[int] = ()  # The slot of each of those.
+    scores: ScoreColumns | None = None  # One for each of its score requests.
     rows: Sequence[Floats] = ()  # They must not be written to, and last until the next step.
+
+    def logprobs_by_slot(self) -> dict[int, list[Scores]]:
+        by_slot: dict[int, list[Scores]] = {}
+        if self.logprobs:
+            for slot, scores in zip(self.logprob_slots, self.logprobs.unpack(), strict=True):
+                by_slot.setdefault(slot, []).append(scores)
+        return by_slot
 
 
 class AdapterWeights(NamedTuple):

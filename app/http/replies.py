@@ -109,5 +109,5 @@ def _weight(event: Event) -> int:
     if isinstance(event, Finished):
         nbytes += len(event.pooled)
     if isinstance(event, (Token, Echo)) and event.logprobs:
-        nbytes += _EVENT_BYTES * len(event.logprobs) * (1 + len(event.logprobs[-1].likeliest))
+        nbytes += _EVENT_BYTES * len(event.logprobs) * (1 + len(event.logprobs[-1].top_tokens))
     return nbytes

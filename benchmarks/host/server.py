@@ -15,7 +15,7 @@ from app import cli
 from benchmarks.harness import SMOL
 from llm.engine.core import EngineCore
 from llm.runner.executor import Executor
-from llm.step import SamplePlan, Scores, StepPlan, StepResult
+from llm.step import SamplePlan, ScoreColumns, StepPlan, StepResult
 from llm.weights.checkpoint import Checkpoint
 
 
@@ -45,16 +45,20 @@ class InstantRunner:
     ) -> StepResult:
         samples, counts = sampling.samples if sampling else (), self.slots.top_logprobs.tolist()
         tokens = list(islice(self._tokens, len(samples)))
-        logprobs = {
-            slot: [self._scores(token, counts[slot])]
-            for (_, slot), token in zip(samples, tokens, strict=True)
-            if counts[slot] >= 0
-        }
-        return StepResult(tokens, logprobs=logprobs)
-
-    def _scores(self, token: int, count: int) -> Scores:
-        likeliest = list(islice(self._tokens, count))
-        return Scores(token, -token / 7919, 1, likeliest, [-each / 7919 for each in likeliest])
+        slots = [each.slot for each in samples if counts[each.slot] >= 0]
+        if not slots:
+            return StepResult(tokens)
+        listed: list[int] = []
+        for request, token in zip(samples, tokens, strict=True):
+            if (count := counts[request.slot]) >= 0:
+                listed += [token, *islice(self._tokens, count)]
+        logprobs = ScoreColumns(
+            tokens=np.array(listed),
+            logprobs=np.array(listed) / -7919,
+            ranks=np.ones(len(slots), np.int32),
+            lengths=1 + self.slots.top_logprobs[slots],
+        )
+        return StepResult(tokens, logprobs=logprobs, logprob_slots=slots)
 
 
 class StepByStep:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -241,7 +242,7 @@ class TransformersBackend(TensorBackend):
         with self._model.get_input_embeddings().register_forward_hook(poison):
             for start in range(0, _PROBE_TOKENS, size):
                 chunk = Chunk(slot=0, start=start, length=size, logits=size, is_prompt=True)
-                chunks = [chunk._replace(slot=1, logits=0), chunk, chunk._replace(slot=2, logits=0)]
+                chunks = [replace(chunk, slot=1, logits=0), chunk, replace(chunk, slot=2, logits=0)]
                 found.append(self.run_eager(ForwardBatch(chunks, Bucket(3 * size))))
         return torch.cat(tuple(found))
 

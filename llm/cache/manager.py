@@ -30,6 +30,8 @@ class CacheManager:
             else:
                 kind = WindowGroup if group.window else PagedGroup
                 self._groups.append(kind(group, self.pool, slots))
+        # A window or a recurrent state moves with each token. The rest change only by full pages.
+        self._moving_groups = [group for group in self._groups if not group.layout.is_paged]
 
     def add_disk(self, storage: Storage) -> None:
         """Turns the prompt cache on, before the engine starts."""
@@ -57,6 +59,9 @@ class CacheManager:
 
     def reserve(self, sequence: CachedSequence, end: int, is_draft: bool = False) -> bool:
         """Makes room to compute the sequence up to `end`, unless there are too few pages."""
+        last_page = (sequence.computed - 1) // PAGE_TOKENS
+        if (end - 1) // PAGE_TOKENS == last_page and not self._recurrent:
+            return True  # It holds that page already.
         missing = 0
         for group in self._groups:
             missing += group.missing_entries(sequence, end, is_draft) * group.layout.entry_pages
@@ -80,7 +85,8 @@ class CacheManager:
         """Records that the next tokens were computed and stand, and offers them for reuse."""
         start = sequence.computed
         sequence.computed += tokens
-        for group in self._groups:
+        fills_page = start // PAGE_TOKENS < sequence.computed // PAGE_TOKENS
+        for group in self._groups if fills_page else self._moving_groups:
             group.commit(sequence, start)
         if self.disk:
             self.disk.note_commit(sequence, start)

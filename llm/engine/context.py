@@ -1,7 +1,6 @@
 """The execution context: all that one choice needs for itself. Built once, then reused."""
 
 import hashlib
-import sys
 import time
 from collections.abc import Iterable
 
@@ -28,13 +27,14 @@ from llm.runner.sampling.logits_processor import LogitsProcessor
 from llm.step import Draft, Floats, ScoreRequest, Scores
 
 _IDLE = Job(prompt=np.empty(0, np.int32), max_tokens=0)
-_RANKS = range(1, sys.maxsize)
+_EMPTY_HASH = hashlib.blake2b(digest_size=8)  # A copy of it is quicker than a new one.
 
 
 def random_draw(seed: int, choice: int, position: int) -> float:
     """A uniform number in [0, 1). It has no state, so batching and preemption cannot change it."""
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / 2**53
+    hashed = _EMPTY_HASH.copy()
+    hashed.update(b"%d %d %d" % (seed, choice, position))
+    return (int.from_bytes(hashed.digest()) >> 11) * 2.0**-53
 
 
 class ExecutionContext:
@@ -176,10 +176,9 @@ class ExecutionContext:
         return self._forced.pop(0) if self._forced else None
 
     def _logprobs(self, scores: Scores, is_end: bool = False) -> Logprobs:
-        token, logprob, rank, tokens, logprobs = scores
-        token_bytes = self._vocabulary.token_bytes
-        likeliest = map(Candidate, tokens, map(token_bytes, tokens), logprobs, _RANKS)
-        return Logprobs(Candidate(token, token_bytes(token), logprob, rank), (*likeliest,), is_end)
+        data = self._vocabulary.bytes_of_each((scores.token, *scores.likeliest))
+        chosen = Candidate(scores.token, data[0], scores.logprob, scores.rank)
+        return Logprobs(chosen, scores.likeliest, data[1:], scores.likeliest_logprobs, is_end)
 
     def _end_prefill(self) -> list[Event]:
         self._first_token_at = time.perf_counter()
@@ -189,7 +188,7 @@ class ExecutionContext:
         tokens, token = self.job.prompt.tobytes(), int(self.job.prompt[0])
         if self.job.prompt_logprobs is None:
             return Echo(self.job.choice, text, tokens)
-        first = Logprobs(Candidate(token, self._vocabulary.token_bytes(token), 0, 1), ())
+        first = Logprobs(Candidate(token, self._vocabulary.token_bytes(token), 0, 1))
         return Echo(self.job.choice, text, tokens, (first, *self._prompt_logprobs))
 
     def _finished(self, reason: FinishReason) -> Finished:

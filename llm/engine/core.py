@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from llm.cache.manager import CacheManager
 from llm.engine.context import ExecutionContext, random_draw
@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 Deliveries = list[tuple[Observer, list[Event]]]
 
 
-class _Member(NamedTuple):
+@dataclass(slots=True)
+class _Member:
     context: ExecutionContext
     observer: Observer
 
@@ -110,7 +111,8 @@ class EngineCore:
             log.exception("A step failed")
             failed, self._ahead = step.slots | (self._ahead.slots if self._ahead else set()), None
             for slot in failed & self.members.keys():
-                self._emit(slot, [Failed("The model failed while computing this request.")])
+                failure = Failed("The model failed while computing this request.")
+                self._emit(self.members[slot], [failure])
             self.runner.wait()  # A card that is lost for good ends the engine here.
         for slot in self.members.keys() & self.interrupter.take_interrupted():
             self.scheduler.note_interruption(self.members[slot].context.sequence)
@@ -120,13 +122,10 @@ class EngineCore:
         """Runs one of the context's methods and emits its events. Returns whether it goes on."""
         try:
             events = action(*given)
-        except (GenerationError, RequestError) as error:
-            events = [Failed.of(error)]
-        except BaseException:  # A panic in a Rust library is no Exception.
-            log.exception("An execution context failed")
-            events = [Failed("The server failed while decoding this request's reply.")]
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            events = [_failure(error)]
         if events:
-            self._emit(context.slot, events)
+            self._emit(self.members[context.slot], events)
         return context.slot in self.members
 
     def _new_step(self, plan: StepPlan) -> _Step | None:
@@ -162,8 +161,8 @@ class EngineCore:
         if step.slots:
             self.scheduler.pacer.observe(chunks, ended - step.started)
         self._accepted = {}
-        if sampling.scores:
-            self._take_prompt_scores(step, result)
+        if result.scores:
+            self._take_prompt_scores(step, result.scores.unpack())
         if sampling.reads:
             self._finish_pooled(step, sampling, result)
         while following := self._take_tokens(step, sampling, result):
@@ -205,27 +204,30 @@ class EngineCore:
         slots = [chunk.slot for chunk in step.plan.chunks if chunk.is_prompt]
         return bool(slots and self.slots.abandoned[slots].any())
 
+    def _drop_abandoned(self, step: _Step) -> None:
+        step.slots.difference_update(self.slots.abandoned.nonzero()[0].tolist())
+
     def _plan_sampling(self, step: _Step) -> SamplePlan:
         samples: list[SampleRequest] = []
         reads: list[SampleRequest] = []
         scores: list[ScoreRequest] = []
         drafts: dict[int, Draft] = {}
-        end, is_abandoned = 0, self.slots.abandoned.item
-        for slot, start, length, logit_count, is_prompt, _ in step.plan.chunks:
-            first, end = end, end + logit_count
-            if is_abandoned(slot) or slot not in step.slots:
-                step.slots.discard(slot)
+        self._drop_abandoned(step)
+        end = 0
+        for chunk in step.plan.chunks:
+            slot, first, end = chunk.slot, end, end + chunk.logits
+            if slot not in step.slots:
                 continue
-            if not is_prompt:
+            if not chunk.is_prompt:
                 samples.append(SampleRequest(first, slot))
-                if length > 1:
+                if chunk.length > 1:
                     step.drafted.add(slot)
                     context = self.members[slot].context
                     if draft := context.draft_to_verify(context.sequence.draft):
                         drafts[slot] = draft
                 continue
             context = self.members[slot].context
-            ends_prompt = start + length == context.sequence.length
+            ends_prompt = chunk.start + chunk.length == context.sequence.length
             if scored := range(first, end - 1 if ends_prompt else end):
                 scores += context.prompt_scores_wanted(scored)
                 step.scored[slot] = len(scored)
@@ -237,19 +239,18 @@ class EngineCore:
 
     def _commit(self, step: _Step) -> None:
         """Records what the step computes."""
-        is_abandoned = self.slots.abandoned.item
-        for slot, _, length, _, is_prompt, _ in step.plan.chunks:
-            # The back end may have cut the step short, so this chunk's pages cannot be trusted.
-            if is_abandoned(slot) or slot not in step.slots:
-                step.slots.discard(slot)
+        # The back end may have cut the step short, so those chunks' pages cannot be trusted.
+        self._drop_abandoned(step)
+        for chunk in step.plan.chunks:
+            if chunk.slot not in step.slots:
                 continue
-            sequence = self.members[slot].context.sequence
-            if not is_prompt:
+            sequence = self.members[chunk.slot].context.sequence
+            if not chunk.is_prompt:
                 self.cache.commit(sequence, 1)
-                self.draft_tokens += length - 1
+                self.draft_tokens += chunk.length - 1
                 continue
-            self.cache.commit(sequence, length)
-            sequence.logits_from += step.scored.get(slot, 0)
+            self.cache.commit(sequence, chunk.length)
+            sequence.logits_from += step.scored.get(chunk.slot, 0)
             if sequence.awaits_token and sequence.media:
                 sequence.media.embeddings.clear()
 
@@ -268,18 +269,18 @@ class EngineCore:
                 edited.append(row)
         return sampling._replace(samples=samples, edited=edited)
 
-    def _take_prompt_scores(self, step: _Step, result: StepResult) -> None:
+    def _take_prompt_scores(self, step: _Step, scores: list[Scores]) -> None:
         end = 0
         for slot, count in step.scored.items():
             first, end = end, end + count
             if slot in step.slots and slot in self.members:
                 context = self.members[slot].context
-                self.attempt(context, context.add_prompt_scores, result.scores[first:end])
+                self.attempt(context, context.add_prompt_scores, scores[first:end])
 
     def _finish_pooled(self, step: _Step, sampling: SamplePlan, result: StepResult) -> None:
-        for (_, slot), row in zip(sampling.reads, result.rows, strict=True):
-            if slot in step.slots:
-                context = self.members[slot].context
+        for request, row in zip(sampling.reads, result.rows, strict=True):
+            if request.slot in step.slots:
+                context = self.members[request.slot].context
                 self.prompt_tokens += context.sequence.prompt_length
                 self.attempt(context, context.finish_pooled, row)
 
@@ -287,31 +288,43 @@ class EngineCore:
         self, step: _Step, sampling: SamplePlan, result: StepResult
     ) -> list[SampleRequest]:
         """Returns the rows that follow a right guess and that are still to be sampled."""
-        following, logprobs = [], result.logprobs
-        for (index, slot), token in zip(sampling.samples, result.tokens, strict=True):
+        following, logprobs = [], result.logprobs_by_slot()
+        for request, token in zip(sampling.samples, result.tokens, strict=True):
+            slot = request.slot
             if slot not in step.slots or not (member := self.members.get(slot)):
                 continue
-            context, scores = member.context, logprobs.get(slot)
-            goes_on = self._take_token(context, token, scores[0] if scores else None)
+            scores = logprobs.get(slot)
+            goes_on = self._take_token(member, token, scores[0] if scores else None)
             if not (goes_on and slot in step.drafted):
                 continue
-            is_right = self._follow_draft(context, token)
+            is_right = self._follow_draft(member.context, token)
             for depth, token in enumerate(result.accepted.get(slot, ()), 1):
-                goes_on = self._take_token(context, token, scores[depth] if scores else None)
-                if not (is_right := goes_on and self._follow_draft(context, token)):
+                goes_on = self._take_token(member, token, scores[depth] if scores else None)
+                if not (is_right := goes_on and self._follow_draft(member.context, token)):
                     break
             if is_right:
-                following.append(SampleRequest(index + 1, slot))
+                following.append(SampleRequest(request.logits_index + 1, slot))
         return following
 
-    def _take_token(self, context: ExecutionContext, token: int, scores: Scores | None) -> bool:
+    def _take_token(self, member: _Member, token: int, scores: Scores | None) -> bool:
         """Returns whether the choice goes on."""
-        if not self.attempt(context, self._accept, context, token, scores):
-            return False
-        if context.sequence.paused:
+        context = member.context
+        if token == NO_TOKEN:
+            log.error("The model produced logits that are not finite; its weights may be damaged")
+            return self._emit(member, [Failed("The model produced logits that are not finite.")])
+        if not (context.sequence.generated or context.job.sibling):
+            self.prompt_tokens += context.sequence.prompt_length
+        if context.job.max_tokens:
+            self.generation_tokens += 1
+        try:
+            events = context.accept(token, scores)
+        except BaseException as error:
+            events = [_failure(error)]
+        goes_on = self._emit(member, events)
+        if goes_on and context.sequence.paused:
             self.newly_paused.append(context)
             self._drop_from_step_ahead(context.slot)
-        return True
+        return goes_on
 
     def _follow_draft(self, context: ExecutionContext, token: int) -> bool:
         """Returns whether the token is the drafted one, so that the logits after it stand."""
@@ -328,20 +341,20 @@ class EngineCore:
         if self._ahead:
             self._ahead.slots.discard(slot)
 
-    def _accept(self, context: ExecutionContext, token: int, scores: Scores | None) -> list[Event]:
-        if token == NO_TOKEN:
-            log.error("The model produced logits that are not finite; its weights may be damaged")
-            raise GenerationError("The model produced logits that are not finite.")
-        if not (context.sequence.generated or context.job.sibling):
-            self.prompt_tokens += context.sequence.prompt_length
-        if context.job.max_tokens:
-            self.generation_tokens += 1
-        return context.accept(token, scores)
-
-    def _emit(self, slot: int, events: list[Event]) -> None:
-        context, observer = self.members[slot]
-        self.outbox.append((observer, events))
+    def _emit(self, member: _Member, events: list[Event]) -> bool:
+        """Returns whether the choice goes on."""
+        self.outbox.append((member.observer, events))
         has_ended = ends_choice(events)
-        self.is_outbox_urgent |= has_ended or context.sequence.generated <= 1
+        if has_ended or member.context.sequence.generated <= 1:
+            self.is_outbox_urgent = True
         if has_ended:
-            self.end(slot)
+            self.end(member.context.slot)
+        return not has_ended
+
+
+def _failure(error: BaseException) -> Failed:
+    """The event that ends a choice whose context has raised this."""
+    if isinstance(error, (GenerationError, RequestError)):
+        return Failed.of(error)
+    log.error("An execution context failed", exc_info=error)
+    return Failed("The server failed while decoding this request's reply.")

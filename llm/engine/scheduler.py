@@ -172,7 +172,7 @@ class Scheduler:
 
     def _prompt_chunks(self, budget: int, is_awaited: bool, may_admit: bool) -> list[Chunk]:
         """Gives each prompt in turn as much as still fits in the step."""
-        started = {each for each in self.running if not (each.is_decoding or each.awaits_token)}
+        started = {each for each in self.running if each.is_prefilling}
         prompts = [x for x in (*started, *(self.waiting if may_admit else ())) if not x.paused]
         if not prompts:
             return []

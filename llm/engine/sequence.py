@@ -18,6 +18,7 @@ class Sequence:
         self._adapters = slots.adapters
         self._short_limit = short_limit or sys.maxsize
         self.prompt_length = self.length = self.computed = self._longest = 0
+        self.generated = 0  # Its length, less the prompt's.
         self.logits_from = 0  # The first position whose logits are still needed.
         self.paused = False  # It cannot sample yet, so it sits steps out.
         self.cached_tokens: int | None = None  # Known once the scheduler has admitted it.
@@ -45,7 +46,7 @@ class Sequence:
         self._tokens[: len(prompt)] = prompt
         self.prompt_length = self.length = len(prompt)
         self._longest = len(prompt) + max_tokens
-        self.computed = 0
+        self.computed = self.generated = 0
         self.logits_from = 0 if scores_prompt else self.length - 1
         self.paused = False
         self.paced_until = 0
@@ -94,8 +95,9 @@ class Sequence:
         return self.computed < self.paced_until
 
     @property
-    def generated(self) -> int:
-        return self.length - self.prompt_length
+    def is_prefilling(self) -> bool:
+        """Some of its prompt is still to be computed, or of its reply after a preemption."""
+        return self.computed < self.prompt_length or self.computed + 1 < self.length
 
     @property
     def is_decoding(self) -> bool:
@@ -125,10 +127,12 @@ class Sequence:
         self._tokens[self.length] = token
         self.logits_from = self.length
         self.length += 1
+        self.generated += 1
 
     def extend(self, tokens: Tokens) -> None:
         self._tokens[self.length : self.length + len(tokens)] = tokens
         self.length += len(tokens)
+        self.generated += len(tokens)
         self.logits_from = self.length - 1
 
     def write_pending(self) -> None:

@@ -10,6 +10,7 @@ and the events before are void.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from msgspec import Struct
@@ -40,7 +41,7 @@ class CallArguments(Struct, frozen=True, tag=True):
 Piece = Text | Reasoning | CallStart | CallArguments
 
 
-# A step makes thousands of these two. They form no cycles, so the collector need not count them.
+# A step makes hundreds of these two. They form no cycles, so the collector need not count them.
 class Candidate(Struct, frozen=True, gc=False):
     token: int
     data: bytes
@@ -52,8 +53,15 @@ class Logprobs(Struct, frozen=True, gc=False):
     """One position's logprobs, under the model's distribution before penalties and masks."""
 
     chosen: Candidate
-    likeliest: tuple[Candidate, ...]
+    # The likeliest tokens, by rank. Three columns cost far less than an object for each token.
+    top_tokens: tuple[int, ...] = ()
+    top_data: tuple[bytes, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
     is_end: bool = False
+
+    @property
+    def likeliest(self) -> tuple[Candidate, ...]:
+        return tuple(map(Candidate, self.top_tokens, self.top_data, self.top_logprobs, count(1)))
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -141,4 +149,4 @@ Observer = Callable[[list[Event]], None]
 
 
 def ends_choice(events: list[Event]) -> bool:
-    return isinstance(events[-1], (Finished, Failed))
+    return type(events[-1]) in (Finished, Failed)

@@ -17,7 +17,6 @@ from llm.media import Embeddings, Tile
 from llm.models.config import read_config
 from llm.rank import Rank
 from llm.ranks import serve
-from llm.ranks.pickling import packed_result
 from llm.ranks.slots import TableShape
 from llm.runner.capacity import Capacity
 from llm.runner.executor import RunnerStats, RunnerTraits
@@ -97,7 +96,7 @@ class ModelPart:
         samples = is_first or runner.traits.runs_ahead
         with runner.lock:
             result = runner.step(plan, sampling if samples else None, ahead)
-        return (packed_result(result), runner.stats()) if is_first else None
+        return (result, runner.stats()) if is_first else None
 
     def try_step(self, plan: StepPlan) -> Floats:
         with self._runner.lock:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from unittest import mock
 
 import numpy as np
+from msgspec.structs import astuple
 
 from llm import loading
 from llm.backends.find_device import find_device
@@ -111,7 +112,7 @@ class Harness:
         return self.engine.stats().steps[phase]
 
     def _keep_logits(self, logits, plan):
-        for index, slot in plan.samples:
+        for index, slot in map(astuple, plan.samples):
             count = 1 + len(plan.drafts[slot].tokens) if slot in plan.drafts else 1
             rows = [self.backend.view(logits, index + each).copy() for each in range(count)]
             self._unaccepted_logits[slot] = rows

@@ -102,7 +102,7 @@ class Simulation:
             sampled += [sequence] * chunk.logits
         self.ahead, states, _ = self.scheduler.schedule_ahead()
         assert sum(chunk.length for chunk in self.ahead) <= self.budget
-        for slot, start, *_ in self.ahead:
+        for slot, start in ((chunk.slot, chunk.start) for chunk in self.ahead):
             if self.slots.tokens[slot, start] == PENDING:
                 assert self.open[slot][0] in sampled
                 self.slots.tokens[slot, start] = start % 7 % 2

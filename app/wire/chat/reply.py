@@ -11,7 +11,6 @@ from app.wire.reply import ChoiceEvent, ChoicesReply, Json, finish_reason
 from llm.frontend.events import (
     CallArguments,
     CallStart,
-    Candidate,
     Finished,
     Logprobs,
     Piece,
@@ -117,10 +116,11 @@ def _logprobs(positions: Iterable[Logprobs]) -> Json:
 
 
 def token_logprobs(position: Logprobs) -> Raw:
-    likeliest = list(map(_candidate, position.likeliest))
-    return encoded(_candidate(position.chosen) | {"top_logprobs": likeliest})
+    likeliest = list(map(_candidate, position.top_data, position.top_logprobs))
+    chosen = _candidate(position.chosen.data, position.chosen.logprob)
+    return encoded(chosen | {"top_logprobs": likeliest})
 
 
-def _candidate(candidate: Candidate) -> Json:
-    token = candidate.data.decode(errors="backslashreplace")
-    return {"token": token, "logprob": candidate.logprob, "bytes": list(candidate.data)}
+def _candidate(data: bytes, logprob: float) -> Json:
+    token = data.decode(errors="backslashreplace")
+    return {"token": token, "logprob": logprob, "bytes": list(data)}

@@ -26,7 +26,8 @@ class KernelLibrary:
         self.functions.packed_bytes.restype = ctypes.c_size_t
         self.structs = Structs(self.functions)
         for record in (Chunk, SampleRequest):
-            self.structs.check_mirror(record.__name__, record._fields, 4 * len(record._fields))
+            fields = record.__struct_fields__
+            self.structs.check_mirror(record.__name__, fields, 4 * len(fields))
         self.structs.check_mirror("Sampling", SAMPLING.names or (), SAMPLING.itemsize)
         self.layout = self.structs.Layout.in_dll(self.functions, "layout")
         self._kernels: dict[str, tuple[int, Any]] = {}

@@ -17,7 +17,7 @@ from llm.step import (
     Floats,
     SamplePlan,
     SampleRequest,
-    Scores,
+    ScoreColumns,
     SlotTable,
     StepResult,
 )
@@ -38,7 +38,7 @@ class Sampler:
         self._logits = logits
         self._slots = slots
         self._penalties: dict[int, Penalties] = {}
-        self._requests = np.zeros(slots.count * len(SampleRequest._fields), np.int32)
+        self._requests = np.zeros(slots.count * len(SampleRequest.__struct_fields__), np.int32)
         self._tokens = np.zeros(slots.count, np.int32)
         self._scratch = memory.reserve(2 * pool.size * logits.strides[0])
         shape = {"width": logits.shape[1], "stride": logits.strides[0] // logits.itemsize}
@@ -62,13 +62,14 @@ class Sampler:
             if settings:
                 self._penalties[slot] = Penalties(settings, self._logits.shape[1])
         rows = [self._read(request) for request in reads] if reads else ()
-        scores: Sequence[Scores] = ()
-        if scored:
-            wanted = [RowToScore(self._logits[at], token, count) for at, token, count in scored]
-            scores = score_rows(self._library, self._pool, wanted)
-        logprobs: dict[int, list[Scores]] = {}
-        tokens = self._draw(samples, logprobs, edited) if samples else []
-        return StepResult(tokens, logprobs=logprobs, scores=scores, rows=rows)
+        to_score = [RowToScore(self._logits[x.logits_index], x.token, x.top_count) for x in scored]
+        scores = score_rows(self._library, self._pool, to_score) if to_score else None
+        drawn: dict[int, RowToScore] = {}
+        tokens = self._draw(samples, drawn, edited) if samples else []
+        logprobs = score_rows(self._library, self._pool, list(drawn.values())) if drawn else None
+        return StepResult(
+            tokens, logprobs=logprobs, logprob_slots=list(drawn), scores=scores, rows=rows
+        )
 
     def _read(self, request: SampleRequest) -> Floats:
         row: Floats = self._logits[request.logits_index]
@@ -79,12 +80,13 @@ class Sampler:
     def _draw(
         self,
         requests: Sequence[SampleRequest],
-        logprobs: dict[int, list[Scores]],
+        drawn: dict[int, RowToScore],
         edited: Sequence[Floats],
     ) -> list[int]:
-        """Draws a token for each request, and adds its scores to `logprobs` if they are wanted."""
+        """Draws a token for each request, and adds it to `drawn` if its slot wants logprobs."""
         top_count, raw_rows = self._slots.top_logprobs.item, {}
-        for number, (index, slot) in enumerate(requests):
+        for number, request in enumerate(requests):
+            index, slot = request.logits_index, request.slot
             penalties = self._penalties.get(slot)
             if top_count(slot) >= 0:
                 row = self._logits[index]
@@ -99,25 +101,18 @@ class Sampler:
         self._pool.run(self._calls)
         tokens: list[int] = self._tokens[: len(requests)].tolist()
         if self._penalties:
-            for (_, slot), token in zip(requests, tokens, strict=True):
-                if token != NO_TOKEN and (penalties := self._penalties.get(slot)):
+            for request, token in zip(requests, tokens, strict=True):
+                if token != NO_TOKEN and (penalties := self._penalties.get(request.slot)):
                     penalties.observe(token)
-        if raw_rows:
-            slots = [requests[number].slot for number in raw_rows]
-            rows = [
-                RowToScore(row, max(0, tokens[number]), top_count(slot))
-                for slot, (number, row) in zip(slots, raw_rows.items(), strict=True)
-            ]
-            for slot, scores in zip(
-                slots, score_rows(self._library, self._pool, rows), strict=True
-            ):
-                logprobs[slot] = [scores]
+        for number, row in raw_rows.items():
+            slot = requests[number].slot
+            drawn[slot] = RowToScore(row, max(0, tokens[number]), top_count(slot))
         return tokens
 
 
 def score_rows(
     library: KernelLibrary, pool: ThreadPool, requests: list[RowToScore]
-) -> list[Scores]:
+) -> ScoreColumns:
     """Scores contiguous rows of one length; see kernels/logprobs.c."""
     structs, vocab = library.structs, len(requests[0].logits)
     rows = (structs.ScoredRow * len(requests))()
@@ -137,21 +132,15 @@ def score_rows(
         "max_count": max_count,
     }
     pool.run(CallList([library.call(name, **arguments) for name in ("score_parts", "merge_parts")]))
-    results = []
-    for row, (logits, token, _), tokens in zip(rows, requests, likeliest.tolist(), strict=True):
-        tokens, largest, log_total = tokens[: row.found], row.largest, row.log_total
-        # With the floor first, it also replaces a NaN.
-        chosen, *others = (
-            max(LOWEST_LOGPROB, logits.item(each) - largest - log_total)
-            for each in (token, *tokens)
-        )
-        results.append(
-            Scores(
-                token=token,
-                logprob=chosen,
-                rank=row.rank,
-                likeliest=tokens,
-                likeliest_logprobs=others,
-            )
-        )
-    return results
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    for row, (logits, token, _), others in zip(rows, requests, likeliest.tolist(), strict=True):
+        listed, largest, log_total = [token, *others[: row.found]], row.largest, row.log_total
+        tokens += listed
+        logprobs += [logits.item(each) - largest - log_total for each in listed]
+    return ScoreColumns(
+        tokens=np.array(tokens),
+        logprobs=np.fmax(logprobs, LOWEST_LOGPROB),  # The floor also replaces a NaN.
+        ranks=np.array([row.rank for row in rows]),
+        lengths=np.array([1 + row.found for row in rows]),
+    )

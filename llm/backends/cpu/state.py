@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from ctypes import addressof, byref
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,12 @@ from llm.cache.specs import KvState
 from llm.media import TEXT_ALONE, MediaInputs
 from llm.runner.graphs.buckets import ForwardBatch
 from llm.runner.state_indices import index_states
-from llm.step import Chunk, SlotTable, Tokens
+from llm.step import Chunk, Record, SlotTable, Tokens, fields_of
 
 # For a split attention or matmul; see their plans in kernels/. One that needs more is not split.
 _PARTIALS_BYTES_FOR_EACH_THREAD = 8 << 20
-_LENGTHS, _LOGITS = (
-    slice(Chunk._fields.index(name), None, len(Chunk._fields)) for name in ("length", "logits")
-)
+_FIELDS = Chunk.__struct_fields__
+_LENGTHS, _LOGITS = (slice(_FIELDS.index(x), None, len(_FIELDS)) for x in ("length", "logits"))
 
 
 def kv_bytes(library: KernelLibrary, bits: int, state: KvState) -> int:
@@ -61,7 +59,7 @@ class SharedState:
         self.logits = logits.view(np.float32).reshape(slots.max_logits, -1)[:, :vocab_size]
         self.partials = memory.reserve(_PARTIALS_BYTES_FOR_EACH_THREAD * threads)
         self.slices_done = np.zeros(library.layout.split_panels_for_each_thread * threads, np.int32)
-        self._chunks = np.zeros(slots.count * len(Chunk._fields), np.int32)
+        self._chunks = np.zeros(slots.count * len(_FIELDS), np.int32)
         structs = library.structs
         self.step: Any = structs.Step(
             threads=threads,
@@ -113,7 +111,7 @@ class SharedState:
         self.step.embedding_width = 0 if media.embeddings is None else media.embeddings.shape[1]
 
 
-def write_records(array: Tokens, records: Sequence[tuple[int, ...]]) -> list[int]:
-    fields = list(chain.from_iterable(records))
+def write_records(array: Tokens, records: Sequence[Record]) -> list[int]:
+    fields = list(fields_of(records))
     array[: len(fields)] = fields
     return fields

@@ -106,7 +106,7 @@ class InputBuffer:
         layout = TokenLayout(self._slots, batch.chunks)
         kv_pages, counts = layout.pages_up_to(layout.starts + layout.lengths)
         pages = np.concatenate([self._spare_pages, kv_pages.T.ravel()])
-        chunk_pages = (1 + np.cumsum(counts) - counts) * self._tables
+        chunk_pages = (1 + counts.cumsum() - counts) * self._tables
         pages_before = layout.positions // PAGE_TOKENS * self._tables
         fields: dict[str, Indices] = {
             "tokens": layout.tokens,
@@ -114,7 +114,7 @@ class InputBuffer:
             "positions": layout.positions,
             "is_long": layout.is_long,
             "adapters": layout.adapters,
-            "token_pages": np.repeat(chunk_pages, layout.lengths) + pages_before,
+            "token_pages": chunk_pages.repeat(layout.lengths) + pages_before,
             "logit_rows": layout.logit_rows,
             **self._tiling(tokens).lists(layout, chunk_pages),
         }

@@ -45,10 +45,10 @@ class Tiling(NamedTuple):
         }
 
     def lists(self, layout: TokenLayout, chunk_pages: Indices) -> dict[str, Indices]:
-        chunks = np.stack([layout.firsts, layout.lengths, layout.starts, chunk_pages], axis=1)
-        if not self.long_tokens:
-            return _split(_cut(chunks, self.short_tokens))
+        chunks = np.array([layout.firsts, layout.lengths, layout.starts, chunk_pages]).T
         is_long = layout.lengths > self.short_tokens
+        if not (self.long_tokens and is_long.any()):
+            return _split(_cut(chunks, self.short_tokens))
         long_tiles = _cut(chunks[is_long], self.long_tokens)
         return _split(_cut(chunks[~is_long], self.short_tokens)) | {
             "long_tiles": long_tiles.ravel()
@@ -58,11 +58,11 @@ class Tiling(NamedTuple):
 def _cut(chunks: Indices, tile_tokens: int) -> Indices:
     """Gives [tile, field], each tile with all its keys."""
     counts = -(-chunks[:, 1] // tile_tokens)
-    firsts, lengths, starts, pages = np.repeat(chunks, counts, axis=0).T
+    firsts, lengths, starts, pages = chunks.repeat(counts, axis=0).T
     skipped = runs(np.zeros_like(counts), counts) * tile_tokens
     lengths = np.minimum(lengths - skipped, tile_tokens)
     split, splits = np.zeros_like(pages), np.ones_like(pages)
-    return np.stack([firsts + skipped, lengths, starts + skipped, pages, split, splits], axis=1)
+    return np.array([firsts + skipped, lengths, starts + skipped, pages, split, splits]).T
 
 
 def _split(tiles: Indices) -> dict[str, Indices]:
@@ -70,7 +70,7 @@ def _split(tiles: Indices) -> dict[str, Indices]:
     keys = tiles[:, 2] + tiles[:, 1]
     share = max(_FEWEST_KEYS_IN_A_SHARE, -(-int(keys.sum()) // _ADDED_TILES))
     splits = np.minimum(-(-keys // share), MOST_SPLITS)
-    shares = np.repeat(tiles, splits, axis=0)
-    shares[:, 4], shares[:, 5] = runs(np.zeros_like(splits), splits), np.repeat(splits, splits)
-    merges = np.stack([np.cumsum(splits) - splits, splits], axis=1)[splits > 1]
+    shares = tiles.repeat(splits, axis=0)
+    shares[:, 4], shares[:, 5] = runs(np.zeros_like(splits), splits), splits.repeat(splits)
+    merges = np.array([splits.cumsum() - splits, splits]).T[splits > 1]
     return {"short_tiles": shares.ravel(), "merges": merges.ravel()}

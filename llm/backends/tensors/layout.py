@@ -1,18 +1,25 @@
 """Where a batch's tokens lie: in their texts, in the cache and among the logits."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.step import PAGE_TOKENS, Chunk, SlotTable, Tokens
+from llm.step import PAGE_TOKENS, Chunk, Record, SlotTable, Tokens, fields_of
 
 Indices = NDArray[np.integer]
 
 
 def runs(starts: Indices, lengths: Indices) -> Indices:
     """The ranges from each start, one after another."""
-    before = np.cumsum(lengths) - lengths
-    indices: Indices = np.repeat(starts - before, lengths) + np.arange(lengths.sum())
+    indices: Indices = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    indices += np.arange(len(indices))
     return indices
+
+
+def columns(records: Sequence[Record], kind: type[Record]) -> Indices:
+    """Gives [field, record]."""
+    return np.fromiter(fields_of(records), np.int64).reshape(-1, len(kind.__struct_fields__)).T
 
 
 def padded(values: Indices, length: int, filler: int) -> Tokens:
@@ -26,12 +33,11 @@ class TokenLayout:
 
     def __init__(self, slots: SlotTable, chunks: list[Chunk]) -> None:
         self._page_tables = slots.page_tables
-        fields = np.array(chunks, np.int64).reshape(-1, len(Chunk._fields)).T
-        self.slots, self.starts, self.lengths, logits, _, is_long = fields
-        ends = np.cumsum(self.lengths)
+        self.slots, self.starts, self.lengths, logits, _, is_long = columns(chunks, Chunk)
+        ends = self.lengths.cumsum()
         self.firsts = ends - self.lengths  # Among the batch's tokens.
-        self.token_slots = np.repeat(self.slots, self.lengths)
-        self.is_long = np.repeat(is_long, self.lengths)
+        self.token_slots = self.slots.repeat(self.lengths)
+        self.is_long = is_long.repeat(self.lengths)
         self.adapters = slots.adapters[self.token_slots]
         self.positions = runs(self.starts, self.lengths)
         self.tokens = slots.tokens[self.token_slots, self.positions]
@@ -45,5 +51,6 @@ class TokenLayout:
     def pages_up_to(self, ends: Indices) -> tuple[Indices, Indices]:
         """Lists each chunk's pages up to a position, as [table, page], and counts them."""
         counts = -(-ends // PAGE_TOKENS)
-        indices = runs(np.zeros_like(counts), counts)
-        return self._page_tables[:, np.repeat(self.slots, counts), indices], counts
+        tables, _, slot_pages = self._page_tables.shape
+        indices = runs(self.slots * slot_pages, counts)
+        return self._page_tables.reshape(tables, -1).take(indices, axis=1), counts

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.backends.tensors.layout import Indices, runs
+from llm.backends.tensors.layout import Indices, columns, runs
 from llm.ops.sampling import LOWEST_EXPONENT, NOT_GIVEN, SampleRows
 from llm.step import (
     LOWEST_LOGPROB,
@@ -15,7 +15,8 @@ from llm.step import (
     PenaltySettings,
     SamplePlan,
     SampleRequest,
-    Scores,
+    ScoreColumns,
+    ScoreRequest,
     SlotTable,
     StepResult,
 )
@@ -51,8 +52,8 @@ class RowTable:
         self.needs = Needs()
         self.masked_slots: Indices = np.empty(0, np.int32)
 
-    def write(self, start: int, end: int, **columns: NDArray[np.generic] | float) -> None:
-        for name, column in columns.items():
+    def write(self, start: int, end: int, **fields: NDArray[np.generic] | float) -> None:
+        for name, column in fields.items():
             self.values[_FIELDS[name], start:end] = column
 
 
@@ -72,13 +73,13 @@ class RowPlanner:
             self._tokens_to_minimum[slot] = settings.min_tokens
 
     def rows_to_read(self, requests: Sequence[SampleRequest], size: int) -> RowTable:
-        table, (indices, slots) = RowTable(size), _columns(requests, 2)
+        table, (indices, slots) = RowTable(size), columns(requests, SampleRequest)
         table.write(0, len(slots), source_row=indices, given=NOT_GIVEN)
         table.needs = Needs(penalties=self._write_penalties(table, slots, 0))
         return table
 
     def rows_to_sample(self, plan: SamplePlan, size: int) -> RowTable:
-        table, (indices, slots) = RowTable(size), _columns(plan.samples, 2)
+        table, (indices, slots) = RowTable(size), columns(plan.samples, SampleRequest)
         depths: Indices | int = 0
         if plan.drafts:
             drafts = [plan.drafts.get(slot) for slot in slots.tolist()]
@@ -97,7 +98,7 @@ class RowPlanner:
             table.values[_FIELDS["guess"], places] = [*chain(*(x.tokens for x in guesses))]
             table.values[_FIELDS["draw"], places] = [*chain(*(x.draws for x in guesses))]
         if plan.scores:
-            indices, tokens, counts = _columns(plan.scores, 3)
+            indices, tokens, counts = columns(plan.scores, ScoreRequest)
             end = drawn + len(tokens)
             table.write(drawn, end, logits_row=indices, given=tokens, top_count=counts)
         top_count = int(table.values[_FIELDS["top_count"]][:size].max())
@@ -106,7 +107,7 @@ class RowPlanner:
         table.needs = needs._replace(penalties=penalties, counts=is_penalized, top_count=top_count)
         return table
 
-    def result(self, plan: SamplePlan, table: RowTable, output: Floats) -> StepResult:
+    def result(self, table: RowTable, output: Floats) -> StepResult:
         """`output` is [row, pair, 2]: the pair of `accept_tokens`, then those of `score_tokens`."""
         given, slots, depths, top_counts = (
             table.values[_FIELDS[name], : table.size].astype(np.int64)
@@ -117,39 +118,37 @@ class RowPlanner:
         accepted: dict[int, list[int]] = {}
         for row in np.flatnonzero(stands & (depths > 0)):
             accepted.setdefault(slots.item(row), []).append(tokens.item(row))
-        logprobs: dict[int, list[Scores]] = {}
-        scored = np.flatnonzero((top_counts >= 0) & (stands | (given != NOT_GIVEN)))
-        scores = _scores(output[scored], top_counts[scored]) if len(scored) else []
-        sampled = len(scores) - len(plan.scores)
-        for slot, each in zip(slots[scored[:sampled]].tolist(), scores, strict=False):
-            logprobs.setdefault(slot, []).append(each)
+        has_logprobs = stands & (top_counts >= 0)
+        is_scored = (given != NOT_GIVEN) & (top_counts >= 0)
         return StepResult(
             tokens=tokens[stands & (depths == 0)].tolist(),
             accepted=accepted,
-            logprobs=logprobs,
-            scores=scores[sampled:],
+            logprobs=_scores(output[has_logprobs], top_counts[has_logprobs]),
+            logprob_slots=slots[has_logprobs].tolist(),
+            scores=_scores(output[is_scored], top_counts[is_scored]),
         )
 
     def _write_penalties(self, table: RowTable, slots: Indices, depths: Indices | int) -> bool:
-        penalties = dict(zip(_PENALTIES, self._penalties[slots].T, strict=True))
+        penalties = dict(zip(_PENALTIES, self._penalties.take(slots, axis=0).T, strict=True))
         bans_end = self._tokens_to_minimum[slots] > depths
         table.write(0, len(slots), slot=slots, bans_end=bans_end, **penalties)
         return bool(penalties["is_penalized"].any())
 
     def _write_filters(self, table: RowTable, slots: Indices) -> Needs:
-        settings = self._slots.sampling[slots]
+        settings = self._slots.sampling.take(slots)
         is_random, is_masked = settings["temperature"] > 0, settings["is_masked"] > 0
         top_k = np.where(is_random, settings["top_k"], self._vocab_size)
         top_p = np.where(is_random, settings["top_p"], 1)
+        temperature = np.maximum(settings["temperature"], _LOWEST_TEMPERATURE)
         table.masked_slots = slots[is_masked]
         table.write(
             0,
             len(slots),
-            mask_row=np.where(is_masked, np.cumsum(is_masked) - 1, -1),
-            temperature=np.where(is_random, settings["temperature"].clip(_LOWEST_TEMPERATURE), 0),
+            mask_row=np.where(is_masked, is_masked.cumsum() - 1, -1),
+            temperature=np.where(is_random, temperature, 0),
             top_k=top_k,
             top_p=top_p,
-            cut_off=np.log(settings["min_p"].clip(np.exp(LOWEST_EXPONENT))),
+            cut_off=np.log(np.maximum(settings["min_p"], np.exp(LOWEST_EXPONENT))),
             draw=settings["draw"],
         )
         return Needs(
@@ -160,18 +159,17 @@ class RowPlanner:
         )
 
 
-def _columns(records: Sequence[tuple[int, ...]], width: int) -> Indices:
-    return np.fromiter(chain.from_iterable(records), np.int32).reshape(-1, width).T
-
-
-def _scores(output: Floats, top_counts: Indices) -> list[Scores]:
-    most = int(top_counts.max())
-    numbers = output[:, : 2 + most, 0].astype(np.int64)
-    # The floor also replaces a NaN.
-    logprobs = np.fmax(output[:, 1 : 2 + most, 1], LOWEST_LOGPROB)
-    likeliest, likeliest_logprobs = numbers[:, 2:].tolist(), logprobs[:, 1:].tolist()
-    for row in np.flatnonzero(top_counts < most).tolist():
-        count = top_counts.item(row)
-        del likeliest[row][count:], likeliest_logprobs[row][count:]
-    tokens, ranks, chosen = numbers[:, 0].tolist(), numbers[:, 1].tolist(), logprobs[:, 0].tolist()
-    return list(map(Scores, tokens, chosen, ranks, likeliest, likeliest_logprobs))
+def _scores(output: Floats, top_counts: Indices) -> ScoreColumns | None:
+    if not len(output):
+        return None
+    lengths = np.minimum(1 + top_counts, output.shape[1] - 1)  # A vocabulary may have fewer.
+    numbers, logprobs = output[:, 1:, 0].copy(), output[:, 1:, 1]
+    ranks = numbers[:, 0].astype(np.int32)
+    numbers[:, 0] = output[:, 0, 0]  # The token takes the place of its rank.
+    is_listed = np.arange(numbers.shape[1]) < lengths[:, None]
+    return ScoreColumns(
+        tokens=numbers[is_listed].astype(np.int32),
+        logprobs=np.fmax(logprobs[is_listed], LOWEST_LOGPROB),  # The floor also replaces a NaN.
+        ranks=ranks,
+        lengths=lengths,
+    )

@@ -108,7 +108,7 @@ class Sampler:
             output = self._run_eagerly(table, logits, logits)
 
         def result() -> StepResult:
-            sampled = self._planner.result(plan, table, output().numpy())
+            sampled = self._planner.result(table, output().numpy())
             rows = list(read()[: len(plan.reads)].numpy()) if read else []
             return sampled._replace(rows=rows)
 

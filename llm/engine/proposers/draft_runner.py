@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from llm.cache.manager import CacheManager
 from llm.engine.pacer import Pacer
@@ -150,7 +151,7 @@ class DraftRunner:
         if not self.cache.reserve(follower, end, is_draft=bool(follower.guesses)):
             return None
         start = end - 1 if follower.guesses else follower.computed
-        return follower.next_chunk(end - start, 1, is_prompt=False)._replace(start=start)
+        return replace(follower.next_chunk(end - start, 1, is_prompt=False), start=start)
 
     def _execute(self, plan: StepPlan, sampling: SamplePlan) -> StepResult:
         started = time.perf_counter()

@@ -2,6 +2,8 @@
 
 import codecs
 import re
+from collections.abc import Callable
+from functools import cache
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import ByteLevel
@@ -14,6 +16,11 @@ BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
+def texts_alone(tokenizer: Tokenizer) -> Callable[[int], str]:
+    """Returns a function that decodes one token by itself, and keeps its answers."""
+    return cache(lambda token: tokenizer.decode([token]))
+
+
 class Detokenizer:
     """Decodes a reply token by token. Special tokens are skipped unless they are asked for.
 
@@ -21,15 +28,18 @@ class Detokenizer:
     alike. So each token is turned into bytes, and those are decoded here.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, text_alone: Callable[[int], str] | None = None
+    ) -> None:
+        """The detokenizers of one model share `text_alone`."""
         self._tokenizer = tokenizer
+        self._text_alone = text_alone or texts_alone(tokenizer)
         self._is_byte_level = isinstance(tokenizer.decoder, ByteLevel)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.reset()
 
     def reset(self, before: list[int] | None = None, shows_special_tokens: bool = False) -> None:
         """Starts a reply. `before` is the end of the text that it continues, if there is one."""
-        self._utf8.reset()
+        self._held = b""  # The start of a character.
         self._shows_special_tokens = shows_special_tokens
         self._previous: list[int] = []  # The last token that was not skipped, if any.
         self._previous_text = ""
@@ -38,19 +48,21 @@ class Detokenizer:
 
     @property
     def is_inside_character(self) -> bool:
-        held, _ = self._utf8.getstate()
-        return bool(held)
+        return bool(self._held)
 
     def feed(self, token: int) -> str:
         """Returns the characters that the token completes, with U+FFFD for a broken one."""
-        return self._utf8.decode(self._bytes_of(token))
+        data = self._held + self._bytes_of(token)
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._held = data[used:]
+        return text
 
     def _bytes_of(self, token: int) -> bytes:
-        decode = self._tokenizer.decode
-        text: str = decode([token])
+        text = self._text_alone(token)
         # This decoder only joins bytes, so a token of whole characters reads the same anywhere.
         if self._is_byte_level and text and _REPLACEMENT not in text:
             return text.encode()
+        decode = self._tokenizer.decode
         name: str | None = self._tokenizer.id_to_token(token)
         is_special = not text and decode([token], skip_special_tokens=False)
         if name is None or is_special:

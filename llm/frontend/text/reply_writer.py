@@ -21,7 +21,7 @@ class ReplyWriter:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.detokenizer = Detokenizer(vocabulary.tokenizer)
+        self.detokenizer = Detokenizer(vocabulary.tokenizer, vocabulary.text_alone)
         self.parser = ReplyParser()
         self.stops = StopMatcher()
 
@@ -53,6 +53,8 @@ class ReplyWriter:
 
     def release_logprobs(self, newest: Logprobs) -> tuple[Logprobs, ...]:
         """Returns the logprobs of the text released so far. The rest would reveal a stop string."""
+        if not self._has_stops:
+            return (newest,)
         held = self._held_logprobs
         held.append((self._token_start, newest))
         is_withholding = self.stops.is_holding or self.stops.stopped

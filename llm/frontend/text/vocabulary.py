@@ -12,6 +12,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from llm.errors import RequestError, first_line, is_panic
+from llm.frontend.text.detokenizer import texts_alone
 from llm.frontend.text.patterns import SlicedPattern
 from llm.frontend.text.pieces import PieceEncoder
 
@@ -34,6 +35,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
         self.tokenizer = tokenizer
         self.pieces = PieceEncoder(tokenizer)
+        self.text_alone = texts_alone(tokenizer)
         self.size = size
         self.end_tokens = frozenset(token for token in end_tokens if token < size)
         added = tokenizer.get_added_tokens_decoder().items()
@@ -45,6 +47,7 @@ class Vocabulary:
         }
         self._trie: _SharedTrie | str | None = None
         self._trie_lock = threading.Lock()
+        self._known_bytes: list[bytes | None] = [None] * size
 
     @cached_property
     def control_pattern(self) -> SlicedPattern:
@@ -85,6 +88,15 @@ class Vocabulary:
 
     def token_bytes(self, token: int) -> bytes:
         return self.trie().decode_bytes([token])
+
+    def bytes_of_each(self, tokens: Iterable[int]) -> tuple[bytes, ...]:
+        """Keeps each token's bytes, since one step's logprobs ask for those of thousands."""
+        known, found = self._known_bytes, []
+        for token in tokens:
+            if (data := known[token]) is None:
+                data = known[token] = self.token_bytes(token)
+            found.append(data)
+        return tuple(found)
 
     def check(self, tokens: Iterable[int], param: str) -> None:
         for token in tokens:

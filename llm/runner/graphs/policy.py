@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal, Protocol
 
+from msgspec.structs import replace
+
 from llm.runner.graphs.buckets import ALL_LOGITS, Bucket, BucketSizes, ForwardBatch
 from llm.step import PAGE_TOKENS, SPARE_LOGITS, Chunk, StepPlan, pages_for
 
@@ -168,7 +170,7 @@ def _single_tokens(chunk: Chunk) -> list[Chunk]:
     if chunk.length == 1:
         return [chunk]
     positions = range(chunk.start, chunk.start + chunk.length)
-    return [chunk._replace(start=position, length=1, logits=1) for position in positions]
+    return [replace(chunk, start=position, length=1, logits=1) for position in positions]
 
 
 @dataclass(frozen=True, kw_only=True)

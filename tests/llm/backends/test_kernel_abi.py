@@ -1,9 +1,9 @@
 """The structs that Python builds from the kernels' declarations, and the checks on them."""
 
 import ctypes
-from typing import NamedTuple
 
 import pytest
+from msgspec import defstruct
 
 from llm.backends.cpu import library
 from llm.backends.cpu.abi import Structs
@@ -39,10 +39,12 @@ def test_a_struct_that_python_lays_out_differently_is_refused(functions):
         Structs(functions).WithArray()
 
 
-@pytest.mark.parametrize("names", [(*Chunk._fields, "added"), Chunk._fields[::-1]])
+@pytest.mark.parametrize(
+    "names", [(*Chunk.__struct_fields__, "added"), Chunk.__struct_fields__[::-1]]
+)
 def test_kernels_built_for_another_record_are_refused_at_load(names, monkeypatch):
     path = library.load_kernels(None).functions._name
-    monkeypatch.setattr(library, "Chunk", NamedTuple("Chunk", [(name, int) for name in names]))
+    monkeypatch.setattr(library, "Chunk", defstruct("Chunk", names))
     with pytest.raises(LoadError, match="Chunk is out of date"):
         library.KernelLibrary(BUILDS[0], path)
 

@@ -43,7 +43,7 @@ ROWS = {
 
 def in_c(build, requests, threads=2):
     library = kernels_for(build)
-    return sampler.score_rows(library, ThreadPool(library, threads), requests)
+    return sampler.score_rows(library, ThreadPool(library, threads), requests).unpack()
 
 
 @np.errstate(invalid="ignore")
@@ -67,7 +67,7 @@ def test_the_kernel_matches_numpy(build, name):
     requests = [RowToScore(row, token, count) for token in tokens for count in (0, 1, 4, 20)]
     for request, found in zip(requests, in_c(build, requests), strict=True):
         rank, likeliest, logprobs = in_numpy(*request)
-        assert (found.rank, found.likeliest) == (rank, likeliest)
+        assert (found.rank, found.likeliest) == (rank, tuple(likeliest))
         assert [found.logprob, *found.likeliest_logprobs] == pytest.approx(logprobs, abs=2e-6)
 
 

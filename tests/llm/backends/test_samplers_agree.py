@@ -127,13 +127,14 @@ def test_drafts_give_the_tokens_and_logprobs_of_single_steps(kind, expected):
         rows += list(LOGITS[slot, : POSITIONS if slot in drafts else 1])
     result = rig.sample(rows, SamplePlan(samples, drafts), [0] * len(JOBS))
     assert result.tokens == expected[0].tokens
-    assert result.logprobs.keys() == expected[0].logprobs.keys()
+    logprobs = result.logprobs_by_slot()
+    assert logprobs.keys() == expected[0].logprobs_by_slot().keys()
     positions = [1 + right_guesses.get(slot, 0) for slot in range(len(JOBS))]
     for slot, end in enumerate(positions):
         assert result.accepted.get(slot, []) == [each.tokens[slot] for each in expected[1:end]]
-        if slot in result.logprobs:
-            wanted = [each.logprobs[slot][0] for each in expected[:end]]
-            assert_same_scores(result.logprobs[slot], wanted)
+        if slot in logprobs:
+            wanted = [each.logprobs_by_slot()[slot][0] for each in expected[:end]]
+            assert_same_scores(logprobs[slot], wanted)
 
     samples = [SampleRequest(slot, slot) for slot in range(len(JOBS))]
     rows = [LOGITS[slot, at] for slot, at in enumerate(positions)]
@@ -160,8 +161,8 @@ def test_a_gaudis_graphs_give_the_same_tokens_and_compile_nothing_later(is_lazy,
     with mock.patch.object(HPUGraph, "replay", autospec=True, side_effect=HPUGraph.replay) as spy:
         for found, expected in zip(results(rig), results(Rig("cpu")), strict=True):
             assert found.tokens == expected.tokens
-            for slot, scores in expected.logprobs.items():
-                assert_same_scores(found.logprobs[slot], scores)
+            for slot, scores in expected.logprobs_by_slot().items():
+                assert_same_scores(found.logprobs_by_slot()[slot], scores)
     assert (card.programs, card.compilations) == prepared
     if is_lazy:
         lengths = [len(call.args[0].tape.steps) for call in spy.call_args_list]
@@ -198,7 +199,8 @@ def test_reads_edits_and_prompt_scores(kind):
     (rows, found), (expected_rows, expected) = results(Rig(kind)), results(Rig("cpu"))
     np.testing.assert_allclose(rows, expected_rows, rtol=1e-6)
     assert found.tokens == expected.tokens == [rows[0].argmin(), NO_TOKEN]
-    assert_same_scores([*found.logprobs[0], *found.scores], expected.logprobs[0] + expected.scores)
+    assert_same_scores(found.logprobs_by_slot()[0], expected.logprobs_by_slot()[0])
+    assert_same_scores(found.scores.unpack(), expected.scores.unpack())
 
 
 @pytest.mark.parametrize(

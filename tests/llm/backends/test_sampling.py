@@ -114,6 +114,11 @@ def test_draws_are_uniform_and_depend_on_all_three_inputs(model, build):
     assert len({random_draw(*key) for key in [(1, 1, 11), (11, 1, 1), (1, 11, 1), (1, 1, 1)]}) == 4
 
 
+def test_a_seed_keeps_its_draws_from_release_to_release():
+    assert random_draw(0, 0, 0) == 0.42098526545066806
+    assert random_draw(-5, 1, 1000) == 0.436043829226738
+
+
 @pytest.mark.parametrize("build", [BUILDS[0], torch.float32], ids=str)
 def test_rows_with_different_settings_sample_together_as_they_do_alone(model, build):
     runner, rng = open_runner(model, build, length=64, slots=40), np.random.default_rng(0)
