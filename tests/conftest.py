@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """Puts the folders with the longest files first, so that both workers finish together."""
-    order = {"replicas": 0, "e2e": 1, "llm": 2}
+    order = {"replicas": 0, "e2e": 1, "docs": 2, "llm": 3}
     tests = Path(__file__).parent
     items.sort(key=lambda item: order.get(item.path.relative_to(tests).parts[0], len(order)))
 
