@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from app.config.resolved import ResolvedConfig
 from llm.errors import LoadError
+from llm.hardware import collect_garbage_less_often
 from pool.cluster.environment import prepare_for_ray
 from pool.service import Models
 
@@ -14,6 +15,7 @@ from pool.service import Models
 @contextmanager
 def open_catalog(resolved: ResolvedConfig) -> Iterator[Models]:
     """Opens the local catalog or Ray's. Imports are late: torch is slow, and Ray is optional."""
+    collect_garbage_less_often()
     if not resolved.has_replicas:
         from pool.catalog import Catalog
 

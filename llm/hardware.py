@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 ASSUMED_THREADS = 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BYTES = 2 << 20  # Above a row of logits, which may be copied for every token.
+_OBJECTS_BEFORE_COLLECTING = 10_000
 # The PCI vendor, and the start of the PCI class, of each kind of card.
 _PCI_IDS = {"cuda": ("0x10de", "0x03"), "hpu": ("0x1da3", "0x12")}
 
@@ -66,6 +68,15 @@ def keep_heaps_small() -> None:
     with contextlib.suppress(AttributeError):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, _LARGEST_KEPT_BYTES)
+
+
+def collect_garbage_less_often() -> None:
+    """Raises the garbage collector's threshold. Call it before importing torch.
+
+    Those imports make objects that all stay, and a large step makes thousands that die with it.
+    Collecting among either finds nothing, and at Python's default it adds a second to the start.
+    """
+    gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
 
 
 def return_freed_memory() -> None:

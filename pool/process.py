@@ -6,9 +6,7 @@ import sys
 import threading
 
 from llm.frontend.grammar.trial import TRIAL_STACK_BYTES
-from llm.hardware import keep_heaps_small
-
-_OBJECTS_BEFORE_COLLECTING = 10_000
+from llm.hardware import collect_garbage_less_often, keep_heaps_small
 
 
 def prepare_process() -> None:
@@ -18,7 +16,6 @@ def prepare_process() -> None:
     keep_heaps_small()
     # A full collection of the libraries' objects would stall every stream.
     gc.freeze()
-    # A large step has thousands of objects that die with it. Collecting among them finds nothing.
-    gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
+    collect_garbage_less_often()
     # The engine needs the GIL back after each C call, even while a template renders.
     sys.setswitchinterval(0.001)

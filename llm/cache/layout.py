@@ -127,7 +127,8 @@ def _best_page_bytes(runs: _Runs) -> int:
         for size in multiples
         if size >= max(sizes)
     }
-    tolerated = [size for size in needs if needs[size] <= _TOLERATED_WASTE * min(needs.values())]
+    most_bytes = _TOLERATED_WASTE * min(needs.values())
+    tolerated = [size for size in needs if needs[size] <= most_bytes]
 
     def entry_pages(size: int) -> int:
         return sum(group.entry_pages for group in _pack_groups(runs, size))

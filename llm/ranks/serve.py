@@ -19,7 +19,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
 
 from llm.errors import LoadError, first_line
-from llm.hardware import keep_heaps_small
+from llm.hardware import collect_garbage_less_often, keep_heaps_small
 
 _kept: dict[int, Any] = {}
 _thread = threading.local()
@@ -114,6 +114,7 @@ def main() -> None:
     logging.getLogger("llm").setLevel(level)
     logging.captureWarnings(True)
     keep_heaps_small()
+    collect_garbage_less_often()
     sys.setswitchinterval(0.001)  # A step needs the GIL back even while another model loads.
     with suppress(EOFError, OSError):
         while True:

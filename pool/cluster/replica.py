@@ -12,6 +12,7 @@ from ray import serve
 
 from llm.backends.hpu.mode import choose_gaudi_mode
 from llm.errors import GenerationError, LoadError, OverloadedError, RequestError, UnavailableError
+from llm.hardware import collect_garbage_less_often
 from llm.progress import turn_bars_off
 from pool.cluster.event_channel import EventSender, Frontend
 from pool.cluster.frames import End
@@ -53,6 +54,7 @@ class Replica:
             logging.getLogger(package).setLevel(logging.INFO)
         # Serve has replaced sys.stderr with its own logger, which is kept quiet.
         logging.basicConfig(stream=sys.__stderr__, format="%(asctime)s %(levelname)s %(message)s")
+        collect_garbage_less_often()
         from pool.local_model import LocalModel  # Imports torch, which a frontend has no use for.
 
         prepare_process()
