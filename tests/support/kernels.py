@@ -1,9 +1,10 @@
 """Every build of the kernels that this machine can run."""
 
 import ctypes
+import fcntl
+import hashlib
 import os
 import subprocess
-import tempfile
 import weakref
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,7 @@ if "avx512" in BUILDS:
     BUILDS[-1:-1] = [name for name in EMULATIONS if name.removesuffix("_emulated") not in BUILDS]
 
 KERNELS_FOLDER = Path(setup.__file__).parent / setup.KERNELS
+_COMPILED_FOLDER = Path(setup.__file__).parent / "build" / "test-kernels"
 SANITIZERS = os.environ.get("KERNEL_SANITIZERS")
 _LARGEST_GUARDED_BYTES = 1 << 30
 
@@ -43,10 +45,22 @@ def kernels_for(build):
         flags = [*setup.COMMON_FLAGS, *setup.BUILDS[build or BUILDS[0]]]
     if SANITIZERS:
         flags += ["-O1", "-g", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/kernels.so"
-        compile_library(KERNELS_FOLDER.glob("*.c"), flags, path)
-        return KernelLibrary(build or BUILDS[0], path)
+    return KernelLibrary(build or BUILDS[0], str(_compiled_once(flags)))
+
+
+def _compiled_once(flags):
+    """Compiling takes ten seconds, so the workers, and later runs, share the result."""
+    inputs = sorted([*KERNELS_FOLDER.glob("*.[ch]"), *Path(__file__).parent.glob("*.h")])
+    compiler = subprocess.check_output(["cc", "--version"], env=os.environ | {"LD_PRELOAD": ""})
+    digest = hashlib.sha256(repr([compiler, flags, *map(Path.read_bytes, inputs)]).encode())
+    _COMPILED_FOLDER.mkdir(parents=True, exist_ok=True)
+    path = _COMPILED_FOLDER / f"{digest.hexdigest()[:16]}.so"
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            compile_library(KERNELS_FOLDER.glob("*.c"), flags, path.with_suffix(".part"))
+            path.with_suffix(".part").rename(path)
+    return path
 
 
 def using_build(build):
