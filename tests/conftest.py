@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ os.environ["OMP_WAIT_POLICY"] = "passive"
 import pytest
 from hypothesis import settings
 
+from llm.hardware import collect_garbage_less_often
+
+collect_garbage_less_often()
 pytest.register_assert_rewrite("tests.support.server", "tests.support.protocol")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,6 +27,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: order.get(item.path.relative_to(tests).parts[0], len(order)))
 
 
+def pytest_collection_finish():
+    """Takes the libraries' objects out of every later garbage collection, as a server does."""
+    gc.freeze()
+
+
 # The fixtures import torch only when used, since xdist's controller also loads this file.
 
 
@@ -31,6 +40,14 @@ def tiny(tmp_path_factory):
     from tests.support.models import make_checkpoint
 
     return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Like `tiny`, but with 1,000 tokens, so that a server starts a second sooner."""
+    from tests.support.small_vocabulary import make_small_checkpoint
+
+    return make_small_checkpoint(tmp_path_factory.mktemp("small"))
 
 
 @pytest.fixture(scope="session")

@@ -28,9 +28,10 @@ class GatedCatalog(Catalog):
 
 
 @pytest.fixture
-def write(tmp_path, tiny):
+def write(tmp_path, small):
     def write(number):
-        text = f'model = "{tiny}"\ndevice = "cpu"\nmax_waiting = {number}\napi_key = "key-{number}"'
+        text = f'model = "{small}"\ndevice = "cpu"\n'
+        text += f'max_waiting = {number}\napi_key = "key-{number}"'
         (tmp_path / "hotslot.toml").write_text(text)
 
     write(1)

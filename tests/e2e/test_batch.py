@@ -21,12 +21,12 @@ def batch(tmp_path):
         yield batch
 
 
-def test_a_batch_killed_three_times_ends_with_every_line_exactly_once(batch, tiny, tmp_path):
+def test_a_batch_killed_three_times_ends_with_every_line_exactly_once(batch, small, tmp_path):
     # The last line lasts until the gate opens, so no run can finish before its kill.
     names, gate = [f"line-{number:03}" for number in range(90)], tmp_path / "gate"
     held = chat_line("the last", "GATE", max_tokens=-1)
     batch.write([*(chat_line(name, "SLOW", max_tokens=1) for name in names), held])
-    flags, environment = (tiny, *FAULTY, "--max-num-seqs", 2), {GATE_VARIABLE: str(gate)}
+    flags, environment = (small, *FAULTY, "--max-num-seqs", 2), {GATE_VARIABLE: str(gate)}
     kept = b""
     for count in (10, 30, 50):
         process = batch.start(*flags, environment=environment)
@@ -81,17 +81,17 @@ def test_each_route_answers_as_it_does_over_http(batch, tiny_server, has_server)
     assert " Request " not in batch.log
 
 
-def test_an_engine_that_dies_ends_the_run_and_fails_no_line(batch, tiny):
+def test_an_engine_that_dies_ends_the_run_and_fails_no_line(batch, small):
     batch.write([chat_line("a"), chat_line("b", "DIE"), chat_line("c")])
-    flags = tiny, *FAULTY, "--concurrency", 1, "--retry-seconds", 2 * DEADLINE
+    flags = small, *FAULTY, "--concurrency", 1, "--retry-seconds", 2 * DEADLINE
     assert batch.start(*flags).wait(DEADLINE) == 1
     assert batch.names == ["a"]
     assert "run the same command again" in batch.log.splitlines()[-1]
 
 
-def test_ctrl_c_ends_the_open_requests(batch, tiny, tmp_path):
+def test_ctrl_c_ends_the_open_requests(batch, small, tmp_path):
     batch.write([chat_line("held", "GATE", max_tokens=-1), chat_line("quick")])
-    process = batch.start(tiny, *FAULTY, environment={GATE_VARIABLE: os.fspath(tmp_path / "gate")})
+    process = batch.start(small, *FAULTY, environment={GATE_VARIABLE: os.fspath(tmp_path / "gate")})
     wait_until(lambda: batch.count)
     process.send_signal(signal.SIGINT)
     assert process.wait(DEADLINE) == 130

@@ -16,12 +16,6 @@ from llm.runner_loading import RunnerLoader
 from llm.settings import EngineSettings
 from tests.support.models import SMOL
 from tests.support.server import DEADLINE, HOTSLOT
-from tests.support.small_vocabulary import make_small_checkpoint
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return make_small_checkpoint(tmp_path_factory.mktemp("small"))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,7 +10,9 @@ from benchmarks.endurance.reloads import reloads, write_config
 from benchmarks.endurance.soak import soak
 from benchmarks.endurance.team_soak import TeamSoak, write_team_config
 from benchmarks.harness import HOTSLOT, launched, serving
+from benchmarks.harness import Server as Measured
 from tests.support.models import make_checkpoint
+from tests.support.server import Server
 
 pytestmark = pytest.mark.cpu_backend
 
@@ -27,17 +29,18 @@ async def test_a_burst_and_a_soak_on_a_full_cache_leak_no_slot_block_or_memory(t
     assert soaked.resident_mb[1] < 1.05 * soaked.resident_mb[0]
 
 
-async def test_reloads_lose_no_request_and_leave_no_memory(tiny, tmp_path):
-    write_config(config := tmp_path / "hotslot.toml", str(tiny))
+async def test_reloads_lose_no_request_and_leave_no_memory(small, tmp_path):
+    write_config(config := tmp_path / "hotslot.toml", str(small))
     with launched([HOTSLOT, "serve", "--config", str(config), "--port", "0"]) as server:
-        verdicts, (before, after) = await reloads(server, config, str(tiny), rounds=3, clients=20)
+        verdicts, (before, after) = await reloads(server, config, str(small), rounds=3, clients=20)
     assert set(verdicts) == {"whole"}
     assert after < 1.1 * before
 
 
-async def test_answers_are_the_same_when_keys_share_the_steps(tiny, tmp_path):
+async def test_answers_are_the_same_when_keys_share_the_steps(small, tmp_path):
     flags = "--api-key-file", str(write_keys(tmp_path)), "--max-num-batched-tokens", "600"
-    with serving(str(tiny), *flags) as server:
+    with Server(small, "--speculation", "off", *flags) as forked:
+        server = Measured(forked.url, forked.process.pid, ready_s=0)
         lengths = [900, 10, 700, 33, 1, 640, 64, 300]
         assert await answers(server, lengths, spread_seconds=0.01) == {"same": len(lengths)}
 

@@ -217,7 +217,7 @@ def test_a_hook_that_raises_fails_its_own_request_only(server):
     assert "SystemExit: told to" in server.engine_log
 
 
-def test_a_hook_that_is_not_reusable_turns_the_pool_off(tiny):
-    with Server(tiny, "--logits-processor", "tests.support.hooks:counting") as server:
+def test_a_hook_that_is_not_reusable_turns_the_pool_off(small):
+    with Server(small, "--logits-processor", "tests.support.hooks:counting") as server:
         assert "off (the logits processor is not declared reusable)" in server.log
         assert server.both_ways(max_tokens=3).content == "012"

@@ -10,7 +10,11 @@ from tests.support.server import user
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
 
-@pytest.mark.parametrize("closed", [{}, {"additionalProperties": False}], ids=["open", "closed"])
+@pytest.mark.parametrize(
+    "closed",
+    [{}, pytest.param({"additionalProperties": False}, marks=pytest.mark.slow)],
+    ids=["open", "closed"],
+)
 def test_arguments_come_in_the_order_that_the_history_taught(granite, closed):
     properties = {"limit": INTEGER, "offset": INTEGER, "path": STRING}
     schema = {"type": "object", "properties": properties, "required": ["path"]} | closed

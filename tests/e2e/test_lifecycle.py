@@ -19,9 +19,9 @@ def last_error(reply):
 
 
 @pytest.mark.parametrize("fault", ["HANG", "DIE"])
-def test_an_engine_that_hangs_or_dies_fails_its_requests_and_the_process(tiny, fault):
+def test_an_engine_that_hangs_or_dies_fails_its_requests_and_the_process(small, fault):
     flags = "--max-step-seconds", 2 if fault == "HANG" else 300, "--graph-queue-size", 2
-    with Server(tiny, *FAULTY, *flags) as server, ThreadPoolExecutor() as threads:
+    with Server(small, *FAULTY, *flags) as server, ThreadPoolExecutor() as threads:
         slow = {"messages": user("SLOW"), "max_tokens": 900, "ignore_eos": True}
         bystander = threads.submit(server.chat, stream=True, **slow)
         wait_until(lambda: server.metric("generation_tokens_total"))
@@ -36,11 +36,11 @@ def test_an_engine_that_hangs_or_dies_fails_its_requests_and_the_process(tiny, f
         assert server.log.splitlines()[-1].startswith("hotslot: an engine died or hung")
 
 
-def test_sigterm_lets_requests_finish_and_cuts_those_that_outlast_the_grace(tiny, tmp_path):
+def test_sigterm_lets_requests_finish_and_cuts_those_that_outlast_the_grace(small, tmp_path):
     gate = tmp_path / "gate"
     flags = "--shutdown-grace-seconds", DEADLINE, "--graph-queue-size", 2
     with (
-        Server(tiny, *FAULTY, *flags, environment={GATE_VARIABLE: str(gate)}) as server,
+        Server(small, *FAULTY, *flags, environment={GATE_VARIABLE: str(gate)}) as server,
         ThreadPoolExecutor() as threads,
     ):
         slow = {"messages": user("SLOW"), "max_tokens": 900, "ignore_eos": True}
@@ -63,8 +63,8 @@ def test_sigterm_lets_requests_finish_and_cuts_those_that_outlast_the_grace(tiny
         assert "Traceback" not in server.log
 
 
-def test_a_request_gets_a_503_when_the_grace_runs_out(tiny):
-    with Server(tiny, *FAULTY, "--shutdown-grace-seconds", 1) as server, ThreadPoolExecutor() as t:
+def test_a_request_gets_a_503_when_the_grace_runs_out(small):
+    with Server(small, *FAULTY, "--shutdown-grace-seconds", 1) as server, ThreadPoolExecutor() as t:
         endless = t.submit(server.chat, messages=user("SLOW"), max_tokens=900, ignore_eos=True)
         wait_until(lambda: server.metric("num_requests_running"))
         server.process.send_signal(signal.SIGTERM)
@@ -72,10 +72,10 @@ def test_a_request_gets_a_503_when_the_grace_runs_out(tiny):
         assert server.process.wait(DEADLINE) == 0
 
 
-def test_idle_connections_outlast_a_proxys_and_the_client_timeout(tiny):
+def test_idle_connections_outlast_a_proxys_and_the_client_timeout(small):
     assert Settings().keep_alive_seconds > 95
     flags = "--keep-alive-seconds", 6, "--client-timeout-seconds", 1
-    with Server(tiny, *flags) as server:
+    with Server(small, *flags) as server:
         connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=DEADLINE)
         for pause in (2, 0):
             asked = time.monotonic()

@@ -109,10 +109,10 @@ def test_a_file_gets_lines_of_progress_and_no_bar(tiny_server):
 
 
 @pytest.fixture
-def piped(tiny, tmp_path):
+def piped(small, tmp_path):
     """A server whose log is a pipe, which has been read up to the line with its address."""
     os.mkfifo(fifo := tmp_path / "log")
-    command = [HOTSLOT, "serve", str(tiny), "--port", "0", "--graph-queue-size", "2"]
+    command = [HOTSLOT, "serve", str(small), "--port", "0", "--graph-queue-size", "2"]
     command += ["--logits-processor", "tests.support.hooks:faulty"]
     process = ForkedCommand(command, SimpleNamespace(name=fifo), os.curdir, dict(os.environ))
     try:
@@ -176,8 +176,8 @@ def test_a_log_that_cannot_be_written_does_not_hold_the_exit(piped, has_reader_l
     assert piped.process.wait(DEADLINE) == 0
 
 
-def test_running_out_of_file_descriptors_is_one_line_and_passes(tiny):
-    with Server(tiny, "--graph-queue-size", 2) as server, ExitStack() as open_sockets:
+def test_running_out_of_file_descriptors_is_one_line_and_passes(small):
+    with Server(small, "--graph-queue-size", 2) as server, ExitStack() as open_sockets:
         assert server.chat().status == 200
         process = psutil.Process(server.process.pid)
         _, hard = process.rlimit(resource.RLIMIT_NOFILE)
@@ -213,8 +213,8 @@ def test_a_closed_stream_changes_nothing_about_a_bad_start(redirection, lines):
 
 
 @pytest.mark.slow
-def test_with_stdout_closed_sigterm_exits_with_0(tiny):
-    process = with_closed(">&-", tiny, "--port", 0)
+def test_with_stdout_closed_sigterm_exits_with_0(small):
+    process = with_closed(">&-", small, "--port", 0)
     try:
         assert any(" on http" in line for line in process.stderr)
         process.terminate()

@@ -100,12 +100,12 @@ def test_polls_and_unsampled_traces_have_no_span_and_debug_logs_polls(traced, co
     assert re.search(f'"level": "DEBUG".*{poll}', traced.log)
 
 
-def test_the_last_spans_are_sent_at_the_exit_over_http(tiny):
+def test_the_last_spans_are_sent_at_the_exit_over_http(small):
     variables = {PROTOCOL: "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "1000000"}
     hook = "--logits-processor", "tests.support.hooks:scripted"
     with (
         http_collector() as collector,
-        traced_server(tiny, collector.url, *hook, **variables) as server,
+        traced_server(small, collector.url, *hook, **variables) as server,
     ):
         assert server.chat(messages=user("RAISE"), ignore_eos=True).error(500)
         server.process.terminate()
@@ -119,13 +119,13 @@ def test_the_last_spans_are_sent_at_the_exit_over_http(tiny):
 @pytest.mark.parametrize(
     "protocol", ["grpc", pytest.param("http/protobuf", marks=pytest.mark.slow)]
 )
-def test_a_collector_that_never_answers_holds_neither_requests_nor_the_exit(tiny, protocol):
+def test_a_collector_that_never_answers_holds_neither_requests_nor_the_exit(small, protocol):
     variables = {PROTOCOL: protocol, "OTEL_BSP_SCHEDULE_DELAY": "1"}
     variables["OTEL_EXPORTER_OTLP_TRACES_TIMEOUT"] = str(10 * DEADLINE)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(DEADLINE)
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        with traced_server(tiny, endpoint, **variables) as server:
+        with traced_server(small, endpoint, **variables) as server:
             assert server.chat().status == 200
             with silent.accept()[0]:
                 assert server.chat().status == 200

@@ -4,9 +4,9 @@ import subprocess
 from tests.support.server import DEADLINE, HOTSLOT, Server, chat_body, run_health_check, wait_until
 
 
-def test_an_exported_folder_is_served_under_v3_over_tls(tiny, tmp_path):
+def test_an_exported_folder_is_served_under_v3_over_tls(small, tmp_path):
     folder, certificate, key = tmp_path / "export", tmp_path / "cert.pem", tmp_path / "key.pem"
-    export = [HOTSLOT, "export", tiny, "--output", folder, "--served-model-name", "org/tiny"]
+    export = [HOTSLOT, "export", small, "--output", folder, "--served-model-name", "org/tiny"]
     subprocess.run([*export, "--graph-queue-size", "300"], check=True, timeout=DEADLINE)
     assert "is in the way" in subprocess.run(export, capture_output=True, text=True).stderr
     moved = folder.rename(tmp_path / "moved")
@@ -35,7 +35,7 @@ def test_an_exported_folder_is_served_under_v3_over_tls(tiny, tmp_path):
             ssl.get_server_certificate(("127.0.0.1", int(server.port))) == certificate.read_text()
         )
 
-        graph = moved / tiny.name / "graph.pbtxt"
+        graph = moved / small.name / "graph.pbtxt"
         graph.write_text(graph.read_text().replace(": 300", ": 0"))
         wait_until(lambda: "off (graph-queue-size 0)" in server.log)
         assert server.log.count("INFO Loading") == 1

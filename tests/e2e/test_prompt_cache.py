@@ -7,18 +7,12 @@ import pytest
 
 from tests.support.dying_writer import WHOLE_FILES
 from tests.support.engine import random_prompt
-from tests.support.models import make_checkpoint
 from tests.support.server import DEADLINE, Server, wait_until
 
 pytestmark = pytest.mark.cpu_backend
 
 ANA, BOB = "a-key-of-sixteen-or-more", "another-key-of-sixteen"
 BODY = {"prompt": random_prompt(700), "max_tokens": 4, "temperature": 0, "logprobs": 3}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("model"))
 
 
 def complete(server, key=None, **fields):
@@ -28,15 +22,15 @@ def complete(server, key=None, **fields):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"]
 
 
-def test_what_was_saved_before_a_kill_during_a_write_serves_its_own_key_only(model, tmp_path):
+def test_what_was_saved_before_a_kill_during_a_write_serves_its_own_key_only(small, tmp_path):
     environment = {"HOTSLOT_PROMPT_CACHE_DIR": str(tmp_path), "HOTSLOT_API_KEY": f"{ANA},{BOB}"}
     options = {"environment": environment, "headers": {"X-Api-Key": ANA}}
-    with Server(model, "--logits-processor", "tests.support.dying_writer:arm", **options) as dying:
+    with Server(small, "--logits-processor", "tests.support.dying_writer:arm", **options) as dying:
         with suppress(OSError):  # The reply races with the kill.
             complete(dying)
         assert dying.process.wait(DEADLINE) == -signal.SIGKILL
     assert len(list(tmp_path.glob("*.tmp"))) == 1
-    with Server(model, **options) as server:
+    with Server(small, **options) as server:
         uncached, expected = complete(server, BOB)
         assert uncached == 0
         assert complete(server) == (32 * WHOLE_FILES, expected)
@@ -48,11 +42,11 @@ def test_what_was_saved_before_a_kill_during_a_write_serves_its_own_key_only(mod
 
 
 @pytest.mark.slow
-def test_a_prompt_outlasts_a_reload_and_a_sigterm(model, tmp_path):
+def test_a_prompt_outlasts_a_reload_and_a_sigterm(small, tmp_path):
     config = tmp_path / "hotslot.toml"
     text = f'prompt_cache_dir = "{tmp_path}/cache"\nprompt_cache_bytes = "1G"\n'
     config.write_text(text)
-    with Server(model, "--config", config) as server:
+    with Server(small, "--config", config) as server:
         assert f"up to 1.0 GiB in {tmp_path}/cache" in server.log
         _, expected = complete(server)
         wait_until(lambda: len(list(tmp_path.glob("cache/*.hotslot"))) > 700 // 32)
@@ -64,5 +58,5 @@ def test_a_prompt_outlasts_a_reload_and_a_sigterm(model, tmp_path):
         server.process.terminate()
         assert server.process.wait(DEADLINE) == 0
         assert "Traceback" not in server.log
-    with Server(model, "--config", config) as server:
+    with Server(small, "--config", config) as server:
         assert complete(server) == (672, expected)

@@ -40,21 +40,21 @@ def backend_of(catalog):
     return catalog.models["a"].local._model.builder.backend
 
 
-async def test_a_retired_models_weights_are_freed(tiny):
+async def test_a_retired_models_weights_are_freed(small):
     catalog = Catalog()
-    await catalog.apply(models(tiny))
+    await catalog.apply(models(small))
     await ask(catalog)
     weights = weakref.ref(backend_of(catalog)._decoder.embedding.data)
-    assert not await catalog.apply(models(tiny))
-    assert await catalog.apply(models(tiny, max_model_len=99))
+    assert not await catalog.apply(models(small))
+    assert await catalog.apply(models(small, max_model_len=99))
     await until(lambda: not catalog.retiring)
     assert weights() is None
     await catalog.close()
 
 
-async def test_a_hang_in_a_retired_model_whose_client_has_left_is_still_a_failure(tiny):
+async def test_a_hang_in_a_retired_model_whose_client_has_left_is_still_a_failure(small):
     catalog, entered, release = Catalog(), threading.Event(), threading.Event()
-    await catalog.apply(models(tiny))
+    await catalog.apply(models(small))
     local = catalog.models["a"].local
     backend_of(catalog).sample = lambda *_: (entered.set(), release.wait(DEADLINE))
     asking = asyncio.create_task(ask(catalog))
@@ -80,9 +80,9 @@ def damaged(tmp_path_factory):
     return make_small(tmp_path_factory.mktemp("damaged"), edit=spoil)
 
 
-async def test_a_model_that_fails_its_trial_does_not_replace_the_old_one(tiny, damaged):
+async def test_a_model_that_fails_its_trial_does_not_replace_the_old_one(small, damaged):
     catalog = Catalog()
-    await catalog.apply(models(tiny))
+    await catalog.apply(models(small))
     with pytest.raises(LoadError, match="a trial generation gave logits that are not finite"):
         await catalog.apply(models(damaged))
     assert isinstance((await ask(catalog))[-1][-1], Finished)
@@ -113,8 +113,8 @@ def test_the_trial_leaves_no_trace(variant, tmp_path):
     assert not local._model.engine.core.cache.pool.touched
 
 
-async def test_a_reload_parses_the_tokenizer_again_only_if_a_file_has_changed(tiny, tmp_path):
-    catalog, folder = Catalog(), shutil.copytree(tiny, tmp_path / "model")
+async def test_a_reload_parses_the_tokenizer_again_only_if_a_file_has_changed(small, tmp_path):
+    catalog, folder = Catalog(), shutil.copytree(small, tmp_path / "model")
 
     async def tokenizer(**settings):
         await catalog.apply(models(folder, **settings))
@@ -127,9 +127,9 @@ async def test_a_reload_parses_the_tokenizer_again_only_if_a_file_has_changed(ti
     await catalog.close()
 
 
-async def test_models_that_retire_together_are_all_freed(tiny):
+async def test_models_that_retire_together_are_all_freed(small):
     catalog, gate = Catalog(), threading.Event()
-    await catalog.apply(dict.fromkeys("ab", models(tiny)["a"]))
+    await catalog.apply(dict.fromkeys("ab", models(small)["a"]))
     locals_ = [each.local for each in catalog.models.values()]
     first, second = map(weakref.ref, locals_)
     # The first one's collection lasts until the second is garbage too, as a large model's would.

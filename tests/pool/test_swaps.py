@@ -1,7 +1,6 @@
 """Reloads on a stand-in card whose memory is finite, and too small for two models."""
 
 import asyncio
-import gc
 import os
 import re
 import shutil
@@ -143,10 +142,8 @@ class Server:
 
 @pytest.fixture
 async def server(folders, monkeypatch):
-    gc.freeze()  # As in a server. Each swap collects garbage.
     yield (server := Server(folders, monkeypatch))
     await server.catalog.close()
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("memory", [SMALL_CARD, LARGE_CARD])

@@ -32,11 +32,11 @@ def config(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny, config, proxy):
+def server(small, config, proxy):
     url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
     environment = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1"}
     flags = ["--config", config, "--log-format", "json", *HOOK]
-    with Server(tiny, *flags, environment=environment, is_fresh=True) as server:
+    with Server(small, *flags, environment=environment, is_fresh=True) as server:
         yield server
         assert all(json.loads(line)["level"] for line in server.log.splitlines())
         children = psutil.Process(server.process.pid).children(recursive=True)
@@ -46,8 +46,8 @@ def server(tiny, config, proxy):
 
 
 @pytest.fixture(scope="module")
-def single(tiny):
-    with Server(tiny, *HOOK) as server:
+def single(small):
+    with Server(small, *HOOK) as server:
         yield server
 
 

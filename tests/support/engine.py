@@ -21,7 +21,7 @@ from tests.support.models import SMALL_VOCAB
 
 DEADLINE = 300
 
-# It takes longer than all the rest of a small model's load.
+# A whole tokenizer takes longer than all the rest of a small model's load.
 _load_tokenizer = cache(safetensors_source.load_tokenizer)
 
 

@@ -9,9 +9,7 @@ import subprocess
 import sys
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
-_FORK_SERVER.set_forkserver_preload(
-    ["app.cli", "pool.catalog", "transformers.models.llama.modeling_llama"]
-)
+_FORK_SERVER.set_forkserver_preload(["tests.support.preload"])
 
 
 class ForkedCommand:

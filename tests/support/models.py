@@ -17,6 +17,7 @@ GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
 SMOL_VOCAB = 49152
 SMALL_VOCAB = 300
+_SHORT_TOKENIZER = 2000
 
 # No width is a multiple of a panel, a strip or a vector.
 ODD_SHAPE = {
@@ -40,15 +41,39 @@ def folder_of(model):
     return checkpoint.folder
 
 
-def copy_tokenizer(folder):
+def copy_tokenizer(folder, tokens=SMOL_VOCAB):
+    """Keeps the first `tokens` of SmolLM2's. The first 252 hold its bytes and special tokens."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(folder_of(SMOL) / name, folder / name)
+    if tokens < SMOL_VOCAB:
+        (folder / "tokenizer.json").write_text(_shortened_tokenizer(tokens))
+
+
+@cache
+def _shortened_tokenizer(tokens):
+    whole = json.loads((folder_of(SMOL) / "tokenizer.json").read_text())
+    bpe = whole["model"]
+    vocab = {text: token for text, token in bpe["vocab"].items() if token < tokens}
+    merges = [
+        pair for pair in bpe["merges"] if {*pair.split(), pair.replace(" ", "")} <= vocab.keys()
+    ]
+    return json.dumps(whole | {"model": bpe | {"vocab": vocab, "merges": merges}})
 
 
 def make_checkpoint(
-    folder, model_type="llama", *, shard_size="1GB", edit=None, wrapper=None, **config
+    folder,
+    model_type="llama",
+    *,
+    shard_size="1GB",
+    edit=None,
+    wrapper=None,
+    tokens=SMOL_VOCAB,
+    **config,
 ):
-    """Random bf16 weights, with SmolLM2's tokenizer. `wrapper` is a multimodal model's config."""
+    """Random bf16 weights, with the first `tokens` of SmolLM2's tokenizer.
+
+    `wrapper` is a multimodal model's config.
+    """
     torch.manual_seed(0)
     text = deepcopy({"model_type": model_type} | ODD_SHAPE | config)
     if wrapper:
@@ -65,13 +90,18 @@ def make_checkpoint(
     for tensor in model.state_dict(keep_vars=True).values():  # Not Llama 4's complex buffer.
         tensor.data = tensor.data.bfloat16()
     model.save_pretrained(folder, max_shard_size=shard_size)
-    copy_tokenizer(Path(folder))
+    copy_tokenizer(Path(folder), tokens)
     return Path(folder)
 
 
 def make_small(folder, model_type="llama", **config):
-    """With few logits, it is quick to make, load and run. It takes token ids, not text."""
-    return make_checkpoint(folder, model_type, **{"vocab_size": SMALL_VOCAB} | config)
+    """With few logits and a short tokenizer, it is quick to make, load and run.
+
+    It takes token ids, not text: its tokenizer has more tokens than it has embeddings.
+    """
+    config = {"vocab_size": SMALL_VOCAB} | config
+    tokens = max(config["vocab_size"], _SHORT_TOKENIZER)
+    return make_checkpoint(folder, model_type, tokens=tokens, **config)
 
 
 def edit_json(path, **changes):

@@ -52,6 +52,8 @@ EVERY_EXPERT = {
 
 @pytest.fixture
 def card(monkeypatch):
+    # Each halving repeats the same ops. test_samplers_agree.py runs them all on this card.
+    monkeypatch.setattr("llm.ops.sampling.HALVINGS", 2)
     return Gaudi(256 * MB, is_lazy=True).install(monkeypatch)
 
 

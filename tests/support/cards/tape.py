@@ -13,17 +13,25 @@ def waits_for_the_host(op):
 
 def tensors_in(*values):
     found = []
-    map_tensors(found.append, values)
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(*value)
+        elif isinstance(value, dict):
+            found += tensors_in(*value.values())
     return found
 
 
 def map_tensors(function, value):
     """Over an operator's arguments or results. torch's pytree would take most of a test's time."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, (list, tuple)):
         return [map_tensors(function, each) for each in value]
     if isinstance(value, dict):
         return {key: map_tensors(function, each) for key, each in value.items()}
-    return function(value) if isinstance(value, torch.Tensor) else value
+    return value
 
 
 class Tape:
