@@ -74,7 +74,7 @@ def collect_garbage_less_often() -> None:
     """Raises the garbage collector's threshold. Call it before importing torch.
 
     Those imports make objects that all stay, and a large step makes thousands that die with it.
-    Collecting among either finds nothing, and at Python's default it adds a second to the start.
+    Collecting among either finds nothing, and only takes time.
     """
     gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
 

@@ -44,7 +44,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """Like `tiny`, but with 1,000 tokens, so that a server starts a second sooner."""
+    """Like `tiny`, but with 1,000 tokens, so that a server starts sooner."""
     from tests.support.small_vocabulary import make_small_checkpoint
 
     return make_small_checkpoint(tmp_path_factory.mktemp("small"))
