@@ -89,5 +89,5 @@ def pool_size(settings: ModelSettings, ceiling: int, factory: Factory | None) ->
     has_single_use_hook = factory is not None and not is_reusable(factory)
     size = size_pool(settings.graph_queue_size, ceiling, os.environ, has_single_use_hook)
     if size.pooled and settings.trust_request_chat_template:
-        raise LoadError("trust-request-chat-template needs the pool off: --graph-queue-size 0")
+        raise LoadError("trust-request-chat-template needs --graph-queue-size 0")
     return size

@@ -110,7 +110,8 @@ def _explain(error: BaseException, repo: str, revision: str) -> str:
     # The client wraps what really happened in advice to check the connection.
     while error.__cause__ and not isinstance(error, HfHubHTTPError | HFValidationError):
         error = error.__cause__
-    kind = "a file" if repo.lower().endswith(".gguf") else "a folder"
+    is_file_name = repo.lower().endswith(".gguf")
+    kind = "a file" if is_file_name else "a folder"
     if isinstance(error, GatedRepoError):
         return f"{repo} is gated: accept its terms at huggingface.co/{repo} and set HF_TOKEN"
     if isinstance(error, HFValidationError):
@@ -122,7 +123,8 @@ def _explain(error: BaseException, repo: str, revision: str) -> str:
     if isinstance(error, RevisionNotFoundError):
         return f"{repo} has no branch, tag or commit {revision!r}"
     if isinstance(error, HfHubHTTPError):
-        return f"cannot download {repo}: {_describe_answer(error)}"
+        refusal = f"cannot download {repo}: {_describe_answer(error)}"
+        return f"there is no such file, and {refusal}" if is_file_name else refusal
     cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else first_line(error)
     return f"{repo} is not {kind}, and downloading it failed: {cause}"
 

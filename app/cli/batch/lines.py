@@ -86,7 +86,11 @@ def _parse(number: int, text: str, model: str | None) -> Line:
     except RecursionError:
         return bad_line(number, custom_id, "The JSON is nested too deeply")
     except (msgspec.DecodeError, ValueError) as error:
-        return bad_line(number, custom_id, str(error))
+        return bad_line(number, custom_id, _explain(error))
+
+
+def _explain(error: Exception) -> str:
+    return f"This is not valid JSON: {error}" if type(error) is msgspec.DecodeError else str(error)
 
 
 def _path_of(request: _Request) -> str:

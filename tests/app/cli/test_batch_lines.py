@@ -59,7 +59,7 @@ def test_every_way_to_save_a_file_gives_the_same_requests(read, data):
 @pytest.mark.parametrize(
     ("line", "custom_id", "cause"),
     [
-        (b'{"custom_id": "a", ', None, "truncated"),
+        (b'{"custom_id": "a", ', None, "not valid JSON: Input data was truncated"),
         (b'{"custom_id": "caf\xe9"}', None, "not UTF-8"),
         (b"[" * 100_000, None, "nested too deeply"),
         ([chat_line("a")], None, "Expected `object`"),

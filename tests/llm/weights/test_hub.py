@@ -213,3 +213,8 @@ def test_a_partial_file_is_removed_unless_its_download_goes_on(hub):
             hub.may_send_weights.set()
     assert download.result().tensor_names()
     assert not partial_files()
+
+
+def test_a_mistyped_file_is_called_missing_whatever_the_hub_answers(hub):
+    hub.refusals["typo"] = 403, {}
+    assert refusal(model="typo.gguf").startswith("there is no such file, and cannot download")
