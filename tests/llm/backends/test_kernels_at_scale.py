@@ -100,7 +100,10 @@ def test_a_layer_of_a_70b_model(build, bits):
         matrix.data.weight.rows = decoded[:DISTINCT_ROWS]
     expected = by_definition(run_layer, layer, x, chunks=whole_texts(map(sum, cuts)))
     # What remains is the rounding of activations, to 8 bits or to bf16.
-    assert row_errors(actual - x, expected - x).max() < (0.025 if bits < 16 else 0.01)
+    bound = 0.025 if bits < 16 else 0.01
+    if (build, bits) == ("avx2", 8):
+        bound = 0.03  # Its inputs have a coarser scale; see PAIRS_SATURATE in kernels/dot.h.
+    assert row_errors(actual - x, expected - x).max() < bound
 
 
 @pytest.mark.parametrize("bits", [16, 4])
