@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# auto, cpu or cuda. install_torch.py also reads TORCH_INDEX_URL.
-TORCH_BUILD ?= auto
+# auto, cpu or cuda. It stays as it was last chosen. install_torch.py also reads TORCH_INDEX_URL.
+LAST_TORCH_BUILD := $(patsubst $(VENV)/torch-%,%,$(wildcard $(VENV)/torch-*))
+TORCH_BUILD ?= $(or $(LAST_TORCH_BUILD),auto)
 PARALLEL := --no-print-directory --jobs 3
 
 # Intel's image for Gaudi has a torch of its own, which the environment must see and keep.
@@ -84,7 +85,7 @@ browser:
 
 # A current pip resolves the dependencies several times faster than Python 3.11's own.
 $(VENV)/tools:
-	$(PYTHON) -m venv $(VENV_OPTIONS) $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV_OPTIONS) $(VENV)
 	$(BIN)/pip install --quiet --no-compile --upgrade pip setuptools
 	touch $@
 
