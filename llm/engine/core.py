@@ -316,7 +316,7 @@ class EngineCore:
             self.prompt_tokens += context.sequence.prompt_length
         if context.job.max_tokens:
             self.generation_tokens += 1
-        try:
+        try:  # This is `attempt`, without the cost of a further call for every token.
             events = context.accept(token, scores)
         except BaseException as error:
             events = [_failure(error)]

@@ -47,9 +47,9 @@ class Reservation:
             _fetch_tower_if_it_fits(settings, estimate, device, ledger, vision)
         self._estimate = estimate if vision.plan else text_only
         need = self._estimate.need(settings)
-        self._most_free = _left_by_utilization(settings, need, device)
-        if self._most_free < sys.maxsize:
-            need = _with_cache_within(self._most_free, settings, need, device)
+        self._utilization_room = _left_by_utilization(settings, need, device)
+        if self._utilization_room < sys.maxsize:
+            need = _with_cache_within(self._utilization_room, settings, need, device)
         is_mapped = estimate.model.is_mapped and not device.is_accelerator
         self.account = Account(
             model=settings.model,
@@ -77,7 +77,7 @@ class Reservation:
         """What `plan` will give on a card, by the estimate. Refuses the sizes that it would."""
         settings, account = self._settings, self.account
         free = self._free_bytes() - account.need.weights + account.kept_bytes
-        free = min(free, self._most_free)
+        free = min(free, self._utilization_room)
         cache = cache_budget(
             settings,
             account.need.cache,
@@ -101,7 +101,7 @@ class Reservation:
             layout.together(ranks),
             slots=self._estimate.slots,
             context=self._estimate.context,
-            free_bytes=min(self._free_bytes(), self._most_free),
+            free_bytes=min(self._free_bytes(), self._utilization_room),
             cache_share=device.cache_share,
             allowance=account.allowance,
             graphs_hold_memory=graphs_hold_memory,
@@ -134,13 +134,17 @@ def _left_by_utilization(settings: EngineSettings, need: Need, device: Device) -
     if not fraction or settings.kv_cache_memory_bytes:  # The size in bytes wins, as in vLLM.
         return sys.maxsize
     allowed = int(fraction * device.total_memory())
-    if allowed < need.least:
+    left = allowed - need.weights - need.buffers
+    graphs: float = max(0, settings.graph_memory_bytes or 0)
+    if device.is_accelerator and not graphs:
+        graphs = expected_graph_bytes(settings, max(0, left))
+    if allowed < (least := int(need.least + graphs)):
         raise LoadError(
             f"gpu-memory-utilization {fraction} allows {format_size(allowed)}, but the weights, "
-            f"buffers and KV cache need at least {format_size(need.least)}; raise it, or "
+            f"buffers, graphs and KV cache need at least {format_size(least)}; raise it, or "
             "leave it out"
         )
-    return allowed - need.weights - need.buffers
+    return left
 
 
 def _with_cache_within(nbytes: int, settings: EngineSettings, need: Need, device: Device) -> Need:

@@ -1,11 +1,13 @@
 """Pickles a plan's records as one MessagePack string, which is far quicker than one by one."""
 
+import operator
 from typing import Any
 
 from msgspec import msgpack
 
 from llm.step import Chunk, SamplePlan, SampleRequest, StepPlan
 
+_ENCODER = msgpack.Encoder(enc_hook=operator.index)  # It takes NumPy's integers too.
 # By the name of the plan's field.
 _DECODERS: dict[str, msgpack.Decoder[Any]] = {
     "chunks": msgpack.Decoder(list[Chunk]),
@@ -28,7 +30,7 @@ class _Encoded:
     """Is unpickled as the records that it was made from."""
 
     def __init__(self, field: str, records: object) -> None:
-        self._arguments = field, msgpack.encode(records)
+        self._arguments = field, _ENCODER.encode(records)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _decoded, self._arguments

@@ -69,7 +69,7 @@ _VLLM: list[Rule] = [
         "--trust-remote-code",
         "hotslot never runs code from a model's repository, and refuses a model that needs it.",
     ),
-    Unneeded("--runner --task pooling|embed|embedding|score", _FROM_FILES),
+    Refused("--runner pooling", f"Leave it out. {_FROM_FILES}"),
     Unneeded(
         "--task --tokenizer-mode --load-format --config-format --generation-config "
         "--chat-template-content-format auto",
@@ -140,6 +140,11 @@ _VLLM: list[Rule] = [
     Refused("--allowed-local-media-path PATH", "Leave it out, and send images as `data:` URLs."),
     Refused("--download-dir PATH", "Set the environment variable `HF_HOME` instead."),
     Refused("--logits-processors NAME", "Use `--logits-processor module:factory`."),
+    Refused(
+        "--ssl-ca-certs --ssl-cert-reqs --middleware VALUE",
+        "hotslot checks only API keys. For any other check of clients, put a reverse proxy in "
+        "front before you leave this out.",
+    ),
     Refused("--root-path --uds PATH", _PROXY),
 ]
 

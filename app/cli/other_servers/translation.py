@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import re
 from collections import deque
 from collections.abc import Collection
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # A long word with one dash is no flag. It may be a key, which no message must show.
 _FLAG = re.compile(r"(--[\w.-]+|-[A-Za-z][\w.-]{0,7})(?:=(.*))?", re.DOTALL)
+# After a switch, these are meant as its value, and must not be taken for MODEL.
+_TRUTH_VALUES = {"true", "false", "on", "off", "yes", "no", "0", "1"}
 
 
 def _spelling(flag: str) -> str:
@@ -95,7 +98,8 @@ def _refusals_of(flag: str) -> list[Rule]:
 
 def _takes(rules: list[Rule], word: str) -> bool:
     """Whether the word after a flag is the flag's value."""
-    return any(rule.needs_value or rule.covers(word) for rule in rules)
+    is_truth_value = word.lower() in _TRUTH_VALUES
+    return any(is_truth_value or rule.needs_value or rule.covers(word) for rule in rules)
 
 
 def _rule_for(rules: list[Rule], value: str | None) -> Rule | None:
@@ -122,7 +126,9 @@ def _unknown(flag: str, own_flags: Collection[str]) -> str:
         for name, rules in _RULES_BY_FLAG.items()
         if not all(isinstance(rule, Refused) for rule in rules)
     ]
-    known = [*own_flags, *usable]
+    # The opposite of a flag is spelt much like it.
+    is_negative = flag.startswith("--no-")
+    known = [name for name in (*own_flags, *usable) if name.startswith("--no-") == is_negative]
     close = [name for name in known if name.lstrip("-") == flag.lstrip("-")]
     if len(flag) > len("-ngl"):  # Among short flags, a near miss is another flag altogether.
         close += difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
@@ -138,6 +144,8 @@ def _apply(result: Translation, rule: Rule, flag: str, value: str | None) -> Non
         result.problems.append(f"{typed} is not supported. {rule.advice}")
     elif isinstance(rule, Unneeded):
         result.ignored.setdefault(rule.reason, []).append(typed)
+        # It may ask for the default again, as the second flag of `-ngl 0 -ngl 99` does.
+        result.settings = {k: entry for k, entry in result.settings.items() if entry.origin != flag}
     elif isinstance(rule, Alias):
         _set(result, rule, flag, rule.to or value or "")
         if rule.caveat:
@@ -163,9 +171,11 @@ def _set(result: Translation, alias: Alias, flag: str, text: str) -> None:
 
 def _as_json(text: str) -> Any:
     """Text that is neither a number nor JSON stays text, for the setting to refuse."""
-    for parse in (msgspec.json.decode, float):  # JSON has no `.5`.
-        with suppress(msgspec.DecodeError, ValueError, RecursionError):
-            return parse(text)
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(text)
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):  # JSON has no `.5`.
+            return number
     return text
 
 

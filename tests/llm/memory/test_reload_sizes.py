@@ -79,6 +79,11 @@ def test_too_low_a_gpu_memory_utilization_is_refused_unless_the_cache_has_a_size
     assert Llama(folder, Card(80 * GB), Ledger(), **sizes).load()[0] == 8192
 
 
+def test_the_graphs_must_fit_within_gpu_memory_utilization_too(folder):
+    with pytest.raises(LoadError, match=r"gpu-memory-utilization .* graphs and KV cache"):
+        Llama(folder, Card(80 * GB), Ledger(), gpu_memory_utilization=0.255, max_model_len=40_000)
+
+
 @pytest.mark.parametrize("keeps_weights", [False, True])
 @pytest.mark.parametrize(
     ("memory", "tokens", "context"), [(78.6 * GB, 375_000, 131_072), (22 * GB, 41_500, 41_500)]
