@@ -25,7 +25,8 @@ KERNELS := $(VENV)/kernels-$(PROCESSOR)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run install install-for-tests
-.PHONY: test test-slow test-clients test-packages test-replicas test-hpu sanitize lint browser
+.PHONY: test test-slow test-clients test-packages test-page test-replicas test-hpu
+.PHONY: sanitize lint browser
 
 # make run ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 9000"
 run: install
@@ -55,6 +56,11 @@ test-clients: install-for-tests
 test-packages: install-for-tests
 	$(BIN)/pytest -m packages tests/packaging $(ARGS)
 
+# All of the web page's tests, in Chromium and Firefox, at a desktop's size and a phone's.
+test-page: install-for-tests browser
+	@command -v firefox > /dev/null || $(call INSTALL_ON_DEBIAN,firefox-esr)
+	TEST_PAGE_MATRIX=1 $(BIN)/pytest -m "" tests/e2e/page $(ARGS)
+
 # The slower tests on Ray, and then the protocol's tests against two replicas.
 PROTOCOL_TESTS := completions contrived_model errors formats generated_requests messages protocols \
 	requests responses sampling streaming structured_output tools
@@ -78,10 +84,14 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The page's tests are skipped without Chromium.
+# Installs the package of a missing program, but only as root on Debian.
+INSTALL_ON_DEBIAN = command -v $(1) > /dev/null || [ "$$(id -u)" != 0 ] \
+	|| ! grep -qx ID=debian /etc/os-release \
+	|| (apt-get update -qq && apt-get install -qq --no-install-recommends $(1) > /dev/null)
+
+# Without Chromium, `make test` skips the page's tests.
 browser:
-	@command -v chromium > /dev/null || [ "$$(id -u)" != 0 ] || ! grep -qx ID=debian /etc/os-release \
-		|| (apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null)
+	@$(call INSTALL_ON_DEBIAN,chromium)
 
 # A current pip resolves the dependencies several times faster than Python 3.11's own.
 $(VENV)/tools:

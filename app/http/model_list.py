@@ -44,6 +44,8 @@ class ModelList:
         }
         if stats.task != "generate":
             description["task"] = stats.task
+        if stats.reads_images:
+            description["reads_images"] = True
         if base := self._state.adapter_bases.get(name):
             description["parent"] = base
         if not _is_anthropic(http):

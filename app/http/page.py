@@ -13,8 +13,8 @@ _TYPES = {
 }
 _HEADERS = {
     # Should a model's output ever become markup, it could still neither run nor call out.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

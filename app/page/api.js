@@ -21,9 +21,10 @@ export function setKey(value) {
 }
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, { status, code } = {}) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -42,13 +43,15 @@ async function call(path, options) {
   // A proxy's error is seldom JSON.
   const body = await response.json().catch(() => null);
   const cause = body?.error?.message ?? response.statusText;
-  throw new ApiError(`${cause} (HTTP ${response.status})`.trim(), response.status);
+  const { status } = response;
+  throw new ApiError(`${cause} (HTTP ${status})`.trim(), { status, code: body?.error?.code });
 }
 
 const get = (path) => call(path, { signal: AbortSignal.timeout(15_000) });
 
 export const fetchModels = async () => (await (await get("v1/models")).json()).data;
 export const fetchMetrics = async () => (await get("metrics")).text();
+export const checkHealth = async () => (await get("health")).text();
 
 /** Yields a chat's chunks, and throws unless the stream ends as it should. */
 export async function* streamChat(request, signal) {
@@ -69,7 +72,7 @@ export async function* streamChat(request, signal) {
       isWhole = data === "[DONE]";
       if (isWhole) continue;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error.message, { code: chunk.error.code });
       yield chunk;
     }
   }

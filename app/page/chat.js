@@ -1,99 +1,175 @@
-// The conversation: sending, stopping and starting anew.
+// The open conversation: sending, stopping, editing, and changing to another one.
 
-import { streamChat } from "./api.js";
-import { byId } from "./dom.js";
+import { imageAdvice } from "./advice.js";
+import { showRunning, startComposer } from "./composer.js";
+import { isAnswered, isSameMessage, newConversation, newTurn, requestFor } from "./conversation.js";
+import { byId, fill, isTouchScreen } from "./dom.js";
+import { markOpen, saveConversation, startHistory } from "./history.js";
+import { chooseModel, chosenModel } from "./models.js";
+import { clearNotices, showNotice } from "./notices.js";
+import { receiveReply } from "./reply.js";
 import { followEnd } from "./scroll.js";
-import { readSettings } from "./settings.js";
-import { Turn } from "./turn.js";
+import { readSettings, writeSettings } from "./settings.js";
+import { load } from "./store.js";
+import { TurnView } from "./turn.js";
+import { showView } from "./views.js";
 
-const [field, button, turns] = [byId("message"), byId("send"), byId("turns")];
-const scrollToEnd = followEnd(byId("log"), turns);
+const SAVE_INTERVAL_MS = 3000;
+const NOTICES_OF_A_MESSAGE = ["model", "images", "history"];
 
-let conversation = [];
-let running = null;
-let unanswered = null;
+const turnList = byId("turns");
+const scrollToEnd = followEnd(byId("log"), turnList);
 
-function requestFor(message, { system, ...sampling }) {
-  const opening = system ? [{ role: "system", content: system }] : [];
-  return {
-    model: byId("model").value || undefined,
-    messages: [...opening, ...conversation, { role: "user", content: message }],
-    ...sampling,
-    stream: true,
-    stream_options: { include_usage: true },
-  };
+let conversation = null;
+let draft = null;
+let running = null; // The controller of the reply that is coming, and the promise of its end.
+
+// On a touch screen, focusing the box would cover the reply with the keyboard.
+const focusChat = () => byId(isTouchScreen() ? "log" : "message").focus();
+
+function viewOf(turn, earlierTurns) {
+  const getRequest = () => requestFor(turn, earlierTurns);
+  return new TurnView(turn, { getRequest, onResend: (message) => resend(turn, message) });
 }
 
-function setRunning(controller) {
-  running = controller;
-  button.textContent = running ? "Stop" : "Send";
+function stop() {
+  running?.controller.abort();
+  return running?.ended;
 }
 
-function setMessage(text) {
-  field.value = text;
-  fitField();
-}
-
-function fitField() {
-  field.style.height = "auto";
-  if (field.value) field.style.height = `${field.scrollHeight}px`;
+/** The settings for this message; or null, after saying why it cannot be sent. */
+function settingsFor(message, earlierTurns) {
+  const hadImages = earlierTurns.some((turn) => isAnswered(turn) && turn.message.images.length);
+  const remedy = hadImages
+    ? "This conversation has some, so start a new chat"
+    : "Remove the images";
+  const advice = hadImages || message.images.length ? imageAdvice(remedy) : null;
+  if (!advice) return readSettings();
+  showNotice("images", advice);
+  return null;
 }
 
 async function send() {
-  const message = field.value;
-  const settings = !running && message.trim() && readSettings();
+  await draft.ready;
+  if (running || draft.isEmpty) return;
+  const { message } = draft;
+  const last = conversation.turns.at(-1);
+  const replacesLast = last && !isAnswered(last) && isSameMessage(last.message, message);
+  const earlierTurns = conversation.turns.slice(0, replacesLast ? -1 : undefined);
+  const settings = settingsFor(message, earlierTurns);
   if (!settings) return;
-  const request = requestFor(message, settings);
-  const turn = new Turn(message, request);
-  if (unanswered?.message === message) unanswered.node.remove();
-  turns.append(turn.node);
-  setMessage("");
-  scrollToEnd();
-
-  setRunning(new AbortController());
-  const outcome = await receive(turn, request, running.signal);
-  setRunning(null);
-  turn.end(outcome);
-  if (!turn.node.isConnected) return; // A new chat has begun.
-  unanswered = outcome.error || (outcome.isStopped && !turn.content) ? turn : null;
-  const reply = { role: "assistant", content: turn.content };
-  if (!unanswered) conversation.push(request.messages.at(-1), reply);
-  else if (!field.value) setMessage(message);
+  draft.clear();
+  ask(message, settings, earlierTurns);
 }
 
-async function receive(turn, request, signal) {
-  try {
-    for await (const chunk of streamChat(request, signal)) turn.add(chunk);
-    return {};
-  } catch (error) {
-    return signal.aborted ? { isStopped: true } : { error };
+/** Sends a message in an earlier turn's place. Turns after that one stay in a copy. */
+async function resend(turn, message) {
+  await stop();
+  const index = conversation.turns.indexOf(turn);
+  const earlierTurns = conversation.turns.slice(0, index);
+  const settings = index >= 0 && !running && settingsFor(message, earlierTurns);
+  if (!settings) return;
+  // A failure has put the message back in the box.
+  if (!isAnswered(turn) && isSameMessage(draft.message, turn.message)) draft.clear();
+  const hasLaterTurns = conversation.turns.slice(index + 1).some(isAnswered);
+  if (hasLaterTurns) {
+    conversation = newConversation();
+    markOpen(conversation.id);
   }
+  ask(message, settings, earlierTurns);
+  if (hasLaterTurns) showNotice("history", "The conversation as it was before is kept in History.");
+  focusChat();
 }
 
-// Safari ends a composition before its last keydown, and leaves only the key code to tell by.
-const isComposing = (event) => event.isComposing || event.keyCode === 229;
+function ask(message, settings, earlierTurns) {
+  const turn = newTurn(message, chosenModel()?.id, settings);
+  const view = viewOf(turn, earlierTurns);
+  conversation.turns = [...earlierTurns, turn];
+  while (turnList.children.length > earlierTurns.length) turnList.lastChild.remove();
+  turnList.append(view.node);
+  clearNotices(...NOTICES_OF_A_MESSAGE);
+  view.showWaiting();
+  scrollToEnd();
+  const controller = new AbortController();
+  running = { controller, ended: answer(conversation, view, controller.signal) };
+}
+
+/** Gets the reply to the last turn of `asked`, which the user may leave meanwhile. */
+async function answer(asked, view, signal) {
+  const turn = asked.turns.at(-1);
+  showRunning(true);
+  save(asked);
+  const saving = setInterval(() => save(asked), SAVE_INTERVAL_MS);
+  await receiveReply(turn, asked.turns.slice(0, -1), {
+    signal,
+    onChunk: (chunk) => view.add(chunk),
+  });
+  clearInterval(saving);
+  save(asked);
+  running = null;
+  showRunning(false);
+  view.end({ isNew: true });
+  if (asked === conversation && !isAnswered(turn) && draft.isEmpty) draft.message = turn.message;
+}
+
+async function save(saved) {
+  await saveConversation(saved);
+  // A copy has another id than the address names.
+  if (saved === conversation && location.hash) history.replaceState(null, "", `#${saved.id}`);
+}
+
+function show(next) {
+  stop();
+  conversation = next;
+  const nodes = next.turns.map((turn, index) => {
+    const view = viewOf(turn, next.turns.slice(0, index));
+    view.end({ isNew: false });
+    return view.node;
+  });
+  turnList.replaceChildren(fill(new DocumentFragment(), nodes));
+  clearNotices(...NOTICES_OF_A_MESSAGE, "storage");
+  markOpen(next.id);
+  const last = next.turns.at(-1);
+  if (last) {
+    writeSettings(last.settings);
+    chooseModel(last.model ?? chosenModel()?.id);
+  }
+  scrollToEnd();
+}
+
+/** Shows the conversation that the address names, or else an empty one. */
+async function followAddress() {
+  const id = location.hash.slice(1);
+  if (id === conversation.id) return;
+  const saved = id && (await load(id).catch(() => null));
+  if (id !== location.hash.slice(1)) return; // The user has moved on.
+  show(saved || newConversation());
+  if (id && !saved) showNotice("history", "That conversation is not saved in this browser.");
+}
+
+function goTo(id) {
+  const hash = id ? `#${id}` : "";
+  const address = location.pathname + location.search + hash;
+  if (hash !== location.hash) history.pushState(null, "", address);
+  return followAddress();
+}
 
 export function startChat() {
-  byId("composer").addEventListener("submit", (event) => {
-    event.preventDefault();
-    if (running) running.abort();
-    else send();
-  });
-  field.addEventListener("input", fitField);
-  field.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
-    // A phone has no Shift+Enter, so there Enter breaks the line.
-    if (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey) return;
-    event.preventDefault();
-    send();
-  });
-  addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !isComposing(event)) running?.abort();
+  draft = startComposer({ onSend: send, onStop: stop });
+  startHistory({
+    onOpen: async (id) => {
+      await goTo(id);
+      showView("chat");
+      focusChat();
+    },
+    // The reply's last save must come before the deletion, or it would undo it.
+    beforeDelete: (id) => id === conversation.id && Promise.all([goTo(null), stop()]),
   });
   byId("new-chat").addEventListener("click", () => {
-    running?.abort();
-    conversation = [];
-    turns.replaceChildren();
-    field.focus();
+    goTo(null);
+    byId("message").focus();
   });
+  addEventListener("popstate", followAddress);
+  show(newConversation());
+  if (location.hash) followAddress();
 }

@@ -15,7 +15,7 @@ function copy(text) {
 }
 
 export function copyButton(label, getText) {
-  const button = element("button", { className: "quiet" }, label);
+  const button = element("button", { type: "button", className: "quiet" }, label);
   button.addEventListener("click", () => {
     button.textContent = copy(getText()) ? "Copied" : "The browser refused";
     setTimeout(() => (button.textContent = label), 1500);

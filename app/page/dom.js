@@ -8,6 +8,18 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
+/** Appends any number of nodes, which a spread into `append` could not. */
+export function fill(parent, nodes) {
+  for (const node of nodes) if (node) parent.append(node);
+  return parent;
+}
+
+export function quietButton(label, onclick, properties = {}) {
+  return element("button", { type: "button", className: "quiet", onclick, ...properties }, label);
+}
+
+export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+
 /** Leaves equal text alone, so that a selection survives and a screen reader stays quiet. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;

@@ -9,21 +9,43 @@ const MAX_GAP_SECONDS = 20;
 const PATHS = ["replay", "bypass", "eager"];
 
 let previous = null;
-let rates = [];
+let intervals = []; // What the counters gained between two polls, oldest first.
 
+/** `state` is "live", "ailing" if the metrics are still current, or "lost". */
 export function showConnection(state, text) {
-  byId("live").dataset.state = state;
+  byId("live").dataset.state = byId("connection").dataset.state = state;
   setText(byId("connection"), text);
 }
 
-export function showMetrics(model, metrics) {
+/** An adapter has latencies of its own, but runs on its base model's engine. */
+export function showMetrics(model, engine, latencies) {
   setText(byId("context"), `${number(model.max_model_len)}-token context`);
-  showReplicas(metrics);
-  showSlots(metrics);
-  showLine(metrics);
-  showCache(metrics);
-  showOutput(model.id, metrics);
-  showSteps(metrics);
+  const counters = {
+    tokens: engine.sum("generation_tokens_total"),
+    firstTokens: latencies.sum("time_to_first_token_seconds_count"),
+    waited: latencies.sum("time_to_first_token_seconds_sum"),
+    seconds: performance.now() / 1000,
+  };
+  recordInterval(model.id, counters);
+  showReplicas(engine);
+  showSlots(engine);
+  showLine(engine);
+  showCache(engine);
+  showOutput();
+  showFirstToken(counters);
+  showSteps(engine);
+}
+
+function recordInterval(id, counters) {
+  if (previous?.id !== id || counters.seconds - previous.seconds > MAX_GAP_SECONDS) {
+    intervals = [];
+  } else {
+    // A counter starts again when its model is reloaded.
+    const gain = (name) => [name, Math.max(counters[name] - previous[name], 0)];
+    intervals.push(Object.fromEntries(Object.keys(counters).map(gain)));
+    intervals = intervals.slice(-HISTORY_LENGTH);
+  }
+  previous = { id, ...counters };
 }
 
 function showReading(id, value, unit, note) {
@@ -52,7 +74,10 @@ const percent = (share) => `${number(100 * share, share > 0 && share < 0.1 ? 1 :
 function showReplicas(metrics) {
   const [serving, wanted] = ["replicas", "min_replicas"].map((name) => metrics.sum(name));
   byId("replicas").hidden = !metrics.has("replicas");
-  setText(byId("replicas"), `Replicas serving: ${serving}${serving < wanted ? ` of ${wanted}` : ""}`);
+  setText(
+    byId("replicas"),
+    `Replicas serving: ${serving}${serving < wanted ? ` of ${wanted}` : ""}`,
+  );
 }
 
 function showSlots(metrics) {
@@ -61,7 +86,11 @@ function showSlots(metrics) {
   const cells = marks(byId("slot-cells"), Math.ceil(total / perCell));
   cells.forEach((cell, index) => cell.classList.toggle("hot", index * perCell < busy));
   byId("slot-cells").classList.toggle("dense", cells.length > 64);
-  const note = !total ? "No slots at the moment." : perCell > 1 ? `A cell is ${perCell} slots.` : "";
+  const note = !total
+    ? "No slots at the moment."
+    : perCell > 1
+      ? `A cell is ${perCell} slots.`
+      : "";
   showReading("slots", number(busy), `of ${number(total)} busy`, note);
 }
 
@@ -80,21 +109,35 @@ function showCache(metrics) {
   showReading("cache", percent(used), "in use", `${percent(found)} prefix cache hits`);
 }
 
-function showOutput(id, metrics) {
-  const now = { id, at: performance.now() / 1000, tokens: metrics.sum("generation_tokens_total") };
-  const seconds = now.at - previous?.at;
-  if (previous?.id !== id || seconds > MAX_GAP_SECONDS) rates = [];
-  // A counter starts again when its model is reloaded.
-  else rates.push(Math.max(now.tokens - previous.tokens, 0) / seconds);
-  [previous, rates] = [now, rates.slice(-HISTORY_LENGTH)];
-  const peak = Math.max(0, ...rates);
-  marks(byId("history"), HISTORY_LENGTH).forEach((bar, index) => {
-    const rate = rates.at(index - HISTORY_LENGTH) ?? 0;
-    bar.classList.toggle("hot", rate > 0);
-    bar.style.height = `${rate && (100 * rate) / peak}%`;
+/** Draws a bar for each value, the latest at the right, and returns the highest. */
+function showBars(chart, values) {
+  const peak = Math.max(0, ...values);
+  marks(chart, HISTORY_LENGTH).forEach((bar, index) => {
+    const value = values.at(index - HISTORY_LENGTH) ?? 0;
+    bar.classList.toggle("hot", value > 0);
+    bar.style.height = `${value && (100 * value) / peak}%`;
   });
-  const note = `All clients, over the last minute. Peak ${number(peak)}.`;
+  return peak;
+}
+
+function showOutput() {
+  const rates = intervals.map(({ tokens, seconds }) => tokens / seconds);
+  const note = `Peak ${number(showBars(byId("output-bars"), rates))}, last minute`;
   showReading("output", rates.length ? number(rates.at(-1)) : "–", "tokens a second", note);
+}
+
+function showFirstToken(sinceStart) {
+  const meanWait = ({ waited, firstTokens }) => firstTokens && waited / firstTokens;
+  showBars(byId("first-token-bars"), intervals.map(meanWait));
+  const total = (name) => intervals.reduce((sum, interval) => sum + interval[name], 0);
+  const recent = { waited: total("waited"), firstTokens: total("firstTokens") };
+  const [counted, period] = recent.firstTokens
+    ? [recent, "last minute"]
+    : [sinceStart, "since start"];
+  if (!counted.firstTokens) return showReading("first-token", "–", "", "No request yet");
+  const mean = meanWait(counted);
+  const [value, unit] = mean < 1 ? [number(1000 * mean), "ms"] : [number(mean, 1), "s"];
+  showReading("first-token", value, unit, `Mean of ${number(counted.firstTokens)}, ${period}`);
 }
 
 function showSteps(metrics) {

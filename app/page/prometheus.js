@@ -5,8 +5,13 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 
 const unescaped = (text) => text.replace(/\\(.)/g, (_, next) => (next === "n" ? "\n" : next));
 
-class ModelMetrics {
+export class ModelMetrics {
   samples = [];
+
+  /** Histograms outlive their model; its gauges do not. */
+  get isServed() {
+    return this.has("slots") || this.has("replicas");
+  }
 
   has(name) {
     return this.samples.some((sample) => sample.name === name);
@@ -20,7 +25,7 @@ class ModelMetrics {
   }
 }
 
-/** A map from each served model's name to its metrics. */
+/** A map from each model's name to its metrics. */
 export function metricsByModel(text) {
   const models = new Map();
   for (const line of text.split("\n")) {
@@ -31,7 +36,9 @@ export function metricsByModel(text) {
     if (!models.has(labels.model_name)) models.set(labels.model_name, new ModelMetrics());
     models.get(labels.model_name).samples.push({ name, labels, value: Number(value) });
   }
-  // Histograms outlive their model; its gauges do not.
-  const isServed = (metrics) => metrics.has("slots") || metrics.has("replicas");
-  return new Map([...models].filter(([, metrics]) => isServed(metrics)));
+  return models;
 }
+
+/** The lines that change when the server restarts or reloads its configuration. */
+export const configurationMark = (text) =>
+  text.match(/^(?:process_start_time_seconds|hotslot_config_reloads_total).*/gm)?.join() ?? "";

@@ -20,6 +20,10 @@ export function followEnd(pane, content) {
   pane.addEventListener("click", ({ target }) => {
     if (target.matches("details:not([open]) > summary")) isFollowing = false;
   });
+  // Whoever edits a message wants to see it.
+  pane.addEventListener("focusin", ({ target }) => {
+    if (target.matches("textarea")) isFollowing = false;
+  });
   const observer = new ResizeObserver(follow);
   observer.observe(pane);
   observer.observe(content);

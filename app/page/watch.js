@@ -1,69 +1,79 @@
-// Polls the server for its models and metrics, and asks for a key when it wants one.
+// Polls the server for its health, its metrics and its models.
 
-import { fetchMetrics, fetchModels, hasKey, setKey } from "./api.js";
-import { byId, setText } from "./dom.js";
+import { checkHealth, fetchMetrics } from "./api.js";
+import { askForKey, stopAskingForKey } from "./key.js";
 import { showConnection, showMetrics } from "./live.js";
-import { metricsByModel } from "./prometheus.js";
+import { ageOfModels, chosenModel, expireModels, loadModels } from "./models.js";
+import { ModelMetrics, configurationMark, metricsByModel } from "./prometheus.js";
 
 const INTERVAL_MS = 1000;
-const [picker, keyForm, keyField] = [byId("model"), byId("key-form"), byId("key")];
+// The server logs each request for its models, so they are read only when they may have changed.
+// Without metrics, only time tells that.
+const MODELS_WITHOUT_METRICS_MS = 30_000;
 
-let models = [];
+let configuration = null;
 
-async function loadModels() {
-  const before = JSON.stringify(models);
-  models = await fetchModels();
-  if (JSON.stringify(models) === before) return; // Rebuilding the list would close it.
-  // Only a model that cannot chat has a task.
-  const chosen = (models.find(({ id }) => id === picker.value) ?? models.find(({ task }) => !task))?.id;
-  picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
-  picker.disabled = !models.length;
+/** What the server says is wrong with it, such as that it is shutting down. */
+async function readAilment() {
+  try {
+    await checkHealth();
+  } catch (error) {
+    if (!error.status) throw error;
+    if (error.status === 503) return error.message.replace(" (HTTP 503)", "");
+  }
+  return null; // A proxy may hide the route.
+}
+
+async function readMetrics() {
+  try {
+    return await fetchMetrics();
+  } catch (error) {
+    // The chat still works where a key or a proxy hides the metrics.
+    if (error.status !== 401 && ageOfModels() > MODELS_WITHOUT_METRICS_MS) await loadModels();
+    throw error;
+  }
 }
 
 async function refresh() {
-  // Models come first, so that the chat works where a proxy hides the metrics.
-  if (!models.length) await loadModels();
-  const metrics = metricsByModel(await fetchMetrics());
-  if (metrics.size !== models.length || models.some(({ id }) => !metrics.has(id))) await loadModels();
-  const model = models[picker.selectedIndex];
-  const own = metrics.get(model?.parent ?? model?.id); // An adapter runs on its base's engine.
-  if (!own) return showConnection("lost", "No model is served");
-  showMetrics(model, own);
-  showConnection("live", "Live");
-}
+  const ailment = await readAilment();
+  const text = await readMetrics();
+  const metrics = metricsByModel(text);
+  const served = [...metrics.keys()].filter((name) => metrics.get(name).isServed);
+  const latest = JSON.stringify([served, configurationMark(text)]);
+  if (latest !== configuration || ageOfModels() === Infinity) await loadModels();
+  configuration = latest;
+  stopAskingForKey();
 
-const next = (target, type) =>
-  new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
-
-async function askForKey() {
-  showConnection("lost", "Needs a key");
-  keyForm.hidden = false;
-  setText(byId("key-problem"), hasKey() ? "The server refused that key." : "This server needs an API key.");
-  keyField.focus();
-  await next(keyForm, "submit");
-  setKey(keyField.value.trim());
-  keyForm.reset();
-  keyForm.hidden = true;
-  byId("message").focus();
+  const model = chosenModel();
+  if (!model) return showConnection("lost", ailment ?? "No model is served");
+  // Metrics bear a model's own name. An alias can be traced to it only if it is the only model.
+  const own = served.find((name) => name === (model.parent ?? model.id));
+  const engine = metrics.get(own ?? (served.length === 1 ? served[0] : null));
+  if (!engine) return showConnection("lost", ailment ?? "This name has no metrics of its own");
+  showMetrics(model, engine, model.parent ? (metrics.get(model.id) ?? new ModelMetrics()) : engine);
+  showConnection(ailment ? "ailing" : "live", ailment ?? "Live");
 }
 
 export async function watchServer() {
-  keyForm.addEventListener("submit", (event) => event.preventDefault());
-  byId("forget-key").addEventListener("click", () => {
-    setKey("");
-    byId("forget-key").hidden = true;
-  });
   for (;;) {
-    while (document.hidden) await next(document, "visibilitychange");
-    byId("forget-key").hidden = !hasKey();
+    while (document.hidden) {
+      await new Promise((resolve) => (document.onvisibilitychange = resolve));
+    }
     try {
       await refresh();
     } catch (error) {
       if (error.status === 401) {
+        showConnection("lost", "Needs a key");
         await askForKey();
+        expireModels();
         continue;
       }
-      showConnection("lost", error.status === 403 ? "This key may not read metrics" : error.message);
+      if (error.status) stopAskingForKey();
+      else expireModels(); // The server that comes back may be another.
+      showConnection(
+        "lost",
+        error.status === 403 ? "This key may not read metrics" : error.message,
+      );
     }
     await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS));
   }

@@ -337,12 +337,17 @@ def test_a_replica_reads_images_as_a_local_model_does(server, folder, allowed):
         assert "decoded" in remote.chat(messages=user([image(URL[:600])])).error(400)["message"]
 
 
+def test_the_model_list_says_that_the_model_reads_images(server):
+    assert server.request("/v1/models").json["data"][0]["reads_images"] is True
+
+
 def test_a_model_whose_tower_cannot_load_serves_text(folder, tmp_path):
     for path in folder.iterdir():
         if path.name != "preprocessor_config.json":
             (tmp_path / path.name).symlink_to(path)
     with Server(tmp_path) as server:
         assert server.chat().status == 200
+        assert "reads_images" not in server.request("/v1/models").json["data"][0]
         refusal = server.chat(messages=user([image(URL)])).error(400)["message"]
         assert refusal.endswith("not loaded: the model has no preprocessor_config.json.")
         assert server.log.count("serves text only") == 1

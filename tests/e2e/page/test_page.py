@@ -1,5 +1,9 @@
-"""The web page in headless Chromium, against a server whose model says what it is told to."""
+"""The page's main paths, against a server whose model says what it is told to.
 
+`make test` runs only this file of the folder, so that one worker starts one browser and one server.
+"""
+
+import html
 import json
 import os
 import re
@@ -10,117 +14,28 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from tests.support.browser import chromium, needs_chromium, watched_page
-from tests.support.hooks import script
-from tests.support.models import edit_json
-from tests.support.server import CHAT, Server, user, wait_until
-from tests.support.templates import QWEN, make_marked_checkpoint
+from tests.support.browser import SIZES, watched_page
+from tests.support.markdown_cases import LITERALS, MARKDOWN, mixed_replies
+from tests.support.page import (
+    KEY,
+    MODEL,
+    ask,
+    button,
+    change_next_request,
+    finished,
+    pasted,
+    reload_conversation,
+    saying,
+    send,
+    sent_by,
+    show,
+    sign_in,
+    start_endless_reply,
+    wait_for_model,
+)
+from tests.support.server import CHAT, user, wait_until
 
-pytestmark = [needs_chromium, pytest.mark.cpu_backend]
-
-KEY = "a-key-for-the-page"
-MODEL = 'tiny "<b>", a\\n} 1'
-PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
-POLL_SOONER = """{
-  const wait = setTimeout;
-  window.setTimeout = (callback, delay) => wait(callback, Math.min(delay, 200));
-}"""
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("page")
-    tokenizer = make_marked_checkpoint(folder)
-    # So long that an endless reply never ends by itself.
-    edit_json(folder / "config.json", max_position_embeddings=65536)
-    with Server(
-        folder,
-        *("--served-model-name", MODEL, "--chat-template", QWEN, "--graph-queue-size", 2),
-        *("--max-graph-capture-tokens", 64, "--threads", 1),
-        *("--logits-processor", "tests.support.hooks:scripted"),
-        environment={"HOTSLOT_API_KEY": KEY},
-        headers={"Authorization": f"Bearer {KEY}"},
-    ) as server:
-        server.tokenizer = tokenizer
-        server.endless = {"logit_bias": {tokenizer.encode(" onward")[0]: 100}}
-        yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def tab(browser, server):
-    """One for all tests that need no other, since a new one takes long to open."""
-    with watched_page(browser, server.url) as page:
-        page.add_init_script(POLL_SOONER)
-        sign_in(page, server.url)
-        yield page
-
-
-@pytest.fixture
-def page(tab):
-    tab.reload()
-    wait_for_model(tab)
-    yield tab
-    tab.unroute_all(behavior="ignoreErrors")
-    tab.check()
-
-
-def sign_in(page, url):
-    page.expected_errors.append("status of 401")
-    page.goto(f"{url}/")
-    page.get_by_label("API key").fill(KEY)
-    page.keyboard.press("Enter")
-    wait_for_model(page)
-    page.check()
-
-
-def wait_for_model(page):
-    page.locator("#live[data-state=live]").wait_for(state="attached")
-    assert page.get_by_label("Model").input_value() == MODEL
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def saying(server, text):
-    return script(server.tokenizer.encode(text))
-
-
-def send(page, message):
-    """Returns the request's body."""
-    page.locator("#message").fill(message)
-    with page.expect_request(f"**{CHAT}") as sent:
-        page.locator("#message").press("Enter")
-    return sent.value.post_data_json
-
-
-def finished(page):
-    page.locator("article:last-child[aria-busy=false]").wait_for()
-    return page.locator("article").last
-
-
-def change_next_request(page, **fields):
-    def change(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
-
-    page.route(f"**{CHAT}", change, times=1)
-
-
-def start_endless_reply(page, server):
-    change_next_request(page, **server.endless)
-    send(page, "Go on.")
-    expect(page.locator(".answer").last).to_contain_text("onward onward")
-
-
-def pasted(page):
-    page.locator("#message").press("Control+V")
-    return page.locator("#message").input_value()
+pytestmark = pytest.mark.cpu_backend
 
 
 def test_a_key_is_asked_for_and_all_works_by_keyboard(page, server):
@@ -190,52 +105,42 @@ def test_markup_and_scripts_in_the_output_stay_text(page, server):
     expect(turn.locator("script, img, style, i")).to_have_count(0)
     assert (page.evaluate("window.ran"), requested) == (None, [])
     # And if the page itself ever slipped, the browser would refuse.
-    page.expected_errors.append("TrustedHTML")
+    page.expected_errors.extend(["TrustedHTML", "require-trusted-types-for"])
     assert page.evaluate("try { document.body.innerHTML = '<b>' } catch (e) { e.name }") == (
         "TypeError"
     )
 
 
-RENDER = """async ([text, size, isEnded]) => {
+RENDER = """async ([texts, size, isEnded]) => {
   const { Markdown } = await import("./page/markdown.js");
-  const root = document.createElement("div");
-  const markdown = new Markdown(root);
-  for (let at = 0; at < text.length; at += size) markdown.write(text.slice(at, at + size));
-  if (isEnded) markdown.end();
-  for (const node of root.querySelectorAll("figcaption")) node.remove();
-  return root.innerHTML.replace(/<\\/?(span|figure)>| (tabindex|title|target|rel)="[^"]*"/g, "");
+  return texts.map((text) => {
+    const root = document.createElement("div");
+    const markdown = new Markdown(root);
+    for (let at = 0; at < text.length; at += size) markdown.write(text.slice(at, at + size));
+    if (isEnded) markdown.end();
+    for (const node of root.querySelectorAll("figcaption")) node.remove();
+    const html = root.innerHTML.replace(/<\\/?(span|figure)[^>]*>/g, "");
+    return html.replace(/ (tabindex|title|target|rel)="[^"]*"/g, "");
+  });
 }"""
-MARKDOWN = {
-    "a\r\nb\n\nc": "<p>a\nb</p><p>c</p>",
-    "## a\n#b\n* * *": "<h4>a</h4><p>#b</p><hr>",
-    "***a*** **b *c*** ~~d~~": "<p><em><strong>a</strong></em> <strong>b <em>c</em></strong> "
-    "<del>d</del></p>",
-    r"a_b_c 2 * 3 * 4 \*d\* **e ~5": "<p>a_b_c 2 * 3 * 4 *d* **e ~5</p>",
-    "`*a*` ``b`c`` `d": "<p><code>*a*</code> <code>b`c</code> `d</p>",
-    "(http://localhost/a_(b))": '<p>(<a href="http://localhost/a_(b)">'
-    "http://localhost/a_(b)</a>)</p>",
-    "[*a*](mailto:b) [c](http://localhost/d_(e)) (http://localhost/f).": '<p><a href="mailto:b">'
-    '<em>a</em></a> <a href="http://localhost/d_(e)">c</a> '
-    '(<a href="http://localhost/f">http://localhost/f</a>).</p>',
-    "3. a\n  - b\n\n4. c\n\nd": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
-    "<li><p>c</p></li></ol><p>d</p>",
-    "- a\n  ```\n  \tb\n\n  - c\n  ```\n- d": "<ul><li><p>a</p><pre><code>\tb\n\n- c\n</code></pre>"
-    "</li><li><p>d</p></li></ul>",
-    "````\n```\n# a": "<pre><code>```\n# a\n</code></pre>",
-    "> a\n> > b\nc": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote><p>c</p>",
-    "a\n|b|c|\n|-|-:|\n|d\\||*e*|\nf": '<p>a</p><div class="table"><table><thead><tr>'
-    '<th class="left">b</th><th class="right">c</th></tr></thead><tbody><tr><td class="left">d|'
-    '</td><td class="right"><em>e</em></td></tr></tbody></table></div><p>f</p>',
-}
 
 
-def test_markdown_is_the_same_however_it_is_cut_and_before_it_ends(page):
-    for text, html in MARKDOWN.items():
-        for size, is_ended in [(999, True), (1, True), (3, False)]:
-            assert page.evaluate(RENDER, [text, size, is_ended]) == html
+def check_drawing(page, cases):
+    for size, is_ended in [(999, True), (1, True), (3, False)]:
+        drawn = page.evaluate(RENDER, [list(cases), size, is_ended])
+        assert dict(zip(cases, drawn, strict=True)) == cases
 
 
-def test_the_work_of_markdown_grows_no_faster_than_the_text(page):
+def test_markdown_is_the_same_however_it_is_cut_and_before_it_ends(tab):
+    check_drawing(tab, MARKDOWN)
+
+
+def test_arithmetic_names_paths_globs_and_latex_lose_no_character(tab):
+    check_drawing(tab, {text: f"<p>{html.escape(text, quote=False)}</p>" for text in LITERALS})
+    check_drawing(tab, mixed_replies(seed=0, count=150))
+
+
+def test_the_work_of_markdown_grows_no_faster_than_the_text(tab):
     drawn_characters = """async (text) => {
       const { Markdown } = await import("./page/markdown.js");
       const root = document.createElement("div");
@@ -250,9 +155,9 @@ def test_the_work_of_markdown_grows_no_faster_than_the_text(page):
       return drawn;
     }"""
     for unit, count in [("- an *item*\n", 500), ("```\n" + "code\n" * 500, 1), ("word ", 10_000)]:
-        short, long = (page.evaluate(drawn_characters, unit * count * n) for n in (1, 3))
+        short, long = (tab.evaluate(drawn_characters, unit * count * n) for n in (1, 3))
         assert 2 * short < long < 4 * short
-    deep = page.evaluate(RENDER, ["> " * 5000 + "*a " * 5000 + "a* " * 5000, 99_999, True])
+    [deep] = tab.evaluate(RENDER, [["> " * 5000 + "*a " * 5000 + "a* " * 5000], 99_999, True])
     assert (deep.count("<blockquote>"), deep.count("<em>")) == (16, 16)
 
 
@@ -282,14 +187,16 @@ def test_only_filled_controls_are_sent(page, server):
 
 def test_enter_that_ends_a_composition_sends_nothing(page):
     page.locator("#message").fill("にほん")
+    enter = {"key": "Enter", "ctrlKey": page.size == "phone"}
     for event in [{"isComposing": True}, {"keyCode": 229}]:
-        page.locator("#message").dispatch_event("keydown", {"key": "Enter"} | event)
+        page.locator("#message").dispatch_event("keydown", enter | event)
     expect(page.locator("article")).to_have_count(0)
-    page.locator("#message").dispatch_event("keydown", {"key": "Enter"})
+    page.locator("#message").dispatch_event("keydown", enter)
     expect(page.locator("article")).to_have_count(1)
 
 
 def test_the_copied_command_gives_a_shell_the_same_request(page, server):
+    page.is_altered = True
     page.evaluate("delete Navigator.prototype.clipboard")  # As over plain HTTP.
     awkward = 'it\'s "$HOME" `id` $(id) !! \\n \\\nJSON\n\x7f é🙂 '
     body = send(page, awkward + saying(server, "Fine."))
@@ -351,12 +258,15 @@ def test_the_live_half_follows_the_server(page, server):
         wait_until(lambda: server.metric("num_requests_waiting") == 2)
         page.locator("#message").fill("Me too.")
         button(page, "Send").click()
+        show(page, "Server")
         expect(page.locator("#waiting")).to_have_text("3 waiting")
         expect(page.locator("#line i")).to_have_count(3)
         expect(page.locator("#slots")).to_have_text("2 of 2 busy")
         expect(page.locator("#slot-cells .hot")).to_have_count(2)
         expect(page.locator("#cache-bar .hot")).to_be_visible()
         expect(page.locator("#output")).to_have_text(re.compile(r"^[1-9][\d,]* tokens a second"))
+        show(page, "Chat")
+        expect(page.get_by_text("Waiting for a free slot")).to_be_in_viewport(ratio=1)
         button(page, "Stop").click()
         expect(page.locator("#message")).to_have_value("Me too.")
     wait_until(server.is_idle)
@@ -370,6 +280,7 @@ def test_the_live_half_follows_the_server(page, server):
 
 
 def test_a_large_server_and_a_model_between_replicas(page, server):
+    page.is_altered = True
     registry = CollectorRegistry()
     slots = Gauge("hotslot_slots", "", ["model_name", "state"], registry=registry)
     replicas, least = (
@@ -401,6 +312,7 @@ def test_a_large_server_and_a_model_between_replicas(page, server):
 
 
 def test_the_first_model_that_can_chat_is_chosen(page):
+    page.is_altered = True
     models = [{"id": "embedder", "task": "embed"}, {"id": MODEL, "max_model_len": 8}]
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
     page.reload()
@@ -408,6 +320,7 @@ def test_the_first_model_that_can_chat_is_chosen(page):
 
 
 def test_a_hidden_tab_does_not_poll(page):
+    page.is_altered = True
     # With the page's timers in hand, a poll is due exactly when the test says.
     page.evaluate("""() => {
       window.timers = [];
@@ -443,6 +356,8 @@ CONTRAST = """(pairs) => pairs.map((pair) => {
 
 
 def test_both_themes_are_readable(page):
+    if page.browser_name == "firefox":
+        pytest.skip("Firefox's driver cannot change the colour scheme")
     inks, grounds = ("ink", "muted", "accent", "bad"), ("paper", "panel", "field")
     pairs = [["on-accent", "accent"], *([ink, ground] for ink in inks for ground in grounds)]
     for scheme, is_bright in [("dark", False), ("light", True)]:
@@ -452,7 +367,10 @@ def test_both_themes_are_readable(page):
         assert min(page.evaluate(CONTRAST, pairs)) >= 4.5
 
 
-def test_a_phone_behind_a_proxy_with_a_path_prefix(browser, server):
+def test_a_phone_behind_a_proxy_with_a_path_prefix(browser, tab, server):
+    if tab.browser_name == "firefox":
+        pytest.skip("Firefox's driver neither taps nor gives a proxy the body of a request")
+
     def proxy(route):
         _, prefix, path = route.request.url.partition("/llm/")
         assert prefix, route.request.url
@@ -460,7 +378,8 @@ def test_a_phone_behind_a_proxy_with_a_path_prefix(browser, server):
 
     overflowing = """[...document.querySelectorAll("html, #log, #live")]
       .filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.id)"""
-    with watched_page(browser, server.url, **PHONE) as page:
+    with watched_page(browser, server.url, **SIZES["phone"]) as page:
+        page.expected_errors.append("status of 401")
         page.route("**/*", proxy)
         sign_in(page, f"{server.url}/llm")
         page.locator("#message").fill(saying(server, f"{'x' * 80}\n```\n{'=' * 80}"))
@@ -478,14 +397,30 @@ def test_a_phone_behind_a_proxy_with_a_path_prefix(browser, server):
         page.unroute_all(behavior="ignoreErrors")
 
 
-# The last, since it ends the server.
+def test_a_message_is_edited_and_retried_and_survives_a_reload(page, server):
+    first, edited = saying(server, "One."), saying(server, "<think>Hm.</think>**Two.**")
+    ask(page, first)
+    button(page, "Edit").click()
+    page.get_by_label("Edited text").fill(edited)
+    for name in ("Send again", "Retry"):
+        assert sent_by(page, button(page, name).click)["messages"] == user(edited)
+        expect(finished(page).locator("strong")).to_have_text("Two.")
+    before = page.locator("#turns").text_content()
+    assert before.count(MODEL) == 1
+    reload_conversation(page)
+    assert page.locator("#turns").text_content() == before
+    assert send(page, "More.")["messages"][1] == {"role": "assistant", "content": "**Two.**"}
+
+
+# The last, so that `make test` need not start the server again.
 def test_a_server_that_goes_away_is_reported(page, server):
     page.expected_errors.append("net::ERR_")
     start_endless_reply(page, server)
     server.process.kill()
     expect(finished(page).get_by_role("alert")).to_contain_text("connection was lost")
     expect(page.get_by_role("status")).to_have_text("The server cannot be reached.")
-    page.locator("#message").press("Enter")
+    expect(page.get_by_role("status")).to_be_in_viewport(ratio=1)
+    page.locator("#message").press("Control+Enter")
     expect(finished(page).get_by_role("alert")).to_have_text("The server cannot be reached.")
     expect(page.locator(".question")).to_have_text(["Go on."])
     expect(page.locator("#message")).to_have_value("Go on.")

@@ -1,0 +1,147 @@
+// The list of saved conversations: saving one, deleting one, and saying when the browser cannot.
+
+import { byId, element, quietButton, setText } from "./dom.js";
+import { clearNotices, showNotice } from "./notices.js";
+import * as store from "./store.js";
+
+const FULL =
+  "The browser's storage is full, so this conversation is not saved. Delete some in History.";
+const BLOCKED =
+  "The browser does not let this page store anything, so conversations are not saved.";
+const COPIED = "Another tab has changed this conversation too. History now has both versions.";
+
+const list = byId("conversations");
+const otherTabs = new BroadcastChannel("hotslot-history");
+
+let actions = null;
+let summaries = [];
+let openId = null;
+let deleted = null; // The last deletion, which can be undone: its summary and its conversation.
+let lastProblem = null;
+
+export function startHistory({ onOpen, beforeDelete }) {
+  actions = { onOpen, beforeDelete };
+  otherTabs.onmessage = refresh;
+  linkTo(byId("continue"), () => summaries[0].id);
+  refresh();
+}
+
+export function markOpen(id) {
+  [openId, lastProblem] = [id, null];
+  draw();
+}
+
+export async function saveConversation(conversation) {
+  const isOpen = conversation.id === openId;
+  try {
+    const isCopy = await store.save(conversation);
+    if (isCopy) showNotice("history", COPIED);
+    if (isCopy && isOpen) openId = conversation.id;
+    clearNotices("storage");
+    lastProblem = null;
+  } catch (error) {
+    const problem = error?.name === "QuotaExceededError" ? FULL : BLOCKED;
+    if (problem !== lastProblem) showNotice("storage", problem);
+    lastProblem = problem;
+    return;
+  }
+  await announceChange();
+}
+
+function announceChange() {
+  otherTabs.postMessage(null);
+  return refresh();
+}
+
+async function refresh() {
+  try {
+    summaries = await store.listSummaries();
+    setText(
+      byId("history-note"),
+      summaries.length ? "" : "Your conversations will be listed here.",
+    );
+  } catch {
+    setText(byId("history-note"), BLOCKED);
+  }
+  draw();
+}
+
+async function remove(summary) {
+  await actions.beforeDelete(summary.id);
+  try {
+    const conversation = await store.remove(summary.id);
+    if (conversation) deleted = { summary, conversation };
+  } catch (error) {
+    return setText(byId("history-note"), `The browser could not delete it: ${error?.message}`);
+  }
+  await announceChange();
+}
+
+async function undo() {
+  await saveConversation(deleted.conversation);
+  if (!lastProblem) deleted = null;
+  draw();
+}
+
+/** With a modifier key the browser follows the link itself, into a new tab. */
+function linkTo(link, getId) {
+  link.addEventListener("click", (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    actions.onOpen(getId());
+  });
+  return link;
+}
+
+function rowOf(summary) {
+  const { id, title, savedAt } = summary;
+  const when = new Date(savedAt).toLocaleString(undefined, {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
+  const properties = { href: `#${id}`, title, ariaCurrent: String(id === openId) };
+  const link = element("a", properties, element("span", {}, title), element("time", {}, when));
+  const button = quietButton("✕", () => remove(summary), {
+    ariaLabel: `Delete ${title}`,
+    title: "Delete",
+  });
+  return [linkTo(link, () => id), button];
+}
+
+const undoRowOf = ({ title }) => [
+  element("span", {}, `Deleted: ${title}`),
+  quietButton("Undo", undo),
+];
+
+/** Keeps a row that has not changed, so that a save does not disturb a click on it. */
+function itemFor(summary, oldItem) {
+  const { id, title, savedAt } = summary;
+  const isDeleted = summary === deleted?.summary;
+  const minute = Math.floor(savedAt / 60_000);
+  const look = JSON.stringify([id, title, minute, id === openId, isDeleted]);
+  if (oldItem?.dataset.look === look) return oldItem;
+  const item = element("li", {}, ...(isDeleted ? undoRowOf(summary) : rowOf(summary)));
+  Object.assign(item.dataset, { id, look });
+  return item;
+}
+
+function draw() {
+  const isUndoable = deleted && !summaries.some(({ id }) => id === deleted.summary.id);
+  const shown = isUndoable ? [...summaries, deleted.summary] : [...summaries];
+  const oldItems = new Map([...list.children].map((item) => [item.dataset.id, item]));
+  shown.sort((a, b) => b.savedAt - a.savedAt);
+  replaceItems(shown.map((summary) => itemFor(summary, oldItems.get(summary.id))));
+  const [latest] = summaries;
+  Object.assign(byId("continue"), { hidden: !latest, href: `#${latest?.id}` });
+  setText(byId("continue").lastElementChild, latest?.title ?? "");
+}
+
+/** The focus stays with its conversation. */
+function replaceItems(items) {
+  const old = [...list.children];
+  if (items.length === old.length && items.every((item, index) => item === old[index])) return;
+  const focusedId = old.find((item) => item.contains(document.activeElement))?.dataset.id;
+  list.replaceChildren(...items);
+  const focused = items.find((item) => item.dataset.id === focusedId);
+  focused?.querySelector("a, button").focus();
+}
