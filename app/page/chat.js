@@ -114,8 +114,8 @@ async function answer(asked, view, signal) {
 
 async function save(saved) {
   await saveConversation(saved);
-  // A copy has another id than the address names.
-  if (saved === conversation && location.hash) history.replaceState(null, "", `#${saved.id}`);
+  // The address names the open conversation, so that a reload shows it again.
+  if (saved === conversation) history.replaceState(null, "", `#${saved.id}`);
 }
 
 function show(next) {

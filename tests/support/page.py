@@ -153,7 +153,5 @@ def wait_until_saved(page):
 def reload_conversation(page):
     wait_until_saved(page)
     page.reload()
-    if "#" not in page.url:
-        page.get_by_role("link", name="Continue").click()
     finished(page)
     page.locator("#live[data-state=live]").wait_for(state="attached")
