@@ -137,7 +137,8 @@ function showFirstToken(sinceStart) {
   if (!counted.firstTokens) return showReading("first-token", "–", "", "No request yet");
   const mean = meanWait(counted);
   const [value, unit] = mean < 1 ? [number(1000 * mean), "ms"] : [number(mean, 1), "s"];
-  showReading("first-token", value, unit, `Mean of ${number(counted.firstTokens)}, ${period}`);
+  const replies = `${number(counted.firstTokens)} repl${counted.firstTokens === 1 ? "y" : "ies"}`;
+  showReading("first-token", value, unit, `Mean of ${replies}, ${period}`);
 }
 
 function showSteps(metrics) {

@@ -23,7 +23,7 @@ def test_the_time_to_first_token_is_the_servers(page, server):
     for _ in range(2):
         server.chat(max_tokens=1)
     show(page, "Server")
-    expect(page.locator("#first-token-note")).to_have_text("Mean of 2, last minute")
+    expect(page.locator("#first-token-note")).to_have_text("Mean of 2 replies, last minute")
     mean = (totals()[0] - before[0]) / 2
     shown = f"{mean * 1000:,.0f} ms" if mean < 1 else f"{mean:.1f} s"
     expect(page.locator("#first-token")).to_have_text(shown)
