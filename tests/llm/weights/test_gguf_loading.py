@@ -2,6 +2,7 @@
 
 import pytest
 
+from llm.backends.cpu.sampler import Sampler
 from llm.backends.device import Device
 from llm.check.report import check_model
 from llm.errors import LoadError, UnsupportedError
@@ -58,10 +59,8 @@ def test_the_check_compares_with_the_torch_back_end(file, monkeypatch):
 
 @pytest.mark.slow
 def test_the_check_notices_wrong_logits(file, monkeypatch):
-    from llm.backends.cpu.backend import CpuBackend
-
-    view = CpuBackend.view
-    monkeypatch.setattr(CpuBackend, "view", lambda *given: view(*given) * 1.5)
+    read = Sampler._read
+    monkeypatch.setattr(Sampler, "_read", lambda *given: read(*given) * 1.5)
     assert check(file, monkeypatch)["Accuracy"].passed is False
 
 
