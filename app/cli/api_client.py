@@ -1,6 +1,7 @@
 """Calls any OpenAI-compatible server, for `hotslot batch`, `bench` and `chat`."""
 
 import argparse
+import errno
 import os
 import re
 import time
@@ -132,7 +133,9 @@ async def connect(
     except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, UnicodeError) as error:
         raise RemoteError(f"{root} is not a valid HTTP URL") from error
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise RemoteError(f"cannot reach {root}: {first_line(error)}") from error
+        is_refused = getattr(error, "errno", None) == errno.ECONNREFUSED
+        cause = "no server listens there" if is_refused else first_line(error)
+        raise RemoteError(f"cannot reach {root}: {cause}") from error
 
 
 async def first_model(http: aiohttp.ClientSession, root: str) -> str:

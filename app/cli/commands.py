@@ -30,6 +30,8 @@ FAILED, BAD_FLAGS, MISMATCH, INTERRUPTED = 1, 2, 3, 130
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("argument command"):
+            message += "; to serve a model, use hotslot serve MODEL"
         self.exit(BAD_FLAGS, f"hotslot: {message} (see --help)\n")
 
     def parse_known_args(

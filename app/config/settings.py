@@ -88,7 +88,8 @@ class Settings(ModelSettings, frozen=True, kw_only=True):
     log_level: Annotated[
         LogLevel,
         about(
-            "The least serious level that is logged. The numbers are llama.cpp's levels.",
+            "The least serious level that is logged: debug, info, warning, error or critical. "
+            "llama.cpp's numbers work too.",
             "uvicorn_log_level",
             "log_verbosity",
             "verbosity",

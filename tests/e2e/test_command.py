@@ -61,7 +61,8 @@ def test_a_busy_port_is_one_line():
 def test_bench_with_no_server_is_one_line():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert "cannot reach" in error_line("bench", f"127.0.0.1:{closed.getsockname()[1]}")
+        said = error_line("bench", f"127.0.0.1:{closed.getsockname()[1]}")
+        assert re.search("cannot reach .*: no server listens there", said)
 
 
 def test_the_default_model_answers_and_sigterm_ends_cleanly():

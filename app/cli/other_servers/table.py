@@ -132,6 +132,7 @@ _VLLM: list[Rule] = [
         "Give the sampling defaults that you want with `--override-generation-config`.",
     ),
     Refused("--task --convert --pooler-config VALUE", f"Leave it out. {_FROM_FILES}"),
+    Refused("--max-logprobs N", "Leave it out. A request may ask for up to 20."),
     Refused("--hf-overrides JSON", _EDIT_CONFIG),
     Refused(
         "--limit-mm-per-prompt --mm-processor-kwargs JSON",
@@ -231,6 +232,12 @@ _LLAMA_CPP: list[Rule] = [
     Unneeded("--reasoning-format auto|deepseek", "Reasoning always has a field of its own."),
     Unneeded("-rea --reasoning auto", _DEFAULT),
     Unneeded("-s --seed --reasoning-budget --repeat-last-n -1", _DEFAULT),
+    Unneeded("--mirostat --dry-multiplier --xtc-probability --dynatemp-range 0|0.0", _ALWAYS_OFF),
+    Unneeded("--typical --typical-p 1|1.0", _ALWAYS_OFF),
+    Unneeded("-sm --split-mode none", _DEFAULT),
+    Unneeded("-mg --main-gpu 0", _DEFAULT),
+    Unneeded("--log-prefix --log-timestamps", _ALWAYS_ON),
+    Unneeded("--log-colors [on|off|auto]", "The log has no colours."),
     Refused("-s --seed N", "Leave it out, and send `seed` with each request."),
     Refused(
         "--reasoning-budget --reasoning-effort VALUE",

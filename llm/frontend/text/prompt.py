@@ -161,6 +161,11 @@ def read_template(setting: str, renderer: Any) -> str:
     """Reads and checks `--chat-template`, which names a file or is the template itself."""
     try:
         source = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
+    except FileNotFoundError as error:
+        raise LoadError(
+            f"cannot read the chat-template: there is no file {setting}. No template is built in, "
+            "so give a Jinja file, or leave it out for the model's own"
+        ) from error
     except (OSError, UnicodeDecodeError) as error:
         raise LoadError(
             f"cannot read the chat-template as a Jinja file: {first_line(error)}"

@@ -193,6 +193,18 @@ def test_an_alias_and_its_setting_cannot_both_be_given():
         read("-c 64 --max-model-len 128")
 
 
+@pytest.mark.parametrize("model", [LLAMA, "./model", "Model.GGUF"])
+def test_a_model_after_the_keys_never_becomes_a_key(model):
+    with pytest.raises(LoadError, match="put MODEL before it"):
+        read(f"--api-key secret {model}")
+    assert read(f"m --api-key secret {model}").api_key == ("secret", model)
+    assert read("--api-key secret ab/c+9==").api_key == ("secret", "ab/c+9==")
+
+
+def test_a_flag_without_a_command_is_pointed_to_serve(refusal):
+    assert "use hotslot serve MODEL" in refusal("m.gguf", command="-m")
+
+
 def test_all_problems_are_reported_at_once_and_without_their_values(refusal):
     line = "--max-modl-len 9 m --api-kye=SECRET --hf-token SECRET --keey -SECRETSECRET -zz --temp 9"
     heading, *problems = refusal(line).splitlines()
