@@ -10,8 +10,9 @@ const TOKEN = [
   /(?<!\S)(?<escaped>(?<stars>(?:\\\*){1,3})\p{L}[^\\*]*\k<stars>)(?![\w\\]|\.\w)/u,
   new RegExp(`(?<math>${INLINE_MATH})`),
   /(?<ticks>`+)/,
-  /(?<image>!?)\[(?<label>[^[\]]*)\]\((?<target>(?:[^\s()]|\([^\s()]*\))*)(?: "[^"]*")?\)/,
-  /(?<address>https?:\/\/[^\s<>`]*(?:[\w/=#]|(?<=\([\w%,.-]{1,99})\)))/,
+  /(?<image>!?)\[(?<label>[^[\]]*)\]\((?<target>(?:[^\s()]|\([^\s()]*\))*)(?<title> "[^"]*")?\)/,
+  // Chinese and Japanese put no space between an address and the punctuation after it.
+  /(?<address>https?:\/\/[^\s<>`"、。，；：！？（）]*(?:[\w/=#]|(?<=\([\w%,.-]{1,99})\)))/,
   /(?<run>\*+|~+)/,
 ].map((pattern) => pattern.source).join("|");
 const SAFE_TARGET = /^(https?:\/\/|mailto:)/i;
@@ -22,7 +23,7 @@ export function renderInline(text, allowsLinks = true) {
   const tokens = new RegExp(TOKEN, "gu");
   let position = 0;
   for (let match; (match = tokens.exec(text)); position = tokens.lastIndex) {
-    const { escaped, math, ticks, image, label, target, address, run } = match.groups;
+    const { escaped, math, ticks, image, label, target, title, address, run } = match.groups;
     nodes.push(text.slice(position, match.index));
     if (ticks && closers.has(match.index)) {
       const end = closers.get(match.index);
@@ -34,7 +35,7 @@ export function renderInline(text, allowsLinks = true) {
       emphasis.add(run, match.index);
     } else if (allowsLinks && SAFE_TARGET.test(address ?? target ?? "")) {
       const words = image ? `Image: ${label}` : label || target;
-      nodes.push(link(address ?? target, address ?? renderInline(words, false)));
+      nodes.push(link(address ?? target, address ?? renderInline(words, false)), title);
     } else {
       nodes.push(escaped?.replaceAll("\\", "") ?? match[0]);
     }

@@ -10,14 +10,16 @@ import { alignmentsOf, isTableRule, tableRow } from "./table.js";
 const QUOTE = /^ {0,3}>(?: |$)/;
 // A second asterisk makes the line a cron schedule.
 const ITEM = /^([ \t]*)(?:[-+]|\*(?! \*(?: |\/\d))|(\d{1,9})[.)]) {1,4}/;
-const FENCE = /^([ \t]*)(`{3,}(?=[^`]|$)(?!.*`)|~{3,}(?!.*[~^]))(.*)/;
+const FENCE = /^([ \t]*)(`{3,}(?=[^`]|$)(?!.*`)|~{3,}(?!~)(?!.*[~^]))(.*)/;
 const HEADING = /^ {0,3}(#{1,6}) /;
 const RULE = /^ {0,3}(?:([-*_])\1{2,}|([-*_]) \2 \2) *$/;
 // The lines of a sum that is written in a column, such as "12" above "+ 34".
-const TERM = /^\s*[-+*]? *\d[\d.,]*$/;
+const TERM = /^\s*(?:[-+*] *)?\d[\d.,]*$/;
 const CODE_INDENT = 4;
 const MAX_DEPTH = 16;
 const LONG_LINE = 2000;
+
+const itemNumbers = new WeakMap(); // From a numbered list's item to its number.
 
 export class Markdown {
   #root;
@@ -107,10 +109,15 @@ export class Markdown {
     const tag = start ? "ol" : "ul";
     const last = this.#parent.lastElementChild;
     const list = last?.localName === tag ? last : this.#add(element(tag, start ? { start } : {}));
-    // The browser must not renumber an item whose number is out of sequence.
-    const isInSequence =
-      !list.lastChild?.value && Number(start) === list.start + list.children.length;
-    const node = this.#add(element("li", start && !isInSequence ? { value: start } : {}), list);
+    const previous = list.lastChild;
+    const node = this.#add(element("li"), list);
+    if (start) {
+      itemNumbers.set(node, Number(start));
+      // The browser must not renumber an item whose number is out of sequence.
+      if (previous && Number(start) !== itemNumbers.get(previous) + 1) node.value = start;
+    }
+    // In a diff, or a list of pros and cons, the signs are the point.
+    if (marker.includes("+")) node.className = "plus";
     const margin = indentOf(spaces);
     // Models often nest by two spaces, even under a number.
     return { node, minIndent: margin + 2, indent: margin + marker.length - spaces.length };
@@ -137,7 +144,9 @@ export class Markdown {
       const paragraph = open?.paragraph ?? this.#add(element("p"));
       const isFormula = mathEnd && /^[$\\]/.test(text);
       const content = isFormula ? element("span", { className: "math" }, text) : renderInline(text);
-      this.#add(element("span", {}, open?.paragraph ? "\n" : "", content), paragraph);
+      // A later line keeps its indentation, which has a meaning in YAML or a drawing.
+      const lineBreak = open?.paragraph ? `\n${/^\s*/.exec(line)[0]}` : "";
+      this.#add(element("span", {}, lineBreak, content), paragraph);
       this.#leaf = { paragraph, text, mathEnd };
     }
   }

@@ -34,6 +34,12 @@ MARKDOWN = {
     "<strong>b</strong>[1]</p>",
     "1. a\n5. b\n3. c": '<ol start="1"><li><p>a</p></li><li value="5"><p>b</p></li>'
     '<li value="3"><p>c</p></li></ol>',
+    "1. a\n0. b\n3. c": '<ol start="1"><li><p>a</p></li><li value="0"><p>b</p></li>'
+    '<li value="3"><p>c</p></li></ol>',
+    "+ a\n- b": '<ul><li class="plus"><p>a</p></li><li><p>b</p></li></ul>',
+    '[a](mailto:b "c")': '<p><a href="mailto:b">a</a> "c"</p>',
+    '["http://localhost/a","b"] http://localhost/c\uff0cd': '<p>["<a href="http://localhost/a">'
+    'http://localhost/a</a>","b"] <a href="http://localhost/c">http://localhost/c</a>\uff0cd</p>',
     "- + adds\n- > compares": "<ul><li><p>+ adds</p></li><li><p>&gt; compares</p></li></ul>",
     "|a|b|\n|-|-|\n|$\\|x\\| |y|$|`a|b`|\n|$5|6$|": '<div class="table"><table><thead><tr>'
     '<th class="left">a</th><th class="left">b</th></tr></thead><tbody><tr><td class="left">'
@@ -41,7 +47,7 @@ MARKDOWN = {
     '<td class="left">6$</td></tr></tbody></table></div>',
     # Indented code.
     "a\n\n    # b\n\n      - *c*\n\nd": "<p>a</p><pre><code># b\n\n  - *c*\n</code></pre><p>d</p>",
-    "a:\n\tb\nc\n    d": "<p>a:</p><pre><code>b\n</code></pre><p>c\nd</p>",
+    "a:\n\tb\nc\n    d": "<p>a:</p><pre><code>b\n</code></pre><p>c\n    d</p>",
     "- a\n\n      b\n- c:\n    - d": "<ul><li><p>a</p><pre><code>b\n</code></pre></li>"
     "<li><p>c:</p><ul><li><p>d</p></li></ul></li></ul>",
 }
@@ -66,6 +72,7 @@ _PHRASES = [
 LITERALS = [
     *_PHRASES,
     *(">= 5", ">>> x", "*/5 * * * * job", "* * * * * job", "12\n+ 34", "#include <a>"),
+    "a:\n  b:\n   c: 1\nd: 2",
     "$$\na\n+ b *c*\n- d\n$$",
     "So \\[\n  > 0 \\\\\n\\]",
     "\\begin{align*}\n- a &= *b* \\\\\n\\end{align*}",

@@ -161,6 +161,12 @@ def test_the_work_of_markdown_grows_no_faster_than_the_text(tab):
     assert (deep.count("<blockquote>"), deep.count("<em>")) == (16, 16)
 
 
+def test_a_model_that_repeats_one_character_does_not_freeze_the_page(tab):
+    # A pattern that backtracks over such a run would take many minutes.
+    runs = {" " * 1_000_000: "", "~" * 1_000_000 + "^": f"<p>{'~' * 1_000_000}^</p>"}
+    assert tab.evaluate(RENDER, [list(runs), 2_000_000, True]) == list(runs.values())
+
+
 def test_only_filled_controls_are_sent(page, server):
     message = saying(server, "One two three four.")
     plain = {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}}
