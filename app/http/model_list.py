@@ -48,6 +48,8 @@ class ModelList:
             description["reads_images"] = True
         if base := self._state.adapter_bases.get(name):
             description["parent"] = base
+        elif name != own_name:
+            description["alias_of"] = own_name
         if not _is_anthropic(http):
             return description
         return description | {

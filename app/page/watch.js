@@ -10,6 +10,7 @@ const INTERVAL_MS = 1000;
 // The server logs each request for its models, so they are read only when they may have changed.
 // Without metrics, only time tells that.
 const MODELS_WITHOUT_METRICS_MS = 30_000;
+const WHY_NO_METRICS = { 403: "This key may not read metrics", 404: "The metrics are hidden" };
 
 let configuration = null;
 
@@ -34,8 +35,7 @@ async function readMetrics() {
   }
 }
 
-async function refresh() {
-  const ailment = await readAilment();
+async function refresh(ailment) {
   const text = await readMetrics();
   const metrics = metricsByModel(text);
   const served = [...metrics.keys()].filter((name) => metrics.get(name).isServed);
@@ -46,10 +46,8 @@ async function refresh() {
 
   const model = chosenModel();
   if (!model) return showConnection("lost", ailment ?? "No model is served");
-  // Metrics bear a model's own name. An alias can be traced to it only if it is the only model.
-  const own = served.find((name) => name === (model.parent ?? model.id));
-  const engine = metrics.get(own ?? (served.length === 1 ? served[0] : null));
-  if (!engine) return showConnection("lost", ailment ?? "This name has no metrics of its own");
+  const engine = metrics.get(model.parent ?? model.alias_of ?? model.id);
+  if (!engine?.isServed) return showConnection("lost", ailment ?? "This model has no metrics");
   showMetrics(model, engine, model.parent ? (metrics.get(model.id) ?? new ModelMetrics()) : engine);
   showConnection(ailment ? "ailing" : "live", ailment ?? "Live");
 }
@@ -59,8 +57,10 @@ export async function watchServer() {
     while (document.hidden) {
       await new Promise((resolve) => (document.onvisibilitychange = resolve));
     }
+    let ailment = null;
     try {
-      await refresh();
+      ailment = await readAilment();
+      await refresh(ailment);
     } catch (error) {
       if (error.status === 401) {
         showConnection("lost", "Needs a key");
@@ -70,10 +70,7 @@ export async function watchServer() {
       }
       if (error.status) stopAskingForKey();
       else expireModels(); // The server that comes back may be another.
-      showConnection(
-        "lost",
-        error.status === 403 ? "This key may not read metrics" : error.message,
-      );
+      showConnection("lost", ailment ?? WHY_NO_METRICS[error.status] ?? error.message);
     }
     await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS));
   }

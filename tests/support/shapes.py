@@ -40,7 +40,7 @@ _EXTENSIONS = {
     "RawMessageDeltaEvent": {"context_management"},
     # Anthropic's clients get their own fields beside OpenAI's.
     "Model": {"max_model_len", "parent", "type", "display_name", "created_at", "lifecycle"}
-    | {"max_input_tokens", "max_tokens", "task", "reads_images"},
+    | {"max_input_tokens", "max_tokens", "task", "reads_images", "alias_of"},
     "Response": {"store"},
     "ResponseErrorEvent": {"error"},
     "ResponseFunctionCallArgumentsDoneEvent": {"name"},

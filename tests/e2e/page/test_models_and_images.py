@@ -38,7 +38,11 @@ def two_models(tmp_path_factory, tiny):
     folders, path = {"seeing": folder, "plain": tiny}, tmp_path_factory.mktemp("two") / "a.toml"
 
     def write(*names):
-        tables = [f'[models.{name}]\nmodel = "{folders[name]}"\n' for name in names]
+        tables = [
+            f'[models.{name}]\nmodel = "{folders[name]}"\n'
+            f'served_model_name = ["{name}", "also-{name}"]\n'
+            for name in names
+        ]
         path.with_suffix(".new").write_text("threads = 1\ngraph_queue_size = 1\n" + "".join(tables))
         path.with_suffix(".new").replace(path)
 
@@ -93,6 +97,18 @@ def test_replies_name_their_model_and_a_change_is_announced(page, two_models):
     expect(page.get_by_text(notice)).to_be_in_viewport()
     ask(page, "Three.")
     expect(page.locator(".author")).to_have_text(["seeing", "plain", "seeing"])
+
+
+def test_the_live_view_follows_an_alias_to_its_model(page, two_models):
+    listed = two_models.request("/v1/models").json["data"]
+    aliases = {model["id"]: model["alias_of"] for model in listed if "alias_of" in model}
+    assert aliases == {"also-seeing": "seeing", "also-plain": "plain"}
+    page.locator("#model").select_option("also-plain")
+    ask(page, "One.")
+    steps = two_models.metric("steps_total", model_name="plain", phase="decode", path="replay")
+    expect(page.locator("[data-phase=decode] td").nth(1)).to_have_text(f"{steps:.0f}")
+    expect(page.locator("#first-token-note")).to_contain_text("Mean of")
+    expect(page.get_by_role("status")).to_have_text("Live")
 
 
 def test_images_are_pasted_dropped_picked_sent_and_saved(page):

@@ -30,6 +30,16 @@ def test_the_time_to_first_token_is_the_servers(page, server):
     expect(page.locator("#first-token-bars .hot").first).to_be_visible()
 
 
+def test_a_shutdown_is_shown_even_where_a_proxy_hides_the_metrics(page):
+    page.is_altered = True
+    page.expected_errors.extend(["status of 404", "status of 503"])
+    page.route("**/metrics", lambda route: route.fulfill(status=404))
+    expect(page.get_by_role("status")).to_have_text("The metrics are hidden")
+    body = {"error": {"message": "The server is shutting down."}}
+    page.route("**/health", lambda route: route.fulfill(status=503, json=body))
+    expect(page.get_by_role("status")).to_have_text("The server is shutting down.")
+
+
 def test_a_shutdown_and_a_restart_with_a_context_that_fills(page, server):
     page.expected_errors.extend(["net::ERR_", "status of 503", "status of 400"])
     expect(page.locator("#context")).to_have_text("65,536-token context")
