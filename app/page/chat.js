@@ -4,13 +4,12 @@ import { imageAdvice } from "./advice.js";
 import { showRunning, startComposer } from "./composer.js";
 import { isAnswered, isSameMessage, newConversation, newTurn, requestFor } from "./conversation.js";
 import { byId, fill, isTouchScreen } from "./dom.js";
-import { markOpen, saveConversation, startHistory } from "./history.js";
+import { loadConversation, markOpen, saveConversation, startHistory } from "./history.js";
 import { chooseModel, chosenModel } from "./models.js";
 import { clearNotices, showNotice } from "./notices.js";
 import { receiveReply } from "./reply.js";
 import { followEnd } from "./scroll.js";
 import { readSettings, writeSettings } from "./settings.js";
-import { load } from "./store.js";
 import { TurnView } from "./turn.js";
 import { showView } from "./views.js";
 
@@ -64,14 +63,15 @@ async function send() {
 
 /** Sends a message in an earlier turn's place. Turns after that one stay in a copy. */
 async function resend(turn, message) {
-  await stop();
   const index = conversation.turns.indexOf(turn);
   const earlierTurns = conversation.turns.slice(0, index);
-  const settings = index >= 0 && !running && settingsFor(message, earlierTurns);
+  const settings = settingsFor(message, earlierTurns);
   if (!settings) return;
+  await stop();
+  if (running || conversation.turns[index] !== turn) return; // The user has moved on.
   // A failure has put the message back in the box.
   if (!isAnswered(turn) && isSameMessage(draft.message, turn.message)) draft.clear();
-  const hasLaterTurns = conversation.turns.slice(index + 1).some(isAnswered);
+  const hasLaterTurns = turn !== conversation.turns.at(-1);
   if (hasLaterTurns) {
     conversation = newConversation();
     markOpen(conversation.id);
@@ -113,7 +113,9 @@ async function answer(asked, view, signal) {
 }
 
 async function save(saved) {
+  const { hash } = location;
   await saveConversation(saved);
+  if (hash !== location.hash) return; // Another conversation is being opened.
   // The address names the open conversation, so that a reload shows it again.
   if (saved === conversation) history.replaceState(null, "", `#${saved.id}`);
 }
@@ -141,10 +143,20 @@ function show(next) {
 async function followAddress() {
   const id = location.hash.slice(1);
   if (id === conversation.id) return;
-  const saved = id && (await load(id).catch(() => null));
+  if (!id) return show(newConversation());
+  const saved = await loadConversation(id).catch(() => null);
   if (id !== location.hash.slice(1)) return; // The user has moved on.
-  show(saved || newConversation());
-  if (id && !saved) showNotice("history", "That conversation is not saved in this browser.");
+  if (!saved) return showInstead("That conversation is not saved in this browser.");
+  try {
+    show(saved);
+  } catch {
+    showInstead("That conversation is damaged, and cannot be shown.");
+  }
+}
+
+function showInstead(notice) {
+  show(newConversation());
+  showNotice("history", notice);
 }
 
 function goTo(id) {

@@ -7,7 +7,7 @@ export const newId = () =>
   Array.from(crypto.getRandomValues(new Uint32Array(2)), (part) => part.toString(36)).join("");
 
 /** `revision` counts the saves, so that a tab can tell when another has saved meanwhile. */
-export const newConversation = (turns = []) => ({ id: newId(), revision: 0, turns });
+export const newConversation = () => ({ id: newId(), revision: 0, turns: [] });
 
 /** A turn is a message and its reply. */
 export const newTurn = (message, model, settings) => ({
@@ -49,9 +49,10 @@ export const isSameMessage = (a, b) =>
   a.images.length === b.images.length &&
   a.images.every((image, index) => image.url === b.images[index].url);
 
-export function titleOf({ turns: [{ message }] }) {
+/** What History lists of a conversation that is saved now. */
+export function summaryOf({ id, turns: [{ message }] }) {
   const title = message.text.trim().slice(0, TITLE_LENGTH).replace(/\s+/g, " ");
-  return title || message.images[0].name;
+  return { id, title: title || message.images[0].name, savedAt: Date.now() };
 }
 
 function userMessage({ text, images }) {

@@ -1,5 +1,6 @@
 // The list of saved conversations: saving one, deleting one, and saying when the browser cannot.
 
+import { summaryOf } from "./conversation.js";
 import { byId, element, quietButton, setText } from "./dom.js";
 import { clearNotices, showNotice } from "./notices.js";
 import * as store from "./store.js";
@@ -12,12 +13,16 @@ const COPIED = "Another tab has changed this conversation too. History now has b
 
 const list = byId("conversations");
 const otherTabs = new BroadcastChannel("hotslot-history");
+// By id, the conversations that the browser refused to store. They last until a reload.
+const unsaved = new Map();
 
 let actions = null;
 let summaries = [];
 let openId = null;
 let deleted = null; // The last deletion, which can be undone: its summary and its conversation.
 let lastProblem = null;
+
+const latestFirst = (a, b) => b.savedAt - a.savedAt;
 
 export function startHistory({ onOpen, beforeDelete }) {
   actions = { onOpen, beforeDelete };
@@ -31,19 +36,24 @@ export function markOpen(id) {
   draw();
 }
 
+export const loadConversation = async (id) => unsaved.get(id)?.conversation ?? store.load(id);
+
 export async function saveConversation(conversation) {
-  const isOpen = conversation.id === openId;
+  const { id } = conversation;
   try {
     const isCopy = await store.save(conversation);
     if (isCopy) showNotice("history", COPIED);
-    if (isCopy && isOpen) openId = conversation.id;
-    clearNotices("storage");
+    if (id === openId) openId = conversation.id;
+    unsaved.delete(id);
+    if (!unsaved.has(openId)) clearNotices("storage");
     lastProblem = null;
   } catch (error) {
     const problem = error?.name === "QuotaExceededError" ? FULL : BLOCKED;
-    if (problem !== lastProblem) showNotice("storage", problem);
-    lastProblem = problem;
-    return;
+    if (id === openId && problem !== lastProblem) {
+      showNotice("storage", problem);
+      lastProblem = problem;
+    }
+    unsaved.set(id, { conversation, summary: { ...summaryOf(conversation), isUnsaved: true } });
   }
   await announceChange();
 }
@@ -54,32 +64,36 @@ function announceChange() {
 }
 
 async function refresh() {
-  try {
-    summaries = await store.listSummaries();
-    setText(
-      byId("history-note"),
-      summaries.length ? "" : "Your conversations will be listed here.",
-    );
-  } catch {
-    setText(byId("history-note"), BLOCKED);
-  }
+  const stored = await store.listSummaries().catch(() => null);
+  summaries = (stored ?? []).filter(({ id }) => !unsaved.has(id));
+  for (const { summary } of unsaved.values()) summaries.push(summary);
+  summaries.sort(latestFirst);
+  const note = summaries.length ? "" : "Your conversations will be listed here.";
+  setText(byId("history-note"), stored ? note : BLOCKED);
   draw();
 }
 
 async function remove(summary) {
-  await actions.beforeDelete(summary.id);
+  const { id } = summary;
+  await actions.beforeDelete(id);
+  let stored = null;
   try {
-    const conversation = await store.remove(summary.id);
-    if (conversation) deleted = { summary, conversation };
+    stored = await store.remove(id);
   } catch (error) {
-    return setText(byId("history-note"), `The browser could not delete it: ${error?.message}`);
+    const problem = `The browser could not delete it: ${error?.message}`;
+    if (!unsaved.has(id)) return setText(byId("history-note"), problem);
   }
+  const conversation = unsaved.get(id)?.conversation ?? stored;
+  if (conversation) deleted = { summary, conversation };
+  unsaved.delete(id);
   await announceChange();
+  // There may be room for these now.
+  for (const each of unsaved.values()) await saveConversation(each.conversation);
 }
 
 async function undo() {
   await saveConversation(deleted.conversation);
-  if (!lastProblem) deleted = null;
+  deleted = null;
   draw();
 }
 
@@ -94,11 +108,10 @@ function linkTo(link, getId) {
 }
 
 function rowOf(summary) {
-  const { id, title, savedAt } = summary;
-  const when = new Date(savedAt).toLocaleString(undefined, {
-    dateStyle: "medium",
-    timeStyle: "short",
-  });
+  const { id, title, savedAt, isUnsaved } = summary;
+  const when = isUnsaved
+    ? "Not saved"
+    : new Date(savedAt).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
   const properties = { href: `#${id}`, title, ariaCurrent: String(id === openId) };
   const link = element("a", properties, element("span", {}, title), element("time", {}, when));
   const button = quietButton("✕", () => remove(summary), {
@@ -115,10 +128,10 @@ const undoRowOf = ({ title }) => [
 
 /** Keeps a row that has not changed, so that a save does not disturb a click on it. */
 function itemFor(summary, oldItem) {
-  const { id, title, savedAt } = summary;
+  const { id, title, savedAt, isUnsaved } = summary;
   const isDeleted = summary === deleted?.summary;
   const minute = Math.floor(savedAt / 60_000);
-  const look = JSON.stringify([id, title, minute, id === openId, isDeleted]);
+  const look = JSON.stringify([id, title, minute, id === openId, isDeleted, isUnsaved]);
   if (oldItem?.dataset.look === look) return oldItem;
   const item = element("li", {}, ...(isDeleted ? undoRowOf(summary) : rowOf(summary)));
   Object.assign(item.dataset, { id, look });
@@ -129,7 +142,7 @@ function draw() {
   const isUndoable = deleted && !summaries.some(({ id }) => id === deleted.summary.id);
   const shown = isUndoable ? [...summaries, deleted.summary] : [...summaries];
   const oldItems = new Map([...list.children].map((item) => [item.dataset.id, item]));
-  shown.sort((a, b) => b.savedAt - a.savedAt);
+  shown.sort(latestFirst);
   replaceItems(shown.map((summary) => itemFor(summary, oldItems.get(summary.id))));
   const [latest] = summaries;
   Object.assign(byId("continue"), { hidden: !latest, href: `#${latest?.id}` });

@@ -1,6 +1,6 @@
 // Keeps conversations in the browser's IndexedDB, which all tabs of one server share.
 
-import { newId, titleOf } from "./conversation.js";
+import { newId, summaryOf } from "./conversation.js";
 
 // Summaries are stored apart, so that listing them reads no images.
 const STORES = ["summaries", "conversations"];
@@ -44,13 +44,8 @@ function inOrder(call) {
   return result;
 }
 
-/** The latest first. */
-export async function listSummaries() {
-  const all = await inOrder(() =>
-    transact("readonly", (summaries) => resultOf(summaries.getAll())),
-  );
-  return all.sort((a, b) => b.savedAt - a.savedAt);
-}
+export const listSummaries = () =>
+  inOrder(() => transact("readonly", (summaries) => resultOf(summaries.getAll())));
 
 export const load = (id) =>
   inOrder(() => transact("readonly", (_, conversations) => resultOf(conversations.get(id))));
@@ -66,7 +61,7 @@ export const save = (conversation) =>
       const isCopy = Boolean(stored) && stored.revision !== conversation.revision;
       const [id, revision] = [isCopy ? newId() : conversation.id, conversation.revision + 1];
       conversations.put({ id, revision, turns: conversation.turns });
-      summaries.put({ id, revision, title: titleOf(conversation), savedAt: Date.now() });
+      summaries.put({ ...summaryOf(conversation), id, revision });
       return { id, revision, isCopy };
     });
     Object.assign(conversation, { id: saved.id, revision: saved.revision });

@@ -27,6 +27,12 @@ from tests.support.server import user, wait_until
 
 pytestmark = [pytest.mark.page, pytest.mark.cpu_backend]
 
+FILL_STORAGE = """() => {
+  window.put = IDBObjectStore.prototype.put;
+  IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError") };
+}"""
+MAKE_ROOM = "() => { IDBObjectStore.prototype.put = put }"
+
 
 @contextmanager
 def second_tab(page, server, script=""):
@@ -156,17 +162,100 @@ def test_with_storage_full_nothing_is_lost_once_there_is_room(page, server):
     first = saying(server, "One.")
     ask(page, first)
     wait_until_saved(page)
-    page.evaluate("""() => {
-      window.put = IDBObjectStore.prototype.put;
-      IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError") };
-    }""")
+    page.evaluate(FILL_STORAGE)
     ask(page, "Second.")
     expect(page.locator("#notices")).to_contain_text("storage is full")
-    page.evaluate("() => { IDBObjectStore.prototype.put = put }")
+    page.evaluate(MAKE_ROOM)
     ask(page, "Third.")
     expect(page.locator("#notices")).to_be_empty()
     reload_conversation(page)
     expect(page.locator(".question")).to_have_text([first, "Second.", "Third."])
+
+
+def test_with_storage_full_history_keeps_what_is_left_and_a_deletion_saves_it(page, server):
+    page.is_altered = True
+    old, first, edited = (saying(server, text) for text in ("Old.", "One.", "Two."))
+    ask(page, old)
+    wait_until_saved(page)
+    button(page, "New chat").click()
+    page.evaluate(FILL_STORAGE)
+    ask(page, first)
+    ask(page, "Next.")
+    button(page, "Edit").first.click()
+    page.get_by_label("Edited text").fill(edited)
+    button(page, "Send again").click()
+    expect(page.locator(".answer")).to_have_text(["Two."])
+    finished(page)
+    expect(saved_titles(page)).to_have_text([edited, first, old])
+    open_saved(page, 1)
+    expect(page.locator(".question")).to_have_text([first, "Next."])
+    marks = page.locator("#conversations").get_by_text("Not saved")
+    expect(marks).to_have_count(2)
+
+    page.evaluate(MAKE_ROOM)
+    show(page, "History")
+    button(page, f"Delete {old}").click()
+    expect(marks).to_have_count(0)
+    reload_conversation(page)
+    expect(page.locator(".question")).to_have_text([first, "Next."])
+    expect(saved_titles(page)).to_have_count(2)
+
+
+def test_a_damaged_conversation_is_not_mixed_with_the_open_one(page, server):
+    ask(page, saying(server, "One."))
+    page.evaluate("""async () => {
+      const store = await import("./page/store.js");
+      await store.save({ id: "damaged", revision: 0, turns: [{ message: { text: "Damaged" } }] });
+      location.hash = "damaged";
+    }""")
+    expect(page.locator("#notices")).to_contain_text("That conversation is damaged")
+    expect(page.locator("article")).to_have_count(0)
+    assert send(page, "More.")["messages"] == user("More.")
+
+
+def test_a_conversation_opens_even_if_it_is_chosen_during_a_save(page, server):
+    first = saying(server, "One.")
+    ask(page, first)
+    expect(saved_titles(page)).to_have_text([first])
+    button(page, "New chat").click()
+    # The page tells other tabs of a save just before it ends it.
+    page.evaluate("""() => {
+      const [link, channel] = [document.querySelector("#conversations a"), BroadcastChannel];
+      const { postMessage } = channel.prototype;
+      channel.prototype.postMessage = () => {
+        channel.prototype.postMessage = postMessage;
+        queueMicrotask(() => link.click());
+      };
+    }""")
+    change_next_request(page, **server.endless)
+    send(page, "Go on.")
+    expect(page.locator(".question")).to_have_text([first])
+
+
+def test_a_retry_that_is_refused_lets_the_running_reply_go_on(page, server):
+    change_next_request(page, max_tokens=1)
+    ask(page, "One.")
+    button(page, "Settings").click()
+    start_endless_reply(page, server)
+    page.get_by_label("Temperature").fill("5")
+    button(page, "Retry").first.press("Enter")
+    expect(page.locator("#settings-problem")).to_contain_text("Temperature must be")
+    assert page.locator("#send").inner_text() == "Stop"
+
+
+def test_a_retry_keeps_a_later_message_that_has_no_reply(page, server):
+    page.expected_errors.append("status of 404")
+    first = saying(server, "One.")
+    ask(page, first)
+    change_next_request(page, model="gone")
+    ask(page, "Next.")
+    page.locator("#message").fill("")
+    button(page, "Retry").first.click()
+    expect(saved_titles(page)).to_have_count(2)
+    finished(page)
+    wait_until_saved(page)
+    open_saved(page, 1)
+    expect(page.locator(".question")).to_have_text([first, "Next."])
 
 
 def test_the_browsers_own_quota_is_reported_as_full_storage(browser, page, server):
