@@ -119,7 +119,7 @@ def read_flags(flags: argparse.Namespace) -> Values:
     given = [(f"--{canonical(o.name)}", o.name, getattr(flags, o.name)) for o in OPTIONS]
     given.append(("MODEL", "model", flags.model_argument))
     values = convert_all([entry for entry in given if entry[2] is not None] + flags.translated)
-    keys = flags.api_key or ()
+    keys = flags.api_key or []
     if len(keys) > 1 and "model" not in values and _MODEL_NAME.fullmatch(keys[-1]):
         raise LoadError(
             "--api-key takes several keys, and the last looks like a model; put MODEL before it"
