@@ -51,6 +51,6 @@ class TokenLayout:
     def pages_up_to(self, ends: Indices) -> tuple[Indices, Indices]:
         """Lists each chunk's pages up to a position, as [table, page], and counts them."""
         counts = -(-ends // PAGE_TOKENS)
-        tables, _, slot_pages = self._page_tables.shape
+        tables, slots, slot_pages = self._page_tables.shape  # A recurrent model may have no table.
         indices = runs(self.slots * slot_pages, counts)
-        return self._page_tables.reshape(tables, -1).take(indices, axis=1), counts
+        return self._page_tables.reshape(tables, slots * slot_pages).take(indices, axis=1), counts
