@@ -31,6 +31,12 @@ function viewOf(turn, earlierTurns) {
   return new TurnView(turn, { getRequest, onResend: (message) => resend(turn, message) });
 }
 
+function nodeOfEnded(turn, earlierTurns) {
+  const view = viewOf(turn, earlierTurns);
+  view.end({ isNew: false });
+  return view.node;
+}
+
 function stop() {
   running?.controller.abort();
   return running?.ended;
@@ -76,12 +82,13 @@ async function resend(turn, message) {
     conversation = newConversation();
     markOpen(conversation.id);
   }
-  ask(message, settings, earlierTurns);
+  ask(message, settings, earlierTurns, !hasLaterTurns && isAnswered(turn) ? turn : null);
   if (hasLaterTurns) showNotice("history", "The conversation as it was before is kept in History.");
   focusChat();
 }
 
-function ask(message, settings, earlierTurns) {
+/** `replaced` is an answered turn, which comes back if the new one gets no reply. */
+function ask(message, settings, earlierTurns, replaced = null) {
   const turn = newTurn(message, chosenModel()?.id, settings);
   const view = viewOf(turn, earlierTurns);
   conversation.turns = [...earlierTurns, turn];
@@ -91,25 +98,36 @@ function ask(message, settings, earlierTurns) {
   view.showWaiting();
   scrollToEnd();
   const controller = new AbortController();
-  running = { controller, ended: answer(conversation, view, controller.signal) };
+  running = { controller, ended: answer(conversation, view, controller.signal, replaced) };
 }
 
 /** Gets the reply to the last turn of `asked`, which the user may leave meanwhile. */
-async function answer(asked, view, signal) {
-  const turn = asked.turns.at(-1);
+async function answer(asked, view, signal, replaced) {
+  const [earlierTurns, turn] = [asked.turns.slice(0, -1), asked.turns.at(-1)];
+  const keepsReplaced = () => replaced && !isAnswered(turn);
+  const saveProgress = () => keepsReplaced() || save(asked);
   showRunning(true);
-  save(asked);
-  const saving = setInterval(() => save(asked), SAVE_INTERVAL_MS);
-  await receiveReply(turn, asked.turns.slice(0, -1), {
-    signal,
-    onChunk: (chunk) => view.add(chunk),
-  });
+  saveProgress();
+  const saving = setInterval(saveProgress, SAVE_INTERVAL_MS);
+  await receiveReply(turn, earlierTurns, { signal, onChunk: (chunk) => view.add(chunk) });
   clearInterval(saving);
+  view.end({ isNew: true });
+  if (keepsReplaced()) {
+    asked.turns = [...earlierTurns, replaced];
+    view.node.replaceWith(nodeOfEnded(replaced, earlierTurns));
+  }
   save(asked);
   running = null;
   showRunning(false);
-  view.end({ isNew: true });
-  if (asked === conversation && !isAnswered(turn) && draft.isEmpty) draft.message = turn.message;
+  if (asked === conversation && !isAnswered(turn)) offerAgain(turn, replaced);
+}
+
+/** Puts an unanswered message back in the box, unless the turn that it replaced still shows it. */
+function offerAgain({ message, error, advice }, replaced) {
+  const isShown = replaced && isSameMessage(replaced.message, message);
+  if (draft.isEmpty && !isShown) draft.message = message;
+  if (!replaced || !error) return;
+  showNotice("history", ["The earlier reply is kept.", error, advice].filter(Boolean).join(" "));
 }
 
 async function save(saved) {
@@ -123,11 +141,7 @@ async function save(saved) {
 function show(next) {
   stop();
   conversation = next;
-  const nodes = next.turns.map((turn, index) => {
-    const view = viewOf(turn, next.turns.slice(0, index));
-    view.end({ isNew: false });
-    return view.node;
-  });
+  const nodes = next.turns.map((turn, index) => nodeOfEnded(turn, next.turns.slice(0, index)));
   turnList.replaceChildren(fill(new DocumentFragment(), nodes));
   clearNotices(...NOTICES_OF_A_MESSAGE, "storage");
   markOpen(next.id);

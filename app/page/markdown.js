@@ -147,7 +147,9 @@ export class Markdown {
       // A later line keeps its indentation, which has a meaning in YAML or a drawing.
       const lineBreak = open?.paragraph ? `\n${/^\s*/.exec(line)[0]}` : "";
       this.#add(element("span", {}, lineBreak, content), paragraph);
-      this.#leaf = { paragraph, text, mathEnd };
+      // An indented line is itself part of some nested text, which must stay together.
+      const announcesCode = !indentOf(line) && /[:{]$/.test(text);
+      this.#leaf = { paragraph, text, mathEnd, announcesCode };
     }
   }
 
@@ -193,7 +195,7 @@ export class Markdown {
     if (FENCE.test(line) || pendingMathEnd(line.trim())) return false;
     if (ITEM.test(line)) return !open && !this.#containers.length;
     // Otherwise an indented line continues its paragraph, unless that announces code.
-    return !open?.paragraph || /[:{]$/.test(open.text ?? "");
+    return !open?.paragraph || open.announcesCode;
   }
 
   #drawIndentedCode(line) {

@@ -72,7 +72,7 @@ _PHRASES = [
 LITERALS = [
     *_PHRASES,
     *(">= 5", ">>> x", "*/5 * * * * job", "* * * * * job", "12\n+ 34", "#include <a>"),
-    "a:\n  b:\n   c: 1\nd: 2",
+    "a:\n  b:\n    c: 1\n  d: 2\ne: 3",
     "$$\na\n+ b *c*\n- d\n$$",
     "So \\[\n  > 0 \\\\\n\\]",
     "\\begin{align*}\n- a &= *b* \\\\\n\\end{align*}",

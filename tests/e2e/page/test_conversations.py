@@ -77,6 +77,25 @@ def test_retry_after_an_error_takes_the_message_out_of_the_box(page, server):
     expect(page.locator("#message")).to_have_value("")
 
 
+def test_a_failed_retry_or_edit_keeps_the_earlier_reply(page, server):
+    page.expected_errors.append("status of 404")
+    first = saying(server, "One.")
+    ask(page, first)
+    change_next_request(page, model="gone")
+    button(page, "Retry").click()
+    expect(page.locator("#notices")).to_contain_text("gone")
+    expect(page.locator(".answer")).to_have_text(["One."])
+    expect(page.locator("#message")).to_have_value("")
+    change_next_request(page, model="gone")
+    button(page, "Edit").click()
+    page.get_by_label("Edited text").fill("Other.")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#message")).to_have_value("Other.")
+    reload_conversation(page)
+    expect(page.locator(".question")).to_have_text([first])
+    expect(page.locator(".answer")).to_have_text(["One."])
+
+
 def test_each_conversation_keeps_its_turns_and_settings(page, server):
     first, second = f"<b>A</b> {saying(server, 'One.')}", f"B {saying(server, 'Two.')}"
     button(page, "Settings").click()
