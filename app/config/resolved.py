@@ -2,6 +2,7 @@
 
 import argparse
 import ipaddress
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from pool.settings import ModelSettings
 
 _HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+/?", re.IGNORECASE)
+# A repository's id or a file's name. No key in hexadecimal or base64 looks like this.
+_MODEL_NAME = re.compile(r"(?=.*[-._]).*/.*|.*\.gguf", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ def resolve_config(
     overrides = from_environment | from_flags
     given = config_file.shared | overrides
     settings = Settings(**given)
+    if "model" not in given and not config_file.models:
+        _refuse_model_as_key(flags.api_key or [])
     if config_file.models and "model" in given:
         raise LoadError(f"{path} lists its models, so no other model can be given")
     if len(config_file.models) > 1 and settings.served_model_name:
@@ -95,6 +100,14 @@ def _is_host(domain: str) -> bool:
         return bool(_HOST_AND_PORT.fullmatch(domain)) and url.explicit_port != 0
     except ValueError:
         return False
+
+
+def _refuse_model_as_key(keys: list[str]) -> None:
+    """In `--api-key KEY MODEL`, argparse takes the model for one more key."""
+    if len(keys) > 1 and (_MODEL_NAME.fullmatch(keys[-1]) or os.path.exists(keys[-1])):
+        raise LoadError(
+            "--api-key takes several keys, and the last looks like a model; put MODEL before it"
+        )
 
 
 def _read_config_file(path: Path, environment: Mapping[str, str], files: ConfigFiles) -> ConfigFile:

@@ -33,8 +33,6 @@ _SUFFIXED = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?)([kmgKMG])")
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 # For these, `auto` and -1 ask for the default, as they do in vLLM and llama.cpp.
 _AUTOMATIC = {"max_model_len", "max_num_seqs", "max_reply_tokens", "threads"}
-# A path or a repository's id. No key in hexadecimal or base64 looks like this.
-_MODEL_NAME = re.compile(r"(?=.*[-._]).*/.*|.*\.gguf", re.IGNORECASE)
 _PLACEHOLDERS = {
     "log_level": "LEVEL",
     "model": "MODEL",
@@ -118,13 +116,7 @@ def _placeholder(option: Option) -> str:
 def read_flags(flags: argparse.Namespace) -> Values:
     given = [(f"--{canonical(o.name)}", o.name, getattr(flags, o.name)) for o in OPTIONS]
     given.append(("MODEL", "model", flags.model_argument))
-    values = convert_all([entry for entry in given if entry[2] is not None] + flags.translated)
-    keys = flags.api_key or []
-    if len(keys) > 1 and "model" not in values and _MODEL_NAME.fullmatch(keys[-1]):
-        raise LoadError(
-            "--api-key takes several keys, and the last looks like a model; put MODEL before it"
-        )
-    return values
+    return convert_all([entry for entry in given if entry[2] is not None] + flags.translated)
 
 
 def read_environment(environment: Mapping[str, str]) -> Values:

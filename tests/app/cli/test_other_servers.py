@@ -62,6 +62,7 @@ DOCUMENTED_STARTS = {
     "--max-num-batched-tokens 1024": Settings(
         model="mistralai/Mistral-7B-Instruct-v0.3", max_num_batched_tokens=1024
     ),
+    # These flags are right. Loading then refuses to split OPT, which has no family here.
     "facebook/opt-13b --tensor-parallel-size 4": Settings(
         model="facebook/opt-13b", tensor_parallel_size=4
     ),
@@ -193,11 +194,14 @@ def test_an_alias_and_its_setting_cannot_both_be_given():
         read("-c 64 --max-model-len 128")
 
 
-@pytest.mark.parametrize("model", [LLAMA, "./model", "Model.GGUF"])
-def test_a_model_after_the_keys_never_becomes_a_key(model):
+@pytest.mark.parametrize("model", [LLAMA, "./model", "Model.GGUF", "folder"])
+def test_a_path_or_a_repository_after_the_keys_is_refused(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("folder").mkdir()
     with pytest.raises(LoadError, match="put MODEL before it"):
         read(f"--api-key secret {model}")
     assert read(f"m --api-key secret {model}").api_key == ("secret", model)
+    assert read(f"--api-key secret {model}", HOTSLOT_MODEL="m").api_key == ("secret", model)
     assert read("--api-key secret ab/c+9==").api_key == ("secret", "ab/c+9==")
 
 
