@@ -179,6 +179,7 @@ def test_the_generation_config_gives_defaults_and_end_tokens(folder):
         ("User: {prompt}", "drops"),
         ('{"chat_template": "{{ messages }}"}', "JSON"),
         (__file__ + "/x", "cannot read"),
+        ("chatml", "there is no file chatml"),
     ],
 )
 def test_a_chat_template_that_cannot_work(tiny, template, cause):
