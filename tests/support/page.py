@@ -84,6 +84,7 @@ def press_twice(page, name):
         target.click()
         page.evaluate(_SECOND_CLICK, point)
     elif page.size == "phone":
+        time.sleep(0.5)  # Or the last test's taps and these could be one gesture.
         devtools, start = page.context.new_cdp_session(page), time.time()
         # With their own times, the taps are close together however busy the machine is.
         for step, (kind, points) in enumerate([("touchStart", [point]), ("touchEnd", [])] * 2):

@@ -76,6 +76,7 @@ def test_after_back_the_settings_that_are_sent_are_those_shown(page, server):
     expect(page.get_by_text("Max tokens 2")).to_be_visible()
     # A page with this listener is loaded again, which is when a browser restores its fields.
     page.evaluate("addEventListener('unload', () => {})")
+    page.expected_errors.append("status of 401")  # A bare image makes Chromium ask for a favicon.
     page.goto(f"{server.url}/page/icon.svg")
     page.go_back()
     wait_for_model(page)
