@@ -11,9 +11,9 @@ import venv
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib import metadata
 from pathlib import Path
 
-import pip
 import pytest
 
 import install_torch
@@ -41,7 +41,8 @@ class Machine:
         self.folder, self.sources, self.index = folder, folder / "sources", folder / "index"
         venv.create(folder, symlinks=True)
         [self.packages] = folder.glob("lib/*/site-packages")
-        (self.packages / "pip").symlink_to(Path(pip.__file__).parent)
+        # Importing pip to find it would break a later import of setuptools.
+        (self.packages / "pip").symlink_to(metadata.distribution("pip").locate_file("pip"))
         write_wheel(self.sources, "torch", VERSION, ["cuda_libraries"])
         write_wheel(self.sources, "cuda_libraries", "1")
         write_wheel(self.index / "torch", "torch", CPU_BUILD, ["sympy"])
