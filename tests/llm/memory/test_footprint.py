@@ -1,5 +1,6 @@
 """The estimates, against what real loads take."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -107,6 +108,7 @@ def test_a_steps_buffers(wide):
 
 
 def own_memory():
+    gc.collect()  # Or earlier tests' garbage could be freed during the load.
     return_freed_memory()
     return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
