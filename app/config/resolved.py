@@ -104,6 +104,7 @@ def _is_host(domain: str) -> bool:
 
 def _refuse_model_as_key(keys: list[str]) -> None:
     """In `--api-key KEY MODEL`, argparse takes the model for one more key."""
+    # Path.exists would raise for a key that is too long to be a file's name.
     if len(keys) > 1 and (_MODEL_NAME.fullmatch(keys[-1]) or os.access(keys[-1], os.F_OK)):
         raise LoadError(
             "--api-key takes several keys, and the last looks like a model; put MODEL before it"
